@@ -1,0 +1,73 @@
+"""A GPU as a plain value, so that choosing and compiling a kernel need no GPU."""
+
+import functools
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+OLDEST_CAPABILITY = 80
+HOPPER = 90
+
+_KIB = 1024
+_MIB = 1024 * _KIB
+
+# Dense floating-point operations per SM and clock, with sums in float32 or wider.
+_FLOPS_PER_CLOCK = {
+    80: {"fp16": 2048, "tf32": 1024, "fp32": 128, "fp64": 128},
+    90: {"fp16": 4096, "tf32": 2048, "fp32": 256, "fp64": 256},
+    100: {"fp16": 8192, "tf32": 4096, "fp32": 256, "fp64": 128},
+}
+_GRAPHICS_FLOPS_PER_CLOCK = {"fp16": 1024, "tf32": 512, "fp32": 256, "fp64": 4}
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    capability: int  # 90 for sm_90
+    sm_count: int
+    shared_bytes: int  # the most that one program may have
+    l2_bytes: int
+    clock_mhz: int
+    memory_gb_per_s: int
+    interpreted: bool = False
+
+    def flops_per_clock(self, arithmetic: str) -> int:
+        """One SM's peak for a `Problem.arithmetic`."""
+        rates = _FLOPS_PER_CLOCK.get(self.capability, _GRAPHICS_FLOPS_PER_CLOCK)
+        return rates["fp16" if arithmetic == "bf16" else arithmetic]
+
+
+PRESETS = {
+    "a100": Device("NVIDIA A100-SXM4-80GB", 80, 108, 163 * _KIB, 40 * _MIB, 1410, 2039),
+    "rtx4090": Device("NVIDIA GeForce RTX 4090", 89, 128, 99 * _KIB, 72 * _MIB, 2520, 1008),
+    "h100": Device("NVIDIA H100 80GB HBM3", 90, 132, 227 * _KIB, 50 * _MIB, 1980, 3352),
+    "b200": Device("NVIDIA B200", 100, 148, 227 * _KIB, 126 * _MIB, 1965, 7672),
+    "rtx5090": Device("NVIDIA GeForce RTX 5090", 120, 170, 99 * _KIB, 96 * _MIB, 2407, 1792),
+}
+
+# Hopper's features, and so few SMs that small products make a persistent kernel loop.
+INTERPRETER = replace(PRESETS["h100"], name="Triton interpreter", sm_count=4, interpreted=True)
+
+
+@functools.cache
+def probe_gpu(index: int) -> Device | None:
+    """The GPU that torch calls `cuda:index`, or None if the kernels cannot run on it."""
+    properties: Any = torch.cuda.get_device_properties(index)
+    capability = 10 * properties.major + properties.minor
+    if torch.version.hip or capability < OLDEST_CAPABILITY:
+        return None
+    transfers_per_s = 2 * 1000 * properties.memory_clock_rate  # on both edges of a clock in kHz
+    return Device(
+        name=properties.name,
+        capability=capability,
+        sm_count=properties.multi_processor_count,
+        shared_bytes=properties.shared_memory_per_block_optin,
+        l2_bytes=properties.L2_cache_size,
+        clock_mhz=properties.clock_rate // 1000,
+        memory_gb_per_s=round(transfers_per_s * properties.memory_bus_width / 8e9),
+    )
+
+
+def current_gpu() -> Device | None:
+    return probe_gpu(torch.cuda.current_device()) if torch.cuda.is_available() else None

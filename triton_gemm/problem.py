@@ -1,0 +1,164 @@
+"""A matrix product as a plain value: sizes, strides and dtypes, with no tensors."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+
+DTYPE_NAMES = {
+    torch.float16: "fp16",
+    torch.bfloat16: "bf16",
+    torch.float32: "fp32",
+    torch.float64: "fp64",
+}
+PRECISIONS = ("fp32", "ieee", "tf32")
+
+# The widest access that a thread can make, and the alignment that TMA demands.
+VECTOR_BYTES = 16
+
+
+class TensorSpec(NamedTuple):
+    """All that a product needs to know of a tensor."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    base_aligned: bool = True
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "TensorSpec":
+        aligned = tensor.data_ptr() % VECTOR_BYTES == 0
+        return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype, aligned)
+
+    @classmethod
+    def contiguous(cls, shape: tuple[int, ...], dtype: torch.dtype) -> "TensorSpec":
+        strides = [1] * len(shape)
+        for dim in reversed(range(1, len(shape))):
+            strides[dim - 1] = strides[dim] * max(shape[dim], 1)
+        return cls(shape, tuple(strides), dtype)
+
+    @property
+    def span(self) -> int:
+        """The elements from the first to the last, gaps included."""
+        if 0 in self.shape:
+            return 0
+        return 1 + sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
+
+    def stride(self, dim: int) -> int:
+        """The step along a negative `dim`: 0 where broadcasting would repeat the element."""
+        return self.strides[dim] if -dim <= len(self.shape) and self.shape[dim] > 1 else 0
+
+    def with_unit_dim(self, position: int) -> "TensorSpec":
+        return self._replace(
+            shape=(*self.shape[:position], 1, *self.shape[position:]),
+            strides=(*self.strides[:position], 0, *self.strides[position:]),
+        )
+
+
+@dataclass(frozen=True)
+class Operand:
+    """Where a batch of matrices lies in memory.
+
+    Strides count elements. A dimension that is broadcast, or has one element, has stride 0.
+    """
+
+    dtype: torch.dtype
+    rows: int
+    cols: int
+    row_stride: int
+    col_stride: int
+    batch_strides: tuple[int, ...]
+    base_aligned: bool
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        return (*self.batch_strides, self.row_stride, self.col_stride)
+
+    @property
+    def layout(self) -> str:
+        """`n` for row-major, `t` for column-major and `s` for any other strides."""
+        if self.col_stride == 1 and (self.rows == 1 or self.row_stride >= self.cols):
+            return "n"
+        if self.row_stride == 1 and (self.cols == 1 or self.col_stride >= self.rows):
+            return "t"
+        return "s"
+
+    @cached_property
+    def alignment(self) -> int:
+        """The bytes, up to 16, that divide the address of every contiguous row or column."""
+        size = self.dtype.itemsize
+        if not self.base_aligned or 1 not in (self.row_stride, self.col_stride):
+            return size
+        outer = self.row_stride if self.col_stride == 1 else self.col_stride
+        return math.gcd(VECTOR_BYTES, *(stride * size for stride in (outer, *self.batch_strides)))
+
+    @cached_property
+    def vector(self) -> int:
+        """The elements that one aligned access can move without passing the matrix's edge."""
+        contiguous = self.cols if self.col_stride == 1 else self.rows
+        return math.gcd(self.alignment // self.dtype.itemsize, contiguous)
+
+
+@dataclass(frozen=True)
+class Problem:
+    """`out = a @ b` for each index of `batch`. `precision` is None unless operands are float32."""
+
+    batch: tuple[int, ...]
+    a: Operand
+    b: Operand
+    out: Operand
+    precision: str | None
+
+    @property
+    def m(self) -> int:
+        return self.a.rows
+
+    @property
+    def n(self) -> int:
+        return self.b.cols
+
+    @property
+    def k(self) -> int:
+        return self.a.cols
+
+    @property
+    def operands(self) -> tuple[Operand, Operand, Operand]:
+        return self.a, self.b, self.out
+
+    @property
+    def matrices(self) -> int:
+        return math.prod(self.batch)
+
+    @property
+    def arithmetic(self) -> str:
+        """The format that the hardware multiplies in: a dtype's name, or `tf32`."""
+        return "tf32" if self.precision == "tf32" else DTYPE_NAMES[self.a.dtype]
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.matrices * self.m * self.n * self.k
+
+    @cached_property
+    def bytes_moved(self) -> int:
+        """The least traffic: each distinct element read or written once."""
+        return sum(
+            spec.dtype.itemsize
+            * math.prod(
+                size if stride else min(size, 1)
+                for size, stride in zip(spec.shape, spec.strides, strict=True)
+            )
+            for spec in self.specs()
+        )
+
+    def specs(self) -> list[TensorSpec]:
+        """Tensors a, b and out that have this problem's layout."""
+        return [
+            TensorSpec((*self.batch, x.rows, x.cols), x.strides, x.dtype, x.base_aligned)
+            for x in self.operands
+        ]
+
+    def __str__(self) -> str:
+        batch = f" batch={'x'.join(map(str, self.batch))}" if self.batch else ""
+        return f"{self.m}x{self.n}x{self.k} {self.arithmetic} {self.a.layout}{self.b.layout}{batch}"
