@@ -1,0 +1,47 @@
+"""How every main loop multiplies, sums and rounds."""
+
+import triton
+import triton.language as tl
+
+# Triton's interpreter holds bf16 as integers: its dot multiplies those, and its casts truncate.
+_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+@triton.jit
+def zero_sums(block_m: tl.constexpr, block_n: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+    """The accumulator for operands of `dtype`."""
+    return tl.zeros((block_m, block_n), tl.float64 if dtype == tl.float64 else tl.float32)
+
+
+@triton.jit
+def multiply_add(a: tl.tensor, b: tl.tensor, sums: tl.tensor, tf32: tl.constexpr) -> tl.tensor:
+    if _INTERPRETED and a.dtype == tl.bfloat16:
+        a, b = _widen_bf16(a), _widen_bf16(b)
+    if tf32:
+        # Tensor cores ignore the low 13 bits, which would bias every product toward zero.
+        a, b = _round_off_bits(a, 13), _round_off_bits(b, 13)
+    return tl.dot(a, b, sums, input_precision="tf32" if tf32 else "ieee", out_dtype=sums.dtype)
+
+
+@triton.jit
+def round_to(sums: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """The result's one rounding."""
+    if _INTERPRETED and dtype == tl.bfloat16:
+        bits = _round_off_bits(sums, 16).to(tl.uint32, bitcast=True)
+        return (bits >> 16).to(tl.uint16).to(dtype, bitcast=True)
+    else:
+        return sums.to(dtype)
+
+
+@triton.jit
+def _round_off_bits(x: tl.tensor, count: tl.constexpr) -> tl.tensor:
+    """Round float32 to nearest, ties to even, so that its low `count` bits are zero."""
+    bits = x.to(tl.uint32, bitcast=True)
+    bits += (1 << (count - 1)) - 1 + ((bits >> count) & 1)
+    rounded = (bits >> count << count).to(tl.float32, bitcast=True)
+    return tl.where(x == x, rounded, float("nan"))  # the carry can turn a NaN into a zero
+
+
+@triton.jit
+def _widen_bf16(x: tl.tensor) -> tl.tensor:
+    return (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)

@@ -1,0 +1,71 @@
+"""Which program computes which tile of the output, and when it may start."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from triton_gemm.device import HOPPER, Device
+from triton_gemm.kernels.config import Config
+from triton_gemm.problem import Problem
+
+# Tile orders, as the rows of tiles in a band. A run-time argument, so they share one binary.
+_GROUPS = (8, 16, 2)
+
+
+class Tiling(NamedTuple):
+    tiles_m: int
+    tiles_n: int
+    tiles: int  # over the whole batch
+    steps: int  # along K
+
+    @classmethod
+    def of(cls, problem: Problem, config: Config) -> "Tiling":
+        tiles_m, tiles_n = -(-problem.m // config.block_m), -(-problem.n // config.block_n)
+        tiles = problem.matrices * tiles_m * tiles_n
+        return cls(tiles_m, tiles_n, tiles, -(-problem.k // config.block_k))
+
+
+def in_each_order(kernel: str, tiles: Iterable[tuple[int, int, int, int, int]]) -> list[Config]:
+    """Configs for rows of (block_m, block_n, block_k, num_warps, num_stages)."""
+    return [Config(kernel, *tile, (("group", group),)) for tile in tiles for group in _GROUPS]
+
+
+def can_start_early(device: Device) -> bool:
+    return device.capability >= HOPPER and not device.interpreted
+
+
+@triton.jit
+def locate_tile(
+    tile: tl.tensor,
+    tiles_m: tl.tensor,
+    tiles_n: tl.tensor,
+    group: tl.tensor,
+    batched: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The matrix, tile row and tile column of tile number `tile`.
+
+    Numbers run down the columns of a band of `group` rows. Programs that run together then
+    cover a near-square patch, and find each other's blocks of a and b in L2.
+    """
+    matrix = 0
+    if batched:
+        matrix = tile // (tiles_m * tiles_n)
+        tile -= matrix * (tiles_m * tiles_n)
+    band_top = tile // (group * tiles_n) * group
+    band_rows = tl.minimum(tiles_m - band_top, group)
+    in_band = tile - band_top * tiles_n
+    return matrix, band_top + in_band % band_rows, in_band // band_rows
+
+
+@triton.jit
+def await_previous_kernel(starts_early: tl.constexpr) -> None:
+    """Call before touching any operand: the kernel before may still be reading or writing it.
+
+    Starting early hides the launch behind that kernel's tail, and we let the next do the same.
+    """
+    if starts_early:
+        gdc_wait()
+        gdc_launch_dependents()

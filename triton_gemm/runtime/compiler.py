@@ -1,0 +1,108 @@
+"""Compiles a launch for a `Device`, which takes no GPU, and loads it on one."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Hashable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, CompiledKernel
+from triton.runtime.errors import OutOfResources
+
+from triton_gemm.device import Device
+from triton_gemm.kernels.launch import Argument, Constant, Descriptor, Launch, Multiple, Pointer
+from triton_gemm.problem import DTYPE_NAMES, VECTOR_BYTES
+from triton_gemm.runtime.arguments import in_order
+
+__all__ = ["OutOfResources", "build", "build_in_parallel", "load"]
+
+_Path = tuple[int, ...]
+
+# Never evicted: dropping a kernel unloads it, and a CUDA graph may still hold it.
+_loaded: dict[Hashable, CompiledKernel] = {}
+_load_lock = threading.Lock()
+
+
+class _Variant(NamedTuple):
+    """All of a launch that the binary depends on."""
+
+    kernel: Any
+    types: tuple[Any, ...]
+    constants: tuple[tuple[_Path, object], ...]
+    factors: tuple[tuple[_Path, int], ...]
+    options: tuple[tuple[str, int], ...]
+
+
+def build(launch: Launch, device: Device) -> CompiledKernel:
+    """Compile, or fetch from Triton's disk cache."""
+    variant = _variant(launch)
+    source = ASTSource(
+        launch.kernel,
+        signature=dict(zip(launch.kernel.arg_names, variant.types, strict=True)),
+        constexprs=dict(variant.constants),
+        attrs={path: [["tt.divisibility", factor]] for path, factor in variant.factors},
+    )
+    return triton.compile(source, GPUTarget("cuda", device.capability, 32), dict(variant.options))
+
+
+def build_in_parallel(launches: Iterable[Launch], device: Device) -> Iterator[tuple[int, int]]:
+    """Fill the disk cache, yielding (done, total). A failure is left for `load` to raise.
+
+    Threads suffice: LLVM and ptxas, which take most of the time, run without the GIL.
+    """
+    distinct = {_variant(launch): launch for launch in launches}.values()
+    pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
+    try:
+        builds = [pool.submit(build, launch, device) for launch in distinct]
+        for done, _ in enumerate(as_completed(builds), 1):
+            yield done, len(builds)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def load(launch: Launch, device: Device, index: int) -> CompiledKernel:
+    """The launch's kernel on GPU `index`. Raises `OutOfResources` if it does not fit."""
+    key = (_variant(launch), index)
+    with contextlib.suppress(KeyError):
+        return _loaded[key]
+    with _load_lock, torch.cuda.device(index):
+        if key not in _loaded:
+            kernel = build(launch, device)
+            kernel[1, 1, 1]  # asking for a launcher loads the binary
+            _loaded[key] = kernel
+    return _loaded[key]
+
+
+def _variant(launch: Launch) -> _Variant:
+    constants: list[tuple[_Path, object]] = []
+    factors: list[tuple[_Path, int]] = []
+
+    def type_of(argument: Argument, path: _Path) -> Any:
+        match argument:
+            case Constant(value=value):
+                constants.append((path, value))
+                return "constexpr"
+            case Multiple(value=value, factor=factor):
+                factors.append((path, factor))
+                return type_of(value, path)
+            case Pointer(dtype=dtype, aligned=aligned):
+                factors.append((path, VECTOR_BYTES if aligned else dtype.itemsize))
+                return f"*{DTYPE_NAMES[dtype]}"
+            case Descriptor(dtype=dtype, block=block):
+                return f"tensordesc<{DTYPE_NAMES[dtype]}{list(block)}>"
+            case tuple():
+                return tuple(type_of(item, (*path, i)) for i, item in enumerate(argument))
+        return "i32" if argument < 2**31 else "i64"
+
+    types = type_of(tuple(in_order(launch)), ())
+    options = (
+        ("num_warps", launch.num_warps),
+        ("num_stages", launch.num_stages),
+        ("launch_pdl", launch.starts_early),
+        ("enable_fp_fusion", True),  # its default changes after Triton 3.9
+    )
+    return _Variant(launch.kernel, types, tuple(constants), tuple(factors), options)

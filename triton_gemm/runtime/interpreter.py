@@ -1,0 +1,48 @@
+"""Runs a launch in Triton's interpreter, on the CPU."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+from triton.runtime import interpreter
+
+from triton_gemm.kernels.launch import Launch
+from triton_gemm.runtime.arguments import bind, in_order
+
+# The interpreter patches `triton.language` and keeps the program's id in a global.
+_lock = threading.Lock()
+
+
+def runner(launch: Launch) -> Callable[..., None]:
+    arguments = tuple(in_order(launch))
+
+    def run(*tensors: torch.Tensor) -> None:
+        values = bind(arguments, [tensor.detach() for tensor in tensors])
+        # Infinities and NaNs are results like any other, not causes for a warning.
+        with _lock, _run_time_loop_bounds(), np.errstate(all="ignore"):
+            launch.kernel[(launch.programs,)](*values)
+
+    return run
+
+
+@contextmanager
+def _run_time_loop_bounds() -> Iterator[None]:
+    """Triton 3.6 calls `int()` on a one-element array, which NumPy refuses from 2.4 on."""
+    if not triton.__version__.startswith("3.6."):
+        yield
+        return
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch_tensor_and_index(tensor: type, scope: Any) -> None:
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch_tensor_and_index
+    try:
+        yield
+    finally:
+        interpreter._patch_lang_tensor = patch_tensor
