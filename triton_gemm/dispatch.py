@@ -1,0 +1,235 @@
+"""From tensors to a launch. A warm call is one key, one lookup and one `Plan`."""
+
+import threading
+import warnings
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+import torch
+
+from triton_gemm import kernels, modes, rules, runtime
+from triton_gemm.device import Device
+from triton_gemm.kernels.config import Config
+from triton_gemm.lowering import lower
+from triton_gemm.problem import DTYPE_NAMES, VECTOR_BYTES, Problem, TensorSpec
+from triton_gemm.runtime.compiler import OutOfResources
+from triton_gemm.tuning import selection
+from triton_gemm.tuning.search import TuningError, search
+from triton_gemm.tuning.store import Key, Records, user_store
+
+_MAX_PLANS = 4096
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """How to run every call with one key. It holds no tensors."""
+
+    problem: Problem
+    device: Device
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    gpu: int | None
+    span_bytes: tuple[int, ...]  # of a, b and out
+    run: runtime.Runner
+
+
+_plans: dict[Hashable, Plan] = {}
+_planned_from = Records()
+_plans_lock = threading.Lock()
+_tuning_lock = threading.RLock()  # two searches at once would time each other
+
+
+def multiply(
+    op: str,
+    a: torch.Tensor,
+    b: torch.Tensor,
+    out: torch.Tensor | None,
+    out_dtype: torch.dtype | None,
+    precision: str | None,
+    config: Config | str | None,
+) -> torch.Tensor:
+    """The product of plain strided tensors, with no gradient."""
+    if not (a.is_cuda or runtime.INTERPRETING):
+        return multiply_in_torch(op, a, b, out, out_dtype)
+    dtype, where = a.dtype, a.device
+    if precision is None and dtype is torch.float32:
+        precision = modes.default_precision()
+    a_start, b_start = a.data_ptr(), b.data_ptr()
+    out_start = 0 if out is None else out.data_ptr()
+    key = (
+        op, out_dtype, precision, config,
+        modes.autotune_blocks > 0 and not torch.are_deterministic_algorithms_enabled(),
+        a.shape, a.stride(), dtype, where, a_start % VECTOR_BYTES == 0,
+        b.shape, b.stride(), b.dtype, b.device, b_start % VECTOR_BYTES == 0,
+        None if out is None else (out.shape, out.stride(), out.dtype, out.device),
+        out_start % VECTOR_BYTES == 0,
+    )  # fmt: skip
+    plan = _plans.get(key)
+    if plan is None:
+        shape, _ = rules.check_operands(op, a, b, out, out_dtype)
+        device = runtime.device_for(where)
+        if device is None or dtype not in DTYPE_NAMES:
+            return multiply_in_torch(op, a, b, out, out_dtype)
+        if out is not None and out.shape != shape:
+            result = multiply(op, a, b, None, out_dtype, precision, config)
+            if out.untyped_storage().nbytes():
+                return deliver(result, out)
+            return out.set_(result.untyped_storage(), 0, shape, result.stride())
+        problem = describe(op, a, b, out, out_dtype, precision)
+        plan = _make_plan(key, problem, device, where, shape, config)
+
+    if out is None:
+        out = torch.empty_strided(plan.shape, plan.strides, dtype=plan.dtype, device=where)
+    else:
+        a_bytes, b_bytes, out_bytes = plan.span_bytes
+        if (a_start < out_start + out_bytes and out_start < a_start + a_bytes) or (
+            b_start < out_start + out_bytes and out_start < b_start + b_bytes
+        ):
+            # One program would overwrite what another has yet to read.
+            return deliver(multiply(op, a, b, None, out_dtype, precision, config), out)
+        torch.autograd.graph.increment_version(out)
+
+    if plan.gpu is None or plan.gpu == torch._C._cuda_getDevice():
+        plan.run(a, b, out)
+    else:
+        with torch.cuda.device(plan.gpu):
+            plan.run(a, b, out)
+    return out
+
+
+def multiply_in_torch(
+    op: str,
+    a: torch.Tensor,
+    b: torch.Tensor,
+    out: torch.Tensor | None,
+    out_dtype: torch.dtype | None,
+) -> torch.Tensor:
+    """For the devices, dtypes and layouts that the kernels do not take."""
+    _, dtype = rules.check_operands(op, a, b, out, out_dtype)
+    if out_dtype is None and out is None:
+        return getattr(torch, op)(a, b)
+    with torch._C._DisableAutocast():  # torch has `out_dtype` on CUDA alone, so widen instead
+        result = getattr(torch, op)(a.to(dtype), b.to(dtype))
+    return result if out is None else deliver(result, out)
+
+
+def deliver(result: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+    """Give `out` a result that was computed elsewhere."""
+    if out.shape != result.shape:
+        if out.numel():
+            message = f"out had shape {tuple(out.shape)} and is resized to {tuple(result.shape)}"
+            warnings.warn(f"{message}; as in torch, only an empty one should be", stacklevel=2)
+        out.resize_(result.shape)
+    return out.copy_(result)
+
+
+def describe(
+    op: str,
+    a: torch.Tensor,
+    b: torch.Tensor,
+    out: torch.Tensor | None,
+    out_dtype: torch.dtype | None,
+    precision: str | None,
+) -> Problem:
+    shape, dtype = rules.check_operands(op, a, b, out, out_dtype)
+    fits = out is not None and out.shape == shape
+    out_spec = (
+        TensorSpec.of(out) if out is not None and fits else TensorSpec.contiguous(shape, dtype)
+    )
+    return lower(
+        TensorSpec.of(a), TensorSpec.of(b), out_spec, precision or modes.default_precision()
+    )
+
+
+def tune(problem: Problem, device: Device, where: torch.device) -> Config:
+    """Measure in this process and save the winner, which the next call uses."""
+    with _tuning_lock:
+        outcome = search(problem, device, where)
+        store = user_store()
+        try:
+            store.save(outcome.record)
+        except OSError as error:
+            message = f"cannot save to {store.path} ({error}); tuning lasts for this process only"
+            warnings.warn(message, stacklevel=2)
+    current_records()
+    for config, cause in outcome.rejected.items():
+        warnings.warn(f"tuning {problem}: {config} {cause}", stacklevel=2)
+    return outcome.record.config
+
+
+def current_records() -> Records:
+    """The user's records as they are now. Plans that a change affects are dropped."""
+    global _planned_from
+    with _plans_lock:
+        before, records = _planned_from, user_store().records()
+        if records is before:
+            return records
+        for key, plan in list(_plans.items()):
+            wanted = Key.of(plan.problem, plan.device), plan.problem.m
+            if records.near(*wanted) != before.near(*wanted):
+                del _plans[key]
+        _planned_from = records
+    if records.complaints and records.complaints != before.complaints:
+        more = f" (and {len(records.complaints) - 1} more)" if len(records.complaints) > 1 else ""
+        warnings.warn(f"triton_gemm store: {records.complaints[0]}{more}", stacklevel=2)
+    return records
+
+
+def _make_plan(
+    key: Hashable,
+    problem: Problem,
+    device: Device,
+    where: torch.device,
+    shape: tuple[int, ...],
+    config: Config | str | None,
+) -> Plan:
+    requested = None if config is None else Config.parse(config)
+    settled = requested is not None or _tune_at_first_sight(problem, device, where)
+    records = current_records()
+    for choice in selection.choices(problem, device, records, requested):
+        try:
+            run = runtime.prepare(kernels.launches(problem, device, choice.config), device, where)
+            break
+        except OutOfResources as error:
+            cause = f"config {choice.config} cannot run {problem} on {device.name}: {error}"
+    else:
+        raise ValueError(cause)
+
+    dtype = problem.out.dtype
+    plan = Plan(
+        problem,
+        device,
+        shape,
+        TensorSpec.contiguous(shape, dtype).strides,
+        dtype,
+        where.index if where.type == "cuda" else None,
+        tuple(spec.span * spec.dtype.itemsize for spec in problem.specs()),
+        run,
+    )
+    with _plans_lock:
+        if settled and records is _planned_from:
+            if len(_plans) >= _MAX_PLANS:
+                del _plans[next(iter(_plans))]  # the oldest: a hit then needs no bookkeeping
+            _plans[key] = plan
+    return plan
+
+
+def _tune_at_first_sight(problem: Problem, device: Device, where: torch.device) -> bool:
+    """Tune if the user asked and no record serves. False if that must wait for a later call."""
+
+    def has_record() -> bool:
+        return bool(selection.legal_records(problem, device, current_records()))
+
+    if not modes.autotuning() or device.interpreted or problem.flops == 0 or has_record():
+        return True
+    with torch.cuda.device(where):
+        if torch.cuda.is_current_stream_capturing():
+            return False
+    with _tuning_lock:
+        try:
+            if not has_record():  # another thread may have tuned it while we waited
+                tune(problem, device, where)
+        except (torch.OutOfMemoryError, TuningError) as error:
+            warnings.warn(f"{problem} runs untuned: {error}", stacklevel=2)
+    return True

@@ -1,0 +1,65 @@
+"""What `tg.explain` returns."""
+
+from dataclasses import dataclass, field
+
+from triton_gemm import kernels
+from triton_gemm.device import Device
+from triton_gemm.kernels.config import Config
+from triton_gemm.kernels.schedule import Tiling
+from triton_gemm.problem import Problem
+from triton_gemm.tuning import cost_model, selection
+from triton_gemm.tuning.store import Records
+
+_SOURCES = {
+    "config": "the config= argument",
+    "store": "your tuning store",
+    "table": "the shipped table",
+    "model": "the cost model",
+}
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    """How a product would run. Print it for the details.
+
+    `source` is `config`, `store`, `table` or `model`. For a product that torch computes, `kernel`
+    and `source` are `torch`, and `config` and `predicted_us` are None.
+    """
+
+    kernel: str
+    config: Config | None
+    source: str
+    predicted_us: float | None
+    _details: tuple[tuple[str, str], ...] = field(default=(), compare=False)
+
+    def __repr__(self) -> str:
+        return "\n".join(f"{label:<10}{text}" for label, text in self._details)
+
+
+def explain_problem(
+    problem: Problem, device: Device, records: Records, requested: Config | None = None
+) -> Explanation:
+    config, source, record = next(selection.choices(problem, device, records, requested))
+    predicted_us = cost_model.predict_us(problem, device, config)
+    origin = f"{source}: {_SOURCES[source]}"
+    if record is not None:
+        origin += f" ({record.time_us} us at M {record.m} under Triton {record.triton})"
+    tiles = Tiling.of(problem, config).tiles
+    details = [
+        ("problem", f"{problem} on {device.name}"),
+        ("kernel", config.kernel),
+        ("config", str(config)),
+        ("source", origin),
+        ("tiles", f"{tiles} on {device.sm_count} SMs"),
+        ("predicted", f"{predicted_us:.1f} us"),
+    ]
+    details += [
+        ("not used", f"the {name} kernel {refusal}")
+        for name, family in kernels.FAMILIES.items()
+        if (refusal := family.refusal(problem, device))
+    ]
+    return Explanation(config.kernel, config, source, predicted_us, tuple(details))
+
+
+def explain_fallback(reason: str) -> Explanation:
+    return Explanation("torch", None, "torch", None, (("kernel", "torch"), ("because", reason)))

@@ -1,0 +1,1 @@
+"""Choosing a config: by records, by a cost model, or by measuring."""

@@ -1,0 +1,63 @@
+"""The choice of a config without timing: `config=`, the store, the shipped table, the model."""
+
+import functools
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from triton_gemm import kernels
+from triton_gemm.device import Device
+from triton_gemm.kernels.config import Config
+from triton_gemm.problem import Problem
+from triton_gemm.tuning import cost_model
+from triton_gemm.tuning.store import Key, Record, Records
+
+TABLES = Path(__file__).parent / "tables"
+
+
+class Choice(NamedTuple):
+    config: Config
+    source: str  # "config", "store", "table" or "model"
+    record: Record | None = None
+
+
+@functools.cache
+def shipped_records() -> Records:
+    tables = [Records.read(path) for path in sorted(TABLES.glob("*.jsonl"))]
+    return Records(
+        [record for table in tables for record in table.all],
+        [complaint for table in tables for complaint in table.complaints],
+    )
+
+
+def choices(
+    problem: Problem, device: Device, records: Records, requested: Config | None = None
+) -> Iterator[Choice]:
+    """Legal configs in the order of choice. Later ones serve if the first does not load."""
+    if requested is not None:
+        reason = kernels.why_illegal(problem, device, requested)
+        if reason is None:
+            yield Choice(requested, "config")
+            return
+        message = f"config {requested} cannot run {problem} on {device.name}: {reason}"
+        if requested.kernel in kernels.FAMILIES:
+            raise ValueError(message)
+        warnings.warn(f"{message}; another is used", stacklevel=2)
+
+    for record in legal_records(problem, device, records):
+        yield Choice(record.config, "store", record)
+    for record in legal_records(problem, device, shipped_records()):
+        # For another M the model does better: it sees how that M fills the last wave.
+        if record.m == problem.m:
+            yield Choice(record.config, "table", record)
+    for config in cost_model.rank(problem, device):
+        yield Choice(config, "model")
+
+
+def legal_records(problem: Problem, device: Device, records: Records) -> list[Record]:
+    return [
+        record
+        for record in records.near(Key.of(problem, device), problem.m)
+        if kernels.why_illegal(problem, device, record.config) is None
+    ]

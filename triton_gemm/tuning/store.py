@@ -1,0 +1,223 @@
+"""The tuning store: one JSON record a line, only ever appended to (docs/tuning.md).
+
+Appending never rewrites a finished record, so a killed writer can spoil one line at most, and
+lines that this release cannot read stay as they are.
+"""
+
+import fcntl
+import json
+import os
+import threading
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from triton_gemm.device import Device
+from triton_gemm.kernels.config import Config
+from triton_gemm.problem import DTYPE_NAMES, Problem
+from triton_gemm.runtime import TRITON_VERSION
+
+FORMAT_VERSION = 1
+_FILE_NAME = "store.jsonl"
+_SMALLEST_BUCKET = 16  # the fewest rows that a tile has
+
+
+class Key(NamedTuple):
+    """All that a record was measured for, but M."""
+
+    gpu: str
+    op: str
+    dtype: str
+    out_dtype: str
+    precision: str
+    layout: str  # of a, b and out
+    alignment: tuple[int, ...]  # likewise
+    batch: tuple[int, ...]
+    n: int
+    k: int
+
+    @classmethod
+    def of(cls, problem: Problem, device: Device) -> "Key":
+        return cls(
+            gpu=device.name,
+            op="mm",
+            dtype=DTYPE_NAMES[problem.a.dtype],
+            out_dtype=DTYPE_NAMES[problem.out.dtype],
+            precision=problem.precision or "",
+            layout="".join(operand.layout for operand in problem.operands),
+            alignment=tuple(operand.alignment for operand in problem.operands),
+            batch=problem.batch,
+            n=problem.n,
+            k=problem.k,
+        )
+
+
+@dataclass(frozen=True)
+class Record:
+    key: Key
+    m: int
+    config: Config
+    time_us: float
+    triton: str
+    date: str  # ISO 8601 in UTC, so later sorts later
+
+    @classmethod
+    def measured(cls, problem: Problem, device: Device, config: Config, time_us: float) -> "Record":
+        now = datetime.now(timezone.utc).isoformat(timespec="milliseconds")
+        key = Key.of(problem, device)
+        return cls(key, problem.m, config, round(time_us, 2), TRITON_VERSION, now)
+
+    @property
+    def is_old(self) -> bool:
+        return self.triton != TRITON_VERSION
+
+    def to_line(self) -> str:
+        key = self.key._asdict()
+        sizes = {"m": self.m, "n": key.pop("n"), "k": key.pop("k")}
+        result = {"config": str(self.config), "time_us": self.time_us}
+        origin = {"triton": self.triton, "date": self.date}
+        return json.dumps({"version": FORMAT_VERSION, **key, **sizes, **result, **origin})
+
+    @classmethod
+    def from_line(cls, line: str) -> "Record":
+        """Raises `ValueError` with the cause."""
+        try:
+            fields = json.loads(line)
+        except (ValueError, RecursionError):
+            raise ValueError("it is not JSON") from None
+        if not isinstance(fields, dict):
+            raise ValueError("it is not a JSON object")
+
+        def field(name: str, *kinds: type) -> Any:
+            value = fields.get(name)
+            if type(value) not in kinds or (
+                isinstance(value, list) and any(type(item) is not int for item in value)
+            ):
+                raise ValueError(f"its {name!r} is {value!r}")
+            return tuple(value) if isinstance(value, list) else value
+
+        if field("version", int) != FORMAT_VERSION:
+            raise ValueError(
+                f"it has format version {fields['version']}; this release reads {FORMAT_VERSION}"
+            )
+        kinds = {"alignment": list, "batch": list, "n": int, "k": int}
+        return cls(
+            Key(*(field(name, kinds.get(name, str)) for name in Key._fields)),
+            field("m", int),
+            Config.parse(field("config", str)),
+            field("time_us", float, int),
+            field("triton", str),
+            field("date", str),
+        )
+
+
+def bucket(m: int) -> int:
+    """The power of two that M rounds up to."""
+    return max(_SMALLEST_BUCKET, 1 << (m - 1).bit_length())
+
+
+class Records:
+    """An immutable view of a store, and what in it could not be read."""
+
+    def __init__(self, records: Iterable[Record] = (), complaints: Iterable[str] = ()) -> None:
+        self.all = tuple(records)
+        self.complaints = tuple(complaints)
+        self._by_bucket: dict[tuple[Key, int], list[Record]] = {}
+        # By content alone, so that the order of merged lines cannot matter.
+        for record in sorted(
+            self.all, key=lambda r: (not r.is_old, r.date, str(r.config)), reverse=True
+        ):
+            self._by_bucket.setdefault((record.key, bucket(record.m)), []).append(record)
+
+    @classmethod
+    def read(cls, path: Path) -> "Records":
+        """Never raises: a call must not fail over its store."""
+        try:
+            text = path.read_text(encoding="utf-8-sig", errors="replace")
+        except FileNotFoundError:
+            return cls()
+        except OSError as error:
+            return cls(complaints=[f"{path} cannot be read: {error.strerror}"])
+        records, complaints = [], []
+        for number, line in enumerate(text.splitlines(), 1):
+            if line.strip() and not line.lstrip().startswith("#"):
+                try:
+                    records.append(Record.from_line(line))
+                except ValueError as error:
+                    complaints.append(f"line {number} of {path} is skipped: {error}")
+        return cls(records, complaints)
+
+    def current(self) -> list[Record]:
+        """For each problem, the record that `near` puts first."""
+        buckets = self._by_bucket.values()
+        return list({(r.key, r.m): r for ranked in buckets for r in reversed(ranked)}.values())
+
+    def near(self, key: Key, m: int) -> list[Record]:
+        """Those in M's bucket: the nearest M first, then this Triton's, then the newest."""
+        return sorted(self._by_bucket.get((key, bucket(m)), ()), key=lambda r: abs(r.m - m))
+
+
+class Store:
+    """A store file, reread whenever it has changed."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._lock = threading.Lock()
+        self._unsaved: list[Record] = []
+        self._stamp: object = None
+        self._records = Records()
+
+    def records(self) -> Records:
+        """The same object for as long as the content is the same."""
+        with self._lock:
+            stamp = (self._file_stamp(), len(self._unsaved))
+            if stamp != self._stamp:
+                saved = Records.read(self.path)
+                self._records = Records((*saved.all, *self._unsaved), saved.complaints)
+                self._stamp = stamp
+            return self._records
+
+    def save(self, record: Record) -> None:
+        """Append the record. On `OSError` it still serves this process."""
+        try:
+            self._append(f"{record.to_line()}\n".encode())
+        except OSError:
+            with self._lock:
+                self._unsaved.append(record)
+            raise
+
+    def check_writable(self) -> None:
+        self._append(b"")
+
+    def _append(self, line: bytes) -> None:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with self.path.open("a+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)  # the kernel releases it if we are killed
+            size = file.seek(0, os.SEEK_END)
+            if line and size and os.pread(file.fileno(), 1, size - 1) != b"\n":
+                line = b"\n" + line
+            file.write(line)
+
+    def _file_stamp(self) -> tuple[int, ...] | None:
+        try:
+            status = self.path.stat()
+        except OSError:
+            return None
+        return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+_stores: dict[Path, Store] = {}
+
+
+def user_store() -> Store:
+    """The store that `TRITON_GEMM_STORE` names, or the one in the user's cache folder."""
+    if named := os.environ.get("TRITON_GEMM_STORE"):
+        path = Path(os.path.abspath(os.path.expanduser(named)))
+        if named.endswith(os.sep) or os.path.isdir(path):
+            path /= _FILE_NAME
+    else:
+        cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+        path = Path(cache, "triton_gemm", _FILE_NAME)
+    return _stores.get(path) or _stores.setdefault(path, Store(path))

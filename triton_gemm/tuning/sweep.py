@@ -1,0 +1,140 @@
+"""Runs searches in a child process, so that a config that hangs or faults costs only itself.
+
+A fault poisons its process's CUDA context for good, and only ending the process stops a hang.
+"""
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+import torch
+
+from triton_gemm.device import Device
+from triton_gemm.kernels.config import Config
+from triton_gemm.problem import Problem
+from triton_gemm.tuning import cost_model
+from triton_gemm.tuning.search import Outcome, Step, TuningError, search
+
+_PATIENCE_S = 30.0  # for one config to load and run once
+_SLOW_STEP = 10  # times that, for starting, compiling and timing
+_MAX_LOST_CONFIGS = 5
+
+
+class _WorkerLost(Exception):
+    pass
+
+
+class Sweep:
+    """A context manager; `tune` may be called for many problems. Tests replace `searcher`."""
+
+    def __init__(
+        self,
+        device: Device,
+        where: torch.device,
+        *,
+        searcher: Callable[..., Outcome] = search,
+        patience_s: float = _PATIENCE_S,
+    ) -> None:
+        self._device, self._where = device, where
+        self._searcher, self._patience_s = searcher, patience_s
+        self._worker: tuple[BaseProcess, Connection] | None = None
+
+    def __enter__(self) -> "Sweep":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._stop()
+
+    def tune(self, problem: Problem, announce: Callable[[Step], None]) -> Outcome:
+        """Raises `TuningError` if this problem cannot be tuned; the next may still be."""
+        lost: dict[Config, str] = {}
+        parallel = True
+        while True:
+            step = Step("starting", 0, 1)
+            announce(step)
+            try:
+                pipe = self._pipe()
+                pipe.send((problem, self._device, self._where, set(lost), parallel))
+                while isinstance(reply := self._receive(pipe, problem, step), Step):
+                    announce(step := reply)
+            except _WorkerLost as cause:
+                self._stop()
+                if step.config is not None and len(lost) < _MAX_LOST_CONFIGS:
+                    lost[step.config] = str(cause)
+                elif step.config is None and parallel:
+                    parallel = False  # one compile at a time shows which one is to blame
+                else:
+                    raise TuningError(f"the search {cause} while {step.stage}") from None
+                continue
+            if isinstance(reply, TuningError):
+                raise reply
+            return reply._replace(rejected=lost | reply.rejected)
+
+    def _receive(self, pipe: Connection, problem: Problem, step: Step) -> Any:
+        limit_s = self._patience_s * (1 if step.config else _SLOW_STEP)
+        # A huge product may be slow without being stuck.
+        config = step.config or cost_model.rank(problem, self._device)[0]
+        limit_s *= 1 + cost_model.predict_us(problem, self._device, config) / 1e6
+        try:
+            if not pipe.poll(limit_s):
+                raise _WorkerLost(f"hung for {limit_s:.0f} s")
+            reply = pipe.recv()
+        except (EOFError, OSError):
+            raise _WorkerLost("crashed its process") from None
+        if isinstance(reply, _WorkerLost):
+            raise reply
+        return reply
+
+    def _pipe(self) -> Connection:
+        if self._worker is None or not self._worker[0].is_alive():
+            context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_serve, args=(theirs, self._searcher), daemon=True)
+            # Ctrl-C reaches the whole process group; the child inherits this and leaves it to us.
+            before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+            try:
+                process.start()
+                self._worker = process, ours
+            finally:
+                signal.pthread_sigmask(signal.SIG_SETMASK, before)
+            theirs.close()
+        return self._worker[1]
+
+    def _stop(self) -> None:
+        if self._worker is not None:
+            process, pipe = self._worker
+            process.kill()
+            process.join()
+            pipe.close()
+            self._worker = None
+
+
+def _serve(pipe: Connection, searcher: Callable[..., Outcome]) -> None:
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    while True:
+        problem, device, where, skip, parallel = pipe.recv()
+        reply: object
+        try:
+            reply = searcher(
+                problem, device, where, skip=skip, parallel=parallel, announce=pipe.send
+            )
+        except TuningError as error:
+            reply = error
+        except torch.OutOfMemoryError:
+            reply = TuningError("it does not fit the GPU's free memory")
+        except Exception as error:  # a CUDA fault surfaces as one of several kinds
+            reply = _WorkerLost(f"faulted ({str(error).partition(chr(10))[0]})")
+        pipe.send(reply)
+
+
+def _end_with_parent() -> None:
+    """Or a hung kernel would hold the GPU for ever after the parent was killed."""
+    parent = multiprocessing.parent_process()
+    if parent is not None:
+        parent.join()
+        os._exit(1)
