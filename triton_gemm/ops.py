@@ -62,7 +62,7 @@ def autocast(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The operands as `torch.autocast` would cast them. It leaves a stated result dtype alone."""
     kind = a.device.type
-    if out is not None or out_dtype is not None or not torch.amp.is_autocast_available(kind):
+    if out is not None or out_dtype is not None or kind == "meta":
         return a, b
     if not torch.is_autocast_enabled(kind):
         return a, b

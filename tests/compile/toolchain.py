@@ -1,0 +1,39 @@
+"""Compiles in a child process, since this one may have chosen the interpreter for good."""
+
+import contextlib
+import io
+import multiprocessing
+import os
+import re
+from concurrent.futures import ProcessPoolExecutor
+from typing import NamedTuple
+from unittest import mock
+
+from triton_gemm import kernels
+from triton_gemm.runtime import compiler
+
+
+class Binary(NamedTuple):
+    ptx: str
+    shared_bytes: int
+    spilled_bytes: int
+    ptxas_log: str
+
+
+@contextlib.contextmanager
+def toolchain():
+    """Yields `compile(problem, device, config) -> Binary`."""
+    # A cached kernel would come with no log.
+    logging = {"TRITON_INTERPRET": "0", "TRITON_DUMP_PTXAS_LOG": "1", "TRITON_ALWAYS_COMPILE": "1"}
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
+        with mock.patch.dict(os.environ, logging):
+            child.submit(os.getpid).result()
+        yield lambda *job: child.submit(_compile, *job).result()
+
+
+def _compile(problem, device, config):
+    (launch,) = kernels.launches(problem, device, config)
+    with contextlib.redirect_stdout(io.StringIO()) as log:
+        kernel = compiler.build(launch, device)
+    spilled = int(re.search(r"(\d+) bytes spill stores", log.getvalue())[1])
+    return Binary(kernel.asm["ptx"], kernel.metadata.shared, spilled, log.getvalue())

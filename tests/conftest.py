@@ -1,0 +1,44 @@
+import os
+
+import pytest
+import torch
+
+# Triton reads this when it is imported. With a GPU, the interpreter tier runs on that instead.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--every-config",
+        action="store_true",
+        help="compile every config for every GPU, not only for Hopper",
+    )
+
+
+@pytest.fixture(autouse=True)
+def store_path(tmp_path, monkeypatch):
+    """Each test has an empty store and no plans."""
+    from triton_gemm import dispatch
+
+    path = tmp_path / "store.jsonl"
+    monkeypatch.setenv("TRITON_GEMM_STORE", str(path))
+    monkeypatch.delenv("TRITON_GEMM_AUTOTUNE", raising=False)
+    monkeypatch.setattr(dispatch, "_plans", {})
+    return path
+
+
+@pytest.fixture
+def matmul_settings():
+    """torch's float32 settings, restored afterwards."""
+    settings = torch.backends.cuda.matmul
+    before = settings.fp32_precision
+    yield settings
+    settings.fp32_precision = before
+
+
+@pytest.fixture
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)

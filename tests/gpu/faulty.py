@@ -1,0 +1,57 @@
+"""A kernel family whose configs write nothing, write too little, fault or hang."""
+
+import triton
+import triton.language as tl
+
+from triton_gemm import kernels
+from triton_gemm.kernels.config import Config
+from triton_gemm.kernels.family import Family
+from triton_gemm.kernels.launch import Constant, Launch, Pointer, Slot
+from triton_gemm.tuning import cost_model, search
+
+IDLE, ZEROS, FAULT, HANG = (Config("faulty", 64, 64, 64, 4, 1, (("mode", i),)) for i in range(4))
+
+
+@triton.jit
+def misbehave(out, mode: tl.constexpr):
+    if mode == 1:
+        tl.store(out + tl.program_id(0), 0.0)
+    elif mode == 2:
+        tl.store(out + 2**40, 0.0)
+    elif mode == 3:
+        while tl.load(out, volatile=True) != 1.0:  # it holds NaN
+            pass
+
+
+class FaultyFamily(Family):
+    name = "faulty"
+
+    def __init__(self, *configs):
+        self.configs = list(configs)
+
+    def refusal(self, problem, device):
+        return None
+
+    def space(self, problem, device):
+        return self.configs
+
+    def shared_bytes(self, problem, device, config):
+        return 0
+
+    def pace(self, problem, device, config):  # as promising as the best
+        best = min(
+            kernels.FAMILIES["pointer"].space(problem, device),
+            key=lambda other: cost_model.predict_us(problem, device, other),
+        )
+        pace = kernels.FAMILIES["pointer"].pace(problem, device, best)
+        return type(pace)(**vars(pace) | {"tile_clocks": 0})
+
+    def launches(self, problem, device, config):
+        out = Pointer(Slot.OUT, problem.out.dtype, True)
+        arguments = {"out": out, "mode": Constant(config.option("mode"))}
+        return [Launch(misbehave, problem.m * problem.n, arguments, 4, 1)]
+
+
+def search_with_fault_and_hang(*args, **options):
+    kernels.FAMILIES["faulty"] = FaultyFamily(FAULT, HANG)
+    return search.search(*args, **options)

@@ -1,0 +1,171 @@
+"""Streams, graphs, threads, memory, launchers and the hardware's limits."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import triton
+from triton.runtime import _allocation
+
+import triton_gemm as tg
+from tests.support import assert_exact, config_of, each_family, forced, integers, nans
+from triton_gemm.runtime import compiler, direct
+from triton_gemm.tuning import timer
+
+GIB = 2**30
+
+
+@pytest.fixture(params=["direct", "public"])
+def launcher(request, monkeypatch):
+    if request.param == "public":
+        monkeypatch.setattr(direct, "available", lambda: False)
+    elif not direct.available():
+        pytest.skip("this Triton's private launcher is not used")
+
+
+@pytest.fixture
+def plenty_of_memory():
+    if torch.cuda.mem_get_info()[0] < 24 * GIB:
+        pytest.skip("needs 24 GiB of free GPU memory")
+    yield
+    torch.cuda.empty_cache()
+
+
+@each_family
+def test_the_current_stream_is_read_at_each_call(family, launcher):
+    a, b, later = integers(2, 256, 256), integers(2, 256, 256), integers(2, 256, 256, seed=1)
+    forced(family, a, b)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(10**8)
+        result = forced(family, a.copy_(later), b)
+    torch.cuda.synchronize()
+    assert_exact(result, later, b)
+
+
+@each_family
+def test_a_graph_replays_with_new_inputs(family, launcher):
+    a, b, graph = integers(200, 256), integers(256, 136), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):  # the first call, inside the capture
+        result = forced(family, a, b)
+    for seed in (1, 2):
+        a.copy_(integers(200, 256, seed=seed))
+        graph.replay()
+        assert_exact(result, a, b)
+
+
+@each_family
+@pytest.mark.parametrize("graphed", [False, True])
+def test_a_chain_of_products_that_start_early(family, graphed):
+    """Each reads what the one before wrote, and overwrites what that one read."""
+    start = integers(1024, 2048)
+    shift = torch.eye(2048, dtype=torch.float16, device="cuda").roll(1, 1)
+    config, x, y = config_of(family, start, shift), start.clone(), nans(1024, 2048)
+
+    def chain():
+        torch.cuda._sleep(10**7)  # so that the launches queue up
+        for _ in range(50):
+            tg.mm(tg.mm(x, shift, out=y, config=config), shift, out=x, config=config)
+
+    if graphed:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            chain()
+        graph.replay()
+    else:
+        chain()
+    assert torch.equal(x, start.roll(100, 1))
+
+
+@each_family
+def test_a_new_thread_on_a_warm_plan(family, launcher):
+    a, b, out = integers(64, 64), integers(64, 64, seed=1), nans(64, 64)
+    config = config_of(family, a, b)
+    tg.mm(b, a, out=nans(64, 64), config=config)
+    with ThreadPoolExecutor(1) as thread:  # ours is its first use of CUDA
+        thread.submit(tg.mm, a, b, out=out, config=config).result()
+    assert_exact(out, a, b)
+
+
+@each_family
+def test_tritons_allocator_is_neither_used_nor_replaced(family):
+    def allocator(size, alignment, stream):
+        raise AssertionError
+
+    before = _allocation._allocator.get()
+    triton.set_allocator(allocator)
+    try:
+        a = integers(64, 64)
+        assert_exact(forced(family, a, a), a, a)
+        assert _allocation._allocator.get() is allocator
+    finally:
+        triton.set_allocator(before)
+
+
+@each_family
+def test_operands_on_a_gpu_that_is_not_current(family):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    a = integers(64, 64).to("cuda:1")
+    assert_exact(forced(family, a, a), a, a)
+    assert torch.cuda.current_device() == 0
+
+
+@pytest.mark.parametrize(
+    "operands",
+    [
+        lambda: (integers(512, 1024), integers(1024, 512)),
+        lambda: (integers(1024, 512).T, integers(512, 1024).T),
+        lambda: (integers(511, 1023), integers(1023, 513)),
+        lambda: (integers(64, 8, 256).transpose(0, 1), integers(256, 512)),
+        lambda: (integers(1, 256, 1, 100).repeat(4096, 1, 1, 1), integers(256, 100, 100)),
+    ],
+    ids=["nn", "tt", "unaligned", "permuted batch", "broadcast"],
+)
+def test_a_product_allocates_only_its_output(operands):
+    a, b = operands()
+
+    def allocations():
+        return torch.cuda.memory_stats()["allocation.all.allocated"]
+
+    before = allocations()
+    result = tg.matmul(a, b)
+    tg.matmul(a, b, out=result)
+    assert allocations() == before + 1
+    assert result.untyped_storage().nbytes() == result.nbytes
+    assert_exact(result[-2:], a[-2:], b)
+
+
+@each_family
+def test_a_batch_past_the_grids_second_dimension(family):
+    a, b = integers(65537, 8, 8), integers(65537, 8, 8, seed=1)
+    assert_exact(forced(family, a, b, out=nans(65537, 8, 8)), a, b)
+
+
+@each_family
+def test_an_output_of_over_2_to_the_31_elements(family, plenty_of_memory):
+    a, b = integers(2**16 + 8, 8), integers(8, 2**15 + 8)
+    result = forced(family, a, b, out=nans(len(a), b.shape[1]))
+    assert not result.amax().isnan()
+    assert_exact(result[-300:], a[-300:], b)
+
+
+@pytest.mark.parametrize("long_side", ["m", "batch"])
+def test_a_side_past_32_bits(long_side, plenty_of_memory):
+    size = 2**31 + 5
+    a = torch.ones(size, 1, dtype=torch.float16, device="cuda")
+    a[-3:] = 2
+    if long_side == "m":
+        result = tg.mm(a, a[-1:], out=nans(size, 1))
+    else:
+        result = tg.bmm(a[:, None], a[:, None], out=nans(size, 1, 1))
+    assert result.flatten()[-3:].tolist() == [4, 4, 4]
+    assert result[:-3].amin() == result[:-3].amax() == (2 if long_side == "m" else 1)
+
+
+def test_many_m_time_nothing_and_compile_little(monkeypatch):
+    monkeypatch.setattr(timer, "race", None)
+    a, b = integers(2048, 512), integers(768, 512).T
+    expected, loaded = (a.double() @ b.double()).half(), len(compiler._loaded)
+    assert all(torch.equal(tg.mm(a[:m], b), expected[:m]) for m in range(1, 2049))
+    assert len(compiler._loaded) - loaded <= 12

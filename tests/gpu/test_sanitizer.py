@@ -1,0 +1,75 @@
+"""compute-sanitizer's memcheck. As a module, this file is the program that it watches."""
+
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+
+import triton_gemm as tg
+from tests.support import ROOT, assert_exact, integers
+from triton_gemm import dispatch, kernels, runtime
+from triton_gemm.runtime import compiler
+
+# Each tensor ends where its allocation does, so the first byte past an edge is caught.
+WORKLOADS = {
+    "aligned": lambda: (integers(264, 200), integers(136, 200).T),
+    "batched": lambda: (integers(3, 72, 136).mT, integers(3, 72, 40)),
+    "unaligned": lambda: (integers(131, 67), integers(67, 45)),
+    "float32": lambda: (integers(2, 1, 35, 19).float(), integers(3, 19, 79).float()),
+    "float64": lambda: (integers(35, 18).double(), integers(78, 18).double().T),
+}
+
+
+def memcheck(workload):
+    if shutil.which("compute-sanitizer") is None:
+        pytest.skip("needs compute-sanitizer, from the CUDA toolkit")
+    tool = ["compute-sanitizer", "--tool=memcheck", "--error-exitcode=9", "--padding=256"]
+    return subprocess.run(
+        [*tool, "--report-api-errors=no", sys.executable, "-m", __name__, workload],
+        cwd=ROOT,
+        env=os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
+        capture_output=True,
+        text=True,
+    )
+
+
+@pytest.mark.parametrize("workload", WORKLOADS)
+def test_every_binary_is_clean(workload):
+    done = memcheck(workload)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "ERROR SUMMARY: 0 errors" in done.stdout
+
+
+def test_a_planted_overrun_is_caught():
+    assert "Invalid __global__ write" in memcheck("planted").stdout
+
+
+def run_every_binary(a, b):
+    lowered, device = (
+        dispatch.describe("matmul", a, b, None, None, None),
+        runtime.device_for(a.device),
+    )
+    configs = {replace(c, options=()): c for c in tg.configs(tg.matmul, a, b)}.values()
+    launches = [launch for c in configs for launch in kernels.launches(lowered, device, c)]
+    list(compiler.build_in_parallel(launches, device))
+    for config in configs:
+        assert_exact(tg.matmul(a, b, config=config).cpu(), a.cpu(), b.cpu())
+
+
+def overrun_the_output():
+    a = integers(31, 31)
+    tg.mm(a, a)
+    (plan,) = dispatch._plans.values()
+    plan.run(a, a, integers(30, 31))
+    torch.cuda.synchronize()
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "planted":
+        overrun_the_output()
+    else:
+        run_every_binary(*WORKLOADS[sys.argv[1]]())

@@ -1,0 +1,64 @@
+"""float32 is TF32 only on request, and then it rounds."""
+
+import math
+
+import pytest
+import torch
+
+import triton_gemm as tg
+from tests.support import DEVICE, assert_right, normal
+
+
+def times_identity(value, **options):
+    a = torch.full((32, 32), value, device=DEVICE)
+    identity = torch.eye(32, device=DEVICE)
+    left, right = tg.mm(a, identity, **options), tg.mm(identity, a, **options)
+    assert torch.equal(left, right)
+    return left.unique().item()
+
+
+def test_the_default_follows_torch_at_every_call(matmul_settings):
+    assert times_identity(2049.0) == 2049
+    matmul_settings.fp32_precision = "tf32"
+    assert times_identity(2049.0) == 2048
+    matmul_settings.fp32_precision = "ieee"
+    assert times_identity(2049.0) == 2049
+
+
+def test_the_older_flag_is_followed_too(matmul_settings):
+    try:
+        matmul_settings.allow_tf32 = True
+        assert times_identity(2049.0) == 2048
+    finally:
+        matmul_settings.allow_tf32 = False
+    assert times_identity(2049.0) == 2049
+
+
+@pytest.mark.parametrize("precision", ["fp32", "ieee"])
+def test_the_argument_overrides_torch(matmul_settings, precision):
+    matmul_settings.fp32_precision = "tf32"
+    assert times_identity(2049.0, precision=precision) == 2049
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_tf32_rounds_to_nearest(sign):
+    assert times_identity(sign * (1 + 3 * 2**-12), precision="tf32") == sign * (1 + 2**-10)
+    assert times_identity(sign * (1 + 2**-12), precision="tf32") == sign
+
+
+def test_tf32_keeps_every_nan_and_infinity():
+    bits = torch.tensor([0x7FFFFFFF, 0x7F800001, -1, 0x7F800000], dtype=torch.int32, device=DEVICE)
+    a, one = bits.view(torch.float32)[:, None], torch.ones(1, 1, device=DEVICE)
+    *should_be_nan, infinity = tg.mm(a, one, precision="tf32").flatten().tolist()
+    assert all(map(math.isnan, should_be_nan))
+    assert infinity == math.inf
+
+
+def test_tf32_meets_its_error_rule():
+    a, b = normal(40, 100, dtype=torch.float32), normal(100, 24, dtype=torch.float32)
+    assert_right(tg.mm(a, b, precision="tf32"), a, b, tf32=True)
+
+
+def test_precision_leaves_other_dtypes_alone():
+    a, b = normal(20, 30, dtype=torch.float64), normal(30, 20, dtype=torch.float64)
+    assert_right(tg.mm(a, b, precision="tf32"), a, b)

@@ -1,0 +1,112 @@
+"""Autograd, autocast, tracers and unusual tensors: a right result or a clear error."""
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import triton_gemm as tg
+from tests.support import DEVICE, assert_exact, integers, nans, run_python
+
+
+@pytest.mark.parametrize("name", ["a", "b", "out"])
+def test_a_needed_gradient_is_an_error(name):
+    tensors = {"a": integers(4, 6), "b": integers(6, 3), "out": nans(4, 3)}
+    tg.mm(**tensors)
+    tensors[name].requires_grad_()
+    with pytest.raises(NotImplementedError, match=f"no gradients yet, but {name} requires grad"):
+        tg.mm(**tensors)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_parameters_work_where_no_gradient_is_needed(mode):
+    x, weight = integers(4, 6), torch.nn.Parameter(integers(3, 6))
+    with mode():
+        assert_exact(tg.mm(x, weight.T, out=nans(4, 3)), x, weight.T)
+        assert_exact(tg.mm(weight, x.T), weight, x.T)
+
+
+def test_forward_mode_and_functional_gradients_are_errors_too():
+    a, b = integers(4, 6), integers(6, 3)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="a has a forward-mode"):
+        tg.mm(forward_ad.make_dual(a, a), b)
+    with pytest.raises(NotImplementedError, match="no gradients"):
+        torch.func.grad(lambda x: tg.mm(x, b).sum())(a)
+    with pytest.raises(NotImplementedError, match="no gradients"):
+        torch.func.jvp(lambda x: tg.mm(x, b), (a,), (a,))
+
+
+def test_autocast_gives_torchs_dtypes():
+    x, weight = integers(4, 6, dtype=torch.bfloat16), integers(6, 3, dtype=torch.float32)
+    with torch.autocast(DEVICE, torch.bfloat16):
+        result = tg.matmul(x, weight)
+        assert result.dtype == torch.matmul(x, weight).dtype == torch.bfloat16
+        assert tg.matmul(x.double(), weight.double()).dtype == torch.float64
+        assert "bf16" in str(tg.explain(tg.matmul, x.float(), weight))
+    assert_exact(result, x, weight)
+
+
+def test_a_lazily_negated_tensor():
+    real = integers(6, 6, dtype=torch.float32)
+    negated = torch.complex(real, real).conj().imag
+    assert negated.is_neg()
+    assert_exact(tg.mm(negated, real), -real, real)
+    out = torch.complex(real, real).conj().imag
+    assert_exact(tg.mm(real, real, out=out), real, real)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "trace",
+    [
+        lambda f, *inputs: torch.compile(f, backend="aot_eager", fullgraph=True, dynamic=True),
+        lambda f, *inputs: make_fx(f)(*inputs),
+        lambda f, *inputs: torch.jit.trace(f, inputs, check_trace=False),
+    ],
+    ids=["compile", "make_fx", "jit.trace"],
+)
+def test_a_traced_program_still_multiplies(trace):
+    def program(a, b):
+        return tg.matmul(a, b)
+
+    a, b = integers(2, 5, 6), integers(6, 3)
+    traced = trace(program, a, b)
+    assert_exact(traced(a, b), a, b)
+    a = integers(2, 9, 6, seed=1)
+    assert_exact(traced(a, b), a, b)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_vmap():
+    a, b = integers(2, 5, 6), integers(6, 3)
+    assert_exact(torch.vmap(lambda x: tg.mm(x, b))(a), a, b)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_what_the_kernels_do_not_take_goes_to_torch_and_says_so():
+    real = integers(5, 5, dtype=torch.float32)
+    for a, b, reason in [
+        (real.cfloat().conj(), real.cfloat() * 1j, "not torch.complex64"),
+        (real.to_sparse(), real, "dense tensors only"),
+    ]:
+        assert torch.equal(tg.mm(a, b), torch.mm(a, b))
+        explanation = tg.explain(tg.mm, a, b)
+        assert explanation.kernel == "torch"
+        assert reason in str(explanation)
+        assert tg.configs(tg.mm, a, b) == []
+        with pytest.raises(RuntimeError, match=reason):
+            tg.tune(tg.mm, a, b)
+    assert tg.mm(real.to("meta"), real.to("meta")).shape == (5, 5)
+
+
+def test_cpu_tensors_go_to_torch_and_touch_no_gpu():
+    script = """
+import torch, triton, triton_gemm as tg
+a = torch.full((3, 300), 1.0, dtype=torch.bfloat16)
+a[:, 0] = 2
+assert torch.equal(tg.matmul(a, a.T), a @ a.T)
+assert tg.mm(a, a.T, out=torch.empty(0), out_dtype=torch.float32).unique().item() == 303
+assert "cpu is not an NVIDIA GPU" in str(tg.explain(tg.mm, a, a.T))
+assert not torch.cuda.is_initialized() and triton.runtime.driver._default is None
+"""
+    run_python("-c", script, interpret=False)

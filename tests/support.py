@@ -1,0 +1,110 @@
+"""Operands and checks that the tiers share."""
+
+import math
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import triton_gemm as tg
+from triton_gemm import dispatch, kernels, reference, runtime
+from triton_gemm.device import PRESETS
+from triton_gemm.kernels.config import Config
+from triton_gemm.report.case import Case
+from triton_gemm.tuning.store import Record, user_store
+
+ROOT = Path(__file__).parents[1]
+SAMPLES = ROOT / "tests" / "samples"
+DEVICE = "cpu" if runtime.INTERPRETING else "cuda"
+H100 = PRESETS["h100"]
+FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+SMALL_CONFIG = "pointer-16x16x16-warps1-stages2-group8"
+
+each_family = pytest.mark.parametrize("family", kernels.FAMILIES)
+
+
+def problem(shape, **fields):
+    return Case.parse_shape(shape, **fields).problem()
+
+
+def integers(*shape, dtype=torch.float16, seed=0):
+    """Small enough that sums are exact, so that any wrong index shows."""
+    generator = torch.Generator().manual_seed(seed + math.prod(shape))
+    return torch.randint(-2, 3, shape, generator=generator).to(DEVICE, dtype)
+
+
+def normal(*shape, dtype=torch.float16, seed=0):
+    generator = torch.Generator(DEVICE).manual_seed(seed + math.prod(shape))
+    return torch.randn(shape, generator=generator, device=DEVICE, dtype=dtype)
+
+
+def nans(*shape, dtype=torch.float16):
+    return torch.full(shape, math.nan, dtype=dtype, device=DEVICE)
+
+
+def among_nans(values, layout="n", *, pad=8, offset=0):
+    """A copy of `values` with NaN all around it. Rows (or with `t`, columns) are padded to a
+    multiple of `pad` elements, and the base is `offset` elements past an aligned address."""
+    if layout == "t":
+        return among_nans(values.mT, pad=pad, offset=offset).mT
+    *batch, rows, cols = values.shape
+    shape = (*batch, rows + 2, (cols // pad + 1) * pad)
+    margin = 64
+    memory = nans(math.prod(shape) + 2 * margin + offset, dtype=values.dtype)
+    return memory[margin + offset : -margin].view(shape)[..., :rows, :cols].copy_(values)
+
+
+def assert_only_wrote(out):
+    """For an `out` in NaN-filled memory: all of it was written, and nothing else."""
+    memory = out.new_empty(0).set_(out.untyped_storage())
+    assert (~memory.isnan()).sum() == out.numel()
+
+
+def assert_exact(result, a, b):
+    expected = (a.double() @ b.double()).to(result.dtype)
+    torch.testing.assert_close(result, expected, rtol=0, atol=0)
+
+
+def assert_right(result, a, b, *, tf32=False):
+    (verdict,) = reference.judge(a, b, [result], tf32=tf32)
+    assert verdict.right, f"the error in norm is {verdict.error}"
+
+
+def config_of(family, a, b, **options):
+    """The family's best config. On Hopper and in the interpreter, it must have one."""
+    ranked = [c for c in tg.configs(tg.matmul, a, b, **options) if c.kernel == family]
+    if not ranked and runtime.device_for(a.device).capability != H100.capability:
+        pytest.skip(f"the {family} kernel does not run on this GPU")
+    assert ranked, tg.explain(tg.matmul, a, b, **options)
+    return ranked[0]
+
+
+def forced(family, a, b, **options):
+    return tg.matmul(a, b, config=config_of(family, a, b, **options), **options)
+
+
+def record_for(a, b, config):
+    lowered = dispatch.describe("matmul", a, b, None, None, None)
+    return Record.measured(lowered, runtime.device_for(a.device), Config.parse(config), 1.0)
+
+
+def save_record(a, b, config):
+    user_store().save(record_for(a, b, config))
+
+
+def run_python(*arguments, interpret=runtime.INTERPRETING, check=True, cwd=ROOT, **variables):
+    environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"} | variables
+    if interpret:
+        environment["TRITON_INTERPRET"] = "1"
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        cwd=cwd,
+        env=environment,
+        capture_output=True,
+        text=True,
+    )
+    assert not check or done.returncode == 0, done.stdout + done.stderr
+    return done

@@ -1,0 +1,137 @@
+import json
+from dataclasses import replace
+
+import pytest
+
+from tests.support import H100, SAMPLES, problem, run_python
+from triton_gemm import runtime
+from triton_gemm.cli import main
+from triton_gemm.kernels.config import Config
+from triton_gemm.report import text
+from triton_gemm.report.results import Run
+from triton_gemm.tuning.store import Record, user_store
+
+
+@pytest.fixture
+def cli(capsys):
+    def run(*arguments, status=0):
+        assert main(list(map(str, arguments))) == status
+        printed = capsys.readouterr()
+        return printed.err if status == 2 else printed.out
+
+    return run
+
+
+@pytest.mark.parametrize("command", ["tune", "bench"])
+def test_a_dry_run_prints_the_problems_and_nothing_else(cli, command):
+    assert cli(command, "1x2x3", "--dry-run") == "1x2x3 bf16 nt mm\n"
+    refined = cli(
+        command, "4X5X6", "--dtype=torch.float16", "--layout=TN", "--batch=7", "--dry-run"
+    )
+    assert refined == "4x5x6 fp16 tn bmm batch=7\n"
+    assert len(cli(command, "--suite=large", "--suite=fp8", "--dry-run").splitlines()) == 12 + 9
+
+
+def test_shapes_version_1_still_opens(cli):
+    assert cli("tune", "--shapes", SAMPLES / "shapes-v1.csv", "--dry-run").splitlines() == [
+        "4096x6144x4096 bf16 nt mm",
+        "512x512x64 fp16 nn bmm batch=256",
+        "16x1024x4096 bf16 nt mm",
+    ]
+
+
+def test_a_shapes_file_needs_only_sizes(cli, tmp_path):
+    path = tmp_path / "shapes.csv"
+    path.write_bytes(b'\xef\xbb\xbfK, Layer, N, M\r\n\r\n3, "up, 1", 2, 1\r\n,,,\r\n')
+    assert cli("bench", "--shapes", path, "--dtype=fp32", "--dry-run") == "1x2x3 fp32 nt mm\n"
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"m,n\n1,2\n", "line 1: the header 'm,n' lacks k"),
+        (b"m,n,k,m\n1,2,3,4\n", "line 1: the header has column m twice"),
+        (b"m,n,k\n1,2,3\n1,2\n", "line 3: k is ''"),
+        (b"m,n,k\n4,096,2,3\n", "line 2: the row has 4 cells"),
+        (b"m,n,k,dtype\n1,2,3,fp4\n", "line 2: dtype is 'fp4'"),
+        (b"# triton-gemm shapes version 2\nm,n,k\n", "line 1: the format is version 2"),
+        (b"m,n,k\n", "has no shapes"),
+        (b"\xff\xfem\x00", "not UTF-8"),
+    ],
+)
+def test_a_bad_shapes_file_gets_the_line_and_the_cause(cli, tmp_path, content, message):
+    (tmp_path / "shapes.csv").write_bytes(content)
+    assert message in cli("tune", "--shapes", tmp_path / "shapes.csv", "--dry-run", status=2)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("bench 4096x4096", "MxNxK"),
+        ("bench 0x1x1", "m is '0'"),
+        ("bench 1x1x1 --layout=xy", "nn, nt, tn, tt"),
+        ("bench 1x1x1 --batch=-1", "batch is '-1'"),
+        ("bench 1x1x1 --op=conv", "op is 'conv'"),
+        ("bench --suite=huge", "no suite 'huge'; choose from large"),
+        ("bench --suite=large --dtype=fp16", "--dtype refines a SHAPE"),
+        ("tune --shapes=missing.csv", "cannot read missing.csv"),
+        ("tune", "needs a SHAPE"),
+        ("explain 1x1x1 --dtype=int8", "no dtype int8"),
+    ],
+)
+def test_bad_arguments_name_the_cause(cli, arguments, message):
+    assert message in cli(*arguments.split(), status=2)
+
+
+def test_tune_says_that_it_needs_a_gpu(cli, monkeypatch):
+    monkeypatch.setattr(runtime, "INTERPRETING", True)
+    assert "needs an NVIDIA GPU" in cli("tune", "64x64x64", status=2)
+
+
+def test_explain_works_for_a_gpu_that_is_not_here(cli):
+    assert "kernel    tma" in cli("explain", "5120x5120x5120", "--gpu=h100")
+    assert "needs sm_90, not sm_80" in cli("explain", "5120x5120x5120", "--gpu=A100")
+
+
+def test_info_says_which_records_are_old(cli, store_path):
+    config = Config.parse("tma-128x256x64-warps8-stages4-group8")
+    record = Record.measured(problem("64x64x64"), H100, config, 1.0)
+    user_store().save(replace(record, triton="3.1.0"))
+    assert f"1 for {H100.name} under Triton 3.1.0 (old)" in cli("info")
+    assert str(store_path) in cli("info")
+    user_store().save(record)
+    assert "3.1.0" not in cli("info")
+
+
+def test_bench_with_no_gpu_checks_in_the_interpreter_and_times_nothing(tmp_path):
+    arguments = [
+        "-m",
+        "triton_gemm",
+        "bench",
+        "4096x4096x4096",
+        "--suite=grouped",
+        "--out",
+        tmp_path,
+    ]
+    printed = run_python(*arguments, interpret=False, CUDA_VISIBLE_DEVICES="").stdout
+    assert "1 right, 0 wrong" in printed
+    assert "Nothing was timed" in printed
+    assert "skipped: this release has no op grouped" in printed
+    run = Run.load(tmp_path / "results.json")
+    ours = run.results[0].entries[1:]
+    assert not run.timed
+    assert {entry.config.split("-")[0] for entry in ours} == {"pointer", "tma"}
+    assert all(0 < entry.error < 2**-8 and entry.time_us is None for entry in ours)
+
+
+def test_results_version_1_still_opens(tmp_path):
+    sample = SAMPLES / "results-v1.json"
+    run = Run.load(sample)
+    run.save(tmp_path / "again.json")
+    assert json.loads((tmp_path / "again.json").read_text()) == json.loads(sample.read_text())
+    assert run.environment["gpu"] == H100.name
+    assert f"{run.results[0].ratio:.3f}" in text.rows(run.results[0], timed=True)
+
+    (tmp_path / "later.json").write_text(sample.read_text().replace('"version": 1', '"version": 2'))
+    with pytest.raises(ValueError, match="version 2; this release reads 1"):
+        Run.load(tmp_path / "later.json")

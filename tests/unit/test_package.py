@@ -1,0 +1,40 @@
+"""The package as it is installed and documented."""
+
+import re
+import shutil
+
+import pytest
+
+import triton_gemm as tg
+from tests.support import DEVICE, ROOT, run_python
+
+
+def test_the_public_names():
+    assert tg.__all__ == ["autotune", "bmm", "configs", "explain", "matmul", "mm", "tune"]
+
+
+def test_the_wheel_works_outside_the_checkout(tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    shutil.copytree(ROOT / "triton_gemm", source / "triton_gemm")
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    offline = ["--no-deps", "--no-build-isolation", "--no-index"]
+    run_python("-m", "pip", "install", *offline, "--target", site, source)
+    shutil.rmtree(source)
+
+    script = site / "bin" / "triton-gemm"
+    launch = f"import runpy, sys; sys.path.insert(0, '{site}'); runpy.run_path('{script}', None, '__main__')"
+    explained = run_python("-c", launch, "explain", "4096x6144x4096", "--gpu=h100", cwd=tmp_path)
+    assert "the shipped table" in explained.stdout
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/interface.md"])
+def test_the_python_examples_run(page):
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert examples
+    names = {}
+    for example in examples:
+        if DEVICE == "cpu":
+            example = re.sub(r"\b\d{4}\b", "32", example.replace('"cuda"', '"cpu"'))
+            example = re.sub(r".*tg\.tune\(.*", "", example)
+        exec(example, names)

@@ -1,0 +1,102 @@
+"""The choice of a config on preset GPUs."""
+
+from dataclasses import replace
+
+import pytest
+
+from tests.support import H100, SAMPLES, problem
+from triton_gemm import kernels
+from triton_gemm.device import PRESETS
+from triton_gemm.kernels.config import Config
+from triton_gemm.report import shapes
+from triton_gemm.runtime import compiler
+from triton_gemm.tuning import cost_model, selection
+from triton_gemm.tuning.store import Key, Record, Records
+
+RUNNABLE = [case for case in shapes.suite("all") if not case.unsupported]
+SMALL = Config.parse("pointer-64x64x64-warps4-stages3-group8")
+
+
+def first_choice(lowered, device=H100, records=(), requested=None):
+    return next(selection.choices(lowered, device, Records(records), requested))
+
+
+@pytest.mark.parametrize("device", PRESETS.values(), ids=PRESETS)
+def test_every_gpu_has_a_choice_for_every_suite(device):
+    for case in RUNNABLE:
+        config = first_choice(case.problem(), device).config
+        assert kernels.why_illegal(case.problem(), device, config) is None
+        assert Config.parse(str(config)) == config
+
+
+@pytest.mark.parametrize("layout", ["nn", "nt", "tn", "tt"])
+def test_large_products_get_large_tiles_and_on_hopper_tma(layout):
+    lowered = problem("5120x7168x3584", layout=layout)
+    for device in PRESETS.values():
+        config = first_choice(lowered, device).config
+        assert config.kernel == ("tma" if device is H100 else "pointer")
+        assert config.block_m * config.block_n >= 128 * 128
+
+
+def test_few_rows_get_enough_tiles_to_use_the_gpu():
+    config = first_choice(problem("8x5120x5120")).config
+    assert 5120 // config.block_n > H100.sm_count // 2
+
+
+def test_the_order_of_choice():
+    lowered = shapes.suite("large")[0].problem()
+    record = Record.measured(lowered, H100, SMALL, 1.0)
+    requested = cost_model.rank(lowered, H100)[-1]
+    assert first_choice(lowered, H100, [record], requested)[:2] == (requested, "config")
+    assert first_choice(lowered, H100, [record])[:2] == (SMALL, "store")
+    assert first_choice(lowered, H100).source == "table"
+    assert first_choice(lowered, PRESETS["a100"], [record]).source == "model"
+
+
+def test_a_record_serves_its_bucket_of_m():
+    records = [Record.measured(problem("100x512x512"), H100, SMALL, 1.0)]
+    served = [
+        m for m in range(1, 300) if first_choice(problem(f"{m}x512x512"), H100, records).record
+    ]
+    assert served == list(range(65, 129))
+    for other in [problem("100x512x520"), problem("100x512x512", layout="nn")]:
+        assert first_choice(other, H100, records).source == "model"
+
+
+def test_a_record_too_large_for_the_card_is_passed_over():
+    lowered, card = problem("4096x4096x4096"), PRESETS["rtx4090"]
+    record = Record.measured(
+        lowered, card, Config.parse("pointer-128x256x64-warps8-stages4-group8"), 1
+    )
+    assert first_choice(lowered, replace(card, shared_bytes=2**18), [record]).source == "store"
+    assert first_choice(lowered, card, [record]).source == "model"
+
+
+@pytest.mark.parametrize("device", [H100, PRESETS["a100"]], ids=["h100", "a100"])
+def test_many_m_need_few_binaries(device):
+    variants = set()
+    for m in range(1, 2049):
+        lowered = problem(f"{m}x4096x4096")
+        (launch,) = kernels.launches(lowered, device, first_choice(lowered, device).config)
+        variants.add(compiler._variant(launch))
+    assert len(variants) <= 12
+
+
+def test_every_shipped_record_is_legal_and_serves_a_suite():
+    shipped = selection.shipped_records()
+    assert not shipped.complaints
+    served = set()
+    for case in RUNNABLE:
+        lowered = case.problem()
+        (record,) = [r for r in shipped.near(Key.of(lowered, H100), lowered.m) if r.m == lowered.m]
+        assert kernels.why_illegal(lowered, H100, record.config) is None
+        served.add(record)
+    assert served == set(shipped.all)
+
+
+def test_released_config_strings_still_run():
+    """A program may have pinned any of these."""
+    for line in (SAMPLES / "configs-0.1.txt").read_text().splitlines():
+        dtype, config = line.split()
+        lowered = problem("4096x4096x4096", dtype=dtype)
+        assert first_choice(lowered, requested=Config.parse(config))
