@@ -2,8 +2,9 @@
 
 import threading
 import warnings
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
@@ -26,11 +27,9 @@ class Plan:
 
     problem: Problem
     device: Device
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: torch.dtype
     gpu: int | None
     span_bytes: tuple[int, ...]  # of a, b and out
+    allocate: Callable[[], torch.Tensor]
     run: runtime.Runner
 
 
@@ -79,8 +78,11 @@ def multiply(
         problem = describe(op, a, b, out, out_dtype, precision)
         plan = _make_plan(key, problem, device, where, shape, config)
 
+    if plan.gpu is not None and plan.gpu != torch._C._cuda_getDevice():
+        with torch.cuda.device(plan.gpu):
+            return multiply(op, a, b, out, out_dtype, precision, config)
     if out is None:
-        out = torch.empty_strided(plan.shape, plan.strides, dtype=plan.dtype, device=where)
+        out = plan.allocate()
     else:
         a_bytes, b_bytes, out_bytes = plan.span_bytes
         if (a_start < out_start + out_bytes and out_start < a_start + a_bytes) or (
@@ -89,12 +91,7 @@ def multiply(
             # One program would overwrite what another has yet to read.
             return deliver(multiply(op, a, b, None, out_dtype, precision, config), out)
         torch.autograd.graph.increment_version(out)
-
-    if plan.gpu is None or plan.gpu == torch._C._cuda_getDevice():
-        plan.run(a, b, out)
-    else:
-        with torch.cuda.device(plan.gpu):
-            plan.run(a, b, out)
+    plan.run(a, b, out)
     return out
 
 
@@ -196,15 +193,12 @@ def _make_plan(
     else:
         raise ValueError(cause)
 
-    dtype = problem.out.dtype
     plan = Plan(
         problem,
         device,
-        shape,
-        TensorSpec.contiguous(shape, dtype).strides,
-        dtype,
         where.index if where.type == "cuda" else None,
         tuple(spec.span * spec.dtype.itemsize for spec in problem.specs()),
+        _allocator(TensorSpec.contiguous(shape, problem.out.dtype), where),
         run,
     )
     with _plans_lock:
@@ -213,6 +207,15 @@ def _make_plan(
                 del _plans[next(iter(_plans))]  # the oldest: a hit then needs no bookkeeping
             _plans[key] = plan
     return plan
+
+
+def _allocator(spec: TensorSpec, where: torch.device) -> Callable[[], torch.Tensor]:
+    """Allocates an output; `where` must be the current device when it is called."""
+    # Inductor's allocation skips argument parsing and dispatch, which are half of the time.
+    lean = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+    if lean is not None and where.type == "cuda":
+        return partial(lean, spec.shape, spec.strides, spec.dtype)
+    return partial(torch.empty, spec.shape, dtype=spec.dtype, device=where)
 
 
 def _tune_at_first_sight(problem: Problem, device: Device, where: torch.device) -> bool:

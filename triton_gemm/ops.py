@@ -1,7 +1,9 @@
 """Where a product meets the rest of PyTorch: autograd, autocast, tracing and tensor subclasses."""
 
 import torch
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 from triton_gemm import dispatch, rules
 from triton_gemm.kernels.config import Config
@@ -77,11 +79,11 @@ def autocast(
 def _is_observed() -> bool:
     """Whether a tracer or a transform is active, which would not see a bare kernel launch."""
     return (
-        torch.compiler.is_dynamo_compiling()
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._are_functorch_transforms_active()
+        is_dynamo_compiling()
+        or _len_torch_dispatch_stack() > 0
+        or _are_functorch_transforms_active()
         or forward_ad._current_level >= 0
-        or torch._C._is_tracing()
+        or _is_tracing()
     )
 
 

@@ -38,9 +38,7 @@ def build():
 
 def binaries(lowered, device):
     """One config for each binary: tile orders share theirs."""
-    return list(
-        {replace(c, options=()): c for c in kernels.legal_configs(lowered, device)}.values()
-    )
+    return list({c.binary: c for c in kernels.legal_configs(lowered, device)}.values())
 
 
 def pytest_generate_tests(metafunc):

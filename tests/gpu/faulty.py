@@ -5,9 +5,10 @@ import triton.language as tl
 
 from triton_gemm import kernels
 from triton_gemm.kernels.config import Config
+from triton_gemm.kernels.costs import Pace
 from triton_gemm.kernels.family import Family
 from triton_gemm.kernels.launch import Constant, Launch, Pointer, Slot
-from triton_gemm.tuning import cost_model, search
+from triton_gemm.tuning import search
 
 IDLE, ZEROS, FAULT, HANG = (Config("faulty", 64, 64, 64, 4, 1, (("mode", i),)) for i in range(4))
 
@@ -38,13 +39,8 @@ class FaultyFamily(Family):
     def shared_bytes(self, problem, device, config):
         return 0
 
-    def pace(self, problem, device, config):  # as promising as the best
-        best = min(
-            kernels.FAMILIES["pointer"].space(problem, device),
-            key=lambda other: cost_model.predict_us(problem, device, other),
-        )
-        pace = kernels.FAMILIES["pointer"].pace(problem, device, best)
-        return type(pace)(**vars(pace) | {"tile_clocks": 0})
+    def pace(self, problem, device, config):
+        return Pace(1, 0, 0, 0, 0)
 
     def launches(self, problem, device, config):
         out = Pointer(Slot.OUT, problem.out.dtype, True)

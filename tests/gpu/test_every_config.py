@@ -1,7 +1,5 @@
 """Every legal config against float64, on ragged sizes in NaN-filled memory."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
@@ -21,9 +19,9 @@ DTYPES = {
 
 def check_every_config(part, a, b, out, **options):
     legal = tg.configs(tg.matmul, a, b, out=out, **options)
-    binaries = sorted({replace(config, options=()) for config in legal}, key=str)[part::PARTS]
+    binaries = sorted({config.binary for config in legal})[part::PARTS]
     assert binaries
-    for config in (c for c in legal if replace(c, options=()) in binaries):
+    for config in (c for c in legal if c.binary in binaries):
         print(config)
         result = tg.matmul(a, b, out=out.fill_(torch.nan), config=config, **options).clone()
         assert_right(result, a, b, tf32=options.get("precision") == "tf32")

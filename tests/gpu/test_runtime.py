@@ -27,8 +27,6 @@ def launcher(request, monkeypatch):
 def plenty_of_memory():
     if torch.cuda.mem_get_info()[0] < 24 * GIB:
         pytest.skip("needs 24 GiB of free GPU memory")
-    yield
-    torch.cuda.empty_cache()
 
 
 @each_family

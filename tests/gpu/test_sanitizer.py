@@ -4,7 +4,6 @@ import os
 import shutil
 import subprocess
 import sys
-from dataclasses import replace
 
 import pytest
 import torch
@@ -53,7 +52,7 @@ def run_every_binary(a, b):
         dispatch.describe("matmul", a, b, None, None, None),
         runtime.device_for(a.device),
     )
-    configs = {replace(c, options=()): c for c in tg.configs(tg.matmul, a, b)}.values()
+    configs = {c.binary: c for c in tg.configs(tg.matmul, a, b)}.values()
     launches = [launch for c in configs for launch in kernels.launches(lowered, device, c)]
     list(compiler.build_in_parallel(launches, device))
     for config in configs:

@@ -21,7 +21,7 @@ from triton_gemm.tuning.sweep import Sweep
 
 @pytest.fixture(autouse=True)
 def few_candidates(monkeypatch):
-    monkeypatch.setattr(search, "_MAX_CANDIDATES", 6)
+    monkeypatch.setattr(search, "_MAX_BINARIES", 4)
 
 
 def saved_ms(store_path):

@@ -22,9 +22,8 @@ def test_the_wheel_works_outside_the_checkout(tmp_path):
     run_python("-m", "pip", "install", *offline, "--target", site, source)
     shutil.rmtree(source)
 
-    script = site / "bin" / "triton-gemm"
-    launch = f"import runpy, sys; sys.path.insert(0, '{site}'); runpy.run_path('{script}', None, '__main__')"
-    explained = run_python("-c", launch, "explain", "4096x6144x4096", "--gpu=h100", cwd=tmp_path)
+    command = [site / "bin" / "triton-gemm", "explain", "4096x6144x4096", "--gpu=h100"]
+    explained = run_python(*command, cwd=tmp_path, PYTHONPATH=str(site))
     assert "the shipped table" in explained.stdout
 
 

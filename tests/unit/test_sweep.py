@@ -18,9 +18,13 @@ from triton_gemm.tuning.sweep import Sweep
 TROUBLED_M, COMPILER_CRASH_M, TOO_LARGE_M = 13, 14, 15
 
 
+def binaries(lowered):
+    return list({config.binary: config for config in candidates(lowered, H100)}.values())
+
+
 def scripted_search(lowered, device, where, *, skip, parallel, announce):
     """For a troubled M, the three best configs hang, crash and fault."""
-    ranked = candidates(lowered, device)
+    ranked = binaries(lowered)
     if lowered.m == TOO_LARGE_M:
         raise torch.OutOfMemoryError
     if lowered.m == COMPILER_CRASH_M and parallel:
@@ -51,7 +55,7 @@ def cases(*ms):
 
 def test_configs_that_hang_crash_or_fault_are_left_out(sweep):
     lowered = problem(f"{TROUBLED_M}x64x64")
-    ranked = candidates(lowered, H100)
+    ranked = binaries(lowered)
     outcome = sweep.tune(lowered, lambda step: None)
     assert outcome.record.config == ranked[3]
     assert outcome.rejected == {

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import cached_property
 
 _EXAMPLE = "tma-128x256x64-warps8-stages4-group8"
 _FORM = re.compile(r"(\w+)-(\d+)x(\d+)x(\d+)-warps(\d+)-stages(\d+)((?:-[a-z_]+\d+)*)", re.ASCII)
@@ -31,8 +32,16 @@ class Config:
         knobs = tuple((name, int(value)) for name, value in re.findall(r"([a-z_]+)(\d+)", options))
         return cls(kernel, block_m, block_n, block_k, num_warps, num_stages, knobs)
 
+    @cached_property
+    def binary(self) -> str:
+        """Shared by configs that differ only in tile order, which is a run-time argument."""
+        return re.sub(r"-group\d+", "", str(self))
+
     def option(self, name: str) -> int:
         return dict(self.options)[name]
+
+    def __hash__(self) -> int:  # part of a warm call's key; a string remembers its hash
+        return hash(self.binary)
 
     def __repr__(self) -> str:
         options = "".join(f"-{name}{value}" for name, value in self.options)

@@ -6,14 +6,17 @@ can prove that a thread's access is at least 4 bytes wide. The launch tells it h
 
 import functools
 import math
+from typing import Any
 
 import triton
 import triton.language as tl
 
 from triton_gemm.device import HOPPER, Device
+from triton_gemm.kernels import costs
 from triton_gemm.kernels.arithmetic import multiply_add, round_to, zero_sums
 from triton_gemm.kernels.config import Config
-from triton_gemm.kernels.family import BARRIER_BYTES, Family, Pace, resident_programs, stage_bytes
+from triton_gemm.kernels.costs import Pace
+from triton_gemm.kernels.family import Family
 from triton_gemm.kernels.launch import Argument, Constant, Launch, Multiple, Pointer, Slot
 from triton_gemm.kernels.schedule import (
     Tiling,
@@ -90,59 +93,54 @@ def _offsets(
 # Rows of (block_m, block_n, block_k, num_warps, num_stages).
 _HALF_TILES = [
     (128, 256, 64, 8, 3),
-    (128, 256, 64, 8, 4),
     (256, 128, 64, 8, 3),
     (128, 256, 32, 8, 4),
     (128, 128, 64, 8, 3),
-    (128, 128, 64, 8, 4),
-    (128, 128, 64, 4, 3),
     (128, 128, 32, 4, 4),
-    (128, 128, 32, 8, 3),
     (128, 64, 64, 4, 4),
     (64, 128, 64, 4, 4),
     (128, 64, 32, 4, 3),
-    (64, 128, 32, 4, 3),
+    (64, 128, 32, 8, 3),
     (64, 64, 128, 4, 4),
     (64, 64, 64, 4, 3),
     (64, 64, 32, 4, 3),
     (64, 32, 128, 4, 5),
     (64, 16, 128, 4, 5),
+    (32, 64, 64, 4, 3),
     (32, 32, 128, 4, 5),
     (32, 32, 32, 2, 2),
     (16, 128, 128, 4, 4),
     (16, 64, 128, 4, 4),
+    (16, 64, 64, 4, 3),
     (16, 32, 256, 4, 5),
     (16, 16, 256, 4, 5),
     (16, 16, 16, 1, 2),
 ]
 _FP32_TILES = [
-    (128, 128, 16, 8, 3),
+    (128, 256, 16, 8, 3),
     (128, 128, 32, 8, 3),
     (128, 64, 32, 4, 3),
     (64, 128, 32, 4, 3),
-    (64, 128, 16, 4, 3),
     (64, 64, 32, 4, 3),
+    (32, 128, 32, 4, 3),
     (32, 64, 32, 4, 3),
     (32, 32, 32, 4, 4),
+    (16, 128, 32, 4, 4),
     (16, 32, 64, 4, 4),
     (16, 16, 16, 1, 2),
 ]
 _TF32_TILES = [
-    (128, 256, 32, 8, 3),
     (256, 128, 32, 8, 3),
     (128, 128, 32, 8, 3),
-    (128, 128, 32, 4, 3),
     (128, 64, 32, 4, 3),
-    (64, 64, 32, 4, 3),
+    (64, 32, 64, 4, 4),
     (32, 32, 64, 4, 4),
     (16, 32, 128, 4, 4),
     (16, 16, 16, 1, 2),
 ]
 _FP64_TILES = [
-    (128, 128, 16, 8, 3),
     (128, 64, 16, 4, 3),
     (64, 64, 16, 4, 3),
-    (64, 64, 32, 4, 3),
     (32, 32, 32, 4, 3),
     (16, 32, 64, 4, 3),
     (16, 16, 16, 1, 2),
@@ -161,6 +159,24 @@ _MAX_REGISTERS = 200
 # where the launch's last tile fits too.
 _MAX_PROGRAMS = 2**30
 
+_NARROWEST_ASYNC_COPY = 4  # bytes
+
+# For the cost model. A step's math takes (first + second / results a thread) times its time at
+# peak, since fewer results mean more operand reads for each, and stalls for the third in clocks.
+_MATH_COSTS = {
+    "half": (1.0, 20.0, 20.0),
+    "half, few rows": (1.6, 26.0, 300.0),
+    "fp32": (1.2, 5.5, 250.0),
+    "fp32, bank conflicts": (1.4, 80.0, 70.0),
+    "tf32": (3.0, 110.0, 400.0),
+    "fp64": (1.0, 4.0, 90.0),
+}
+_LINE_CLOCKS = 1.9
+_ISSUE_CLOCKS = 3.7
+_LOAD_STALL_CLOCKS = 15.0
+_STORE_CLOCKS = 12.0
+_FILL_COST = 1.7
+
 
 class PointerFamily(Family):
     name = "pointer"
@@ -169,8 +185,7 @@ class PointerFamily(Family):
         return None
 
     def space(self, problem: Problem, device: Device) -> list[Config]:
-        vectors = [operand.vector for operand in problem.operands]
-        return _space(problem.arithmetic, problem.out.dtype.itemsize, *vectors)
+        return _space(*_widths(problem))
 
     def shared_bytes(self, problem: Problem, device: Device, config: Config) -> int:
         # Hopper's and Blackwell's tensor cores read a stage in place; others copy it to registers
@@ -183,17 +198,35 @@ class PointerFamily(Family):
         buffers = config.num_stages if in_place else config.num_stages - 1
         # Afterwards the same memory regroups the tile, so that its stores are wide.
         tile_bytes = config.block_m * config.block_n * problem.out.dtype.itemsize
-        return max(buffers * stage_bytes(problem, config), tile_bytes) + BARRIER_BYTES
+        return max(buffers * costs.stage_bytes(problem, config), tile_bytes) + costs.BARRIER_BYTES
 
     def pace(self, problem: Problem, device: Device, config: Config) -> Pace:
+        a, b, out = problem.operands
+        results, loads = costs.results_per_thread(config), _loads(config, a.vector, b.vector)
+        math_cost, feed_cost, stall_clocks = _MATH_COSTS[_math_path(problem, config)]
+        math_clocks = costs.math_clocks(problem, device, config) * (math_cost + feed_cost / results)
+        load_clocks = (
+            _LINE_CLOCKS * costs.step_lines(problem, config) * _share_inside(problem, config)
+        )
+        issue_clocks = _ISSUE_CLOCKS * config.num_warps * loads
+
+        step_alone = math_clocks + stall_clocks + _LOAD_STALL_CLOCKS * loads
+        tile_clocks = costs.store_clocks(problem, config)
+        tile_clocks += _STORE_CLOCKS * config.num_warps * results / out.vector
+        if min(a.vector, b.vector) * a.dtype.itemsize < _NARROWEST_ASYNC_COPY:
+            step_alone += costs.LOAD_LATENCY
+        else:
+            step_alone = costs.overlapped(step_alone, costs.LOAD_LATENCY / (config.num_stages - 1))
+            tile_clocks += _FILL_COST * (config.num_stages - 1) * issue_clocks
+
+        registers = _registers(config, *_widths(problem)) + 48
         shared_bytes = self.shared_bytes(problem, device, config)
-        sums = config.block_m * config.block_n // (32 * config.num_warps)
         return Pace(
-            resident_programs(device, config, shared_bytes, sums + 64),
-            0.7,
-            32,
-            config.num_stages - 1,
-            2000,
+            resident=costs.resident_programs(device, config, shared_bytes, registers),
+            step_busy=costs.overlapped(math_clocks + issue_clocks, load_clocks),
+            step_alone=step_alone,
+            tile_busy=tile_clocks,
+            tile_alone=tile_clocks,
         )
 
     def launches(self, problem: Problem, device: Device, config: Config) -> list[Launch]:
@@ -234,22 +267,45 @@ class PointerFamily(Family):
         ]
 
 
+def _widths(problem: Problem) -> tuple[str, int, int, bool]:
+    """The arithmetic, the elements in a load of a and of b, and whether stores are narrow."""
+    a, b, out = problem.operands
+    return problem.arithmetic, a.vector, b.vector, out.vector * out.dtype.itemsize < VECTOR_BYTES
+
+
 @functools.cache
-def _space(
-    arithmetic: str, out_bytes: int, a_vector: int, b_vector: int, out_vector: int
-) -> list[Config]:
-    """The tiles that do not spill. Narrow accesses mean more of them, each with its address."""
+def _space(*widths: Any) -> list[Config]:
+    configs = in_each_order("pointer", _TILES[widths[0]])
+    return [config for config in configs if _registers(config, *widths) <= _MAX_REGISTERS]
 
-    def registers(config: Config) -> float:
-        threads = 32 * config.num_warps
-        results = config.block_m * config.block_n / threads
-        loads = (config.block_m / a_vector + config.block_n / b_vector) * config.block_k / threads
-        sums = 2 * results if arithmetic == "fp64" else results
-        stores = results if out_vector * out_bytes < VECTOR_BYTES else 0
-        return sums + 2 * loads + stores
 
-    configs = in_each_order("pointer", _TILES[arithmetic])
-    return [config for config in configs if registers(config) <= _MAX_REGISTERS]
+def _loads(config: Config, a_vector: int, b_vector: int) -> float:
+    """For each thread and step."""
+    loads = (config.block_m / a_vector + config.block_n / b_vector) * config.block_k
+    return loads / (32 * config.num_warps)
+
+
+def _registers(
+    config: Config, arithmetic: str, a_vector: int, b_vector: int, narrow_stores: bool
+) -> float:
+    """For sums and addresses. Narrow accesses mean more of them, each with an address."""
+    results = costs.results_per_thread(config)
+    sums = 2 * results if arithmetic == "fp64" else results
+    return sums + 2 * _loads(config, a_vector, b_vector) + (results if narrow_stores else 0)
+
+
+def _math_path(problem: Problem, config: Config) -> str:
+    if problem.a.dtype.itemsize == 2:
+        return "half" if config.block_m >= 64 else "half, few rows"
+    if problem.arithmetic == "fp32" and problem.b.layout == "t":
+        return "fp32, bank conflicts"
+    return problem.arithmetic
+
+
+def _share_inside(problem: Problem, config: Config) -> float:
+    """Of a step's loads, those that are not masked off."""
+    inside = min(config.block_m, problem.m) + min(config.block_n, problem.n)
+    return inside / (config.block_m + config.block_n) * min(1, problem.k / config.block_k)
 
 
 def _size(size: int, *users: tuple[Operand, int]) -> Multiple:

@@ -12,7 +12,7 @@ from triton_gemm.kernels.config import Config
 from triton_gemm.problem import Problem
 
 # Tile orders, as the rows of tiles in a band. A run-time argument, so they share one binary.
-_GROUPS = (8, 16, 2)
+_GROUPS = (8, 16, 4)
 
 
 class Tiling(NamedTuple):
@@ -48,16 +48,19 @@ def locate_tile(
     """The matrix, tile row and tile column of tile number `tile`.
 
     Numbers run down the columns of a band of `group` rows. Programs that run together then
-    cover a near-square patch, and find each other's blocks of a and b in L2.
+    cover a near-square patch, and find each other's blocks of a and b in L2. Every other band
+    runs right to left, so it starts on the columns of b that the last one left there.
     """
     matrix = 0
     if batched:
         matrix = tile // (tiles_m * tiles_n)
         tile -= matrix * (tiles_m * tiles_n)
-    band_top = tile // (group * tiles_n) * group
-    band_rows = tl.minimum(tiles_m - band_top, group)
-    in_band = tile - band_top * tiles_n
-    return matrix, band_top + in_band % band_rows, in_band // band_rows
+    band = tile // (group * tiles_n)
+    band_rows = tl.minimum(tiles_m - band * group, group)
+    in_band = tile - band * group * tiles_n
+    column = in_band // band_rows
+    tile_m = band * group + in_band - column * band_rows
+    return matrix, tile_m, tl.where(band % 2 == 0, column, tiles_n - 1 - column)
 
 
 @triton.jit

@@ -11,9 +11,11 @@ import triton
 import triton.language as tl
 
 from triton_gemm.device import HOPPER, Device
+from triton_gemm.kernels import costs
 from triton_gemm.kernels.arithmetic import multiply_add, round_to, zero_sums
 from triton_gemm.kernels.config import Config
-from triton_gemm.kernels.family import BARRIER_BYTES, Family, Pace, resident_programs, stage_bytes
+from triton_gemm.kernels.costs import Pace
+from triton_gemm.kernels.family import Family
 from triton_gemm.kernels.launch import Argument, Constant, Descriptor, Launch, Slot
 from triton_gemm.kernels.schedule import (
     Tiling,
@@ -45,25 +47,20 @@ def tma_gemm(
     starts_early: tl.constexpr,
 ) -> None:
     batched: tl.constexpr = len(out.block_shape) == 3
-    programs = tl.num_programs(0)
     tl.assume(steps > 0)  # or flattening emits a second copy of the stores, for an empty K
     await_previous_kernel(starts_early)
 
-    # Flattening makes the two loops one pipeline, so a tile's first loads run under the last
-    # tile's stores. The stores count tiles for themselves: they trail the loads by several steps,
-    # and a shared count would have to be carried through every stage.
-    stored_tile = tl.program_id(0) - programs
-    for tile in tl.range(tl.program_id(0), tiles, programs, flatten=True):
+    # Flattening makes the two loops one pipeline: a tile's first loads run under the stores of
+    # the tile before.
+    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
         matrix, tile_m, tile_n = locate_tile(tile, tiles_m, tiles_n, group, batched)
+        row, col = tile_m * block_m, tile_n * block_n
         sums = zero_sums(block_m, block_n, a.dtype)
         for step in range(steps):
-            a_block = _load(a, matrix, tile_m * block_m, step * block_k, a_transposed)
-            b_block = _load(b, matrix, step * block_k, tile_n * block_n, b_transposed)
+            a_block = _load(a, matrix, row, step * block_k, a_transposed)
+            b_block = _load(b, matrix, step * block_k, col, b_transposed)
             sums = multiply_add(a_block, b_block, sums, tf32=False)
-
-        stored_tile += programs
-        matrix, tile_m, tile_n = locate_tile(stored_tile, tiles_m, tiles_n, group, batched)
-        _store(out, matrix, tile_m * block_m, tile_n * block_n, sums, store_n, out_transposed)
+        _store(out, matrix, row, col, sums, store_n, out_transposed)
 
 
 @triton.jit
@@ -123,24 +120,29 @@ _SPACE = in_each_order(
         (128, 256, 64, 8, 4),
         (128, 256, 64, 8, 3),
         (256, 128, 64, 8, 4),
-        (128, 128, 64, 8, 5),
         (128, 128, 64, 4, 5),
         (128, 128, 64, 4, 3),
-        (128, 128, 128, 8, 3),
         (64, 256, 64, 4, 5),
-        (128, 64, 128, 4, 4),
         (64, 128, 128, 4, 4),
         (128, 64, 64, 4, 4),
         (64, 128, 64, 4, 4),
         (64, 64, 128, 4, 6),
         (64, 64, 64, 4, 4),
         (64, 32, 256, 4, 4),
+        (64, 16, 256, 4, 5),
     ],
 )
 
 _MAX_STRIDE_BYTES = 2**40
 # Coordinates are signed 32-bit numbers, and the pipeline looks a few blocks past the end.
 _MAX_COUNT = 2**30
+
+# For the cost model.
+_MATH_COST = 1.0
+_FEED_COST = 4.0
+_LINE_CLOCKS = 2.5
+_PAST_EDGE_COST = 0.5
+_TILE_CLOCKS = 2300.0
 
 
 class TmaFamily(Family):
@@ -177,10 +179,24 @@ class TmaFamily(Family):
 
     def shared_bytes(self, problem: Problem, device: Device, config: Config) -> int:
         store_bytes = config.block_m * _store_n(problem, config) * problem.out.dtype.itemsize
-        return config.num_stages * stage_bytes(problem, config) + store_bytes + BARRIER_BYTES
+        ring_bytes = config.num_stages * costs.stage_bytes(problem, config)
+        return ring_bytes + store_bytes + costs.BARRIER_BYTES
 
     def pace(self, problem: Problem, device: Device, config: Config) -> Pace:
-        return Pace(self._resident(problem, device, config), 0.9, 40, config.num_stages - 1, 1000)
+        math_clocks = costs.math_clocks(problem, device, config)
+        math_clocks *= _MATH_COST + _FEED_COST / costs.results_per_thread(config)
+        # Rows past the edge cost TMA more than real ones.
+        spare = max(config.block_m - problem.m, 0) + max(config.block_n - problem.n, 0)
+        load_clocks = _LINE_CLOCKS * costs.step_lines(problem, config)
+        load_clocks *= 1 + _PAST_EDGE_COST * spare / (config.block_m + config.block_n)
+        store_clocks = costs.store_clocks(problem, config)
+        return Pace(
+            resident=self._resident(problem, device, config),
+            step_busy=costs.overlapped(math_clocks, load_clocks),
+            step_alone=costs.overlapped(math_clocks, costs.LOAD_LATENCY / (config.num_stages - 1)),
+            tile_busy=store_clocks,
+            tile_alone=store_clocks + _TILE_CLOCKS,
+        )
 
     def launches(self, problem: Problem, device: Device, config: Config) -> list[Launch]:
         a, b, out = problem.operands
@@ -203,15 +219,17 @@ class TmaFamily(Family):
             "out_transposed": Constant(out.layout == "t"),
             "starts_early": Constant(starts_early),
         }
-        programs = min(tiling.tiles, device.sm_count * self._resident(problem, device, config))
+        # The fewest programs that need no more waves: equal shares keep them in step in L2.
+        waves = -(-tiling.tiles // (device.sm_count * self._resident(problem, device, config)))
+        programs = -(-tiling.tiles // waves)
         return [
             Launch(tma_gemm, programs, arguments, config.num_warps, config.num_stages, starts_early)
         ]
 
     def _resident(self, problem: Problem, device: Device, config: Config) -> int:
-        sums = config.block_m * config.block_n // (32 * config.num_warps)
         shared_bytes = self.shared_bytes(problem, device, config)
-        return resident_programs(device, config, shared_bytes, registers=sums + 64)
+        registers = costs.results_per_thread(config) + 64
+        return costs.resident_programs(device, config, shared_bytes, registers)
 
 
 def _store_n(problem: Problem, config: Config) -> int:

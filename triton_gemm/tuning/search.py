@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Callable, Collection
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -9,15 +10,16 @@ import torch
 from triton_gemm import kernels, runtime
 from triton_gemm.device import Device
 from triton_gemm.kernels.config import Config
+from triton_gemm.kernels.launch import Launch
 from triton_gemm.problem import Problem
 from triton_gemm.runtime import compiler
 from triton_gemm.tuning import cost_model, timer
 from triton_gemm.tuning.store import Record
 from triton_gemm.tuning.workbench import Workbench
 
-_MAX_CANDIDATES = 30
-_HOPELESS = 2.0  # times the best prediction
-_FINALISTS = 4
+_MAX_BINARIES = 16
+_HOPELESS = 2.5  # times the best prediction
+_FINAL_BINARIES = 3
 _CLOSE = 1.1  # times the best heat
 
 
@@ -41,9 +43,13 @@ class TuningError(RuntimeError):
 
 
 def candidates(problem: Problem, device: Device, skip: Collection[Config] = ()) -> list[Config]:
-    ranked = [config for config in cost_model.rank(problem, device) if config not in skip]
-    predicted = [cost_model.predict_us(problem, device, c) for c in ranked[:_MAX_CANDIDATES]]
-    return [c for c, us in zip(ranked, predicted, strict=False) if us <= _HOPELESS * predicted[0]]
+    """The best predicted binaries, each in all its tile orders."""
+    skipped = {config.binary for config in skip}
+    ranked = [c for c in cost_model.rank(problem, device) if c.binary not in skipped]
+    predicted = {c.binary: cost_model.predict_us(problem, device, c) for c in ranked}
+    limit_us = _HOPELESS * min(predicted.values(), default=0)
+    binaries = [binary for binary, us in predicted.items() if us <= limit_us][:_MAX_BINARIES]
+    return [config for config in ranked if config.binary in binaries]
 
 
 def search(
@@ -55,56 +61,69 @@ def search(
     parallel: bool = True,
     announce: Callable[[Step], None] = lambda step: None,
 ) -> Outcome:
-    """Measure on the current stream of `where`. Without `parallel`, compiles are steps too."""
+    """Measure on the current stream of `where`. Without `parallel`, checking also compiles."""
     if problem.flops == 0:
         raise TuningError(f"{problem} is empty, so there is nothing to time")
     launches = {c: kernels.launches(problem, device, c) for c in candidates(problem, device, skip)}
     with torch.cuda.device(where), torch.inference_mode():
         bench = Workbench(problem, device, where)
         if parallel:
-            every_launch = [launch for some in launches.values() for launch in some]
-            for done, total in compiler.build_in_parallel(every_launch, device):
+            for done, total in compiler.build_in_parallel(chain(*launches.values()), device):
                 announce(Step("compiling", done, total))
-
-        runners, results, rejected = {}, {}, {}
-        for done, config in enumerate(launches):
-            announce(Step("checking", done, len(launches), config))
-            try:
-                runners[config] = runtime.prepare(launches[config], device, where)
-            except Exception as error:  # Triton's compiler raises many kinds
-                rejected[config] = f"did not build: {error}"
-            else:
-                results[config] = bench.try_out(runners[config])
-
-        announce(Step("timing", 0, 2))
-        verdicts = bench.judge(list(results.values())) if results else []
-        for config, verdict in zip(results, verdicts, strict=True):
-            if not verdict.right:
-                rejected[config] = f"gave a wrong result (error {verdict.error:.1e})"
-        calls = {c: bench.call(run) for c, run in runners.items() if c not in rejected}
+        calls, rejected = _check(launches, bench, device, where, announce)
         if not calls:
             causes = "".join(f"\n  {config} {cause}" for config, cause in rejected.items())
             raise TuningError(f"no config works for {problem}{causes}")
+        times = _time(calls, bench, device, announce)
+    winner = min(times, key=times.__getitem__)
+    return Outcome(Record.measured(problem, device, winner, times[winner]), len(calls), rejected)
 
-        def race(
-            configs: list[Config], rounds: int, sample_ms: float, warm_ms: float
-        ) -> dict[Config, float]:
-            times = timer.race(
-                [calls[config] for config in configs],
-                device,
-                sets=bench.sets,
-                rounds=rounds,
-                sample_ms=sample_ms,
-                warm_ms=warm_ms,
-                graphs=False,
-            )
-            return dict(zip(configs, map(statistics.median, times), strict=True))
 
-        # Slow contenders let the GPU cool, which flatters the next: the best race again alone.
-        heats = race(list(calls), rounds=3, sample_ms=1, warm_ms=0)
-        fastest = sorted(heats, key=heats.__getitem__)[:_FINALISTS]
-        announce(Step("timing", 1, 2))
-        finalists = [c for c in fastest if heats[c] <= _CLOSE * heats[fastest[0]]]
-        final = race(finalists, rounds=12, sample_ms=8, warm_ms=150)
-    winner = min(final, key=final.__getitem__)
-    return Outcome(Record.measured(problem, device, winner, final[winner]), len(calls), rejected)
+def _check(
+    launches: dict[Config, list[Launch]],
+    bench: Workbench,
+    device: Device,
+    where: torch.device,
+    announce: Callable[[Step], None],
+) -> tuple[dict[Config, timer.Call], dict[Config, str]]:
+    """The configs that are right, and what is wrong with each of the others."""
+    runners, results, rejected = {}, {}, {}
+    for done, config in enumerate(launches):
+        announce(Step("checking", done, len(launches), config))
+        try:
+            runners[config] = runtime.prepare(launches[config], device, where)
+        except Exception as error:  # Triton's compiler raises many kinds
+            rejected[config] = f"did not build: {error}"
+        else:
+            results[config] = bench.try_out(runners[config])
+    announce(Step("checking", len(launches), len(launches)))
+    verdicts = bench.judge(list(results.values())) if results else []
+    for config, verdict in zip(results, verdicts, strict=True):
+        if not verdict.right:
+            rejected[config] = f"gave a wrong result (error {verdict.error:.1e})"
+    return {c: bench.call(run) for c, run in runners.items() if c not in rejected}, rejected
+
+
+def _time(
+    calls: dict[Config, timer.Call],
+    bench: Workbench,
+    device: Device,
+    announce: Callable[[Step], None],
+) -> dict[Config, float]:
+    """Short heats for each binary, then a final for the best in all their tile orders.
+
+    Slow contenders let the GPU cool, which flatters the next, so the final is run without them.
+    """
+
+    def race(configs: Collection[Config], **schedule: int) -> dict[Config, float]:
+        racing = [calls[config] for config in configs]
+        times = timer.race(racing, device, sets=bench.sets, graphs=False, **schedule)
+        return dict(zip(configs, map(statistics.median, times), strict=True))
+
+    announce(Step("timing", 0, 2))
+    one_of_each = {config.binary: config for config in reversed(calls)}.values()
+    heats = race(one_of_each, rounds=3, sample_ms=1, warm_ms=0)
+    fastest = sorted(heats, key=heats.__getitem__)[:_FINAL_BINARIES]
+    close = {config.binary for config in fastest if heats[config] <= _CLOSE * heats[fastest[0]]}
+    announce(Step("timing", 1, 2))
+    return race([c for c in calls if c.binary in close], rounds=11, sample_ms=7, warm_ms=150)

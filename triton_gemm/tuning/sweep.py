@@ -18,7 +18,7 @@ from triton_gemm.device import Device
 from triton_gemm.kernels.config import Config
 from triton_gemm.problem import Problem
 from triton_gemm.tuning import cost_model
-from triton_gemm.tuning.search import Outcome, Step, TuningError, search
+from triton_gemm.tuning.search import Outcome, Step, TuningError, candidates, search
 
 _PATIENCE_S = 30.0  # for one config to load and run once
 _SLOW_STEP = 10  # times that, for starting, compiling and timing
@@ -54,13 +54,15 @@ class Sweep:
         """Raises `TuningError` if this problem cannot be tuned; the next may still be."""
         lost: dict[Config, str] = {}
         parallel = True
+        best_us = cost_model.predict_us(problem, self._device, candidates(problem, self._device)[0])
+        patience_s = self._patience_s * (1 + best_us / 1e6)  # a huge product is slow, not stuck
         while True:
             step = Step("starting", 0, 1)
             announce(step)
             try:
                 pipe = self._pipe()
                 pipe.send((problem, self._device, self._where, set(lost), parallel))
-                while isinstance(reply := self._receive(pipe, problem, step), Step):
+                while isinstance(reply := self._receive(pipe, step, patience_s), Step):
                     announce(step := reply)
             except _WorkerLost as cause:
                 self._stop()
@@ -75,11 +77,8 @@ class Sweep:
                 raise reply
             return reply._replace(rejected=lost | reply.rejected)
 
-    def _receive(self, pipe: Connection, problem: Problem, step: Step) -> Any:
-        limit_s = self._patience_s * (1 if step.config else _SLOW_STEP)
-        # A huge product may be slow without being stuck.
-        config = step.config or cost_model.rank(problem, self._device)[0]
-        limit_s *= 1 + cost_model.predict_us(problem, self._device, config) / 1e6
+    def _receive(self, pipe: Connection, step: Step, patience_s: float) -> Any:
+        limit_s = patience_s * (1 if step.config else _SLOW_STEP)
         try:
             if not pipe.poll(limit_s):
                 raise _WorkerLost(f"hung for {limit_s:.0f} s")

@@ -1,0 +1,59 @@
+# Each target does its own set-up. `make PYTHON=python3.12 ...` picks the interpreter.
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+PYTEST = -m pytest -q -n auto --maxprocesses 16 --dist worksteal
+OLDEST_TRITON := 3.6.0
+
+# A Python that can already run the package is used as it is; any other gets the virtual one.
+CHECK := import importlib.metadata as m, numpy; \
+	v = lambda name: tuple(map(int, m.version(name).split(".")[:2])); \
+	assert v("torch") >= (2, 11) and v("triton") >= (3, 6)
+ifeq ($(shell $(PYTHON) -c '$(CHECK)' 2>/dev/null && echo ready),ready)
+RUN := $(PYTHON)
+else
+RUN := $(BIN)/python
+SETUP := $(VENV)/installed
+endif
+
+.PHONY: bench test lint test-gpu table record
+
+bench: $(SETUP)
+	$(RUN) -m triton_gemm bench --suite quick
+
+# With the Triton that torch pins, then the oldest, then the newest unless that is the pinned one.
+test: export CUDA_VISIBLE_DEVICES :=
+test: lint $(VENV)/triton-oldest
+	$(BIN)/python $(PYTEST) tests/unit tests/interpreter tests/compile
+	PYTHONPATH=$(CURDIR)/$(VENV)/triton-oldest $(BIN)/python $(PYTEST) tests/interpreter tests/compile
+	$(BIN)/pip install -q --no-deps --no-compile --upgrade --target $(VENV)/triton-newest triton
+	test "$$($(BIN)/pip show triton | grep ^Version)" = \
+		"$$(PYTHONPATH=$(VENV)/triton-newest $(BIN)/pip show triton | grep ^Version)" || \
+		PYTHONPATH=$(CURDIR)/$(VENV)/triton-newest $(BIN)/python $(PYTEST) tests/compile
+
+lint: $(VENV)/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-gpu: $(SETUP)
+	$(RUN) -c 'import torch; assert torch.cuda.is_available(), "this target needs a GPU"'
+	$(RUN) $(PYTEST) tests/gpu tests/interpreter
+
+# These two replace files that the project ships, and need an H100.
+table: $(SETUP)
+	TRITON_GEMM_STORE=bench-results/h100.jsonl $(RUN) -m triton_gemm tune --suite all
+	mv bench-results/h100.jsonl triton_gemm/tuning/tables/h100.jsonl
+
+record: $(SETUP)
+	$(RUN) -m bench.run --out bench/results/h100.json
+
+$(VENV)/installed: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10) and "Python 3.10 or later is needed")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q -e '.[dev]'
+	touch $@
+
+$(VENV)/triton-oldest: | $(VENV)/installed
+	$(BIN)/pip install -q --no-deps --no-compile --target $@ triton==$(OLDEST_TRITON)

@@ -1,0 +1,83 @@
+"""Runs the suites with an empty tuning store, and prints each target beside its figure.
+
+A run that was stopped resumes, if the code, the versions and the GPU are the same.
+"""
+
+import argparse
+import hashlib
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import triton_gemm
+from bench.figures import MEASUREMENTS
+from bench.targets import targets
+from triton_gemm import runtime
+from triton_gemm.cli.bench import race_all
+from triton_gemm.device import current_gpu
+from triton_gemm.report import shapes, text
+from triton_gemm.report.results import Run, environment
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m bench.run", description=__doc__)
+    parser.add_argument("--suite", action="append", choices=shapes.suites(), help="default: all")
+    parser.add_argument("--out", type=Path, default=Path("bench-results/suites.json"))
+    parser.add_argument("--show", type=Path, metavar="RESULTS", help="print a saved run; no GPU")
+    args = parser.parse_args()
+    try:
+        run = show(args.show) if args.show else measure(args.suite or ["all"], args.out)
+    except ValueError as error:
+        parser.error(str(error))
+    except KeyboardInterrupt:
+        print("\nInterrupted. Run it again to resume.", file=sys.stderr)
+        return 130
+    print(f"\n{'':<44}{'target':>10}{'figure':>9}", *targets(run), sep="\n")
+    missed = any(target.status == "MISSED" for target in targets(run))
+    return int(missed or any(result.wrong for result in run.results))
+
+
+def show(path: Path) -> Run:
+    run = Run.load(path)
+    print(f"Recorded on {run.date}: {text.heading(run)}")
+    print(*(text.rows(result, timed=run.timed) for result in run.results), sep="\n")
+    print(f"\n{text.summary(run)}")
+    return run
+
+
+def measure(suites: list[str], path: Path) -> Run:
+    device = current_gpu()
+    if device is None or runtime.INTERPRETING:
+        raise ValueError("this needs a GPU; --show bench/results/h100.json prints the recorded run")
+    run = resume(path, Run(environment(device) | {"source": source_digest()}, timed=True))
+    finished = {result.case for result in run.results}
+    cases = [case for name in suites for case in shapes.suite(name)]
+    os.environ.pop("TRITON_GEMM_AUTOTUNE", None)
+    with tempfile.TemporaryDirectory() as empty:
+        os.environ["TRITON_GEMM_STORE"] = empty
+        race_all([case for case in cases if case not in finished], device, run, path)
+        for prefix, measurement in MEASUREMENTS.items():
+            if not any(name.startswith(prefix) for name in run.figures):
+                run.figures |= {name: round(value, 2) for name, value in measurement().items()}
+                run.save(path)
+    return run
+
+
+def resume(path: Path, fresh: Run) -> Run:
+    if path.exists() and (saved := Run.load(path)).environment == fresh.environment:
+        print(f"Resuming {path}, which has {len(saved.results)} results; delete it to start anew.")
+        return saved
+    return fresh
+
+
+def source_digest() -> str:
+    digest = hashlib.sha256()
+    for file in sorted(Path(triton_gemm.__file__).parent.rglob("*")):
+        if file.suffix in (".py", ".jsonl", ".csv"):
+            digest.update(file.read_bytes())
+    return digest.hexdigest()[:12]
+
+
+if __name__ == "__main__":
+    sys.exit(main())

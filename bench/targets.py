@@ -1,0 +1,50 @@
+"""The project's targets on an H100, each beside its figure in a run."""
+
+import operator
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from triton_gemm.report import shapes
+from triton_gemm.report.results import Run, geometric_mean
+
+# torch's time over ours: the least for the geometric mean, and for the worst shape.
+_SUITE_TARGETS = {"large": (0.97, 0.90)}
+_FIGURE_TARGETS = {
+    "seconds to tune, empty compile cache": ("<", 20.0),
+    "seconds to tune, warm compile cache": ("<", 3.0),
+    "bytes allocated beside the output": ("<=", 0.0),
+}
+_COMPARISONS = {">=": operator.ge, "<=": operator.le, "<": operator.lt}
+
+
+class Target(NamedTuple):
+    name: str
+    comparison: str
+    limit: float
+    figure: float | None
+
+    @property
+    def status(self) -> str:
+        if self.figure is None:
+            return "not measured"
+        return "met" if _COMPARISONS[self.comparison](self.figure, self.limit) else "MISSED"
+
+    def __str__(self) -> str:
+        figure = "-" if self.figure is None else f"{self.figure:.3f}"
+        return f"{self.name:<44}{self.comparison:>3} {self.limit:<7g}{figure:>8}  {self.status}"
+
+
+def targets(run: Run) -> Iterator[Target]:
+    for suite, (mean, worst) in _SUITE_TARGETS.items():
+        ratios = run.ratios(suite)
+        whole = len(ratios) == len(shapes.suite(suite))  # a wrong or skipped shape has no ratio
+        yield Target(
+            f"{suite}, geometric mean", ">=", mean, geometric_mean(ratios) if whole else None
+        )
+        yield Target(f"{suite}, worst shape", ">=", worst, min(ratios) if whole else None)
+    for path in ("tma", "pointer", "float32"):
+        theirs, ours = (run.figures.get(f"host us, {path}, {who}") for who in ("torch", "ours"))
+        ratio = theirs / ours if theirs and ours else None
+        yield Target(f"host time, {path}: torch's over ours", ">=", 1.0, ratio)
+    for name, (comparison, limit) in _FIGURE_TARGETS.items():
+        yield Target(name, comparison, limit, run.figures.get(name))
