@@ -4,6 +4,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 PYTEST = -m pytest -q -n auto --maxprocesses 16 --dist worksteal
 OLDEST_TRITON := 3.6.0
+TRITON_COMPILE_TESTS := tests/compile/test_binaries.py
 
 # A Python that can already run the package is used as it is; any other gets the virtual one.
 CHECK := import importlib.metadata as m, numpy; \
@@ -25,11 +26,11 @@ bench: $(SETUP)
 test: export CUDA_VISIBLE_DEVICES :=
 test: lint $(VENV)/triton-oldest
 	$(BIN)/python $(PYTEST) tests/unit tests/interpreter tests/compile
-	PYTHONPATH=$(CURDIR)/$(VENV)/triton-oldest $(BIN)/python $(PYTEST) tests/interpreter tests/compile
+	PYTHONPATH=$(CURDIR)/$(VENV)/triton-oldest $(BIN)/python $(PYTEST) tests/interpreter $(TRITON_COMPILE_TESTS)
 	$(BIN)/pip install -q --no-deps --no-compile --upgrade --target $(VENV)/triton-newest triton
 	test "$$($(BIN)/pip show triton | grep ^Version)" = \
 		"$$(PYTHONPATH=$(VENV)/triton-newest $(BIN)/pip show triton | grep ^Version)" || \
-		PYTHONPATH=$(CURDIR)/$(VENV)/triton-newest $(BIN)/python $(PYTEST) tests/compile
+		PYTHONPATH=$(CURDIR)/$(VENV)/triton-newest $(BIN)/python $(PYTEST) $(TRITON_COMPILE_TESTS)
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

@@ -56,7 +56,8 @@ def measure(suites: list[str], path: Path) -> Run:
     os.environ.pop("TRITON_GEMM_AUTOTUNE", None)
     with tempfile.TemporaryDirectory() as empty:
         os.environ["TRITON_GEMM_STORE"] = empty
-        race_all([case for case in cases if case not in finished], device, run, path)
+        left = [case for case in cases if case not in finished]
+        race_all(left, device, run, path, cuda=False, counters=False)
         for prefix, measurement in MEASUREMENTS.items():
             if not any(name.startswith(prefix) for name in run.figures):
                 run.figures |= {name: round(value, 2) for name, value in measurement().items()}

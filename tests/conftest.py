@@ -49,3 +49,14 @@ def _leave_gpu_memory_to_other_workers():
     yield
     if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**30:
         torch.cuda.empty_cache()
+
+
+@pytest.fixture
+def ladder():
+    """For tests that build the CUDA ladder. CI must not pass by skipping them."""
+    from reference_cuda import library
+
+    try:
+        library.find_toolkit()
+    except RuntimeError as missing:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(missing))

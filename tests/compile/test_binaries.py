@@ -65,7 +65,7 @@ def test_aligned_problems(build, device, lowered, config):
         assert "cp.async.bulk.tensor.2d.shared" in ptx
         assert "cp.async.bulk.tensor.2d.global" in ptx
         assert not re.search(r"(ld|st)\.global", ptx)
-    else:
+    elif config.num_stages > 1:
         assert re.search(r"cp\.async\.cg\.shared\.global.*0x10", ptx)
 
     tensor_core = re.search(r"wgmma\.mma_async|tcgen05\.mma|mma\.sync", ptx)

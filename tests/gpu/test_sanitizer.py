@@ -1,4 +1,4 @@
-"""compute-sanitizer's memcheck. As a module, this file is the program that it watches."""
+"""compute-sanitizer. As a module, this file is the program that it watches."""
 
 import os
 import shutil
@@ -8,6 +8,7 @@ import sys
 import pytest
 import torch
 
+import reference_cuda
 import triton_gemm as tg
 from tests.support import ROOT, assert_exact, integers
 from triton_gemm import dispatch, kernels, runtime
@@ -23,12 +24,13 @@ WORKLOADS = {
 }
 
 
-def memcheck(workload):
+def sanitize(workload, tool="memcheck"):
     if shutil.which("compute-sanitizer") is None:
         pytest.skip("needs compute-sanitizer, from the CUDA toolkit")
-    tool = ["compute-sanitizer", "--tool=memcheck", "--error-exitcode=9", "--padding=256"]
+    options = [f"--tool={tool}", "--error-exitcode=9", "--report-api-errors=no"]
+    options += ["--padding=256"] if tool == "memcheck" else []
     return subprocess.run(
-        [*tool, "--report-api-errors=no", sys.executable, "-m", __name__, workload],
+        ["compute-sanitizer", *options, sys.executable, "-m", __name__, workload],
         cwd=ROOT,
         env=os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
         capture_output=True,
@@ -38,13 +40,23 @@ def memcheck(workload):
 
 @pytest.mark.parametrize("workload", WORKLOADS)
 def test_every_binary_is_clean(workload):
-    done = memcheck(workload)
+    done = sanitize(workload)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "ERROR SUMMARY: 0 errors" in done.stdout
 
 
+@pytest.mark.usefixtures("ladder")
+@pytest.mark.parametrize(
+    ("tool", "clean"), [("memcheck", "SUMMARY: 0 errors"), ("racecheck", "SUMMARY: 0 hazards")]
+)
+def test_every_rung_is_clean(tool, clean):
+    done = sanitize("ladder", tool)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert clean in done.stdout
+
+
 def test_a_planted_overrun_is_caught():
-    assert "Invalid __global__ write" in memcheck("planted").stdout
+    assert "Invalid __global__ write" in sanitize("planted").stdout
 
 
 def run_every_binary(a, b):
@@ -59,6 +71,14 @@ def run_every_binary(a, b):
         assert_exact(tg.matmul(a, b, config=config).cpu(), a.cpu(), b.cpu())
 
 
+def run_every_rung():
+    for m, n, k in [(35, 79, 19), (131, 259, 85), (132, 260, 100), (1, 4, 4)]:
+        a, b, c = (integers(*shape).float() for shape in ((m, k), (k, n), (m, n)))
+        for name in reference_cuda.variants():
+            result = reference_cuda.sgemm(name, a, b, c.clone(), beta=1)
+            assert_exact(result.cpu() - c.cpu(), a.cpu(), b.cpu())
+
+
 def overrun_the_output():
     a = integers(31, 31)
     tg.mm(a, a)
@@ -70,5 +90,7 @@ def overrun_the_output():
 if __name__ == "__main__":
     if sys.argv[1] == "planted":
         overrun_the_output()
+    elif sys.argv[1] == "ladder":
+        run_every_rung()
     else:
         run_every_binary(*WORKLOADS[sys.argv[1]]())

@@ -9,16 +9,25 @@ from tests.support import DEVICE
 from triton_gemm import runtime
 from triton_gemm.report import text
 from triton_gemm.report.case import Case
-from triton_gemm.report.measure import Contender, measure
-from triton_gemm.report.results import OURS
+from triton_gemm.report.contenders import Contender
+from triton_gemm.report.measure import measure
+from triton_gemm.report.results import BASELINE, OURS
 
 
-def race(shape, *contenders, **fields):
+def race(shape, multiply=None, **fields):
+    def line_up(case, operands, device, cuda):
+        return [
+            Contender(name, lambda turn, product=product: product(*operands[0]))
+            for name, product in {BASELINE: torch_mm, OURS: multiply}.items()
+        ]
+
     where = torch.empty(0, device=DEVICE).device
-    challengers = [lambda *_: list(contenders)] if contenders else []
-    return measure(
-        Case.parse_shape(shape, **fields), runtime.device_for(where), where, *challengers
-    )
+    options = {"line_up": line_up} if multiply else {}
+    return measure(Case.parse_shape(shape, **fields), runtime.device_for(where), where, **options)
+
+
+def torch_mm(a, b, out):
+    return torch.mm(a, b, out=out)
 
 
 @pytest.mark.parametrize(
@@ -32,7 +41,7 @@ def race(shape, *contenders, **fields):
     ids=["writes NaN", "writes nothing", "writes zeros", "one element off"],
 )
 def test_a_wrong_contender_has_no_speed(multiply):
-    result = race("64x64x64", Contender(OURS, multiply))
+    result = race("64x64x64", multiply)
     baseline, ours = result.entries
     assert baseline.right
     assert result.wrong

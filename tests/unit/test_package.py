@@ -15,7 +15,8 @@ def test_the_public_names():
 
 def test_the_wheel_works_outside_the_checkout(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
-    shutil.copytree(ROOT / "triton_gemm", source / "triton_gemm")
+    for name in ("triton_gemm", "reference_cuda"):
+        shutil.copytree(ROOT / name, source / name)
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
     offline = ["--no-deps", "--no-build-isolation", "--no-index"]
@@ -25,6 +26,8 @@ def test_the_wheel_works_outside_the_checkout(tmp_path):
     command = [site / "bin" / "triton-gemm", "explain", "4096x6144x4096", "--gpu=h100"]
     explained = run_python(*command, cwd=tmp_path, PYTHONPATH=str(site))
     assert "the shipped table" in explained.stdout
+    installed, kernels = (root / "reference_cuda" / "kernels" for root in (site, ROOT))
+    assert {file.name for file in installed.iterdir()} >= {file.name for file in kernels.iterdir()}
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/interface.md"])

@@ -30,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 0
         if args.command == "tune":
             return tune.run(cases, force=args.force)
-        return bench.run(cases, args.out, argv)
+        return bench.run(cases, args.out, argv, cuda=args.cuda, counters=args.counters)
     except BrokenPipeError:  # as after `| head`; Python would complain again when it exits
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
@@ -98,9 +98,12 @@ def _parser() -> argparse.ArgumentParser:
     command("tune", "measure configs and save the winners", "*").add_argument(
         "--force", action="store_true", help="measure again what the store already holds"
     )
-    command("bench", "check results, then race against torch", "*").add_argument(
+    race = command("bench", "check results, then race against torch", "*")
+    race.add_argument(
         "--out", type=Path, metavar="DIR", help="for results.json; default bench-results/TIME"
     )
+    race.add_argument("--cuda", action="store_true", help="add the CUDA ladder to fp32 races")
+    race.add_argument("--counters", action="store_true", help="add Nsight Compute's counters")
     command("explain", "show the config that a shape gets, and why", 1).add_argument(
         "--gpu", choices=PRESETS, type=str.lower, help="default: this machine's, or else h100"
     )

@@ -10,13 +10,16 @@ import torch
 
 from triton_gemm import runtime
 from triton_gemm.device import INTERPRETER, Device, current_gpu
-from triton_gemm.report import text
+from triton_gemm.report import contenders, text
 from triton_gemm.report.case import Case
 from triton_gemm.report.measure import measure
+from triton_gemm.report.profiled import add_counters
 from triton_gemm.report.results import Run, environment
 
 
-def run(cases: Sequence[Case], folder: Path | None, argv: Sequence[str]) -> int:
+def run(
+    cases: Sequence[Case], folder: Path | None, argv: Sequence[str], *, cuda: bool, counters: bool
+) -> int:
     device = INTERPRETER if runtime.INTERPRETING else current_gpu()
     if device is None:
         # Triton chooses the interpreter when it is imported, so that takes a new process.
@@ -29,18 +32,35 @@ def run(cases: Sequence[Case], folder: Path | None, argv: Sequence[str]) -> int:
     record = Run(environment(device), timed=not device.interpreted)
     path = (folder or Path("bench-results", record.date.replace(":", ""))) / "results.json"
     path.parent.mkdir(parents=True, exist_ok=True)  # fail now, not after the first race
-    race_all(cases, device, record, path)
+    race_all(cases, device, record, path, cuda=cuda, counters=counters)
     print(f"Saved {path}")
     all_skipped = all(result.skipped for result in record.results)
     return int(all_skipped or any(result.wrong for result in record.results))
 
 
-def race_all(cases: Sequence[Case], device: Device, record: Run, path: Path) -> None:
-    """Add the cases to `record`, saving it after each."""
+def race_all(
+    cases: Sequence[Case], device: Device, record: Run, path: Path, *, cuda: bool, counters: bool
+) -> None:
+    """Add the cases to `record`, saving it after each. A missing tool costs only its own part."""
     where = torch.device("cpu" if device.interpreted else "cuda")
+    asked = {case for case in cases if cuda or case.suite == contenders.LADDER_SUITE}
+    with_rungs = {case for case in asked if contenders.rungs_can_run(case)}
+    if cuda and not with_rungs:
+        print(f"The CUDA ladder is left out: {contenders.RUNGS_NEED}.")
+    if with_rungs and (missing := contenders.what_the_rungs_lack(device)):
+        print(f"The CUDA ladder is left out: {missing}.")
+        with_rungs.clear()
+
     print(text.heading(record), flush=True)
     for case in cases:
-        record.results.append(measure(case, device, where))
+        result = measure(case, device, where, cuda=case in with_rungs)
+        if counters and not result.skipped:
+            try:
+                add_counters(result, device, cuda=case in with_rungs)
+            except RuntimeError as error:
+                print(f"Counters are left out: {error}")
+                counters = False
+        record.results.append(result)
         record.save(path)
-        print(text.rows(record.results[-1], timed=record.timed), flush=True)
+        print(text.rows(result, timed=record.timed), flush=True)
     print(f"\n{text.summary(record)}")

@@ -119,6 +119,7 @@ _HALF_TILES = [
 _FP32_TILES = [
     (128, 256, 16, 8, 3),
     (128, 128, 32, 8, 3),
+    *((128, 128, 16, 8, stages) for stages in (1, 2, 3, 4)),  # the tile of the CUDA ladder's rung 9
     (128, 64, 32, 4, 3),
     (64, 128, 32, 4, 3),
     (64, 64, 32, 4, 3),
@@ -195,7 +196,7 @@ class PointerFamily(Family):
             and config.block_m >= 64
             and problem.arithmetic in ("fp16", "bf16", "tf32")
         )
-        buffers = config.num_stages if in_place else config.num_stages - 1
+        buffers = config.num_stages if in_place else max(1, config.num_stages - 1)
         # Afterwards the same memory regroups the tile, so that its stores are wide.
         tile_bytes = config.block_m * config.block_n * problem.out.dtype.itemsize
         return max(buffers * costs.stage_bytes(problem, config), tile_bytes) + costs.BARRIER_BYTES
@@ -213,7 +214,8 @@ class PointerFamily(Family):
         step_alone = math_clocks + stall_clocks + _LOAD_STALL_CLOCKS * loads
         tile_clocks = costs.store_clocks(problem, config)
         tile_clocks += _STORE_CLOCKS * config.num_warps * results / out.vector
-        if min(a.vector, b.vector) * a.dtype.itemsize < _NARROWEST_ASYNC_COPY:
+        copy_bytes = min(a.vector, b.vector) * a.dtype.itemsize
+        if config.num_stages == 1 or copy_bytes < _NARROWEST_ASYNC_COPY:
             step_alone += costs.LOAD_LATENCY
         else:
             step_alone = costs.overlapped(step_alone, costs.LOAD_LATENCY / (config.num_stages - 1))

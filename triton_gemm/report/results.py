@@ -37,6 +37,7 @@ class Entry:
     ratio: float | None = None  # the baseline's time over this one
     host_us: float | None = None
     spread: float | None = None  # the samples' interquartile range over their median
+    counters: dict[str, float] = field(default_factory=dict)  # see counters.py
 
 
 @dataclass

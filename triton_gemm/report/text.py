@@ -1,10 +1,21 @@
 """Results as a table for the terminal. It needs no GPU."""
 
+from collections.abc import Iterable
+
 from triton_gemm.report.results import BASELINE, Entry, Result, Run, geometric_mean
 
-_CASE = "{:<36} {:<12}"
+_CASE = "{:<34} {:<20}"
 _SPEEDS = "{:>10} {:>7} {:>6} {:>6} {:>6} {:>8}"
 _ERROR = "{:>8}  {}"
+_COUNTER_HEADINGS = {
+    "load_sectors_per_request": ("sectors", "a load"),
+    "store_sectors_per_request": ("sectors", "a store"),
+    "load_bank_conflicts": ("load", "conflicts"),
+    "store_bank_conflicts": ("store", "conflicts"),
+    "copy_bank_conflicts": ("copy", "conflicts"),
+    "registers": ("", "registers"),
+    "occupancy_percent": ("occupancy", "%"),
+}
 
 
 def heading(run: Run) -> str:
@@ -21,7 +32,7 @@ def heading(run: Run) -> str:
 def rows(result: Result, *, timed: bool) -> str:
     if result.skipped:
         return _CASE.format(str(result.case), f"skipped: {result.skipped}")
-    return "\n".join(
+    lines = [
         _line(
             "" if position else str(result.case),
             entry.name,
@@ -30,7 +41,15 @@ def rows(result: Result, *, timed: bool) -> str:
             _remark(entry),
         )
         for position, entry in enumerate(result.entries)
-    )
+    ]
+    if counted := [entry for entry in result.entries if entry.counters]:
+        lines += [
+            _counter_line("", words) for words in zip(*_COUNTER_HEADINGS.values(), strict=True)
+        ]
+        for entry in counted:
+            values = (entry.counters.get(name) for name in _COUNTER_HEADINGS)
+            lines.append(_counter_line(entry.name, map(_count, values)))
+    return "\n".join(lines)
 
 
 def summary(run: Run) -> str:
@@ -55,6 +74,16 @@ def summary(run: Run) -> str:
 def _line(case: str, name: str, speeds: list[str], error: str, remark: str) -> str:
     middle = _SPEEDS.format(*speeds) if speeds else ""
     return f"{_CASE.format(case, name)}{middle} {_ERROR.format(error, remark)}".rstrip()
+
+
+def _counter_line(name: str, cells: Iterable[str]) -> str:
+    return _CASE.format("", name) + "".join(f"{cell:>12}" for cell in cells)
+
+
+def _count(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
 def _speeds(entry: Entry, noise: float | None) -> list[str]:

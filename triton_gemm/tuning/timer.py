@@ -57,6 +57,12 @@ def race(
     return times
 
 
+def rough_us(call: Call) -> float:
+    """One call's time, or the host's time to launch it if that is longer."""
+    call(0)
+    return _read([_timed(lambda: call(0), 1)])[0]
+
+
 def host_us(calls: Sequence[Call], *, rounds: int, burst: int) -> list[float]:
     """Each contender's median host time for a call, in bursts too short to fill the GPU's queue."""
     times: list[list[float]] = [[] for _ in calls]
@@ -87,9 +93,7 @@ def _read(samples: Sequence[_Timed]) -> list[float]:
 
 
 def _calls_per_sample(call: Call, sample_ms: float) -> int:
-    call(0)
-    (at_most_us,) = _read([_timed(lambda: call(0), 1)])
-    return math.ceil(1000 * sample_ms / at_most_us)
+    return math.ceil(1000 * sample_ms / rough_us(call))
 
 
 def _graph_sample(call: Call, device: Device, sets: int, sample_ms: float) -> Callable[[], _Timed]:

@@ -1,0 +1,98 @@
+"""Who races on a case: torch, our Triton kernels and, on request, the CUDA ladder."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+
+import reference_cuda
+from triton_gemm import api
+from triton_gemm.device import Device
+from triton_gemm.report.case import Case
+from triton_gemm.report.results import BASELINE, OURS
+from triton_gemm.tuning import timer
+from triton_gemm.tuning.workbench import Operands
+
+LADDER_SUITE = "ladder"
+_MAX_RUNG_BATCH = 256  # a rung takes one launch for each matrix
+RUNGS_NEED = f"it races only --dtype fp32, in batches of at most {_MAX_RUNG_BATCH}"
+
+
+class Contender(NamedTuple):
+    name: str
+    call: timer.Call  # multiplies one of the sets of operands, into that set's `out`
+    config: str | None = None
+    source: str | None = None
+
+
+def line_up(
+    case: Case, operands: Sequence[Operands], device: Device, *, cuda: bool
+) -> list[Contender]:
+    """The baseline first. Ours is the call that a user would make."""
+    a, b, out = operands[0]
+    precision = "ieee" if cuda else case.precision
+
+    def ours(name: str, config: Any = None) -> Contender:
+        options = {"precision": precision, "config": config}
+        chosen = api.explain(api.matmul, a, b, out=out, **options)
+        call = _in_turn(operands, lambda a, b, out: api.matmul(a, b, out=out, **options))
+        return Contender(name, call, str(chosen.config), chosen.source)
+
+    racers = [
+        Contender(BASELINE, _in_turn(operands, lambda a, b, out: torch.matmul(a, b, out=out)))
+    ]
+    if device.interpreted:  # nothing is timed, so show each kernel's error
+        ranked = api.configs(api.matmul, a, b, out=out, precision=precision)
+        return racers + [ours(OURS, c) for c in {c.kernel: c for c in reversed(ranked)}.values()]
+    racers.append(ours(OURS))
+    if cuda:
+        # The rungs take row-major operands only. Any copy is made here, outside their time.
+        row_major = [(a.contiguous(), b.contiguous(), out) for a, b, out in operands]
+        racers += [_rung(name, row_major) for name in reference_cuda.variants()]
+    if case.suite == LADDER_SUITE:
+        racers += [
+            ours(f"triton stages_{stages}", f"pointer-128x128x16-warps8-stages{stages}-group8")
+            for stages in (1, 2, 3, 4)
+        ]
+    return racers
+
+
+def rungs_can_run(case: Case) -> bool:
+    return case.dtype == "fp32" and not case.unsupported and case.batch <= _MAX_RUNG_BATCH
+
+
+def what_the_rungs_lack(device: Device) -> str | None:
+    """Builds the ladder, if it can be built."""
+    if device.interpreted:
+        return "it needs a GPU"
+    one = torch.ones(1, 1, device="cuda")
+    try:
+        reference_cuda.sgemm("naive", one, one)
+    except RuntimeError as error:
+        return str(error)
+    return None
+
+
+@contextmanager
+def torch_precision(case: Case) -> Iterator[None]:
+    """The baseline uses TF32 where the case says so, and nowhere else."""
+    settings = torch.backends.cuda.matmul
+    before = settings.fp32_precision
+    settings.fp32_precision = "tf32" if case.dtype == "tf32" else "ieee"
+    try:
+        yield
+    finally:
+        settings.fp32_precision = before
+
+
+def _rung(name: str, operands: Sequence[Operands]) -> Contender:
+    def multiply(*tensors: torch.Tensor) -> None:
+        for a, b, c in zip(*tensors, strict=True) if tensors[0].dim() == 3 else [tensors]:
+            reference_cuda.sgemm(name, a, b, c)
+
+    return Contender(f"cuda {name}", _in_turn(operands, multiply))
+
+
+def _in_turn(operands: Sequence[Operands], multiply: Callable[..., object]) -> timer.Call:
+    return lambda turn: multiply(*operands[turn % len(operands)])

@@ -1,0 +1,40 @@
+"""Adds counters to a result. Run as a module, this is the program that the profiler watches."""
+
+import functools
+import json
+import sys
+from dataclasses import asdict
+
+import torch
+
+from triton_gemm.device import Device, current_gpu
+from triton_gemm.report import contenders, counters
+from triton_gemm.report.case import Case
+from triton_gemm.report.results import Result
+from triton_gemm.tuning.workbench import random_operands
+
+
+def add_counters(result: Result, device: Device, *, cuda: bool) -> None:
+    """Raises `RuntimeError` with what is missing."""
+    if device.interpreted:
+        raise RuntimeError("they need a GPU")
+    request = json.dumps({"case": asdict(result.case), "cuda": cuda})
+    for entry, found in zip(
+        result.entries, counters.profile(["-m", __name__, request]), strict=True
+    ):
+        entry.counters = found
+
+
+def _run_each_contender(case: Case, *, cuda: bool) -> None:
+    device = current_gpu()
+    if device is None:
+        raise RuntimeError("counters need a GPU")
+    with contenders.torch_precision(case):
+        operands = random_operands(case.specs(), 1, torch.device("cuda"))
+        racers = contenders.line_up(case, operands, device, cuda=cuda)
+        counters.run_for_profiler(functools.partial(racer.call, 0) for racer in racers)
+
+
+if __name__ == "__main__":
+    _request = json.loads(sys.argv[1])
+    _run_each_contender(Case(**_request["case"]), cuda=_request["cuda"])
