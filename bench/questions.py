@@ -62,7 +62,10 @@ def _copies(kernels: ctypes.CDLL) -> Iterator[Trial]:
         "rotated by 1": (lane + 1) % 32,
         "XOR with lane / 8": lane ^ (lane // 8),
         "evens, then odds": lane % 16 * 2 + lane // 16,
-        "4x8 transposed": lane % 8 * 4 + lane // 8,
+        "middle two of each four swapped": lane // 4 * 4 + torch.tensor([0, 2, 1, 3]).repeat(8),
+        "upper half evens, then odds": torch.where(
+            lane < 16, lane, 16 + lane % 8 * 2 + lane // 8 % 2
+        ),
     }
 
     def trials(table: str, labels: dict, size: int, *lanes: torch.Tensor) -> Iterator[Trial]:
@@ -80,14 +83,21 @@ def _copies(kernels: ctypes.CDLL) -> Iterator[Trial]:
 
     for name, order in orders.items():
         yield from trials("Permuted lanes", {"source": name, "target": "in order"}, 16, order, lane)
-    for name in ("XOR with lane / 8", "evens, then odds"):
+    for name in ("XOR with lane / 8", "upper half evens, then odds"):
         order = orders[name]
         yield from trials("Permuted lanes", {"source": "in order", "target": name}, 16, lane, order)
         yield from trials("Permuted lanes", {"source": name, "target": name}, 16, order, order)
+    labels = {"source": "in order", "target": "a gap after every four"}
+    yield from trials("Permuted lanes", labels, 16, lane, lane + lane // 4)
     for size, strides in ((4, (1, 2, 8, 32)), (16, (1, 2, 8))):
         for stride in strides:
-            labels = {"bytes": size, "target stride": stride}
-            yield from trials("Conflicts of copies", labels, size, lane, lane * stride)
+            yield from trials(
+                "Conflicts of copies",
+                {"bytes": size, "target stride": stride},
+                size,
+                lane,
+                lane * stride,
+            )
 
 
 def _copy_columns(found: Metrics) -> dict[str, object]:

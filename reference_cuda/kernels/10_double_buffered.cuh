@@ -35,29 +35,52 @@ struct Share {
   }
 };
 
-// One thread's part of the next tiles, in registers on its way from global to shared memory.
-struct InFlight {
+// One thread's part of the next tiles, on its way from global to shared memory.
+template <bool kAligned>
+struct Loader {
+  static constexpr int kBRows = kThreads * 4 / kCols;  // that one load of each thread covers
+
+  const int a_row = threadIdx.x / 2, a_k = threadIdx.x % 2 * 4;
+  const int b_k = threadIdx.x * 4 / kCols, b_col = threadIdx.x * 4 % kCols;
+  const float *a_next, *b_next;
+  int64_t b_stride;
+  int b_inside;  // of this thread's four columns
   float4 a, b[2];
 
-  __device__ static int a_row() { return threadIdx.x / 2; }
-  __device__ static int a_k() { return threadIdx.x % 2 * 4; }
-  __device__ static int b_k() { return threadIdx.x / 32; }
-  __device__ static int b_col(int half) { return half * kCols / 2 + threadIdx.x % 32 * 4; }
+  // The step that may be short goes first, with guarded loads. The rest need no guards: past an
+  // edge they read the last row of a or columns of b again, for results that are never stored.
+  __device__ Loader(const Gemm& gemm, int first_depth) {
+    const Gemm first = gemm.first(first_depth);
+    a = first.a.load4<kAligned>(a_row, a_k);
+    b[0] = first.b.load4<kAligned>(b_k, b_col);
+    b[1] = first.b.load4<kAligned>(b_k + kBRows, b_col);
 
-  template <bool kAligned>
-  __device__ void fetch(const Gemm& step) {
-    a = step.a.load4<kAligned>(a_row(), a_k());
-    b[0] = step.b.load4<kAligned>(b_k(), b_col(0));
-    b[1] = step.b.load4<kAligned>(b_k(), b_col(1));
+    const int col = min(b_col, gemm.b.cols - (kAligned ? 4 : 1));
+    a_next = gemm.a.at(min(a_row, gemm.a.rows - 1), first_depth + a_k);
+    b_next = gemm.b.at(first_depth + b_k, col);
+    b_stride = int64_t{kBRows} * gemm.b.pitch;
+    b_inside = gemm.b.cols - col;
+  }
+
+  __device__ static float4 load4(const float* from, int inside) {
+    if constexpr (kAligned) return __ldg(reinterpret_cast<const float4*>(from));
+    return {from[0], inside > 1 ? from[1] : 0, inside > 2 ? from[2] : 0, inside > 3 ? from[3] : 0};
+  }
+
+  __device__ void fetch() {
+    a = load4(a_next, 4);
+    a_next += kDepth;
+#pragma unroll
+    for (int i = 0; i < 2; ++i, b_next += b_stride) b[i] = load4(b_next, b_inside);
   }
 
   __device__ void deposit(Tiles& tiles) const {
-    tiles.a[a_k() + 0][a_row()] = a.x;
-    tiles.a[a_k() + 1][a_row()] = a.y;
-    tiles.a[a_k() + 2][a_row()] = a.z;
-    tiles.a[a_k() + 3][a_row()] = a.w;
-    write4(&tiles.b[b_k()][b_col(0)], b[0]);
-    write4(&tiles.b[b_k()][b_col(1)], b[1]);
+    tiles.a[a_k + 0][a_row] = a.x;
+    tiles.a[a_k + 1][a_row] = a.y;
+    tiles.a[a_k + 2][a_row] = a.z;
+    tiles.a[a_k + 3][a_row] = a.w;
+    write4(&tiles.b[b_k][b_col], b[0]);
+    write4(&tiles.b[b_k + kBRows][b_col], b[1]);
   }
 };
 
@@ -89,34 +112,31 @@ struct Fragments {
 template <bool kAligned>
 __global__ void __launch_bounds__(kThreads, 1) kernel(Gemm whole) {
   __shared__ Tiles tiles[2];
-  Gemm gemm = whole.for_block<kRows, kCols>();
-  float sums[kOwnedRows][kOwnedCols] = {};
-  InFlight next;
-  Fragments fragments[2];
-
-  // The step that may be short goes first, so that the loop's edge tests never change.
+  const Gemm gemm = whole.for_block<kRows, kCols>();
   const int first_depth = (gemm.a.cols - 1) % kDepth + 1;
-  next.fetch<kAligned>(gemm.first(first_depth));
-  gemm.advance(first_depth);
-  next.deposit(tiles[0]);
+  float sums[kOwnedRows][kOwnedCols] = {};
+  Fragments fragments[2];
+  Loader<kAligned> loader(gemm, first_depth);
+  loader.deposit(tiles[0]);
   __syncthreads();
   fragments[0].read(tiles[0], 0);
 
   int current = 0;
   auto step = [&](bool more) {
-    if (more) next.fetch<kAligned>(gemm.first(kDepth));
+    if (more) loader.fetch();
 #pragma unroll
     for (int k = 0; k < kDepth; ++k) {
       if (more && k == kDepth - 1) {  // this k's operands are in registers already
         current ^= 1;
-        next.deposit(tiles[current]);
+        loader.deposit(tiles[current]);
         __syncthreads();
       }
       fragments[(k + 1) % 2].read(tiles[current], (k + 1) % kDepth);
       fragments[k % 2].add_product_to(sums);
     }
   };
-  for (; gemm.a.cols > 0; gemm.advance(kDepth)) step(true);
+#pragma unroll 1
+  for (int left = (gemm.a.cols - first_depth) / kDepth; left > 0; --left) step(true);
   step(false);
   vectorized::store_sums<kAligned, Share>(gemm, sums);
 }

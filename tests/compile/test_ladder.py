@@ -70,7 +70,7 @@ def test_a_killed_build_is_redone_and_each_rung_has_what_it_claims(tmp_path, mon
         (instructions,) = [found for name, found in kernels.items() if re.search(pattern, name)]
         assert claimed <= set(instructions), pattern
         assert instructions["FFMA"]
-        assert not any("MMA" in name for name in instructions)  # CUDA cores only
+        assert not any(re.match("[HDI]G?MMA", name) for name in instructions)  # CUDA cores only
         if "LDS.128" in claimed:  # at most 4 shared loads for 64 multiply-adds, all of them wide
             assert instructions["FFMA"] >= 12 * instructions["LDS.128"]
             assert instructions["LDS.64"] == 0

@@ -165,18 +165,18 @@ _NARROWEST_ASYNC_COPY = 4  # bytes
 # For the cost model. A step's math takes (first + second / results a thread) times its time at
 # peak, since fewer results mean more operand reads for each, and stalls for the third in clocks.
 _MATH_COSTS = {
-    "half": (1.0, 20.0, 20.0),
-    "half, few rows": (1.6, 26.0, 300.0),
-    "fp32": (1.2, 5.5, 250.0),
-    "fp32, bank conflicts": (1.4, 80.0, 70.0),
-    "tf32": (3.0, 110.0, 400.0),
-    "fp64": (1.0, 4.0, 90.0),
+    "half": (1.0, 29.0, 59.0),
+    "half, few rows": (2.2, 30.0, 340.0),
+    "fp32": (1.3, 5.6, 290.0),
+    "fp32, bank conflicts": (1.6, 83.0, 64.0),
+    "tf32": (3.3, 110.0, 480.0),
+    "fp64": (1.0, 4.3, 120.0),
 }
-_LINE_CLOCKS = 1.9
-_ISSUE_CLOCKS = 3.7
-_LOAD_STALL_CLOCKS = 15.0
-_STORE_CLOCKS = 12.0
-_FILL_COST = 1.7
+_LINE_CLOCKS = 2.0
+_ISSUE_CLOCKS = 3.0
+_LOAD_STALL_CLOCKS = 13.0
+_STORE_CLOCKS = 11.0
+_FILL_COST = 1.9
 
 
 class PointerFamily(Family):

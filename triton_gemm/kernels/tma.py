@@ -138,11 +138,9 @@ _MAX_STRIDE_BYTES = 2**40
 _MAX_COUNT = 2**30
 
 # For the cost model.
-_MATH_COST = 1.0
-_FEED_COST = 4.0
-_LINE_CLOCKS = 2.5
-_PAST_EDGE_COST = 0.5
-_TILE_CLOCKS = 2300.0
+_FEED_COST = 3.0  # with few results a thread, wgmma waits for shared memory
+_LINE_CLOCKS = 2.8
+_TILE_CLOCKS = 2000.0  # draining the pipeline and waiting for the stores
 
 
 class TmaFamily(Family):
@@ -184,11 +182,8 @@ class TmaFamily(Family):
 
     def pace(self, problem: Problem, device: Device, config: Config) -> Pace:
         math_clocks = costs.math_clocks(problem, device, config)
-        math_clocks *= _MATH_COST + _FEED_COST / costs.results_per_thread(config)
-        # Rows past the edge cost TMA more than real ones.
-        spare = max(config.block_m - problem.m, 0) + max(config.block_n - problem.n, 0)
+        math_clocks *= 1 + _FEED_COST / costs.results_per_thread(config)
         load_clocks = _LINE_CLOCKS * costs.step_lines(problem, config)
-        load_clocks *= 1 + _PAST_EDGE_COST * spare / (config.block_m + config.block_n)
         store_clocks = costs.store_clocks(problem, config)
         return Pace(
             resident=self._resident(problem, device, config),

@@ -7,8 +7,8 @@ from triton_gemm.kernels.costs import overlapped
 from triton_gemm.kernels.schedule import Tiling
 from triton_gemm.problem import Problem
 
-_LAUNCH_US = 1.7
-_MEMORY_EFFICIENCY = 0.8
+_LAUNCH_US = 1.9
+_MEMORY_EFFICIENCY = 0.74
 
 
 def rank(problem: Problem, device: Device) -> list[Config]:
