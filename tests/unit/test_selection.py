@@ -64,9 +64,9 @@ def test_a_record_serves_its_bucket_of_m():
 
 
 def test_a_record_too_large_for_the_card_is_passed_over():
-    lowered, card = problem("4096x4096x4096"), PRESETS["rtx4090"]
+    lowered, card = problem("4096x4096x4096"), replace(PRESETS["rtx4090"], shared_bytes=2**16)
     record = Record.measured(
-        lowered, card, Config.parse("pointer-128x256x64-warps8-stages4-group8"), 1
+        lowered, card, Config.parse("pointer-64x64x128-warps4-stages4-group8"), 1
     )
     assert first_choice(lowered, replace(card, shared_bytes=2**18), [record]).source == "store"
     assert first_choice(lowered, card, [record]).source == "model"

@@ -6,7 +6,7 @@ can prove that a thread's access is at least 4 bytes wide. The launch tells it h
 
 import functools
 import math
-from typing import Any
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -117,7 +117,6 @@ _HALF_TILES = [
     (16, 16, 16, 1, 2),
 ]
 _FP32_TILES = [
-    (128, 256, 16, 8, 3),
     (128, 128, 32, 8, 3),
     *((128, 128, 16, 8, stages) for stages in (1, 2, 3, 4)),  # the tile of the CUDA ladder's rung 9
     (128, 64, 32, 4, 3),
@@ -154,8 +153,10 @@ _TILES = {
     "fp64": _FP64_TILES,
 }
 
-# Of a thread's 255; the rest hold masks, counters and the operands in use.
-_MAX_REGISTERS = 200
+# How many of a thread's 255 registers may go to sums and addresses before it spills. Operands
+# wider than 16 bits pass through registers too, and more of them outside Hopper.
+_REGISTERS_HALF, _REGISTERS_WIDE_ON_HOPPER, _REGISTERS_WIDE = 210, 180, 130
+
 # A grid holds under 2^31 programs. With this many a launch, a tile number is 32 bits wide only
 # where the launch's last tile fits too.
 _MAX_PROGRAMS = 2**30
@@ -177,6 +178,7 @@ _ISSUE_CLOCKS = 3.0
 _LOAD_STALL_CLOCKS = 13.0
 _STORE_CLOCKS = 11.0
 _FILL_COST = 1.9
+_OTHER_REGISTERS = 48
 
 
 class PointerFamily(Family):
@@ -186,7 +188,10 @@ class PointerFamily(Family):
         return None
 
     def space(self, problem: Problem, device: Device) -> list[Config]:
-        return _space(*_widths(problem))
+        wide = _REGISTERS_WIDE_ON_HOPPER if device.capability == HOPPER else _REGISTERS_WIDE
+        return _space(
+            _Widths.of(problem), _REGISTERS_HALF if problem.a.dtype.itemsize == 2 else wide
+        )
 
     def shared_bytes(self, problem: Problem, device: Device, config: Config) -> int:
         # Hopper's and Blackwell's tensor cores read a stage in place; others copy it to registers
@@ -203,7 +208,8 @@ class PointerFamily(Family):
 
     def pace(self, problem: Problem, device: Device, config: Config) -> Pace:
         a, b, out = problem.operands
-        results, loads = costs.results_per_thread(config), _loads(config, a.vector, b.vector)
+        widths = _Widths.of(problem)
+        results, loads = costs.results_per_thread(config), widths.loads(config)
         math_cost, feed_cost, stall_clocks = _MATH_COSTS[_math_path(problem, config)]
         math_clocks = costs.math_clocks(problem, device, config) * (math_cost + feed_cost / results)
         load_clocks = (
@@ -221,7 +227,7 @@ class PointerFamily(Family):
             step_alone = costs.overlapped(step_alone, costs.LOAD_LATENCY / (config.num_stages - 1))
             tile_clocks += _FILL_COST * (config.num_stages - 1) * issue_clocks
 
-        registers = _registers(config, *_widths(problem)) + 48
+        registers = widths.registers(config) + _OTHER_REGISTERS
         shared_bytes = self.shared_bytes(problem, device, config)
         return Pace(
             resident=costs.resident_programs(device, config, shared_bytes, registers),
@@ -269,31 +275,37 @@ class PointerFamily(Family):
         ]
 
 
-def _widths(problem: Problem) -> tuple[str, int, int, bool]:
-    """The arithmetic, the elements in a load of a and of b, and whether stores are narrow."""
-    a, b, out = problem.operands
-    return problem.arithmetic, a.vector, b.vector, out.vector * out.dtype.itemsize < VECTOR_BYTES
+class _Widths(NamedTuple):
+    """All of a problem that a config's registers depend on."""
+
+    arithmetic: str
+    a_vector: int
+    b_vector: int
+    narrow_stores: bool
+
+    @classmethod
+    def of(cls, problem: Problem) -> "_Widths":
+        a, b, out = problem.operands
+        narrow_stores = out.vector * out.dtype.itemsize < VECTOR_BYTES
+        return cls(problem.arithmetic, a.vector, b.vector, narrow_stores)
+
+    def loads(self, config: Config) -> float:
+        """For each thread and step."""
+        loads = (config.block_m / self.a_vector + config.block_n / self.b_vector) * config.block_k
+        return loads / (32 * config.num_warps)
+
+    def registers(self, config: Config) -> float:
+        """For sums and addresses. Narrow accesses mean more of them, each with an address."""
+        results = costs.results_per_thread(config)
+        sums = 2 * results if self.arithmetic == "fp64" else results
+        per_load = 3 if self.arithmetic == "tf32" else 2  # rounding holds the value as well
+        return sums + per_load * self.loads(config) + (2 * results if self.narrow_stores else 0)
 
 
 @functools.cache
-def _space(*widths: Any) -> list[Config]:
-    configs = in_each_order("pointer", _TILES[widths[0]])
-    return [config for config in configs if _registers(config, *widths) <= _MAX_REGISTERS]
-
-
-def _loads(config: Config, a_vector: int, b_vector: int) -> float:
-    """For each thread and step."""
-    loads = (config.block_m / a_vector + config.block_n / b_vector) * config.block_k
-    return loads / (32 * config.num_warps)
-
-
-def _registers(
-    config: Config, arithmetic: str, a_vector: int, b_vector: int, narrow_stores: bool
-) -> float:
-    """For sums and addresses. Narrow accesses mean more of them, each with an address."""
-    results = costs.results_per_thread(config)
-    sums = 2 * results if arithmetic == "fp64" else results
-    return sums + 2 * _loads(config, a_vector, b_vector) + (results if narrow_stores else 0)
+def _space(widths: _Widths, max_registers: int) -> list[Config]:
+    configs = in_each_order("pointer", _TILES[widths.arithmetic])
+    return [config for config in configs if widths.registers(config) <= max_registers]
 
 
 def _math_path(problem: Problem, config: Config) -> str:

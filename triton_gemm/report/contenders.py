@@ -17,6 +17,10 @@ from triton_gemm.tuning.workbench import Operands
 LADDER_SUITE = "ladder"
 _MAX_RUNG_BATCH = 256  # a rung takes one launch for each matrix
 RUNGS_NEED = f"it races only --dtype fp32, in batches of at most {_MAX_RUNG_BATCH}"
+# Triton's pipeline at the tile of rung 9. Unaligned, that tile would spill, and is not legal.
+_STAGES = {
+    f"pointer-128x128x16-warps8-stages{n}-group8": f"triton stages_{n}" for n in (1, 2, 3, 4)
+}
 
 
 class Contender(NamedTuple):
@@ -51,10 +55,8 @@ def line_up(
         row_major = [(a.contiguous(), b.contiguous(), out) for a, b, out in operands]
         racers += [_rung(name, row_major) for name in reference_cuda.variants()]
     if case.suite == LADDER_SUITE:
-        racers += [
-            ours(f"triton stages_{stages}", f"pointer-128x128x16-warps8-stages{stages}-group8")
-            for stages in (1, 2, 3, 4)
-        ]
+        legal = map(str, api.configs(api.matmul, a, b, out=out, precision=precision))
+        racers += [ours(_STAGES[c], c) for c in sorted(_STAGES.keys() & legal)]
     return racers
 
 
