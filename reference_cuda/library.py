@@ -30,7 +30,10 @@ _environment_lock = threading.Lock()
 @functools.cache
 def entry_point(name: str, capability: int) -> Callable[..., bytes | None]:
     """sgemm_NAME(a, b, c, m, n, k, alpha, beta, stream), which returns None or an error."""
-    return sgemm_function(ctypes.CDLL(str(build(LADDER, capability))), name)
+    try:
+        return sgemm_function(ctypes.CDLL(str(build(LADDER, capability))), name)
+    except OSError as error:
+        raise RuntimeError(f"the CUDA ladder cannot use {_cache_folder()}: {error}") from error
 
 
 def sgemm_function(library: ctypes.CDLL, name: str) -> Callable[..., bytes | None]:

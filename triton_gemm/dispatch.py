@@ -58,7 +58,7 @@ def multiply(
     out_start = 0 if out is None else out.data_ptr()
     key = (
         op, out_dtype, precision, config,
-        modes.autotune_blocks > 0 and not torch.are_deterministic_algorithms_enabled(),
+        modes.autotune_blocks > 0, torch._C._get_deterministic_algorithms(),
         a.shape, a.stride(), dtype, where, a_start % VECTOR_BYTES == 0,
         b.shape, b.stride(), b.dtype, b.device, b_start % VECTOR_BYTES == 0,
         None if out is None else (out.shape, out.stride(), out.dtype, out.device),
@@ -90,6 +90,8 @@ def multiply(
         ):
             # One program would overwrite what another has yet to read.
             return deliver(multiply(op, a, b, None, out_dtype, precision, config), out)
+        if out.is_inference() and not torch.is_inference_mode_enabled():
+            raise RuntimeError("out was made in inference mode, so it cannot be written outside it")
         torch.autograd.graph.increment_version(out)
     plan.run(a, b, out)
     return out
@@ -103,7 +105,10 @@ def multiply_in_torch(
     out_dtype: torch.dtype | None,
 ) -> torch.Tensor:
     """For the devices, dtypes and layouts that the kernels do not take."""
-    _, dtype = rules.check_operands(op, a, b, out, out_dtype)
+    if a.is_nested or b.is_nested:  # they have no one shape to check
+        dtype = rules.result_dtype(op, a.dtype, b.dtype, out_dtype)
+    else:
+        _, dtype = rules.check_operands(op, a, b, out, out_dtype)
     if out_dtype is None and out is None:
         return getattr(torch, op)(a, b)
     with torch._C._DisableAutocast():  # torch has `out_dtype` on CUDA alone, so widen instead

@@ -30,9 +30,9 @@ def product(
 
     tensors = check_tensors(op, a, b, out)
     _refuse_gradients(op, tensors)
+    a, b = autocast(a, b, out, out_dtype)
     if not all(map(is_dense, tensors.values())):
         return dispatch.multiply_in_torch(op, a, b, out, out_dtype)
-    a, b = autocast(a, b, out, out_dtype)
     rules.check_operands(op, a, b, out, out_dtype)
     result = _product_op(op, a, b, out_dtype, precision, None if config is None else str(config))
     return result if out is None else dispatch.deliver(result, out)

@@ -24,9 +24,8 @@ def build():
         binary = compile_one(lowered, device, config)
         bound = kernels.FAMILIES[config.kernel].shared_bytes(lowered, device, config)
         assert binary.shared_bytes <= bound <= device.shared_bytes
-        # Off the main path, ptxas now and then spills a few registers, differently by version.
-        main_path = device is H100 and all(x.vector == 8 for x in (lowered.a, lowered.b))
-        assert binary.spilled_bytes <= (0 if main_path else 32)
+        # ptxas spills a few registers in some pointer tiles, and which ones changes by version.
+        assert binary.spilled_bytes <= (32 if config.kernel == "pointer" else 0)
         assert "serialized" not in binary.ptxas_log  # wgmma, warnings C7510 and on
         assert re.search(rf"\.target sm_{device.capability}", binary.ptx)
         if device.capability >= H100.capability:

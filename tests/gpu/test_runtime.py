@@ -8,7 +8,7 @@ import triton
 from triton.runtime import _allocation
 
 import triton_gemm as tg
-from tests.support import assert_exact, config_of, each_family, forced, integers, nans
+from tests.support import SMALL_CONFIG, assert_exact, config_of, each_family, forced, integers, nans
 from triton_gemm.runtime import compiler, direct
 from triton_gemm.tuning import timer
 
@@ -148,17 +148,24 @@ def test_an_output_of_over_2_to_the_31_elements(family, plenty_of_memory):
     assert_exact(result[-300:], a[-300:], b)
 
 
-@pytest.mark.parametrize("long_side", ["m", "batch"])
+@pytest.mark.parametrize("long_side", ["m", "n", "batch"])
 def test_a_side_past_32_bits(long_side, plenty_of_memory):
     size = 2**31 + 5
     a = torch.ones(size, 1, dtype=torch.float16, device="cuda")
     a[-3:] = 2
-    if long_side == "m":
-        result = tg.mm(a, a[-1:], out=nans(size, 1))
-    else:
-        result = tg.bmm(a[:, None], a[:, None], out=nans(size, 1, 1))
-    assert result.flatten()[-3:].tolist() == [4, 4, 4]
-    assert result[:-3].amin() == result[:-3].amax() == (2 if long_side == "m" else 1)
+    operands = {"m": (a, a[-1:]), "n": (a[-1:], a.T), "batch": (a[:, None], a[:, None])}[long_side]
+    shape = (*operands[0].shape[:-1], operands[1].shape[-1])
+    config = SMALL_CONFIG.replace("group8", "group16")  # the most tiles in a band
+    result = tg.matmul(*operands, out=nans(*shape), config=config).flatten()
+    assert result[-3:].tolist() == [4, 4, 4]
+    assert result[:-3].amin() == result[:-3].amax() == (1 if long_side == "batch" else 2)
+
+
+def test_a_k_past_32_bits_ends_where_it_should(plenty_of_memory):
+    memory = nans(2**31 + 1024)
+    vector = memory[: 2**31 + 264].zero_()
+    vector[-3:] = 2
+    assert tg.matmul(vector, vector, config="pointer-16x16x256-warps4-stages5-group8") == 12
 
 
 def test_many_m_time_nothing_and_compile_little(monkeypatch):

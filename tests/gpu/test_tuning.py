@@ -99,10 +99,16 @@ def test_nothing_is_tuned_during_capture_but_is_afterwards(store_path):
     assert_exact(result, a, b)
 
 
-def test_nothing_is_tuned_with_deterministic_algorithms(store_path, deterministic):
-    with tg.autotune():
-        tg.mm(integers(200, 256), integers(256, 136))
+def test_nothing_is_tuned_while_deterministic_algorithms_are_on(
+    store_path, deterministic, monkeypatch
+):
+    monkeypatch.setenv("TRITON_GEMM_AUTOTUNE", "1")
+    a, b = integers(200, 256), integers(256, 136)
+    tg.mm(a, b)
     assert saved_ms(store_path) == []
+    torch.use_deterministic_algorithms(False)
+    tg.mm(a, b)
+    assert saved_ms(store_path) == [200]
 
 
 def test_threads_tune_a_shape_once_while_others_use_the_gpu(store_path):

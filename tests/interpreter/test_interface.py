@@ -92,6 +92,13 @@ def test_a_config_and_its_string_are_the_same():
     assert (explanation.config, explanation.source) == (config, "config")
 
 
+def test_a_pinned_config_takes_empty_operands():
+    a, b = integers(24, 16), integers(16, 24)
+    config = config_of("tma", a, b)
+    assert_exact(tg.mm(a[:0], b, config=config), a[:0], b)
+    assert_exact(tg.mm(a[:, :0], b[:0], config=config), a[:, :0], b[:0])
+
+
 def test_a_config_of_an_unknown_kernel_warns_and_falls_back():
     a, b = integers(24, 16), integers(16, 24)
     with pytest.warns(UserWarning, match="no kernel 'retired'"):

@@ -61,7 +61,10 @@ def test_a_lazily_negated_tensor():
     [
         lambda f, *inputs: torch.compile(f, backend="aot_eager", fullgraph=True, dynamic=True),
         lambda f, *inputs: make_fx(f)(*inputs),
-        lambda f, *inputs: torch.jit.trace(f, inputs, check_trace=False),
+        pytest.param(
+            lambda f, *inputs: torch.jit.trace(f, inputs, check_trace=False),
+            marks=pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="torch removed it"),
+        ),
     ],
     ids=["compile", "make_fx", "jit.trace"],
 )
@@ -97,6 +100,21 @@ def test_what_the_kernels_do_not_take_goes_to_torch_and_says_so():
         with pytest.raises(RuntimeError, match=reason):
             tg.tune(tg.mm, a, b)
     assert tg.mm(real.to("meta"), real.to("meta")).shape == (5, 5)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_nested_tensors_go_to_torch():
+    pieces = [integers(2, 4, dtype=torch.float32), integers(3, 4, dtype=torch.float32)]
+    nested = torch.nested.nested_tensor(pieces)
+    assert_exact(tg.bmm(nested, nested.transpose(1, 2))[1], pieces[1], pieces[1].T)
+
+
+def test_an_inference_tensor_is_not_written_outside_inference_mode():
+    with torch.inference_mode():
+        out = nans(4, 4)
+    with pytest.raises(RuntimeError, match="inference mode"):
+        tg.mm(integers(4, 4), integers(4, 4), out=out)
+    assert out.isnan().all()
 
 
 def test_cpu_tensors_go_to_torch_and_touch_no_gpu():

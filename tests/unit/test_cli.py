@@ -25,6 +25,7 @@ def cli(capsys):
 @pytest.mark.parametrize("command", ["tune", "bench"])
 def test_a_dry_run_prints_the_problems_and_nothing_else(cli, command):
     assert cli(command, "1x2x3", "--dry-run") == "1x2x3 bf16 nt mm\n"
+    assert cli(command, "1x1x1", "--dtype", "fp16", "2x2x2", "--dry-run").count(" fp16 ") == 2
     refined = cli(
         command, "4X5X6", "--dtype=torch.float16", "--layout=TN", "--batch=7", "--dry-run"
     )

@@ -45,6 +45,14 @@ def test_missing_tools_are_named(monkeypatch, tmp_path):
         counters.profile(["-c", "pass"])
 
 
+@pytest.mark.usefixtures("ladder")
+def test_a_cache_that_cannot_be_written_is_named(monkeypatch, tmp_path):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path / "file"))
+    with pytest.raises(RuntimeError, match=f"cannot use {tmp_path}"):
+        library.entry_point.__wrapped__("naive", 90)
+
+
 @pytest.mark.skipif(not runtime.INTERPRETING, reason="is about machines with no GPU")
 def test_bench_goes_on_without_the_ladder_and_says_why(tmp_path, capsys):
     assert (

@@ -65,6 +65,15 @@ def test_configs_that_hang_crash_or_fault_are_left_out(sweep):
     }
 
 
+def test_the_child_leaves_ctrl_c_to_its_parent():
+    with Sweep(H100, torch.device("cpu"), searcher=scripted_search) as fresh:
+        fresh.tune(problem("32x64x64"), lambda step: None)
+        child, _ = fresh._worker
+        os.kill(child.pid, signal.SIGINT)
+        fresh.tune(problem("32x64x64"), lambda step: None)
+        assert fresh._worker[0] is child
+
+
 def test_a_crash_among_parallel_compiles_is_retried_one_by_one(sweep):
     assert sweep.tune(problem(f"{COMPILER_CRASH_M}x64x64"), lambda step: None).timed == 1
 

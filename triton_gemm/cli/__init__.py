@@ -18,7 +18,7 @@ _BAD_INPUT = 2
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
-    args = _parser().parse_args(argv)
+    args = _parse(argv)
     try:
         if args.command == "info":
             return describe.info()
@@ -41,6 +41,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         resume = " Run it again to resume." if args.command == "tune" else ""
         print(f"\nInterrupted. Finished shapes are saved.{resume}", file=sys.stderr)
         return _INTERRUPTED
+
+
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = _parser()
+    args, rest = parser.parse_known_args(argv)  # argparse leaves the shapes that follow an option
+    if args.command in ("tune", "bench") and not any(word.startswith("-") for word in rest):
+        args.shape += rest
+    elif rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    return args
 
 
 def _cases(args: argparse.Namespace) -> list[Case]:

@@ -21,6 +21,7 @@ from triton_gemm.kernels.launch import Argument, Constant, Launch, Multiple, Poi
 from triton_gemm.kernels.schedule import (
     Tiling,
     await_previous_kernel,
+    band_rows,
     can_start_early,
     in_each_order,
     locate_tile,
@@ -48,10 +49,13 @@ def pointer_gemm(
     block_m: tl.constexpr,
     block_n: tl.constexpr,
     block_k: tl.constexpr,
+    many_tiles: tl.constexpr,
     tf32: tl.constexpr,
     starts_early: tl.constexpr,
 ) -> None:
     tile = first_tile + tl.program_id(0)
+    if many_tiles:  # 64-bit division is slow, so only where 32 bits cannot number the tiles
+        tile, tiles_m, tiles_n = tile.to(tl.int64), tiles_m.to(tl.int64), tiles_n.to(tl.int64)
     matrix, tile_m, tile_n = locate_tile(tile, tiles_m, tiles_n, group, len(batch) > 0)
     rows = tile_m.to(tl.int64) * block_m + tl.arange(0, block_m)[:, None]
     cols = tile_n.to(tl.int64) * block_n + tl.arange(0, block_n)[None, :]
@@ -66,7 +70,7 @@ def pointer_gemm(
     sums = zero_sums(block_m, block_n, a.dtype.element_ty)
     for step in range(steps):
         # Past K both blocks must read as zero: zero times a stray NaN would still be NaN.
-        in_k = depth < k - step * block_k
+        in_k = depth < k - tl.cast(step, k.dtype) * block_k
         a_block = tl.load(a_pointers, mask=(rows < m) & in_k[None, :], other=0.0)
         b_block = tl.load(b_pointers, mask=in_k[:, None] & (cols < n), other=0.0)
         sums = multiply_add(a_block, b_block, sums, tf32)
@@ -157,8 +161,7 @@ _TILES = {
 # wider than 16 bits pass through registers too, and more of them outside Hopper.
 _REGISTERS_HALF, _REGISTERS_WIDE_ON_HOPPER, _REGISTERS_WIDE = 210, 180, 130
 
-# A grid holds under 2^31 programs. With this many a launch, a tile number is 32 bits wide only
-# where the launch's last tile fits too.
+# A grid holds under 2^31 programs.
 _MAX_PROGRAMS = 2**30
 
 _NARROWEST_ASYNC_COPY = 4  # bytes
@@ -255,10 +258,11 @@ class PointerFamily(Family):
             "tiles_m": tiling.tiles_m,
             "tiles_n": tiling.tiles_n,
             "steps": tiling.steps,
-            "group": config.option("group"),
+            "group": band_rows(tiling, config),
             "block_m": Constant(config.block_m),
             "block_n": Constant(config.block_n),
             "block_k": Constant(config.block_k),
+            "many_tiles": Constant(tiling.tiles > _MAX_PROGRAMS),
             "tf32": Constant(problem.precision == "tf32"),
             "starts_early": Constant(starts_early),
         }

@@ -33,6 +33,11 @@ def in_each_order(kernel: str, tiles: Iterable[tuple[int, int, int, int, int]]) 
     return [Config(kernel, *tile, (("group", group),)) for tile in tiles for group in _GROUPS]
 
 
+def band_rows(tiling: Tiling, config: Config) -> int:
+    """`locate_tile`'s `group`. No more rows than there are, so a band's size cannot overflow."""
+    return min(config.option("group"), tiling.tiles_m)
+
+
 def can_start_early(device: Device) -> bool:
     return device.capability >= HOPPER and not device.interpreted
 
@@ -56,10 +61,10 @@ def locate_tile(
         matrix = tile // (tiles_m * tiles_n)
         tile -= matrix * (tiles_m * tiles_n)
     band = tile // (group * tiles_n)
-    band_rows = tl.minimum(tiles_m - band * group, group)
+    height = tl.minimum(tiles_m - band * group, group)
     in_band = tile - band * group * tiles_n
-    column = in_band // band_rows
-    tile_m = band * group + in_band - column * band_rows
+    column = in_band // height
+    tile_m = band * group + in_band - column * height
     return matrix, tile_m, tl.where(band % 2 == 0, column, tiles_n - 1 - column)
 
 

@@ -5,7 +5,6 @@ masks, and registers are left for a 128x256 tile of sums. Each program stays on 
 tile after tile.
 """
 
-import math
 
 import triton
 import triton.language as tl
@@ -20,6 +19,7 @@ from triton_gemm.kernels.launch import Argument, Constant, Descriptor, Launch, S
 from triton_gemm.kernels.schedule import (
     Tiling,
     await_previous_kernel,
+    band_rows,
     can_start_early,
     in_each_order,
     locate_tile,
@@ -155,9 +155,10 @@ class TmaFamily(Family):
             return f"takes one batch dimension, and the strides of {problem.batch} do not merge"
         if problem.flops == 0:
             return "takes no empty operand"
-        # The flattened loop counts all its steps in 32 bits too.
-        steps = problem.matrices * math.prod(-(-n // 32) for n in (problem.m, problem.n, problem.k))
-        if max(problem.m, problem.n, problem.k, steps // device.sm_count) > _MAX_COUNT:
+        # Each program also counts its steps over all its tiles; 64x16x64 is the least block.
+        tiles = problem.matrices * -(-problem.m // 64) * -(-problem.n // 16)
+        steps = -(-tiles // device.sm_count) * -(-problem.k // 64)
+        if max(problem.m, problem.n, problem.k, tiles, steps) > _MAX_COUNT:
             return "counts in 32 bits, and this product is too large"
         for name, operand in zip(("a", "b", "out"), problem.operands, strict=True):
             if operand.layout == "s" or operand.alignment < VECTOR_BYTES:
@@ -204,7 +205,7 @@ class TmaFamily(Family):
             "b": _describe(Slot.B, b, problem.batch, block_k, block_n),
             "out": _describe(Slot.OUT, out, problem.batch, block_m, store_n),
             **tiling._asdict(),
-            "group": config.option("group"),
+            "group": band_rows(tiling, config),
             "block_m": Constant(block_m),
             "block_n": Constant(block_n),
             "block_k": Constant(block_k),

@@ -35,7 +35,7 @@ def choices(
     problem: Problem, device: Device, records: Records, requested: Config | None = None
 ) -> Iterator[Choice]:
     """Legal configs in the order of choice. Later ones serve if the first does not load."""
-    if requested is not None:
+    if requested is not None and problem.flops:  # a pinned config must survive an empty batch
         reason = kernels.why_illegal(problem, device, requested)
         if reason is None:
             yield Choice(requested, "config")

@@ -8,6 +8,7 @@ import os
 import signal
 import threading
 from collections.abc import Callable
+from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any
@@ -95,6 +96,7 @@ class Sweep:
             ours, theirs = context.Pipe()
             process = context.Process(target=_serve, args=(theirs, self._searcher), daemon=True)
             # Ctrl-C reaches the whole process group; the child inherits this and leaves it to us.
+            resource_tracker.ensure_running()  # starting it would unblock the signal
             before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
             try:
                 process.start()
@@ -127,7 +129,8 @@ def _serve(pipe: Connection, searcher: Callable[..., Outcome]) -> None:
         except torch.OutOfMemoryError:
             reply = TuningError("it does not fit the GPU's free memory")
         except Exception as error:  # a CUDA fault surfaces as one of several kinds
-            reply = _WorkerLost(f"faulted ({str(error).partition(chr(10))[0]})")
+            first_line = str(error).partition("\n")[0]
+            reply = _WorkerLost(f"faulted ({first_line})")
         pipe.send(reply)
 
 
