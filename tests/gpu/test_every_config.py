@@ -7,7 +7,7 @@ import triton_gemm as tg
 from tests.support import among_nans, assert_only_wrote, assert_right, nans, normal
 from triton_gemm.report.case import LAYOUTS
 
-PARTS = 4  # so that parallel workers share the compiling
+PARTS = 3  # so that parallel workers share the compiling
 DTYPES = {
     "fp16": torch.float16,
     "bf16": torch.bfloat16,
@@ -20,7 +20,9 @@ DTYPES = {
 def check_every_config(part, a, b, out, **options):
     legal = tg.configs(tg.matmul, a, b, out=out, **options)
     binaries = sorted({config.binary for config in legal})[part::PARTS]
-    assert binaries
+    assert legal
+    if not binaries:
+        pytest.skip("the other parts hold every config")
     for config in (c for c in legal if c.binary in binaries):
         print(config)
         result = tg.matmul(a, b, out=out.fill_(torch.nan), config=config, **options).clone()
