@@ -98,9 +98,11 @@ __global__ void kernel(const Element* source, int bits, bool apart, unsigned sca
   float sum = 0.0f;
 #pragma unroll
   for (int load = 0; load < kLoads; ++load) {
-    unsigned segment = ((blockIdx.x * kLoads + load) * blockDim.x + threadIdx.x) / kLanes & (count - 1);
+    const unsigned thread = (blockIdx.x * kLoads + load) * blockDim.x + threadIdx.x;
+    unsigned segment = thread / kLanes & (count - 1);
     if (apart) segment = segment % kPerWarp * (count / kPerWarp) + segment / kPerWarp;
-    const Element value = __ldcg(source + (segment * scatter & (count - 1)) * kLanes + threadIdx.x % kLanes);
+    segment = segment * scatter & (count - 1);
+    const Element value = __ldcg(source + segment * kLanes + thread % kLanes);
     sum += value.x + value.y;
     if constexpr (sizeof(Element) == 16) sum += value.z + value.w;
   }
@@ -109,8 +111,9 @@ __global__ void kernel(const Element* source, int bits, bool apart, unsigned sca
 
 }  // namespace segments
 
-extern "C" const char* read_segments(int bytes, void* source, int bits, bool apart, unsigned scatter,
-                                     float* sums, int read_mib, cudaStream_t stream) {
+extern "C" const char* read_segments(int bytes, void* source, int bits, bool apart,
+                                     unsigned scatter, float* sums, int read_mib,
+                                     cudaStream_t stream) {
   const int blocks = (int64_t{read_mib} << 20) / (256 * segments::kLoads * bytes);
   if (bytes == 16) {
     segments::kernel<<<blocks, 256, 0, stream>>>((float4*)source, bits, apart, scatter, sums);

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import triton_gemm
 from bench.figures import MEASUREMENTS
-from bench.targets import targets
+from bench.targets import LADDER_CASE, targets
 from triton_gemm import runtime
 from triton_gemm.cli.bench import race_all
 from triton_gemm.device import current_gpu
@@ -57,7 +57,7 @@ def measure(suites: list[str], path: Path) -> Run:
     with tempfile.TemporaryDirectory() as empty:
         os.environ["TRITON_GEMM_STORE"] = empty
         left = [case for case in cases if case not in finished]
-        race_all(left, device, run, path, cuda=False, counters=False)
+        race_all(left, device, run, path, cuda=False, counted=[LADDER_CASE])
         for prefix, measurement in MEASUREMENTS.items():
             if not any(name.startswith(prefix) for name in run.figures):
                 run.figures |= {name: round(value, 2) for name, value in measurement().items()}

@@ -14,6 +14,7 @@ _FIGURE_TARGETS = {
     "seconds to tune, warm compile cache": ("<", 3.0),
     "bytes allocated beside the output": ("<=", 0.0),
 }
+LADDER_CASE = shapes.suite("ladder")[0]  # 4096 cubed
 _COMPARISONS = {">=": operator.ge, "<=": operator.le, "<": operator.lt}
 
 
@@ -42,9 +43,28 @@ def targets(run: Run) -> Iterator[Target]:
             f"{suite}, geometric mean", ">=", mean, geometric_mean(ratios) if whole else None
         )
         yield Target(f"{suite}, worst shape", ">=", worst, min(ratios) if whole else None)
+    yield from _ladder_targets(run)
     for path in ("tma", "pointer", "float32"):
         theirs, ours = (run.figures.get(f"host us, {path}, {who}") for who in ("torch", "ours"))
         ratio = theirs / ours if theirs and ours else None
         yield Target(f"host time, {path}: torch's over ours", ">=", 1.0, ratio)
     for name, (comparison, limit) in _FIGURE_TARGETS.items():
         yield Target(name, comparison, limit, run.figures.get(name))
+
+
+def _ladder_targets(run: Run) -> Iterator[Target]:
+    entries = {e.name: e for r in run.results if r.case == LADDER_CASE for e in r.entries}
+
+    def conflicts(rung: str) -> float | None:
+        counters = entries[f"cuda {rung}"].counters if f"cuda {rung}" in entries else None
+        return (
+            counters["load_bank_conflicts"] + counters["store_bank_conflicts"] if counters else None
+        )
+
+    top = entries.get("cuda double_buffered")
+    yield Target("ladder, top rung at 4096 cubed", ">=", 0.92, top.ratio if top else None)
+    for rung in ("padded", "swizzled"):
+        before, after = conflicts("vectorized"), conflicts(rung)
+        # The counter also takes in clashes with other blocks' global loads, so it never reads 0.
+        left = after / before if before and after is not None else None
+        yield Target(f"ladder, {rung}: share of conflicts left", "<", 0.02, left)

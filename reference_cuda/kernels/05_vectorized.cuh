@@ -14,7 +14,8 @@ namespace vectorized {
 constexpr int kSide = 128;
 constexpr int kOwned = 8;
 constexpr int kThreads = 256;
-constexpr int kResident = 2;  // one block computes while the other loads; this caps registers at 128
+// Two blocks on an SM: one computes while the other loads. That caps a thread at 128 registers.
+constexpr int kResident = 2;
 
 using Sums = float[kOwned][kOwned];
 

@@ -11,21 +11,20 @@
 
 namespace warp_tiles {
 
-// A warp's lanes form a 4x8 grid, which covers 16x32 results at a time. It does so kRowGroups
-// times down and twice across, and kWarpsAcross warps lie side by side.
-template <int kRowGroups, int kWarpsAcross>
-struct WarpShare {
+// Warps lie 4 down and 2 across. A warp's lanes form a 4x8 grid, which covers 16x32 results at a
+// time, twice down and twice across.
+struct Share {
   __device__ static int row(int group) {
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-    return (warp / kWarpsAcross * kRowGroups + group) * 16 + lane / 8 * 4;
+    return (warp / 2 * 2 + group) * 16 + lane / 8 * 4;
   }
   __device__ static int col(int group) {
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-    return (warp % kWarpsAcross * 2 + group) * 32 + lane % 8 * 4;
+    return (warp % 2 * 2 + group) * 32 + lane % 8 * 4;
   }
 };
-using Share = WarpShare<2, 2>;
 
+// Only a's tile still needs rung 6's padding.
 struct Layout : vectorized::PlainLayout {
   static constexpr int kAFloats = padded::Layout::kAFloats;
   __device__ static int a(int k, int row) { return padded::Layout::a(k, row); }

@@ -1,7 +1,7 @@
 // Bottleneck removed: a block that idles while its next tiles come from global memory.
 //
 // memcpy_async (cp.async) copies to shared memory without passing through registers, and without
-// blocking. With a ring of kStages buffers, kStages - 1 tiles are on their way during the math.
+// blocking. With a ring of kStages buffers, kStages - 1 steps are on their way during the math.
 #pragma once
 
 #include <cuda/pipeline>
@@ -23,34 +23,41 @@ struct Layout : vectorized::PlainLayout {
 using Tiles = vectorized::Tiles<Layout>;
 constexpr int kDepth = Layout::kDepth;
 
-// A copy from past an edge is left out. What stays in its place reaches only results that are
-// past the edge too, and never stored.
-template <int kFloats>
-__device__ void start_copy(float* to, const Matrix& from, int row, int col, Pipeline& pipe) {
-  constexpr int kBytes = kFloats * sizeof(float);
-  const float* source = from.at(row, col);
-  if (from.has(row, col)) cuda::memcpy_async(to, source, cuda::aligned_size_t<kBytes>(kBytes), pipe);
-}
-
+// One thread's copies, step after step. A copy from past an edge is left out: what stays in its
+// place reaches only results that are past the edge too, and never stored.
 template <bool kAligned>
-__device__ void start_tiles(Tiles& tiles, const Gemm& step, Pipeline& pipe) {
+struct Copier {
+  static constexpr int kARows = kThreads / 8;  // that one copy of each thread covers
+  static constexpr int kBFloats = kAligned ? 4 : 1, kBRows = kThreads * kBFloats / kSide;
+
   const int a_row = threadIdx.x / 8, a_k = threadIdx.x % 8;
-  const Matrix a = step.a.from(a_row, a_k);
+  const int b_k = threadIdx.x * kBFloats / kSide, b_col = threadIdx.x * kBFloats % kSide;
+  Matrix a, b;  // from this thread's first element
+
+  __device__ explicit Copier(const Gemm& gemm)
+      : a(gemm.a.from(a_row, a_k)), b(gemm.b.from(b_k, b_col)) {}
+
+  template <int kFloats>
+  __device__ static void start_copy(float* to, const float* from, Pipeline& pipe) {
+    constexpr int kBytes = kFloats * sizeof(float);
+    cuda::memcpy_async(to, from, cuda::aligned_size_t<kBytes>(kBytes), pipe);
+  }
+
+  __device__ void start_step(Tiles& tiles, Pipeline& pipe) {
+    const float* from = a.data;
 #pragma unroll
-  for (int row = 0; row < kSide; row += kThreads / 8) {
+    for (int row = 0; row < kSide; row += kARows, from += int64_t{kARows} * a.pitch) {
+      float* to = &tiles.a[Layout::a(a_k, a_row + row)];
+      if (row < a.rows) start_copy<1>(to, from, pipe);
+      if (row < a.rows) start_copy<1>(to + Layout::a(8, 0), from + 8, pipe);
+    }
+    a.data += kDepth;
 #pragma unroll
-    for (int k = 0; k < kDepth; k += 8) {
-      start_copy<1>(&tiles.a[Layout::a(a_k + k, a_row + row)], a, row, k, pipe);
+    for (int k = 0; k < kDepth; k += kBRows, b.data += int64_t{kBRows} * b.pitch) {
+      if (b.cols > 0) start_copy<kBFloats>(&tiles.b[Layout::b(b_k + k, b_col)], b.data, pipe);
     }
   }
-  constexpr int kFloats = kAligned ? 4 : 1;
-  const int b_k = threadIdx.x * kFloats / kSide, b_col = threadIdx.x * kFloats % kSide;
-  const Matrix b = step.b.from(b_k, b_col);
-#pragma unroll
-  for (int k = 0; k < kDepth; k += kThreads * kFloats / kSide) {
-    start_copy<kFloats>(&tiles.b[Layout::b(b_k + k, b_col)], b, k, 0, pipe);
-  }
-}
+};
 
 template <bool kAligned, int kStages>
 __global__ void __launch_bounds__(kThreads, kResident) kernel(Gemm whole) {
@@ -67,15 +74,13 @@ __global__ void __launch_bounds__(kThreads, kResident) kernel(Gemm whole) {
   const int steps = 1 + gemm.a.cols / kDepth;
 
   // Past the last step a stage is committed empty, so that the count of stages in flight holds.
-  auto start_stage = [&](int stage) {
+  Copier<kAligned> copier(gemm);
+  auto start = [&](int step) {
     pipe.producer_acquire();
-    if (gemm.a.cols > 0) {
-      start_tiles<kAligned>(ring[stage], gemm.first(kDepth), pipe);
-      gemm.advance(kDepth);
-    }
+    if (step < steps) copier.start_step(ring[step % kStages], pipe);
     pipe.producer_commit();
   };
-  for (int stage = 1; stage < kStages; ++stage) start_stage(stage);
+  for (int step = 1; step < kStages; ++step) start(step);
 
   vectorized::Sums sums = {};
 #pragma unroll 1
@@ -84,7 +89,7 @@ __global__ void __launch_bounds__(kThreads, kResident) kernel(Gemm whole) {
     __syncthreads();                                        // and so have everyone's
     vectorized::multiply_tiles<Share>(sums, ring[step % kStages]);
     __syncthreads();  // nobody still reads the stage
-    start_stage(step % kStages);
+    start(step + kStages);
   }
   vectorized::store_sums<kAligned, Share>(gemm, sums);
 }

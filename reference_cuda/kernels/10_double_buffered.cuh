@@ -1,4 +1,4 @@
-// Bottleneck removed: every issue slot that is not a multiply-add.
+// Bottleneck removed: issue slots spent on anything but multiply-adds.
 //
 // A scheduler issues one instruction a clock and can retire one warp's multiply-add a clock, so
 // each load, each address and each stall is lost arithmetic. This rung has as few as it can:
@@ -22,8 +22,8 @@ struct Tiles {
   alignas(16) float b[kDepth][kCols];
 };
 
-// Warps of 64x64 results, 2 down and 4 across. Lanes fill their 4x8 grid in 2x2 squares: when the
-// four lanes of each square want only two float4s, a load is served in half the passes.
+// Warps of 64x64 results, 2 down and 4 across. Lanes fill their 4x8 grid in 2x2 squares, so four
+// lanes in a row want only two float4s of a and two of b, and shared loads broadcast within them.
 struct Share {
   __device__ static int row(int group) {
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
@@ -118,17 +118,21 @@ __global__ void __launch_bounds__(kThreads, 1) kernel(Gemm whole) {
   Fragments fragments[2];
   Loader<kAligned> loader(gemm, first_depth);
   loader.deposit(tiles[0]);
+  int steps_after = (gemm.a.cols - 1) / kDepth;
+  if (steps_after > 0) loader.fetch();
   __syncthreads();
   fragments[0].read(tiles[0], 0);
 
+  // The fetch stands right after the deposit that frees its registers, a whole step before its
+  // use. At the top of the next step, the compiler would sink it until its latency showed.
   int current = 0;
-  auto step = [&](bool more) {
-    if (more) loader.fetch();
+  auto step = [&](bool deposit, bool fetch) {
 #pragma unroll
     for (int k = 0; k < kDepth; ++k) {
-      if (more && k == kDepth - 1) {  // this k's operands are in registers already
+      if (deposit && k == kDepth - 1) {  // this k's operands are in registers already
+        loader.deposit(tiles[current ^ 1]);
+        if (fetch) loader.fetch();
         current ^= 1;
-        loader.deposit(tiles[current]);
         __syncthreads();
       }
       fragments[(k + 1) % 2].read(tiles[current], (k + 1) % kDepth);
@@ -136,8 +140,9 @@ __global__ void __launch_bounds__(kThreads, 1) kernel(Gemm whole) {
     }
   };
 #pragma unroll 1
-  for (int left = (gemm.a.cols - first_depth) / kDepth; left > 0; --left) step(true);
-  step(false);
+  for (; steps_after > 1; --steps_after) step(/*deposit=*/true, /*fetch=*/true);
+  if (steps_after > 0) step(/*deposit=*/true, /*fetch=*/false);
+  step(/*deposit=*/false, /*fetch=*/false);
   vectorized::store_sums<kAligned, Share>(gemm, sums);
 }
 

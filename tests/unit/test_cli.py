@@ -53,6 +53,7 @@ def test_a_shapes_file_needs_only_sizes(cli, tmp_path):
         (b"m,n\n1,2\n", "line 1: the header 'm,n' lacks k"),
         (b"m,n,k,m\n1,2,3,4\n", "line 1: the header has column m twice"),
         (b"m,n,k\n1,2,3\n1,2\n", "line 3: k is ''"),
+        (b"m,n,k\n#REF!,2,3\n1,2,3\n", "line 2: m is '#REF!'"),
         (b"m,n,k\n4,096,2,3\n", "line 2: the row has 4 cells"),
         (b"m,n,k,dtype\n1,2,3,fp4\n", "line 2: dtype is 'fp4'"),
         (b"# triton-gemm shapes version 2\nm,n,k\n", "line 1: the format is version 2"),

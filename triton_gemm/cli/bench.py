@@ -3,7 +3,7 @@
 import os
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import torch
@@ -32,14 +32,20 @@ def run(
     record = Run(environment(device), timed=not device.interpreted)
     path = (folder or Path("bench-results", record.date.replace(":", ""))) / "results.json"
     path.parent.mkdir(parents=True, exist_ok=True)  # fail now, not after the first race
-    race_all(cases, device, record, path, cuda=cuda, counters=counters)
+    race_all(cases, device, record, path, cuda=cuda, counted=cases if counters else ())
     print(f"Saved {path}")
     all_skipped = all(result.skipped for result in record.results)
     return int(all_skipped or any(result.wrong for result in record.results))
 
 
 def race_all(
-    cases: Sequence[Case], device: Device, record: Run, path: Path, *, cuda: bool, counters: bool
+    cases: Sequence[Case],
+    device: Device,
+    record: Run,
+    path: Path,
+    *,
+    cuda: bool,
+    counted: Collection[Case],
 ) -> None:
     """Add the cases to `record`, saving it after each. A missing tool costs only its own part."""
     where = torch.device("cpu" if device.interpreted else "cuda")
@@ -54,12 +60,12 @@ def race_all(
     print(text.heading(record), flush=True)
     for case in cases:
         result = measure(case, device, where, cuda=case in with_rungs)
-        if counters and not result.skipped:
+        if case in counted and not result.skipped:
             try:
                 add_counters(result, device, cuda=case in with_rungs)
             except RuntimeError as error:
                 print(f"Counters are left out: {error}")
-                counters = False
+                counted = ()
         record.results.append(result)
         record.save(path)
         print(text.rows(result, timed=record.timed), flush=True)

@@ -5,7 +5,6 @@ masks, and registers are left for a 128x256 tile of sums. Each program stays on 
 tile after tile.
 """
 
-
 import triton
 import triton.language as tl
 

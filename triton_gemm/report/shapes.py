@@ -12,6 +12,8 @@ FORMAT_VERSION = 1
 _SUITES = Path(__file__).with_name("suites.csv")
 _COLUMNS = [field.name for field in fields(Case)]
 _REQUIRED = ("m", "n", "k")
+# A row that begins with a spreadsheet's error, such as #REF! or #N/A, is a bad row and no comment.
+_COMMENT = re.compile(r"\s*#(?![A-Z0-9/]+[!?]|N/A)")
 
 
 def suites() -> dict[str, list[Case]]:
@@ -43,7 +45,7 @@ def read_shapes(path: Path, **defaults: str) -> list[Case]:
     cases = []
     for number, line in enumerate(lines, 1):
         try:
-            if line.lstrip().startswith("#"):
+            if _COMMENT.match(line):
                 _check_version(line)
                 continue
             cells = [cell.strip() for cell in next(csv.reader([line], skipinitialspace=True), [])]
