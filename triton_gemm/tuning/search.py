@@ -20,6 +20,7 @@ from triton_gemm.tuning.workbench import Workbench
 _MAX_BINARIES = 16
 _HOPELESS = 2.5  # times the best prediction
 _FINAL_BINARIES = 3
+_FINAL_MS = 700  # past this, the final has fewer rounds
 _CLOSE = 1.1  # times the best heat
 
 
@@ -122,8 +123,12 @@ def _time(
 
     announce(Step("timing", 0, 2))
     one_of_each = {config.binary: config for config in reversed(calls)}.values()
-    heats = race(one_of_each, rounds=3, sample_ms=1, warm_ms=0)
+    long_calls = timer.rough_us(next(iter(calls.values()))) > 1000  # one is a steady sample
+    heats = race(one_of_each, rounds=1 if long_calls else 3, sample_ms=1, warm_ms=0)
     fastest = sorted(heats, key=heats.__getitem__)[:_FINAL_BINARIES]
     close = {config.binary for config in fastest if heats[config] <= _CLOSE * heats[fastest[0]]}
+
     announce(Step("timing", 1, 2))
-    return race([c for c in calls if c.binary in close], rounds=11, sample_ms=7, warm_ms=150)
+    finalists = [config for config in calls if config.binary in close]
+    affordable = int(1000 * _FINAL_MS / (len(finalists) * heats[fastest[0]]))
+    return race(finalists, rounds=min(11, max(3, affordable)), sample_ms=7, warm_ms=150)
