@@ -38,9 +38,11 @@ lint: $(VENV)/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# The tests that profile, sanitize or hang a child wait until the others have left the GPU.
 test-gpu: $(SETUP)
 	$(RUN) -c 'import torch; assert torch.cuda.is_available(), "this target needs a GPU"'
-	$(RUN) $(PYTEST) tests/gpu tests/interpreter
+	$(RUN) $(PYTEST) tests/gpu tests/interpreter -m "not own_process"
+	$(RUN) $(PYTEST) tests/gpu -m own_process
 
 # These two replace files that the project ships, and need an H100.
 table: $(SETUP)

@@ -100,6 +100,7 @@ def test_the_rungs_join_a_float32_race_in_any_layout(tmp_path):
     assert names == ["torch", "triton_gemm", *(f"cuda {x}" for x in reference_cuda.variants())]
 
 
+@pytest.mark.own_process
 def test_counters_show_that_padding_and_swizzling_remove_the_conflicts(tmp_path, capsys):
     if shutil.which("ncu") is None:
         pytest.skip("needs Nsight Compute")

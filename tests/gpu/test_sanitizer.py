@@ -11,8 +11,9 @@ import torch
 import reference_cuda
 import triton_gemm as tg
 from tests.support import ROOT, assert_exact, integers
-from triton_gemm import dispatch, kernels, runtime
-from triton_gemm.runtime import compiler
+from triton_gemm import dispatch
+
+pytestmark = pytest.mark.own_process
 
 # Each tensor ends where its allocation does, so the first byte past an edge is caught.
 WORKLOADS = {
@@ -28,6 +29,7 @@ def sanitize(workload, tool="memcheck"):
     if shutil.which("compute-sanitizer") is None:
         pytest.skip("needs compute-sanitizer, from the CUDA toolkit")
     options = [f"--tool={tool}", "--error-exitcode=9", "--report-api-errors=no"]
+    options += ["--target-processes=application-only"]
     options += ["--padding=256"] if tool == "memcheck" else []
     return subprocess.run(
         ["compute-sanitizer", *options, sys.executable, "-m", __name__, workload],
@@ -40,6 +42,9 @@ def sanitize(workload, tool="memcheck"):
 
 @pytest.mark.parametrize("workload", WORKLOADS)
 def test_every_binary_is_clean(workload):
+    run_every_binary(
+        *WORKLOADS[workload]()
+    )  # fills the cache, so the watched child starts no compiler
     done = sanitize(workload)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "ERROR SUMMARY: 0 errors" in done.stdout
@@ -60,13 +65,7 @@ def test_a_planted_overrun_is_caught():
 
 
 def run_every_binary(a, b):
-    lowered, device = (
-        dispatch.describe("matmul", a, b, None, None, None),
-        runtime.device_for(a.device),
-    )
     configs = {c.binary: c for c in tg.configs(tg.matmul, a, b)}.values()
-    launches = [launch for c in configs for launch in kernels.launches(lowered, device, c)]
-    list(compiler.build_in_parallel(launches, device))
     for config in configs:
         assert_exact(tg.matmul(a, b, config=config).cpu(), a.cpu(), b.cpu())
 

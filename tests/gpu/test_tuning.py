@@ -142,6 +142,7 @@ def test_a_fast_wrong_config_never_wins(monkeypatch):
     assert winner.kernel != "faulty"
 
 
+@pytest.mark.own_process
 def test_the_sweep_outlives_a_real_fault_and_a_real_hang():
     searcher = faulty.search_with_fault_and_hang
     with Sweep(current_gpu(), torch.device("cuda", 0), searcher=searcher, patience_s=10) as sweep:
@@ -151,6 +152,7 @@ def test_the_sweep_outlives_a_real_fault_and_a_real_hang():
     assert outcome.record.config.kernel != "faulty"
 
 
+@pytest.mark.own_process
 def test_the_command_resumes_after_ctrl_c(store_path):
     command = ["-m", "triton_gemm", "tune", "64x64x64", "128x64x64"]
     with subprocess.Popen(
