@@ -42,9 +42,8 @@ def sanitize(workload, tool="memcheck"):
 
 @pytest.mark.parametrize("workload", WORKLOADS)
 def test_every_binary_is_clean(workload):
-    run_every_binary(
-        *WORKLOADS[workload]()
-    )  # fills the cache, so the watched child starts no compiler
+    # Fill Triton's cache first, so that the watched child starts no compiler.
+    run_every_binary(*WORKLOADS[workload]())
     done = sanitize(workload)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "ERROR SUMMARY: 0 errors" in done.stdout
