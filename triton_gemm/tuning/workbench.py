@@ -50,7 +50,8 @@ class Workbench:
         return reference.judge(a, b, results, tf32=self._problem.precision == "tf32")
 
     def _pick(self, tensor: torch.Tensor, rows: torch.Tensor, cols: torch.Tensor) -> torch.Tensor:
-        return tensor[(*(index[:, None, None] for index in self._matrices), rows[:, None], cols)]
+        picks = (*(index[:, None, None] for index in self._matrices), rows[:, None], cols)
+        return tensor[picks]
 
 
 def random_operands(specs: Sequence[TensorSpec], sets: int, where: torch.device) -> list[Operands]:

@@ -1,0 +1,22 @@
+"""The tuner's check of a config, with torch standing in for the kernels."""
+
+import pytest
+import torch
+
+from tests.support import H100, problem
+from triton_gemm.tuning.workbench import Workbench
+
+
+@pytest.mark.parametrize(
+    ("shape", "batch"), [("33x17x64", "6"), ("1x1x64", "1"), ("1500x9x8", "1")]
+)
+def test_only_a_whole_and_right_result_passes(shape, batch):
+    bench = Workbench(problem(shape, dtype="fp32", batch=batch), H100, torch.device("cpu"))
+    runners = [
+        lambda a, b, out: out.copy_(a @ b),
+        lambda a, b, out: None,
+        lambda a, b, out: out[..., :-1, :].copy_(a[..., :-1, :] @ b),
+        lambda a, b, out: out.copy_(a @ b)[..., -1, -1].add_(1),
+    ]
+    verdicts = bench.judge([bench.try_out(run) for run in runners])
+    assert [verdict.right for verdict in verdicts] == [True, False, False, False]
