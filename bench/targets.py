@@ -2,10 +2,11 @@
 
 import operator
 from collections.abc import Iterator
+from statistics import geometric_mean
 from typing import NamedTuple
 
 from triton_gemm.report import shapes
-from triton_gemm.report.results import Run, geometric_mean
+from triton_gemm.report.results import Run
 
 # torch's time over ours: the least for the geometric mean, and for the worst shape.
 _SUITE_TARGETS = {"large": (0.97, 0.90)}

@@ -1,10 +1,8 @@
 """Benchmark results as values and as versioned JSON (docs/performance.md gives the format)."""
 
 import json
-import math
 import os
 import platform
-import statistics
 from dataclasses import asdict, dataclass, field
 from datetime import datetime, timezone
 from pathlib import Path
@@ -90,10 +88,6 @@ class Run:
 
     def ratios(self, suite: str) -> list[float]:
         return [r.ratio for r in self.results if r.case.suite == suite and r.ratio is not None]
-
-
-def geometric_mean(values: list[float]) -> float:
-    return statistics.geometric_mean(values) if values else math.nan
 
 
 def environment(device: Device | None) -> dict[str, str]:

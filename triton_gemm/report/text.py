@@ -1,8 +1,9 @@
 """Results as a table for the terminal. It needs no GPU."""
 
 from collections.abc import Iterable
+from statistics import geometric_mean
 
-from triton_gemm.report.results import BASELINE, Entry, Result, Run, geometric_mean
+from triton_gemm.report.results import BASELINE, Entry, Result, Run
 
 _CASE = "{:<34} {:<20}"
 _SPEEDS = "{:>10} {:>7} {:>6} {:>6} {:>6} {:>8}"
