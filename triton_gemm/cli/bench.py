@@ -1,5 +1,6 @@
 """`triton-gemm bench`."""
 
+import argparse
 import os
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 import torch
 
 from triton_gemm import runtime
+from triton_gemm.cli.cases import add_many, dry_run, read_many
 from triton_gemm.device import INTERPRETER, Device, current_gpu
 from triton_gemm.report import contenders, text
 from triton_gemm.report.case import Case
@@ -17,22 +19,32 @@ from triton_gemm.report.profiled import add_counters
 from triton_gemm.report.results import Run, environment
 
 
-def run(
-    cases: Sequence[Case], folder: Path | None, argv: Sequence[str], *, cuda: bool, counters: bool
-) -> int:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_many(parser)
+    parser.add_argument(
+        "--out", type=Path, metavar="DIR", help="for results.json; default bench-results/TIME"
+    )
+    parser.add_argument("--cuda", action="store_true", help="add the CUDA ladder to fp32 races")
+    parser.add_argument("--counters", action="store_true", help="add Nsight Compute's counters")
+
+
+def run(args: argparse.Namespace) -> int:
+    cases = read_many(args)
+    if args.dry_run:
+        return dry_run(cases)
     device = INTERPRETER if runtime.INTERPRETING else current_gpu()
     if device is None:
         # Triton chooses the interpreter when it is imported, so that takes a new process.
         print("No NVIDIA GPU of sm_80 or later was found.", flush=True)
-        command = [sys.executable, "-m", "triton_gemm", *argv]
+        command = [sys.executable, "-m", "triton_gemm", *args.argv]
         return subprocess.call(command, env=os.environ | {"TRITON_INTERPRET": "1"})
 
     if device.interpreted:
         cases = list(dict.fromkeys(case.shrunk() for case in cases))
     record = Run(environment(device), timed=not device.interpreted)
-    path = (folder or Path("bench-results", record.date.replace(":", ""))) / "results.json"
+    path = (args.out or Path("bench-results", record.date.replace(":", ""))) / "results.json"
     path.parent.mkdir(parents=True, exist_ok=True)  # fail now, not after the first race
-    race_all(cases, device, record, path, cuda=cuda, counted=cases if counters else ())
+    race_all(cases, device, record, path, cuda=args.cuda, counted=cases if args.counters else ())
     print(f"Saved {path}")
     all_skipped = all(result.skipped for result in record.results)
     return int(all_skipped or any(result.wrong for result in record.results))

@@ -1,5 +1,6 @@
 """`triton-gemm tune`."""
 
+import argparse
 import sys
 import time
 from collections.abc import Sequence
@@ -7,6 +8,7 @@ from collections.abc import Sequence
 import torch
 
 from triton_gemm import runtime
+from triton_gemm.cli.cases import add_many, dry_run, read_many
 from triton_gemm.device import Device, current_gpu
 from triton_gemm.report.case import Case
 from triton_gemm.tuning import selection
@@ -15,7 +17,17 @@ from triton_gemm.tuning.store import Store, user_store
 from triton_gemm.tuning.sweep import Sweep
 
 
-def run(cases: Sequence[Case], *, force: bool) -> int:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_many(parser)
+    parser.add_argument(
+        "--force", action="store_true", help="measure again what the store already holds"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    cases = read_many(args)
+    if args.dry_run:
+        return dry_run(cases)
     device = None if runtime.INTERPRETING else current_gpu()
     if device is None:
         raise ValueError(
@@ -23,7 +35,7 @@ def run(cases: Sequence[Case], *, force: bool) -> int:
             "--dry-run, explain and bench work without one"
         )
     with Sweep(device, torch.device("cuda", torch.cuda.current_device())) as sweep:
-        return tune_all(cases, device, sweep, user_store(), force=force)
+        return tune_all(cases, device, sweep, user_store(), force=args.force)
 
 
 def tune_all(

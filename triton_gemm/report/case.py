@@ -1,7 +1,7 @@
 """A product as a person names it: on the command line, in a suite or in a shapes file."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -29,6 +29,7 @@ class Case:
     batch: int
     op: str
     suite: str
+    count: int | None = field(default=None, compare=False)  # calls in a recorded program
 
     @classmethod
     def parse(

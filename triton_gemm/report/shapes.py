@@ -10,7 +10,7 @@ from triton_gemm.report.case import Case
 FORMAT_VERSION = 1
 
 _SUITES = Path(__file__).with_name("suites.csv")
-_COLUMNS = [field.name for field in fields(Case)]
+_COLUMNS = [field.name for field in fields(Case) if field.compare]
 _REQUIRED = ("m", "n", "k")
 # A row that begins with a spreadsheet's error, such as #REF! or #N/A, is a bad row and no comment.
 _COMMENT = re.compile(r"\s*#(?![A-Z0-9/]+[!?]|N/A)")

@@ -77,7 +77,8 @@ def search(
             raise TuningError(f"no config works for {problem}{causes}")
         times = _time(calls, bench, device, announce)
     winner = min(times, key=times.__getitem__)
-    return Outcome(Record.measured(problem, device, winner, times[winner]), len(calls), rejected)
+    record = Record.measured(problem, device, winner, times[winner], times)
+    return Outcome(record, len(calls), rejected)
 
 
 def _check(
@@ -131,4 +132,7 @@ def _time(
     announce(Step("timing", 1, 2))
     finalists = [config for config in calls if config.binary in close]
     affordable = int(1000 * _FINAL_MS / (len(finalists) * heats[fastest[0]]))
-    return race(finalists, rounds=min(11, max(3, affordable)), sample_ms=7, warm_ms=150)
+    final = race(finalists, rounds=min(11, max(3, affordable)), sample_ms=7, warm_ms=150)
+    # The card is hotter in the final, so the losers' times are put on its scale.
+    scale = final[fastest[0]] / heats[fastest[0]]
+    return {config: us * scale for config, us in heats.items()} | final

@@ -8,7 +8,7 @@ import fcntl
 import json
 import os
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from pathlib import Path
@@ -62,12 +62,22 @@ class Record:
     time_us: float
     triton: str
     date: str  # ISO 8601 in UTC, so later sorts later
+    timings: tuple[tuple[Config, float], ...] = ()  # us for each config that raced, fastest first
 
     @classmethod
-    def measured(cls, problem: Problem, device: Device, config: Config, time_us: float) -> "Record":
+    def measured(
+        cls,
+        problem: Problem,
+        device: Device,
+        config: Config,
+        time_us: float,
+        timings: Mapping[Config, float] | None = None,
+    ) -> "Record":
         now = datetime.now(timezone.utc).isoformat(timespec="milliseconds")
         key = Key.of(problem, device)
-        return cls(key, problem.m, config, round(time_us, 2), TRITON_VERSION, now)
+        ranked = sorted((timings or {}).items(), key=lambda timing: timing[1])
+        rounded = tuple((raced, round(us, 2)) for raced, us in ranked)
+        return cls(key, problem.m, config, round(time_us, 2), TRITON_VERSION, now, rounded)
 
     @property
     def is_old(self) -> bool:
@@ -78,7 +88,10 @@ class Record:
         sizes = {"m": self.m, "n": key.pop("n"), "k": key.pop("k")}
         result = {"config": str(self.config), "time_us": self.time_us}
         origin = {"triton": self.triton, "date": self.date}
-        return json.dumps({"version": FORMAT_VERSION, **key, **sizes, **result, **origin})
+        fields = {"version": FORMAT_VERSION, **key, **sizes, **result, **origin}
+        if self.timings:
+            fields["timings"] = {str(config): us for config, us in self.timings}
+        return json.dumps(fields)
 
     @classmethod
     def from_line(cls, line: str) -> "Record":
@@ -110,7 +123,16 @@ class Record:
             field("time_us", float, int),
             field("triton", str),
             field("date", str),
+            _read_timings(fields.get("timings")),
         )
+
+
+def _read_timings(timings: Any) -> tuple[tuple[Config, float], ...]:
+    """They are optional, so a record serves without them if they cannot be read."""
+    try:
+        return tuple((Config.parse(config), float(us)) for config, us in timings.items())
+    except (AttributeError, TypeError, ValueError, OverflowError):
+        return ()
 
 
 def bucket(m: int) -> int:

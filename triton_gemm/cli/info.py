@@ -1,11 +1,10 @@
-"""`triton-gemm explain` and `triton-gemm info`. Neither needs a GPU."""
+"""`triton-gemm info`. It needs no GPU."""
 
+import argparse
 from collections import Counter
 
-from triton_gemm import dispatch, modes
-from triton_gemm.device import PRESETS, Device, current_gpu
-from triton_gemm.explanation import explain_problem
-from triton_gemm.report.case import Case
+from triton_gemm import modes
+from triton_gemm.device import Device, current_gpu
 from triton_gemm.report.results import environment
 from triton_gemm.tuning.selection import shipped_records
 from triton_gemm.tuning.store import Records, user_store
@@ -13,18 +12,11 @@ from triton_gemm.tuning.store import Records, user_store
 _MAX_COMPLAINTS = 10
 
 
-def explain(case: Case, gpu: str | None) -> int:
-    if case.unsupported:
-        raise ValueError(case.unsupported)
-    device = PRESETS[gpu] if gpu else current_gpu()
-    if device is None:
-        print("No GPU here, so this is for an H100; --gpu names another.")
-        device = PRESETS["h100"]
-    print(explain_problem(case.problem(), device, dispatch.current_records()))
-    return 0
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """It takes none."""
 
 
-def info() -> int:
+def run(args: argparse.Namespace) -> int:
     device, store = current_gpu(), user_store()
     records = store.records()
     lines = environment(device) | {

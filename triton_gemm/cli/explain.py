@@ -1,0 +1,27 @@
+"""`triton-gemm explain`. It needs no GPU."""
+
+import argparse
+
+from triton_gemm import dispatch
+from triton_gemm.cli import cases
+from triton_gemm.device import PRESETS, current_gpu
+from triton_gemm.explanation import explain_problem
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    cases.add_one(parser)
+    parser.add_argument(
+        "--gpu", choices=PRESETS, type=str.lower, help="default: this machine's, or else h100"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    case = cases.read_one(args)
+    if case.unsupported:
+        raise ValueError(case.unsupported)
+    device = PRESETS[args.gpu] if args.gpu else current_gpu()
+    if device is None:
+        print("No GPU here, so this is for an H100; --gpu names another.")
+        device = PRESETS["h100"]
+    print(explain_problem(case.problem(), device, dispatch.current_records()))
+    return 0
