@@ -1,10 +1,10 @@
 """From tensors to a launch. A warm call is one key, one lookup and one `Plan`."""
 
+import functools
 import threading
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 
@@ -14,7 +14,7 @@ from triton_gemm.kernels.config import Config
 from triton_gemm.lowering import lower
 from triton_gemm.problem import DTYPE_NAMES, VECTOR_BYTES, Problem, TensorSpec
 from triton_gemm.runtime.compiler import OutOfResources
-from triton_gemm.tuning import selection
+from triton_gemm.tuning import cost_model, selection
 from triton_gemm.tuning.search import TuningError, search
 from triton_gemm.tuning.store import Key, Records, user_store
 
@@ -93,7 +93,12 @@ def multiply(
         if out.is_inference() and not torch.is_inference_mode_enabled():
             raise RuntimeError("out was made in inference mode, so it cannot be written outside it")
         torch.autograd.graph.increment_version(out)
-    plan.run(a, b, out)
+    try:
+        plan.run(a, b, out)
+    except torch.OutOfMemoryError:
+        if torch.are_deterministic_algorithms_enabled():  # another route would give other bits
+            raise
+        _without_scratch(plan.problem, plan.device, where)(a, b, out)
     return out
 
 
@@ -189,21 +194,18 @@ def _make_plan(
     requested = None if config is None else Config.parse(config)
     settled = requested is not None or _tune_at_first_sight(problem, device, where)
     records = current_records()
-    for choice in selection.choices(problem, device, records, requested):
-        try:
-            run = runtime.prepare(kernels.launches(problem, device, choice.config), device, where)
-            break
-        except OutOfResources as error:
-            cause = f"config {choice.config} cannot run {problem} on {device.name}: {error}"
-    else:
-        raise ValueError(cause)
-
+    run = _first_that_loads(
+        lambda: (c.config for c in selection.choices(problem, device, records, requested)),
+        problem,
+        device,
+        where,
+    )
     plan = Plan(
         problem,
         device,
         where.index if where.type == "cuda" else None,
         tuple(spec.span * spec.dtype.itemsize for spec in problem.specs()),
-        _allocator(TensorSpec.contiguous(shape, problem.out.dtype), where),
+        runtime.allocator(TensorSpec.contiguous(shape, problem.out.dtype), where),
         run,
     )
     with _plans_lock:
@@ -214,13 +216,28 @@ def _make_plan(
     return plan
 
 
-def _allocator(spec: TensorSpec, where: torch.device) -> Callable[[], torch.Tensor]:
-    """Allocates an output; `where` must be the current device when it is called."""
-    # Inductor's allocation skips argument parsing and dispatch, which are half of the time.
-    lean = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
-    if lean is not None and where.type == "cuda":
-        return partial(lean, spec.shape, spec.strides, spec.dtype)
-    return partial(torch.empty, spec.shape, dtype=spec.dtype, device=where)
+def _first_that_loads(
+    configs: Callable[[], Iterable[Config]], problem: Problem, device: Device, where: torch.device
+) -> runtime.Runner:
+    def attempt() -> runtime.Runner:
+        for config in configs():
+            try:
+                return runtime.prepare(kernels.launches(problem, device, config), device, where)
+            except OutOfResources as error:
+                cause = f"config {config} cannot run {problem} on {device.name}: {error}"
+        raise ValueError(cause)
+
+    return kernels.with_those_available(attempt)
+
+
+@functools.lru_cache(maxsize=64)
+def _without_scratch(problem: Problem, device: Device, where: torch.device) -> runtime.Runner:
+    def configs() -> Iterator[Config]:
+        for config, _ in cost_model.predictions(problem, device):
+            if not any(x.scratch_bytes for x in kernels.launches(problem, device, config)):
+                yield config
+
+    return _first_that_loads(configs, problem, device, where)
 
 
 def _tune_at_first_sight(problem: Problem, device: Device, where: torch.device) -> bool:

@@ -1,6 +1,7 @@
 """A matrix product as a plain value: sizes, strides and dtypes, with no tensors."""
 
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -17,6 +18,7 @@ PRECISIONS = ("fp32", "ieee", "tf32")
 
 # The widest access that a thread can make, and the alignment that TMA demands.
 VECTOR_BYTES = 16
+LINE_BYTES = 128
 
 
 class TensorSpec(NamedTuple):
@@ -71,6 +73,13 @@ class Operand:
     col_stride: int
     batch_strides: tuple[int, ...]
     base_aligned: bool
+    zero_padded: bool = False  # zeros follow each contiguous row or column, up to 16 bytes
+
+    def transposed(self) -> "Operand":
+        return Operand(
+            self.dtype, self.cols, self.rows, self.col_stride, self.row_stride,
+            self.batch_strides, self.base_aligned, self.zero_padded,
+        )  # fmt: skip
 
     @property
     def strides(self) -> tuple[int, ...]:
@@ -94,11 +103,26 @@ class Operand:
         outer = self.row_stride if self.col_stride == 1 else self.col_stride
         return math.gcd(VECTOR_BYTES, *(stride * size for stride in (outer, *self.batch_strides)))
 
+    @property
+    def is_far_flung(self) -> bool:
+        """Whether a stride is too long for TMA."""
+        return max(self.strides) * self.dtype.itemsize >= 2**40
+
+    @property
+    def pitch_alignment(self) -> int:
+        """Like `alignment`, but up to a cache line, and within one matrix."""
+        outer = self.row_stride if self.col_stride == 1 else self.col_stride
+        if self.alignment < VECTOR_BYTES:
+            return self.alignment
+        return math.gcd(LINE_BYTES, outer * self.dtype.itemsize)
+
     @cached_property
     def vector(self) -> int:
         """The elements that one aligned access can move without passing the matrix's edge."""
         contiguous = self.cols if self.col_stride == 1 else self.rows
-        return math.gcd(self.alignment // self.dtype.itemsize, contiguous)
+        return math.gcd(
+            self.alignment // self.dtype.itemsize, 0 if self.zero_padded else contiguous
+        )
 
 
 @dataclass(frozen=True)
@@ -136,6 +160,22 @@ class Problem:
         """The format that the hardware multiplies in: a dtype's name, or `tf32`."""
         return "tf32" if self.precision == "tf32" else DTYPE_NAMES[self.a.dtype]
 
+    @cached_property
+    def kind(self) -> Hashable:
+        """All but the sizes: dtypes, layouts and alignment."""
+        return self.precision, *(
+            (
+                x.dtype,
+                x.layout,
+                x.row_stride == 1,
+                x.col_stride == 1,
+                x.vector,
+                x.pitch_alignment,
+                x.is_far_flung,
+            )
+            for x in self.operands
+        )
+
     @property
     def flops(self) -> int:
         return 2 * self.matrices * self.m * self.n * self.k
@@ -151,6 +191,11 @@ class Problem:
             )
             for spec in self.specs()
         )
+
+    def transposed(self) -> "Problem":
+        """The same product as `out.T = b.T @ a.T`."""
+        a, b, out = (operand.transposed() for operand in self.operands)
+        return Problem(self.batch, b, a, out, self.precision)
 
     def specs(self) -> list[TensorSpec]:
         """Tensors a, b and out that have this problem's layout."""

@@ -1,10 +1,13 @@
 """The registry of kernel families, and which of their configs are legal for a problem."""
 
+from collections.abc import Callable
 from importlib import import_module
+from typing import NamedTuple, TypeVar
 
 from triton_gemm.device import Device
+from triton_gemm.kernels import repack
 from triton_gemm.kernels.config import Config
-from triton_gemm.kernels.family import Family
+from triton_gemm.kernels.family import Family, FamilyUnavailable
 from triton_gemm.kernels.launch import Launch
 from triton_gemm.problem import Problem
 
@@ -12,35 +15,81 @@ from triton_gemm.problem import Problem
 _REGISTRY = (
     "pointer",
     "tma",
+    "gluon",
+    "vector",
 )
 
 FAMILIES: dict[str, Family] = {
     name: import_module(f"{__name__}.{name}").FAMILY for name in _REGISTRY
 }
 
+_Result = TypeVar("_Result")
+
+
+class Route(NamedTuple):
+    """A family that takes a problem, as it is or after its operands are repacked."""
+
+    family: Family
+    problem: Problem  # as the family sees it
+    repacks: bool
+
+    def configs(self, device: Device) -> list[Config]:
+        return [
+            config.with_option("repack", self.repacks)
+            for config in self.family.space(self.problem, device)
+            if self.family.shared_bytes(self.problem, device, config) <= device.shared_bytes
+        ]
+
+
+def routes(problem: Problem, device: Device) -> list[Route]:
+    forms = [(problem, False)]
+    if padded := repack.repacked(problem):
+        forms.append((padded, True))
+    return [
+        Route(family, form, repacks)
+        for form, repacks in forms
+        for family in FAMILIES.values()
+        if family.refusal(form, device) is None
+    ]
+
 
 def legal_configs(problem: Problem, device: Device) -> list[Config]:
-    return [
-        config
-        for family in FAMILIES.values()
-        if family.refusal(problem, device) is None
-        for config in family.space(problem, device)
-        if family.shared_bytes(problem, device, config) <= device.shared_bytes
-    ]
+    return [config for route in routes(problem, device) for config in route.configs(device)]
+
+
+def is_retired(config: Config) -> bool:
+    """Whether this release, or this Triton, lacks the config's kernel altogether."""
+    return config.kernel not in FAMILIES or FAMILIES[config.kernel].failure is not None
 
 
 def why_illegal(problem: Problem, device: Device, config: Config) -> str | None:
     family = FAMILIES.get(config.kernel)
     if family is None:
         return f"this release has no kernel {config.kernel!r}"
+    if config.option("repack") == 1:
+        if (padded := repack.repacked(problem)) is None:
+            return "repacking is for 16-bit operands whose rows are off 16-byte boundaries"
+        problem, config = padded, config.with_option("repack", 0)
     if refusal := family.refusal(problem, device):
         return f"the {family.name} kernel {refusal}"
-    if (needed := family.shared_bytes(problem, device, config)) > device.shared_bytes:
-        return f"it needs {needed} bytes of shared memory, and there are {device.shared_bytes}"
     if config not in family.space(problem, device):
         return f"it is not one of the {family.name} kernel's configs, which tg.configs lists"
+    if (needed := family.shared_bytes(problem, device, config)) > device.shared_bytes:
+        return f"it needs {needed} bytes of shared memory, and there are {device.shared_bytes}"
     return None
 
 
 def launches(problem: Problem, device: Device, config: Config) -> list[Launch]:
-    return FAMILIES[config.kernel].launches(problem, device, config)
+    """For a legal config. Raises `FamilyUnavailable` if this Triton cannot load its kernel."""
+    family = FAMILIES[config.kernel]
+    if config.option("repack") and (padded := repack.repacked(problem)):
+        return repack.ahead_of(family.launches(padded, device, config), problem, device)
+    return family.launches(problem, device, config)
+
+
+def with_those_available(attempt: Callable[[], _Result]) -> _Result:
+    """Run `attempt`, which chooses and builds, and again if a family drops out meanwhile."""
+    try:
+        return attempt()
+    except FamilyUnavailable:
+        return attempt()

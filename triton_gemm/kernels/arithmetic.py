@@ -16,7 +16,7 @@ def zero_sums(block_m: tl.constexpr, block_n: tl.constexpr, dtype: tl.constexpr)
 @triton.jit
 def multiply_add(a: tl.tensor, b: tl.tensor, sums: tl.tensor, tf32: tl.constexpr) -> tl.tensor:
     if _INTERPRETED and a.dtype == tl.bfloat16:
-        a, b = _widen_bf16(a), _widen_bf16(b)
+        a, b = widen(a), widen(b)
     if tf32:
         # Tensor cores ignore the low 13 bits, which would bias every product toward zero.
         a, b = _round_off_bits(a, 13), _round_off_bits(b, 13)
@@ -34,14 +34,24 @@ def round_to(sums: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def widen(x: tl.tensor) -> tl.tensor:
+    """An operand in the dtype of its sums."""
+    if _INTERPRETED and x.dtype == tl.bfloat16:
+        return (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    else:
+        return x if x.dtype == tl.float64 else x.to(tl.float32)
+
+
+@triton.jit
+def halves(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The left and right columns. Each thread holds some of both, so nothing moves."""
+    return tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1).split()
+
+
+@triton.jit
 def _round_off_bits(x: tl.tensor, count: tl.constexpr) -> tl.tensor:
     """Round float32 to nearest, ties to even, so that its low `count` bits are zero."""
     bits = x.to(tl.uint32, bitcast=True)
     bits += (1 << (count - 1)) - 1 + ((bits >> count) & 1)
     rounded = (bits >> count << count).to(tl.float32, bitcast=True)
     return tl.where(x == x, rounded, float("nan"))  # the carry can turn a NaN into a zero
-
-
-@triton.jit
-def _widen_bf16(x: tl.tensor) -> tl.tensor:
-    return (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)

@@ -1,7 +1,7 @@
 """One point of a kernel family's tuning space, and its string form."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 _EXAMPLE = "tma-128x256x64-warps8-stages4-group8"
@@ -33,15 +33,30 @@ class Config:
         return cls(kernel, block_m, block_n, block_k, num_warps, num_stages, knobs)
 
     @cached_property
-    def binary(self) -> str:
-        """Shared by configs that differ only in tile order, which is a run-time argument."""
+    def unordered(self) -> str:
+        """Shared by configs that differ only in tile order."""
         return re.sub(r"-group\d+", "", str(self))
 
+    @cached_property
+    def binary(self) -> str:
+        """Shared by configs that differ only in run-time arguments: tile order and stream-K."""
+        return re.sub(r"-stream\d+", "", self.unordered)
+
+    @property
+    def block_batch(self) -> int:
+        """The matrices that one program takes."""
+        return self.option("matrices") or 1
+
     def option(self, name: str) -> int:
-        return dict(self.options)[name]
+        """0 for an option that the config does not name."""
+        return dict(self.options).get(name, 0)
+
+    def with_option(self, name: str, value: int) -> "Config":
+        others = tuple(option for option in self.options if option[0] != name)
+        return replace(self, options=(*others, (name, int(value))) if value else others)
 
     def __hash__(self) -> int:  # part of a warm call's key; a string remembers its hash
-        return hash(self.binary)
+        return hash(self.unordered)
 
     def __repr__(self) -> str:
         options = "".join(f"-{name}{value}" for name, value in self.options)

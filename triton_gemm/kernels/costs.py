@@ -1,38 +1,46 @@
-"""What a config costs one SM, in clocks. The families state it, and the cost model adds it up.
-
-The constants here and in the families were fitted to timings of random shapes on an H100.
-"""
+"""What a config asks of one SM, as counts. The families state them; the cost model prices them."""
 
 from typing import NamedTuple
 
 from triton_gemm.device import Device
 from triton_gemm.kernels.config import Config
-from triton_gemm.problem import Operand, Problem
+from triton_gemm.problem import LINE_BYTES, Operand, Problem
 
 # Shared memory beside the blocks: the pipeline's barriers, and padding.
 BARRIER_BYTES = 1024
 
-LOAD_LATENCY = 1300.0
-_STORE_BYTES_PER_CLOCK = 23.0
-_OFF_SECTOR_COST = 0.41
-_LINE_BYTES = 128
 _SECTOR_BYTES = 32
+_SHARED_BYTES_PER_CLOCK = 128
 
 
-class Pace(NamedTuple):
-    """`busy` clocks keep the SM's other programs waiting; `alone` clocks include stalls, which
-    those programs can fill."""
+class Demands(NamedTuple):
+    """They may depend on a problem's dtypes, layouts and alignment, but not on its sizes."""
 
-    resident: int  # programs that share an SM
-    step_busy: float  # for each step along K
-    step_alone: float
-    tile_busy: float  # for each tile, outside its steps
-    tile_alone: float
+    path: str  # which of the cost model's sets of weights applies
+    resident: int  # programs, or consumers that take turns, that share an SM
+    prefetched: int  # the steps that are loaded ahead
+    feed: float  # clocks that a step takes to read its operands from shared memory
+    loads: float  # instructions for each thread and step
+    stores: float  # instructions for each thread and tile
+    cut_programs: int = 0  # for each SM, among which K may be cut
 
 
-def overlapped(first: float, second: float) -> float:
-    """The time for two things that run at once: a little over the longer when they are close."""
-    return (first**6 + second**6) ** (1 / 6)
+class Lines(NamedTuple):
+    """The cache lines that one block of an operand asks L2 for."""
+
+    count: float
+    runs: float  # separate stretches of memory
+    off_line: float  # the runs that do not start on a line
+    off_sector: float  # the runs that do not even start on a sector
+
+    @classmethod
+    def of(cls, operand: Operand, rows: int, cols: int) -> "Lines":
+        runs, length = (cols, rows) if operand.row_stride == 1 else (rows, cols)
+        count = runs * max(1, length * operand.dtype.itemsize / LINE_BYTES)
+        aligned = operand.pitch_alignment
+        return cls(
+            count, runs, count * (1 - aligned / LINE_BYTES), count * (aligned < _SECTOR_BYTES)
+        )
 
 
 def stage_bytes(problem: Problem, config: Config) -> int:
@@ -44,34 +52,14 @@ def results_per_thread(config: Config) -> float:
     return config.block_m * config.block_n / (32 * config.num_warps)
 
 
+def feed_clocks(problem: Problem, config: Config, rows: int, cols: int) -> float:
+    """For a step whose instructions each read `rows` of a and `cols` of b."""
+    reads = config.block_m * config.block_n / (rows * cols) * (rows + cols) * config.block_k
+    return reads * problem.a.dtype.itemsize / _SHARED_BYTES_PER_CLOCK
+
+
 def resident_programs(device: Device, config: Config, shared_bytes: int, registers: float) -> int:
     """How many programs fit one SM, whose driver keeps 1 KiB of shared memory for each."""
     by_shared = (device.shared_bytes + 1024) // (shared_bytes + 1024)
     by_registers = int(65536 // (min(registers, 255) * 32 * config.num_warps))
-    return max(1, min(by_shared, by_registers))
-
-
-def math_clocks(problem: Problem, device: Device, config: Config) -> float:
-    """One step's arithmetic at the SM's peak."""
-    flops = 2 * config.block_m * config.block_n * config.block_k
-    return flops / device.flops_per_clock(problem.arithmetic)
-
-
-def step_lines(problem: Problem, config: Config) -> float:
-    """The cache lines that one step asks L2 for."""
-    a_lines = _lines(problem.a, config.block_m, config.block_k)
-    return a_lines + _lines(problem.b, config.block_k, config.block_n)
-
-
-def store_clocks(problem: Problem, config: Config) -> float:
-    results = min(config.block_m, problem.m) * min(config.block_n, problem.n)
-    return results * problem.out.dtype.itemsize / _STORE_BYTES_PER_CLOCK
-
-
-def _lines(operand: Operand, rows: int, cols: int) -> float:
-    runs, length, pitch = rows, cols, operand.row_stride
-    if operand.row_stride == 1:
-        runs, length, pitch = cols, rows, operand.col_stride
-    size = operand.dtype.itemsize
-    lines = runs * max(1, length * size / _LINE_BYTES)
-    return lines * (1 + _OFF_SECTOR_COST) if pitch * size % _SECTOR_BYTES else lines
+    return max(1, min(by_shared, by_registers, 64 // config.num_warps, 32))

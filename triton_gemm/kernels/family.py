@@ -5,13 +5,20 @@ from collections.abc import Sequence
 
 from triton_gemm.device import Device
 from triton_gemm.kernels.config import Config
-from triton_gemm.kernels.costs import Pace
+from triton_gemm.kernels.costs import Demands
 from triton_gemm.kernels.launch import Launch
 from triton_gemm.problem import Problem
 
 
+class FamilyUnavailable(RuntimeError):
+    """This Triton cannot build the family. It refuses every problem from now on, so ask again."""
+
+
 class Family(ABC):
+    """Only `refusal` and `launches` may look at sizes. The rest is kept for each `Problem.kind`."""
+
     name: str
+    failure: str | None = None  # set when it raises `FamilyUnavailable`
 
     @abstractmethod
     def refusal(self, problem: Problem, device: Device) -> str | None:
@@ -26,7 +33,7 @@ class Family(ABC):
         """An upper bound on one program's shared memory; the compile tests hold it to that."""
 
     @abstractmethod
-    def pace(self, problem: Problem, device: Device, config: Config) -> Pace: ...
+    def demands(self, problem: Problem, device: Device, config: Config) -> Demands: ...
 
     @abstractmethod
     def launches(self, problem: Problem, device: Device, config: Config) -> list[Launch]: ...

@@ -14,6 +14,7 @@ class Slot(IntEnum):
     A = 0
     B = 1
     OUT = 2
+    SCRATCH = 3  # bytes that the runtime allocates for each call, and does not clear
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Pointer:
     slot: Slot
     dtype: torch.dtype
     aligned: bool
+    offset: int = 0  # in bytes, into scratch
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class Descriptor:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     block: tuple[int, ...]
+    offset: int = 0  # in bytes, into scratch
 
 
 @dataclass(frozen=True)
@@ -55,10 +58,12 @@ Argument = int | Multiple | Constant | Pointer | Descriptor | tuple["Argument", 
 
 @dataclass(frozen=True)
 class Launch:
-    kernel: Any  # a @triton.jit function
+    kernel: Any  # a @triton.jit or @gluon.jit function
     programs: int
     arguments: Mapping[str, Argument]
     num_warps: int
     num_stages: int
     # Programmatic dependent launch; the kernel must call `schedule.await_previous_kernel`.
     starts_early: bool = False
+    scratch_bytes: int = 0  # the launches of one product share their scratch
+    max_registers: int | None = None  # for each thread

@@ -8,16 +8,18 @@ import functools
 import math
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 
 from triton_gemm.device import HOPPER, Device
-from triton_gemm.kernels import costs
+from triton_gemm.kernels import costs, partials
+from triton_gemm.kernels.addressing import inside, pointers_to, strided
 from triton_gemm.kernels.arithmetic import multiply_add, round_to, zero_sums
 from triton_gemm.kernels.config import Config
-from triton_gemm.kernels.costs import Pace
+from triton_gemm.kernels.costs import Demands
 from triton_gemm.kernels.family import Family
-from triton_gemm.kernels.launch import Argument, Constant, Launch, Multiple, Pointer, Slot
+from triton_gemm.kernels.launch import Argument, Constant, Launch, Slot
 from triton_gemm.kernels.schedule import (
     Tiling,
     await_previous_kernel,
@@ -26,34 +28,33 @@ from triton_gemm.kernels.schedule import (
     in_each_order,
     locate_tile,
 )
-from triton_gemm.problem import VECTOR_BYTES, Operand, Problem
+from triton_gemm.kernels.shares import Shares, locate_job
+from triton_gemm.problem import VECTOR_BYTES, Problem
 
 
 @triton.jit
 def pointer_gemm(
-    a: tl.tensor,
-    b: tl.tensor,
-    out: tl.tensor,
-    m: tl.tensor,
-    n: tl.tensor,
-    k: tl.tensor,
+    a: tl.tuple,
+    b: tl.tuple,
+    out: tl.tuple,
+    scratch: tl.tuple,
     batch: tl.tuple,
-    a_strides: tl.tuple,
-    b_strides: tl.tuple,
-    out_strides: tl.tuple,
     first_tile: tl.tensor,
     tiles_m: tl.tensor,
     tiles_n: tl.tensor,
-    steps: tl.tensor,
     group: tl.tensor,
+    shares: Shares,
     block_m: tl.constexpr,
     block_n: tl.constexpr,
     block_k: tl.constexpr,
+    sums_per_thread: tl.constexpr,
     many_tiles: tl.constexpr,
     tf32: tl.constexpr,
     starts_early: tl.constexpr,
 ) -> None:
-    tile = first_tile + tl.program_id(0)
+    tile, first_step, last_step = first_tile + tl.program_id(0), 0, shares.steps
+    if scratch is not None:
+        tile, part, first_step, last_step = locate_job(tile, shares)
     if many_tiles:  # 64-bit division is slow, so only where 32 bits cannot number the tiles
         tile, tiles_m, tiles_n = tile.to(tl.int64), tiles_m.to(tl.int64), tiles_n.to(tl.int64)
     matrix, tile_m, tile_n = locate_tile(tile, tiles_m, tiles_n, group, len(batch) > 0)
@@ -61,37 +62,40 @@ def pointer_gemm(
     cols = tile_n.to(tl.int64) * block_n + tl.arange(0, block_n)[None, :]
     depth = tl.arange(0, block_k)
 
-    a_pointers = a + _offsets(matrix, rows, depth[None, :], batch, a_strides)
-    b_pointers = b + _offsets(matrix, depth[:, None], cols, batch, b_strides)
-    a_step = tl.cast(a_strides[len(batch) + 1], tl.int64) * block_k
-    b_step = tl.cast(b_strides[len(batch)], tl.int64) * block_k
+    start = tl.cast(first_step, tl.int64) * block_k
+    a_pointers = pointers_to(a, batch, matrix, rows, start + depth[None, :])
+    b_pointers = pointers_to(b, batch, matrix, start + depth[:, None], cols)
+    a_step = tl.cast(a[2][len(batch) + 1], tl.int64) * block_k
+    b_step = tl.cast(b[2][len(batch)], tl.int64) * block_k
+    m, a_k = a[1]
+    b_k, n = b[1]
 
     await_previous_kernel(starts_early)
-    sums = zero_sums(block_m, block_n, a.dtype.element_ty)
-    for step in range(steps):
+    if scratch is not None:
+        slot = tile - shares.whole_tiles
+        seen = partials.glance(scratch, slot, slot >= 0)
+    sums = zero_sums(block_m, block_n, a[0].dtype.element_ty)
+    tl.assume(first_step < last_step)  # or ptxas may serialise wgmma
+    for step in range(first_step, last_step):
         # Past K both blocks must read as zero: zero times a stray NaN would still be NaN.
-        in_k = depth < k - tl.cast(step, k.dtype) * block_k
-        a_block = tl.load(a_pointers, mask=(rows < m) & in_k[None, :], other=0.0)
-        b_block = tl.load(b_pointers, mask=in_k[:, None] & (cols < n), other=0.0)
+        done = tl.cast(step, a_k.dtype) * block_k
+        a_block = tl.load(a_pointers, (rows < m) & (depth < a_k - done)[None, :], 0.0)
+        b_block = tl.load(b_pointers, (depth < b_k - done)[:, None] & (cols < n), 0.0)
         sums = multiply_add(a_block, b_block, sums, tf32)
         a_pointers += a_step
         b_pointers += b_step
 
-    out_pointers = out + _offsets(matrix, rows, cols, batch, out_strides)
-    tl.store(out_pointers, round_to(sums, out.dtype.element_ty), mask=(rows < m) & (cols < n))
-
-
-@triton.jit
-def _offsets(
-    matrix: tl.tensor, rows: tl.tensor, cols: tl.tensor, batch: tl.tuple, strides: tl.tuple
-) -> tl.tensor:
-    """Element offsets, in 64 bits: a small view can have strides that overflow 32."""
-    start = tl.cast(0, tl.int64)
-    for dim in tl.static_range(len(batch) - 1, -1, -1):
-        start += (matrix % batch[dim]).to(tl.int64) * strides[dim]
-        matrix = matrix // batch[dim]
-    row_offsets = start + rows.to(tl.int64) * strides[len(batch)]
-    return row_offsets + cols.to(tl.int64) * strides[len(batch) + 1]
+    is_last = True
+    if scratch is not None and slot >= 0:
+        offsets = tl.arange(0, block_m)[:, None] * block_n + tl.arange(0, block_n)[None, :]
+        totals, is_last = partials.combine(
+            (sums,), (offsets,), scratch, slot, seen, part, shares.parts, sums_per_thread
+        )
+        sums = totals[0]
+    results = round_to(sums, out[0].dtype.element_ty)
+    tl.store(
+        pointers_to(out, batch, matrix, rows, cols), results, inside(out, rows, cols) & is_last
+    )
 
 
 # Rows of (block_m, block_n, block_k, num_warps, num_stages).
@@ -156,6 +160,21 @@ _TILES = {
     "tf32": _TF32_TILES,
     "fp64": _FP64_TILES,
 }
+_HALF_SPLIT_TILES = [
+    (64, 64, 64, 4, 3),
+    (64, 16, 128, 4, 3),
+    (32, 32, 64, 4, 3),
+    (16, 64, 128, 4, 3),
+    (16, 16, 128, 4, 3),
+]
+_WIDE_SPLIT_TILES = [(64, 64, 32, 4, 3), (32, 32, 32, 4, 3), (16, 32, 64, 4, 3)]
+_SPLIT_TILES = {
+    "fp16": _HALF_SPLIT_TILES,
+    "bf16": _HALF_SPLIT_TILES,
+    "fp32": _WIDE_SPLIT_TILES,
+    "tf32": _WIDE_SPLIT_TILES,
+    "fp64": _WIDE_SPLIT_TILES[1:],
+}
 
 # How many of a thread's 255 registers may go to sums and addresses before it spills. Operands
 # wider than 16 bits pass through registers too, and more of them outside Hopper.
@@ -166,21 +185,7 @@ _MAX_PROGRAMS = 2**30
 
 _NARROWEST_ASYNC_COPY = 4  # bytes
 
-# For the cost model. A step's math takes (first + second / results a thread) times its time at
-# peak, since fewer results mean more operand reads for each, and stalls for the third in clocks.
-_MATH_COSTS = {
-    "half": (1.0, 29.0, 59.0),
-    "half, few rows": (2.2, 30.0, 340.0),
-    "fp32": (1.3, 5.6, 290.0),
-    "fp32, bank conflicts": (1.6, 83.0, 64.0),
-    "tf32": (3.3, 110.0, 480.0),
-    "fp64": (1.0, 4.3, 120.0),
-}
-_LINE_CLOCKS = 2.0
-_ISSUE_CLOCKS = 3.0
-_LOAD_STALL_CLOCKS = 13.0
-_STORE_CLOCKS = 11.0
-_FILL_COST = 1.9
+_MAX_CUT_PROGRAMS = 4  # for each SM
 _OTHER_REGISTERS = 48
 
 
@@ -209,56 +214,46 @@ class PointerFamily(Family):
         tile_bytes = config.block_m * config.block_n * problem.out.dtype.itemsize
         return max(buffers * costs.stage_bytes(problem, config), tile_bytes) + costs.BARRIER_BYTES
 
-    def pace(self, problem: Problem, device: Device, config: Config) -> Pace:
+    def demands(self, problem: Problem, device: Device, config: Config) -> Demands:
         a, b, out = problem.operands
-        widths = _Widths.of(problem)
-        results, loads = costs.results_per_thread(config), widths.loads(config)
-        math_cost, feed_cost, stall_clocks = _MATH_COSTS[_math_path(problem, config)]
-        math_clocks = costs.math_clocks(problem, device, config) * (math_cost + feed_cost / results)
-        load_clocks = (
-            _LINE_CLOCKS * costs.step_lines(problem, config) * _share_inside(problem, config)
-        )
-        issue_clocks = _ISSUE_CLOCKS * config.num_warps * loads
-
-        step_alone = math_clocks + stall_clocks + _LOAD_STALL_CLOCKS * loads
-        tile_clocks = costs.store_clocks(problem, config)
-        tile_clocks += _STORE_CLOCKS * config.num_warps * results / out.vector
-        copy_bytes = min(a.vector, b.vector) * a.dtype.itemsize
-        if config.num_stages == 1 or copy_bytes < _NARROWEST_ASYNC_COPY:
-            step_alone += costs.LOAD_LATENCY
-        else:
-            step_alone = costs.overlapped(step_alone, costs.LOAD_LATENCY / (config.num_stages - 1))
-            tile_clocks += _FILL_COST * (config.num_stages - 1) * issue_clocks
-
+        widths, results = _Widths.of(problem), costs.results_per_thread(config)
         registers = widths.registers(config) + _OTHER_REGISTERS
         shared_bytes = self.shared_bytes(problem, device, config)
-        return Pace(
-            resident=costs.resident_programs(device, config, shared_bytes, registers),
-            step_busy=costs.overlapped(math_clocks + issue_clocks, load_clocks),
-            step_alone=step_alone,
-            tile_busy=tile_clocks,
-            tile_alone=tile_clocks,
+        resident = costs.resident_programs(device, config, shared_bytes, registers)
+        pipelined = min(a.vector, b.vector) * a.dtype.itemsize >= _NARROWEST_ASYNC_COPY
+        side = round(math.sqrt(32 * results))  # of the square that a warp computes
+        return Demands(
+            path=f"pointer, {_math_path(problem, config, pipelined)}",
+            resident=resident,
+            prefetched=config.num_stages - 1 if pipelined else 0,
+            feed=costs.feed_clocks(problem, config, side, side),
+            loads=widths.loads(config),
+            stores=results / out.vector,
+            cut_programs=config.option("split") * min(resident, _MAX_CUT_PROGRAMS),
         )
 
     def launches(self, problem: Problem, device: Device, config: Config) -> list[Launch]:
-        a, b, out = problem.operands
         tiling = Tiling.of(problem, config)
         starts_early = can_start_early(device)
+        scratch: Argument = Constant(None)
+        shares, scratch_bytes = Shares.of(tiling, config, programs=0), 0
+        if config.option("split") and tiling.tiles <= _MAX_PROGRAMS // 2:
+            programs = device.sm_count * self.demands(problem, device, config).cut_programs
+            shares = Shares.of(tiling, config, programs)
+            dtype = torch.promote_types(problem.a.dtype, torch.float32)
+            size = config.block_m * config.block_n
+            scratch, scratch_bytes = partials.scratch(shares, 1, size, dtype)
         arguments: dict[str, Argument] = {
-            "a": Pointer(Slot.A, a.dtype, a.base_aligned),
-            "b": Pointer(Slot.B, b.dtype, b.base_aligned),
-            "out": Pointer(Slot.OUT, out.dtype, out.base_aligned),
-            "m": _size(problem.m, (a, a.row_stride), (out, out.row_stride)),
-            "n": _size(problem.n, (b, b.col_stride), (out, out.col_stride)),
-            "k": _size(problem.k, (a, a.col_stride), (b, b.row_stride)),
+            "a": strided(Slot.A, problem.a),
+            "b": strided(Slot.B, problem.b),
+            "out": strided(Slot.OUT, problem.out),
+            "scratch": scratch,
             "batch": problem.batch,
-            "a_strides": _strides(a),
-            "b_strides": _strides(b),
-            "out_strides": _strides(out),
             "tiles_m": tiling.tiles_m,
             "tiles_n": tiling.tiles_n,
-            "steps": tiling.steps,
             "group": band_rows(tiling, config),
+            "shares": shares,
+            "sums_per_thread": Constant(max(1, int(costs.results_per_thread(config)))),
             "block_m": Constant(config.block_m),
             "block_n": Constant(config.block_n),
             "block_k": Constant(config.block_k),
@@ -269,13 +264,14 @@ class PointerFamily(Family):
         return [
             Launch(
                 pointer_gemm,
-                min(tiling.tiles - first_tile, _MAX_PROGRAMS),
+                min(shares.jobs - first_tile, _MAX_PROGRAMS),
                 arguments | {"first_tile": first_tile},
                 config.num_warps,
                 config.num_stages,
                 starts_early,
+                scratch_bytes,
             )
-            for first_tile in range(0, tiling.tiles, _MAX_PROGRAMS)
+            for first_tile in range(0, shares.jobs, _MAX_PROGRAMS)
         ]
 
 
@@ -309,34 +305,18 @@ class _Widths(NamedTuple):
 @functools.cache
 def _space(widths: _Widths, max_registers: int) -> list[Config]:
     configs = in_each_order("pointer", _TILES[widths.arithmetic])
+    split = in_each_order("pointer", _SPLIT_TILES[widths.arithmetic])
+    configs += [config.with_option("split", 1) for config in split]
     return [config for config in configs if widths.registers(config) <= max_registers]
 
 
-def _math_path(problem: Problem, config: Config) -> str:
+def _math_path(problem: Problem, config: Config, pipelined: bool) -> str:
     if problem.a.dtype.itemsize == 2:
-        return "half" if config.block_m >= 64 else "half, few rows"
+        instruction = "wgmma" if config.block_m >= 64 else "mma"
+        return instruction if pipelined else f"{instruction}, unaligned"
     if problem.arithmetic == "fp32" and problem.b.layout == "t":
         return "fp32, bank conflicts"
     return problem.arithmetic
-
-
-def _share_inside(problem: Problem, config: Config) -> float:
-    """Of a step's loads, those that are not masked off."""
-    inside = min(config.block_m, problem.m) + min(config.block_n, problem.n)
-    return inside / (config.block_m + config.block_n) * min(1, problem.k / config.block_k)
-
-
-def _size(size: int, *users: tuple[Operand, int]) -> Multiple:
-    """A vector needs one mask for all its elements, so the size along it must be a multiple."""
-    widest = max(operand.vector if stride == 1 else 1 for operand, stride in users)
-    return Multiple(size, math.gcd(size, widest))
-
-
-def _strides(operand: Operand) -> tuple[Argument, ...]:
-    vector = operand.vector
-    return tuple(
-        Constant(1) if stride == 1 else Multiple(stride, vector) for stride in operand.strides
-    )
 
 
 FAMILY = PointerFamily()

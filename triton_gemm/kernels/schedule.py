@@ -19,13 +19,13 @@ class Tiling(NamedTuple):
     tiles_m: int
     tiles_n: int
     tiles: int  # over the whole batch
-    steps: int  # along K
+    steps: int  # along K; an empty K takes one, with every load masked
 
     @classmethod
     def of(cls, problem: Problem, config: Config) -> "Tiling":
         tiles_m, tiles_n = -(-problem.m // config.block_m), -(-problem.n // config.block_n)
-        tiles = problem.matrices * tiles_m * tiles_n
-        return cls(tiles_m, tiles_n, tiles, -(-problem.k // config.block_k))
+        tiles = -(-problem.matrices // config.block_batch) * tiles_m * tiles_n
+        return cls(tiles_m, tiles_n, tiles, max(1, -(-problem.k // config.block_k)))
 
 
 def in_each_order(kernel: str, tiles: Iterable[tuple[int, int, int, int, int]]) -> list[Config]:
@@ -36,6 +36,11 @@ def in_each_order(kernel: str, tiles: Iterable[tuple[int, int, int, int, int]]) 
 def band_rows(tiling: Tiling, config: Config) -> int:
     """`locate_tile`'s `group`. No more rows than there are, so a band's size cannot overflow."""
     return min(config.option("group"), tiling.tiles_m)
+
+
+def even_programs(tiles: int, programs: int) -> int:
+    """The fewest programs that need no more waves: equal shares keep them in step in L2."""
+    return -(-tiles // -(-tiles // programs))
 
 
 def can_start_early(device: Device) -> bool:

@@ -8,22 +8,23 @@ tile after tile.
 import triton
 import triton.language as tl
 
-from triton_gemm.device import HOPPER, Device
-from triton_gemm.kernels import costs
-from triton_gemm.kernels.arithmetic import multiply_add, round_to, zero_sums
+from triton_gemm.device import Device
+from triton_gemm.kernels import costs, descriptors
+from triton_gemm.kernels.arithmetic import halves, multiply_add, round_to, zero_sums
 from triton_gemm.kernels.config import Config
-from triton_gemm.kernels.costs import Pace
+from triton_gemm.kernels.costs import Demands
 from triton_gemm.kernels.family import Family
-from triton_gemm.kernels.launch import Argument, Constant, Descriptor, Launch, Slot
+from triton_gemm.kernels.launch import Argument, Constant, Launch, Slot
 from triton_gemm.kernels.schedule import (
     Tiling,
     await_previous_kernel,
     band_rows,
     can_start_early,
+    even_programs,
     in_each_order,
     locate_tile,
 )
-from triton_gemm.problem import VECTOR_BYTES, Operand, Problem
+from triton_gemm.problem import Problem
 
 
 @triton.jit
@@ -98,10 +99,9 @@ def _store(
     TMA stores from shared memory, and a narrower buffer there leaves room for another stage.
     """
     if sums.shape[1] > store_n:
-        half: tl.constexpr = sums.shape[1] // 2
-        left, right = sums.reshape(sums.shape[0], 2, half).permute(0, 2, 1).split()
+        left, right = halves(sums)
         _store(out, matrix, row, col, left, store_n, transposed)
-        _store(out, matrix, row, col + half, right, store_n, transposed)
+        _store(out, matrix, row, col + left.shape[1], right, store_n, transposed)
     else:
         block = round_to(sums, out.dtype)
         if transposed:
@@ -132,45 +132,13 @@ _SPACE = in_each_order(
     ],
 )
 
-_MAX_STRIDE_BYTES = 2**40
-# Coordinates are signed 32-bit numbers, and the pipeline looks a few blocks past the end.
-_MAX_COUNT = 2**30
-
-# For the cost model.
-_FEED_COST = 3.0  # with few results a thread, wgmma waits for shared memory
-_LINE_CLOCKS = 2.8
-_TILE_CLOCKS = 2000.0  # draining the pipeline and waiting for the stores
-
 
 class TmaFamily(Family):
     name = "tma"
 
     def refusal(self, problem: Problem, device: Device) -> str | None:
-        if device.capability != HOPPER:
-            return f"needs sm_{HOPPER}, not sm_{device.capability}"
-        if problem.a.dtype.itemsize != 2:
-            return f"takes fp16 and bf16, not {problem.arithmetic}"
-        if len(problem.batch) > 1:
-            return f"takes one batch dimension, and the strides of {problem.batch} do not merge"
-        if problem.flops == 0:
-            return "takes no empty operand"
-        # Each program also counts its steps over all its tiles; 64x16x64 is the least block.
-        tiles = problem.matrices * -(-problem.m // 64) * -(-problem.n // 16)
-        steps = -(-tiles // device.sm_count) * -(-problem.k // 64)
-        if max(problem.m, problem.n, problem.k, tiles, steps) > _MAX_COUNT:
-            return "counts in 32 bits, and this product is too large"
-        for name, operand in zip(("a", "b", "out"), problem.operands, strict=True):
-            if operand.layout == "s" or operand.alignment < VECTOR_BYTES:
-                base = "an aligned" if operand.base_aligned else "an unaligned"
-                return (
-                    f"needs contiguous rows or columns that start on {VECTOR_BYTES} bytes, "
-                    f"but {name} has strides {operand.strides} from {base} address"
-                )
-            if max(operand.strides) * operand.dtype.itemsize >= _MAX_STRIDE_BYTES:
-                return f"cannot describe the strides {operand.strides} of {name}"
-        if problem.out.vector * problem.out.dtype.itemsize < VECTOR_BYTES:
-            return f"stores {VECTOR_BYTES} bytes at a time, which would pass the edge of out"
-        return None
+        cause = descriptors.why_unloadable(problem, device, batch_dims=1, space=_SPACE)
+        return cause or descriptors.why_unstorable(problem.out)
 
     def space(self, problem: Problem, device: Device) -> list[Config]:
         return _SPACE
@@ -180,17 +148,14 @@ class TmaFamily(Family):
         ring_bytes = config.num_stages * costs.stage_bytes(problem, config)
         return ring_bytes + store_bytes + costs.BARRIER_BYTES
 
-    def pace(self, problem: Problem, device: Device, config: Config) -> Pace:
-        math_clocks = costs.math_clocks(problem, device, config)
-        math_clocks *= 1 + _FEED_COST / costs.results_per_thread(config)
-        load_clocks = _LINE_CLOCKS * costs.step_lines(problem, config)
-        store_clocks = costs.store_clocks(problem, config)
-        return Pace(
+    def demands(self, problem: Problem, device: Device, config: Config) -> Demands:
+        return Demands(
+            path="tma",
             resident=self._resident(problem, device, config),
-            step_busy=costs.overlapped(math_clocks, load_clocks),
-            step_alone=costs.overlapped(math_clocks, costs.LOAD_LATENCY / (config.num_stages - 1)),
-            tile_busy=store_clocks,
-            tile_alone=store_clocks + _TILE_CLOCKS,
+            prefetched=config.num_stages - 1,
+            feed=costs.feed_clocks(problem, config, 64, config.block_n),
+            loads=2,
+            stores=0,
         )
 
     def launches(self, problem: Problem, device: Device, config: Config) -> list[Launch]:
@@ -200,9 +165,9 @@ class TmaFamily(Family):
         tiling = Tiling.of(problem, config)
         starts_early = can_start_early(device)
         arguments: dict[str, Argument] = {
-            "a": _describe(Slot.A, a, problem.batch, block_m, block_k),
-            "b": _describe(Slot.B, b, problem.batch, block_k, block_n),
-            "out": _describe(Slot.OUT, out, problem.batch, block_m, store_n),
+            "a": descriptors.describe(Slot.A, a, problem.batch, block_m, block_k),
+            "b": descriptors.describe(Slot.B, b, problem.batch, block_k, block_n),
+            "out": descriptors.describe(Slot.OUT, out, problem.batch, block_m, store_n),
             **tiling._asdict(),
             "group": band_rows(tiling, config),
             "block_m": Constant(block_m),
@@ -214,9 +179,8 @@ class TmaFamily(Family):
             "out_transposed": Constant(out.layout == "t"),
             "starts_early": Constant(starts_early),
         }
-        # The fewest programs that need no more waves: equal shares keep them in step in L2.
-        waves = -(-tiling.tiles // (device.sm_count * self._resident(problem, device, config)))
-        programs = -(-tiling.tiles // waves)
+        fit = device.sm_count * self._resident(problem, device, config)
+        programs = even_programs(tiling.tiles, fit)
         return [
             Launch(tma_gemm, programs, arguments, config.num_warps, config.num_stages, starts_early)
         ]
@@ -230,21 +194,6 @@ class TmaFamily(Family):
 def _store_n(problem: Problem, config: Config) -> int:
     """The columns of one store: half a tile of 16-bit results, or as many bytes of float32."""
     return max(16, config.block_n // problem.out.dtype.itemsize)
-
-
-def _describe(
-    slot: Slot, operand: Operand, batch: tuple[int, ...], block_rows: int, block_cols: int
-) -> Descriptor:
-    shape, block = (operand.rows, operand.cols), (block_rows, block_cols)
-    pitch = operand.row_stride
-    if operand.layout == "t":
-        shape, block, pitch = shape[::-1], block[::-1], operand.col_stride
-    # A lone row has no stride, but the descriptor wants a valid one.
-    pitch = pitch or -(-shape[1] // VECTOR_BYTES) * VECTOR_BYTES
-    if any(operand.batch_strides):
-        strides = (*operand.batch_strides, pitch, 1)
-        return Descriptor(slot, operand.dtype, (*batch, *shape), strides, (1, *block))
-    return Descriptor(slot, operand.dtype, shape, (pitch, 1), block)
 
 
 FAMILY = TmaFamily()

@@ -1,12 +1,14 @@
 """Compiles and runs launches. The only code that knows Triton's internals and versions."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 import triton
 
 from triton_gemm.device import INTERPRETER, Device, probe_gpu
 from triton_gemm.kernels.launch import Launch
+from triton_gemm.problem import TensorSpec
 from triton_gemm.runtime import compiler, direct, public
 
 # `@triton.jit` read this when the kernels were imported, so a later change has no effect.
@@ -33,19 +35,33 @@ def prepare(launches: Sequence[Launch], device: Device, where: torch.device) -> 
     """Compile and load the launches, and return `run(a, b, out)`.
 
     `run` enqueues on the current stream; `where` must be the current device when it is called.
+    It raises `torch.OutOfMemoryError`, with nothing written, if it cannot have its scratch.
     """
     runners = [_prepare_one(launch, device, where) for launch in launches]
-    if len(runners) == 1:
+    scratch_bytes = max((launch.scratch_bytes for launch in launches), default=0)
+    if len(runners) == 1 and not scratch_bytes:
         return runners[0]
+    # torch's allocator keeps each stream's and each graph's memory apart, so every call asks it.
+    allocate = allocator(TensorSpec.contiguous((scratch_bytes,), torch.uint8), where)
 
-    def run_all(*tensors: torch.Tensor) -> None:
+    def run_all(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
+        scratch = allocate()
         for runner in runners:
-            runner(*tensors)
+            runner(a, b, out, scratch)
 
     return run_all
 
 
-def _prepare_one(launch: Launch, device: Device, where: torch.device) -> Runner:
+def allocator(spec: TensorSpec, where: torch.device) -> Callable[[], torch.Tensor]:
+    """`where` must be the current device when the result is called."""
+    # Inductor's allocation skips argument parsing and dispatch, which are half of the time.
+    lean = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+    if lean is not None and where.type == "cuda":
+        return partial(lean, spec.shape, spec.strides, spec.dtype)
+    return partial(torch.empty, spec.shape, dtype=spec.dtype, device=where)
+
+
+def _prepare_one(launch: Launch, device: Device, where: torch.device) -> Callable[..., None]:
     if device.interpreted:
         from triton_gemm.runtime import interpreter  # it imports NumPy and Triton's interpreter
 

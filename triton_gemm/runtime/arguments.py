@@ -1,26 +1,67 @@
 """Turns a launch's described arguments into the values that Triton takes."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from triton_gemm.kernels.launch import Argument, Constant, Descriptor, Launch, Multiple, Pointer
+from triton_gemm.kernels.launch import (
+    Argument,
+    Constant,
+    Descriptor,
+    Launch,
+    Multiple,
+    Pointer,
+    Slot,
+)
 
 
 def in_order(launch: Launch) -> list[Argument]:
     return [launch.arguments[name] for name in launch.kernel.arg_names]
 
 
-def bind(argument: Argument, tensors: Sequence[Any]) -> Any:
+def is_gluon(launch: Launch) -> bool:
+    return type(launch.kernel).__name__.startswith("Gluon")
+
+
+def like(model: tuple[Any, ...], items: list[Any]) -> tuple[Any, ...]:
+    """A tuple of `items`, with the field names of `model` if it has any."""
+    return type(model)(*items) if hasattr(model, "_fields") else tuple(items)
+
+
+@functools.cache
+def shared_layout(dtype: torch.dtype, block: tuple[int, ...]) -> Any:
+    """Gluon leaves it to us: the widest swizzle that the block's rows allow, as wgmma reads it."""
+    from triton.experimental.gluon.language import NVMMASharedLayout
+
+    swizzle_bytes = min(128, block[-1] * dtype.itemsize)
+    return NVMMASharedLayout(swizzle_bytes, 8 * dtype.itemsize, len(block))
+
+
+def bind(argument: Argument, tensors: Sequence[torch.Tensor], *, gluon: bool = False) -> Any:
     """The argument's value in a call on `tensors`, which are indexed by `Slot`."""
     match argument:
         case Multiple(value=value) | Constant(value=value):
             return value
-        case Pointer(slot=slot):
-            return tensors[slot]
-        case Descriptor(slot=slot, shape=shape, strides=strides, block=block):
-            return TensorDescriptor(tensors[slot], list(shape), list(strides), list(block))
+        case Pointer():
+            return _tensor(argument, tensors)
+        case Descriptor(dtype=dtype, shape=shape, strides=strides, block=block):
+            fields = _tensor(argument, tensors), list(shape), list(strides), list(block)
+            if not gluon:
+                return TensorDescriptor(*fields)
+            from triton.experimental.gluon.nvidia import hopper
+
+            return hopper.TensorDescriptor(*fields, shared_layout(dtype, block))
         case tuple():
-            return tuple(bind(item, tensors) for item in argument)
+            return like(argument, [bind(item, tensors, gluon=gluon) for item in argument])
     return argument
+
+
+def _tensor(argument: Pointer | Descriptor, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    if argument.slot is not Slot.SCRATCH:
+        return tensors[argument.slot]
+    if len(tensors) <= Slot.SCRATCH:  # this launch will not touch it
+        return tensors[Slot.OUT].new_empty(0, dtype=argument.dtype)
+    return tensors[Slot.SCRATCH][argument.offset :].view(argument.dtype)

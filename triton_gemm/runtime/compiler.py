@@ -14,13 +14,15 @@ from triton.compiler import ASTSource, CompiledKernel
 from triton.runtime.errors import OutOfResources
 
 from triton_gemm.device import Device
+from triton_gemm.kernels import gluon
 from triton_gemm.kernels.launch import Argument, Constant, Descriptor, Launch, Multiple, Pointer
 from triton_gemm.problem import DTYPE_NAMES, VECTOR_BYTES
-from triton_gemm.runtime.arguments import in_order
+from triton_gemm.runtime.arguments import in_order, is_gluon, like, shared_layout
 
 __all__ = ["OutOfResources", "build", "build_in_parallel", "load"]
 
 _Path = tuple[int, ...]
+_TYPE_NAMES = DTYPE_NAMES | {torch.int64: "i64"}
 
 # Never evicted: dropping a kernel unloads it, and a CUDA graph may still hold it.
 _loaded: dict[Hashable, CompiledKernel] = {}
@@ -34,19 +36,21 @@ class _Variant(NamedTuple):
     types: tuple[Any, ...]
     constants: tuple[tuple[_Path, object], ...]
     factors: tuple[tuple[_Path, int], ...]
-    options: tuple[tuple[str, int], ...]
+    options: tuple[tuple[str, int | None], ...]
 
 
 def build(launch: Launch, device: Device) -> CompiledKernel:
-    """Compile, or fetch from Triton's disk cache."""
-    variant = _variant(launch)
-    source = ASTSource(
-        launch.kernel,
-        signature=dict(zip(launch.kernel.arg_names, variant.types, strict=True)),
-        constexprs=dict(variant.constants),
-        attrs={path: [["tt.divisibility", factor]] for path, factor in variant.factors},
-    )
-    return triton.compile(source, GPUTarget("cuda", device.capability, 32), dict(variant.options))
+    """Compile, or fetch from Triton's disk cache. Raises `FamilyUnavailable` if Gluon fails."""
+    if not is_gluon(launch):
+        return _compile(ASTSource, launch, device)
+    try:
+        from triton.experimental.gluon._runtime import GluonASTSource
+
+        return _compile(GluonASTSource, launch, device)
+    except OSError:  # a full disk, say, is no fault of Gluon's
+        raise
+    except Exception as error:  # the compiler raises many kinds
+        raise gluon.FAMILY.give_up(error) from error
 
 
 def build_in_parallel(launches: Iterable[Launch], device: Device) -> Iterator[tuple[int, int]]:
@@ -77,6 +81,17 @@ def load(launch: Launch, device: Device, index: int) -> CompiledKernel:
     return _loaded[key]
 
 
+def _compile(source_type: type, launch: Launch, device: Device) -> CompiledKernel:
+    variant = _variant(launch)
+    source = source_type(
+        launch.kernel,
+        signature=dict(zip(launch.kernel.arg_names, variant.types, strict=True)),
+        constexprs=dict(variant.constants),
+        attrs={path: [["tt.divisibility", factor]] for path, factor in variant.factors},
+    )
+    return triton.compile(source, GPUTarget("cuda", device.capability, 32), dict(variant.options))
+
+
 def _variant(launch: Launch) -> _Variant:
     constants: list[tuple[_Path, object]] = []
     factors: list[tuple[_Path, int]] = []
@@ -91,17 +106,19 @@ def _variant(launch: Launch) -> _Variant:
                 return type_of(value, path)
             case Pointer(dtype=dtype, aligned=aligned):
                 factors.append((path, VECTOR_BYTES if aligned else dtype.itemsize))
-                return f"*{DTYPE_NAMES[dtype]}"
+                return f"*{_TYPE_NAMES[dtype]}"
             case Descriptor(dtype=dtype, block=block):
-                return f"tensordesc<{DTYPE_NAMES[dtype]}{list(block)}>"
+                layout = f",{shared_layout(dtype, block)!r}" if is_gluon(launch) else ""
+                return f"tensordesc<{_TYPE_NAMES[dtype]}{list(block)}{layout}>"
             case tuple():
-                return tuple(type_of(item, (*path, i)) for i, item in enumerate(argument))
+                return like(argument, [type_of(x, (*path, i)) for i, x in enumerate(argument)])
         return "i32" if argument < 2**31 else "i64"
 
     types = type_of(tuple(in_order(launch)), ())
     options = (
         ("num_warps", launch.num_warps),
         ("num_stages", launch.num_stages),
+        ("maxnreg", launch.max_registers),
         ("launch_pdl", launch.starts_early),
         ("enable_fp_fusion", True),  # its default changes after Triton 3.9
     )

@@ -6,7 +6,7 @@ import torch
 from triton.compiler import CompiledKernel
 
 from triton_gemm.kernels.launch import Launch
-from triton_gemm.runtime.arguments import bind, in_order
+from triton_gemm.runtime.arguments import bind, in_order, is_gluon
 
 
 def runner(launch: Launch, kernel: CompiledKernel) -> Callable[..., None]:
@@ -15,7 +15,7 @@ def runner(launch: Launch, kernel: CompiledKernel) -> Callable[..., None]:
 
     def run(*tensors: torch.Tensor) -> None:
         bind_context()
-        enqueue(*bind(arguments, tensors))
+        enqueue(*bind(arguments, tensors, gluon=is_gluon(launch)))
 
     return run
 

@@ -1,36 +1,92 @@
-"""Predicts a config's time from waves, traffic and launch cost, for any problem and device."""
+"""Ranks a problem's configs by predicted time, on any device. `formula` does the predicting.
+
+What depends only on a problem's kind is kept as arrays with a row for each design, so that a
+new size costs one evaluation for all of them.
+"""
+
+import functools
+import json
+from collections.abc import Hashable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from triton_gemm import kernels
 from triton_gemm.device import Device
+from triton_gemm.kernels import Route
 from triton_gemm.kernels.config import Config
-from triton_gemm.kernels.costs import overlapped
-from triton_gemm.kernels.schedule import Tiling
 from triton_gemm.problem import Problem
+from triton_gemm.tuning import formula
+from triton_gemm.tuning.formula import Sizes, Traits, Weights
 
-_LAUNCH_US = 1.9
-_MEMORY_EFFICIENCY = 0.74
+WEIGHTS = Path(__file__).parent / "tables" / "weights.json"
+_MAX_TABLES = 512
+
+
+class Table(NamedTuple):
+    """A design is a config in all its tile orders, to which the model is blind."""
+
+    designs: list[list[Config]]
+    paths: list[str]
+    traits: Traits
+    weights: Weights
+
+
+_tables: dict[Hashable, Table] = {}
+
+
+def predictions(problem: Problem, device: Device) -> Iterator[tuple[Config, float]]:
+    """Every legal config with its microseconds, the best first. Ties keep the families' order."""
+    found = table(problem, device)
+    if problem.m * problem.n * problem.matrices == 0:
+        times = np.zeros(len(found.designs))
+    else:
+        times = formula.predict_us(found.traits, Sizes.of(problem), found.weights, device)
+    for row in np.argsort(times, kind="stable"):
+        for config in found.designs[row]:
+            yield config, float(times[row])
 
 
 def rank(problem: Problem, device: Device) -> list[Config]:
-    """Every legal config, the best predicted first. Ties keep their family's order."""
-    configs = kernels.legal_configs(problem, device)
-    binaries = {config.binary: config for config in configs}  # the model is blind to tile order
-    predicted = {key: predict_us(problem, device, config) for key, config in binaries.items()}
-    return sorted(configs, key=lambda config: predicted[config.binary])
+    return [config for config, _ in predictions(problem, device)]
 
 
 def predict_us(problem: Problem, device: Device, config: Config) -> float:
-    tiling = Tiling.of(problem, config)
-    if tiling.tiles == 0:
-        return 0.0
-    pace = kernels.FAMILIES[config.kernel].pace(problem, device, config)
-    busy = tiling.steps * pace.step_busy + pace.tile_busy
-    alone = tiling.steps * pace.step_alone + pace.tile_alone
+    """For a legal config."""
+    return next(us for legal, us in predictions(problem, device) if legal == config)
 
-    # The SM with the most tiles ends last: a wave that is nearly empty costs a whole one.
-    waves, left_over = divmod(-(-tiling.tiles // device.sm_count), pace.resident)
-    clocks = waves * overlapped(pace.resident * busy, alone)
-    if left_over:
-        clocks += overlapped(left_over * busy, alone)
-    memory_us = problem.bytes_moved / (1000 * device.memory_gb_per_s * _MEMORY_EFFICIENCY)
-    return _LAUNCH_US + overlapped(clocks / device.clock_mhz, memory_us)
+
+def table(problem: Problem, device: Device) -> Table:
+    routes = kernels.routes(problem, device)
+    key = (device, problem.kind, *((route.family, route.problem.kind) for route in routes))
+    if (found := _tables.get(key)) is None:
+        if len(_tables) >= _MAX_TABLES:
+            _tables.clear()
+        found = _tables[key] = _build_table(routes, device)
+    return found
+
+
+@functools.cache
+def fitted_weights() -> dict[str, Weights]:
+    """By path. `python -m bench.fit` writes them."""
+    return {path: Weights(**values) for path, values in json.loads(WEIGHTS.read_text()).items()}
+
+
+def as_columns(rows: list[Any]) -> Any:
+    """A named tuple of arrays, from a list of named tuples of numbers."""
+    return type(rows[0])(*np.array(rows, dtype=np.float64).T.copy())
+
+
+def _build_table(routes: list[Route], device: Device) -> Table:
+    designs: dict[str, list[Config]] = {}
+    paths, traits = [], []
+    for route in routes:
+        for config in route.configs(device):
+            if config.unordered not in designs:
+                demands = route.family.demands(route.problem, device, config)
+                paths.append(demands.path)
+                traits.append(Traits.of(route.problem, device, config, demands))
+            designs.setdefault(config.unordered, []).append(config)
+    weights = [fitted_weights().get(path, Weights()) for path in paths]
+    return Table(list(designs.values()), paths, as_columns(traits), as_columns(weights))

@@ -10,6 +10,7 @@ import torch
 from triton_gemm import kernels, runtime
 from triton_gemm.device import Device
 from triton_gemm.kernels.config import Config
+from triton_gemm.kernels.family import FamilyUnavailable
 from triton_gemm.kernels.launch import Launch
 from triton_gemm.problem import Problem
 from triton_gemm.runtime import compiler
@@ -17,9 +18,9 @@ from triton_gemm.tuning import cost_model, timer
 from triton_gemm.tuning.store import Record
 from triton_gemm.tuning.workbench import Workbench
 
-_MAX_BINARIES = 16
-_HOPELESS = 2.5  # times the best prediction
-_FINAL_BINARIES = 3
+_MAX_BINARIES = 12
+_HOPELESS = 1.8  # times the best prediction
+_FINAL_DESIGNS = 3
 _FINAL_MS = 700  # past this, the final has fewer rounds
 _CLOSE = 1.1  # times the best heat
 
@@ -43,14 +44,28 @@ class TuningError(RuntimeError):
     pass
 
 
+def distinct_designs(problem: Problem, device: Device) -> dict[Config, float]:
+    """One tile order of each design with its prediction, the best first.
+
+    Stream-K that finds nothing to cut is the plain design again, and is predicted the same.
+    """
+    first: dict[tuple[str, float], Config] = {}
+    for config, predicted_us in cost_model.predictions(problem, device):
+        first.setdefault((config.binary, predicted_us), config)
+    return {config: predicted_us for (_, predicted_us), config in first.items()}
+
+
 def candidates(problem: Problem, device: Device, skip: Collection[Config] = ()) -> list[Config]:
-    """The best predicted binaries, each in all its tile orders."""
+    """The designs of the best predicted binaries, each in all its tile orders."""
     skipped = {config.binary for config in skip}
-    ranked = [c for c in cost_model.rank(problem, device) if c.binary not in skipped]
-    predicted = {c.binary: cost_model.predict_us(problem, device, c) for c in ranked}
-    limit_us = _HOPELESS * min(predicted.values(), default=0)
-    binaries = [binary for binary, us in predicted.items() if us <= limit_us][:_MAX_BINARIES]
-    return [config for config in ranked if config.binary in binaries]
+    ranked = {
+        c: us for c, us in distinct_designs(problem, device).items() if c.binary not in skipped
+    }
+    limit_us = _HOPELESS * min(ranked.values(), default=0)
+    hopeful = [config for config, us in ranked.items() if us <= limit_us]
+    binaries = list(dict.fromkeys(config.binary for config in hopeful))[:_MAX_BINARIES]
+    designs = {config.unordered for config in hopeful if config.binary in binaries}
+    return [config for config in cost_model.rank(problem, device) if config.unordered in designs]
 
 
 def search(
@@ -65,13 +80,18 @@ def search(
     """Measure on the current stream of `where`. Without `parallel`, checking also compiles."""
     if problem.flops == 0:
         raise TuningError(f"{problem} is empty, so there is nothing to time")
-    launches = {c: kernels.launches(problem, device, c) for c in candidates(problem, device, skip)}
     with torch.cuda.device(where), torch.inference_mode():
         bench = Workbench(problem, device, where)
-        if parallel:
-            for done, total in compiler.build_in_parallel(chain(*launches.values()), device):
-                announce(Step("compiling", done, total))
-        calls, rejected = _check(launches, bench, device, where, announce)
+
+        def build_and_check() -> tuple[dict[Config, timer.Call], dict[Config, str]]:
+            configs = candidates(problem, device, skip)
+            launches = {c: kernels.launches(problem, device, c) for c in configs}
+            if parallel:
+                for done, total in compiler.build_in_parallel(chain(*launches.values()), device):
+                    announce(Step("compiling", done, total))
+            return check(launches, bench, device, where, announce)
+
+        calls, rejected = kernels.with_those_available(build_and_check)
         if not calls:
             causes = "".join(f"\n  {config} {cause}" for config, cause in rejected.items())
             raise TuningError(f"no config works for {problem}{causes}")
@@ -81,12 +101,12 @@ def search(
     return Outcome(record, len(calls), rejected)
 
 
-def _check(
+def check(
     launches: dict[Config, list[Launch]],
     bench: Workbench,
     device: Device,
     where: torch.device,
-    announce: Callable[[Step], None],
+    announce: Callable[[Step], None] = lambda step: None,
 ) -> tuple[dict[Config, timer.Call], dict[Config, str]]:
     """The configs that are right, and what is wrong with each of the others."""
     runners, results, rejected = {}, {}, {}
@@ -94,10 +114,15 @@ def _check(
         announce(Step("checking", done, len(launches), config))
         try:
             runners[config] = runtime.prepare(launches[config], device, where)
+        except FamilyUnavailable:
+            raise
         except Exception as error:  # Triton's compiler raises many kinds
             rejected[config] = f"did not build: {error}"
-        else:
+            continue
+        try:
             results[config] = bench.try_out(runners[config])
+        except torch.OutOfMemoryError:
+            rejected[config] = "has no room for its scratch"
     announce(Step("checking", len(launches), len(launches)))
     verdicts = bench.judge(list(results.values())) if results else []
     for config, verdict in zip(results, verdicts, strict=True):
@@ -112,7 +137,7 @@ def _time(
     device: Device,
     announce: Callable[[Step], None],
 ) -> dict[Config, float]:
-    """Short heats for each binary, then a final for the best in all their tile orders.
+    """Short heats for each design, then a final for the best in all their tile orders.
 
     Slow contenders let the GPU cool, which flatters the next, so the final is run without them.
     """
@@ -123,14 +148,14 @@ def _time(
         return dict(zip(configs, map(statistics.median, times), strict=True))
 
     announce(Step("timing", 0, 2))
-    one_of_each = {config.binary: config for config in reversed(calls)}.values()
+    one_of_each = {config.unordered: config for config in reversed(calls)}.values()
     long_calls = timer.rough_us(next(iter(calls.values()))) > 1000  # one is a steady sample
     heats = race(one_of_each, rounds=1 if long_calls else 3, sample_ms=1, warm_ms=0)
-    fastest = sorted(heats, key=heats.__getitem__)[:_FINAL_BINARIES]
-    close = {config.binary for config in fastest if heats[config] <= _CLOSE * heats[fastest[0]]}
+    fastest = sorted(heats, key=heats.__getitem__)[:_FINAL_DESIGNS]
+    close = {config.unordered for config in fastest if heats[config] <= _CLOSE * heats[fastest[0]]}
 
     announce(Step("timing", 1, 2))
-    finalists = [config for config in calls if config.binary in close]
+    finalists = [config for config in calls if config.unordered in close]
     affordable = int(1000 * _FINAL_MS / (len(finalists) * heats[fastest[0]]))
     final = race(finalists, rounds=min(11, max(3, affordable)), sample_ms=7, warm_ms=150)
     # The card is hotter in the final, so the losers' times are put on its scale.

@@ -41,7 +41,7 @@ def choices(
             yield Choice(requested, "config")
             return
         message = f"config {requested} cannot run {problem} on {device.name}: {reason}"
-        if requested.kernel in kernels.FAMILIES:
+        if not kernels.is_retired(requested):
             raise ValueError(message)
         warnings.warn(f"{message}; another is used", stacklevel=2)
 
@@ -51,7 +51,7 @@ def choices(
         # For another M the model does better: it sees how that M fills the last wave.
         if record.m == problem.m:
             yield Choice(record.config, "table", record)
-    for config in cost_model.rank(problem, device):
+    for config, _ in cost_model.predictions(problem, device):
         yield Choice(config, "model")
 
 

@@ -3,6 +3,7 @@
 A fault poisons its process's CUDA context for good, and only ending the process stops a hang.
 """
 
+import contextlib
 import multiprocessing
 import os
 import signal
@@ -19,7 +20,7 @@ from triton_gemm.device import Device
 from triton_gemm.kernels.config import Config
 from triton_gemm.problem import Problem
 from triton_gemm.tuning import cost_model
-from triton_gemm.tuning.search import Outcome, Step, TuningError, candidates, search
+from triton_gemm.tuning.search import Outcome, Step, TuningError, search
 
 _PATIENCE_S = 30.0  # for one config to load and run once
 _SLOW_STEP = 10  # times that, for starting, compiling and timing
@@ -55,7 +56,7 @@ class Sweep:
         """Raises `TuningError` if this problem cannot be tuned; the next may still be."""
         lost: dict[Config, str] = {}
         parallel = True
-        best_us = cost_model.predict_us(problem, self._device, candidates(problem, self._device)[0])
+        _, best_us = next(cost_model.predictions(problem, self._device))
         patience_s = self._patience_s * (1 + best_us / 1e6)  # a huge product is slow, not stuck
         while True:
             step = Step("starting", 0, 1)
@@ -132,6 +133,8 @@ def _serve(pipe: Connection, searcher: Callable[..., Outcome]) -> None:
             first_line = str(error).partition("\n")[0]
             reply = _WorkerLost(f"faulted ({first_line})")
         pipe.send(reply)
+        with contextlib.suppress(RuntimeError):  # after a fault, the parent ends us anyway
+            torch.cuda.empty_cache()  # another rank may be waiting for this GPU
 
 
 def _end_with_parent() -> None:

@@ -7,6 +7,7 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -43,8 +44,11 @@ def race(
     With `graphs`, a sample is a CUDA-graph replay. Capture makes some CUDA calls fail in other
     threads, so code that runs inside a user's program must go without.
     """
-    make_sample = _graph_sample if graphs else _stream_sample
-    samples = [make_sample(call, device, sets, sample_ms) for call in calls]
+    if graphs:
+        pool = torch.cuda.graph_pool_handle()  # replays never overlap, so they can share scratch
+        samples = [_graph_sample(call, pool, sets, sample_ms) for call in calls]
+    else:
+        samples = [_stream_sample(call, device, sample_ms) for call in calls]
     warm_until = time.perf_counter() + warm_ms / 1000
     while time.perf_counter() < warm_until:
         _read([sample() for sample in samples])
@@ -96,14 +100,14 @@ def _calls_per_sample(call: Call, sample_ms: float) -> int:
     return math.ceil(1000 * sample_ms / rough_us(call))
 
 
-def _graph_sample(call: Call, device: Device, sets: int, sample_ms: float) -> Callable[[], _Timed]:
+def _graph_sample(call: Call, pool: Any, sets: int, sample_ms: float) -> Callable[[], _Timed]:
     count = min(_calls_per_sample(call, sample_ms), _MAX_GRAPH_CALLS)
     count = math.ceil(count / sets) * sets
     graph, stream = torch.cuda.CUDAGraph(), _capture_stream(torch.cuda.current_device())
     with torch.cuda.stream(stream):
         call(0)  # cuBLAS sets itself up for each new stream
         stream.synchronize()
-        graph.capture_begin()
+        graph.capture_begin(pool)
         try:
             for i in range(count):
                 call(i)
@@ -119,7 +123,7 @@ def _capture_stream(index: int) -> torch.cuda.Stream:
     return torch.cuda.Stream(index)
 
 
-def _stream_sample(call: Call, device: Device, sets: int, sample_ms: float) -> Callable[[], _Timed]:
+def _stream_sample(call: Call, device: Device, sample_ms: float) -> Callable[[], _Timed]:
     count = min(_calls_per_sample(call, sample_ms), _MAX_STREAM_CALLS)
     turn = itertools.count()
 

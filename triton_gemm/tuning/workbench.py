@@ -1,5 +1,6 @@
 """Random operands laid out as a problem says, so that tuning never touches a user's tensors."""
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -25,6 +26,7 @@ class Workbench:
         specs = problem.specs()
         self.sets = timer.input_sets(sum(x.span * x.dtype.itemsize for x in specs), device)
         self._operands = random_operands(specs, self.sets, where)
+        self._in_turn = itertools.cycle(self._operands)
 
         self._rows = _spread(problem.m, _CHECKED_LINES, where)
         self._cols = _spread(problem.n, _CHECKED_LINES, where)
@@ -33,7 +35,8 @@ class Workbench:
         self._matrices = torch.unravel_index(picked, problem.batch) if problem.batch else ()
 
     def call(self, run: Runner) -> timer.Call:
-        return lambda turn: run(*self._operands[turn % self.sets])
+        """All contenders count turns together, or each would find the last one's sets in L2."""
+        return lambda _: run(*next(self._in_turn))
 
     def try_out(self, run: Runner) -> torch.Tensor:
         """Run once, and return the checked part of the result: all NaN if any of the whole is."""

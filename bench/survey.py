@@ -1,0 +1,143 @@
+"""Times every plausible design on seeded random shapes, for the cost model's fit and its score.
+
+The result is a tuning store whose records keep all the timings. A run that was stopped resumes.
+"""
+
+import argparse
+import math
+import random
+import statistics
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from triton_gemm import kernels
+from triton_gemm.device import PRESETS, Device, current_gpu
+from triton_gemm.kernels.config import Config
+from triton_gemm.problem import Problem
+from triton_gemm.report.case import LAYOUTS, Case
+from triton_gemm.runtime import compiler
+from triton_gemm.tuning import search, timer
+from triton_gemm.tuning.store import Key, Record, Store
+from triton_gemm.tuning.workbench import Workbench
+
+TIMINGS = Path(__file__).parent / "timings"
+_LONGEST_SIDE = 16384
+_HOPELESS = 3.0  # times the best prediction
+_MOST_DESIGNS = {"gluon": 22, "tma": 4, "pointer": 6, "vector": 3}  # direct, and again repacked
+_MOST_REPACKED = 2  # of a family that can also run without
+_CALLS_IN_A_SAMPLE = 24
+
+
+def held_out_cases() -> Iterator[Case]:
+    """Half have sides that are uniform, and half uniform in their logarithm."""
+    draw = random.Random(2)
+    for number in range(100):
+        side = _uniform if number % 2 else _logarithmic
+        yield _case(draw, [side(draw, _LONGEST_SIDE) for _ in "mnk"], "bf16", LAYOUTS)
+
+
+def fitting_cases() -> Iterator[Case]:
+    draw = random.Random(1)
+
+    def sides() -> list[int]:
+        kinds = draw.choices([_logarithmic, _uniform, _round], [5, 3, 2], k=3)
+        return [kind(draw, 6144 if kind is _uniform else _LONGEST_SIDE) for kind in kinds]
+
+    for _ in range(470):
+        yield _case(draw, sides(), "bf16", LAYOUTS)
+    for _ in range(24):
+        row = [1, _logarithmic(draw, _LONGEST_SIDE), _uniform(draw, _LONGEST_SIDE)]
+        yield _case(draw, row, "bf16", ["nt", "nt", "nn"])
+    for _ in range(70):
+        m, n, k = (_logarithmic(draw, draw.choice([8, 512, 1024])) for _ in "mnk")
+        batch = 1 + _logarithmic(draw, min(2**17, 2**27 // (m * n + m * k + k * n)))
+        yield _case(draw, [m, n, k], "bf16", ["nn", "nt"], batch)
+    for dtype, count in (("fp32", 60), ("tf32", 30), ("fp64", 24)):
+        for _ in range(count):
+            yield _case(draw, [min(side, 4096) for side in sides()], dtype, ["nn", "nt"])
+
+
+SETS = {"fitting": fitting_cases, "held-out": held_out_cases}
+
+
+def plausible(problem: Problem, device: Device) -> list[Config]:
+    """Far more than the tuner races, and some of every family, so that the model can be wrong."""
+    ranked = search.distinct_designs(problem, device)
+    direct = {config.kernel for config in ranked if not config.option("repack")}
+    limit_us, taken = _HOPELESS * min(ranked.values()), Counter[tuple[str, int]]()
+    configs = []
+    for config, predicted_us in ranked.items():
+        group = config.kernel, config.option("repack")
+        most = _MOST_REPACKED if group[1] and config.kernel in direct else _MOST_DESIGNS[group[0]]
+        taken[group] += 1
+        if predicted_us <= limit_us and taken[group] <= most:
+            configs.append(config)
+    return configs
+
+
+def measure(problem: Problem, device: Device) -> Record:
+    where = torch.device("cuda", torch.cuda.current_device())
+    bench = Workbench(problem, device, where)
+    launches = {c: kernels.launches(problem, device, c) for c in plausible(problem, device)}
+    calls, rejected = search.check(launches, bench, device, where)
+    for config, cause in rejected.items():
+        print(f"{problem}: {config} {cause}", flush=True)
+    sets = min(bench.sets, _CALLS_IN_A_SAMPLE)
+    samples = timer.race(
+        list(calls.values()), device, sets=sets, rounds=3, sample_ms=0.25, warm_ms=0, graphs=True
+    )
+    times = dict(zip(calls, map(statistics.median, samples), strict=True))
+    winner = min(times, key=times.__getitem__)
+    return Record.measured(problem, device, winner, times[winner], times)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m bench.survey", description=__doc__)
+    parser.add_argument("name", choices=SETS)
+    parser.add_argument("--out", type=Path, help="default: bench/timings/NAME.jsonl")
+    args = parser.parse_args()
+    store, device = Store(args.out or TIMINGS / f"{args.name}.jsonl"), current_gpu()
+    if device is None or device.name != PRESETS["h100"].name:
+        parser.error("the cost model is fitted to an H100, and this machine has none")
+
+    done = {(record.key, record.m) for record in store.records().all}
+    problems = [case.problem() for case in SETS[args.name]()]
+    problems = [p for p in problems if (Key.of(p, device), p.m) not in done]
+    launches = (kernels.launches(p, device, c) for p in problems for c in plausible(p, device))
+    for _ in compiler.build_in_parallel((x for group in launches for x in group), device):
+        pass
+    for number, problem in enumerate(problems, 1):
+        store.save(record := measure(problem, device))
+        print(f"[{number}/{len(problems)}] {problem}: {record.config}", flush=True)
+    return 0
+
+
+def _case(
+    draw: random.Random, sides: list[int], dtype: str, layouts: list[str], batch: int = 1
+) -> Case:
+    """Half are aligned, as most real products are. Their M is any number where A is row-major."""
+    layout = draw.choice(layouts)
+    if draw.random() < 0.5:
+        free = 1 if layout[0] == "n" else 0
+        sides[free:] = [-(-side // 8) * 8 for side in sides[free:]]
+    return Case.parse(*map(str, sides), dtype=dtype, layout=layout, batch=str(batch))
+
+
+def _uniform(draw: random.Random, most: int) -> int:
+    return draw.randint(1, most)
+
+
+def _logarithmic(draw: random.Random, most: int) -> int:
+    return round(math.exp(draw.uniform(0, math.log(most))))
+
+
+def _round(draw: random.Random, most: int) -> int:
+    return min(most, draw.choice([2, 3]) * 2 ** draw.randint(4, 12))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

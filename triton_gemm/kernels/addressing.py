@@ -1,0 +1,60 @@
+"""Addressing by pointers: what the compiler is told of sizes and strides, and element offsets."""
+
+import math
+
+import triton
+import triton.language as tl
+
+from triton_gemm.kernels.launch import Argument, Constant, Multiple, Pointer, Slot
+from triton_gemm.problem import Operand
+
+
+def strided(slot: Slot, operand: Operand, *, wide: bool = True) -> tuple[Argument, ...]:
+    """An operand as the kernel argument (pointer, (rows, cols), strides).
+
+    An access is one vector only if the compiler can see that it is aligned and has one mask for
+    all its elements. So it learns which stride is 1, and what divides the others and that side.
+    A kernel that makes no `wide` accesses is told less, and so needs fewer binaries.
+    """
+    vector = operand.vector if wide else 1
+
+    def side(size: int, stride: int) -> Multiple:
+        factor = vector if stride == 1 else 1
+        size = -(-size // factor) * factor if operand.zero_padded else size
+        return Multiple(size, math.gcd(size, factor))
+
+    return (
+        Pointer(slot, operand.dtype, wide and operand.base_aligned),
+        (side(operand.rows, operand.row_stride), side(operand.cols, operand.col_stride)),
+        tuple(Constant(1) if step == 1 else Multiple(step, vector) for step in operand.strides),
+    )
+
+
+@triton.jit
+def unravel(matrix: tl.tensor, batch: tl.tuple) -> tl.tuple:
+    """The index in each batch dimension of matrix number `matrix`."""
+    indices = ()
+    for dim in tl.static_range(len(batch) - 1, -1, -1):
+        indices = (matrix % batch[dim] if dim > 0 else matrix,) + indices  # noqa: RUF005
+        matrix = matrix // batch[dim]
+    return indices
+
+
+@triton.jit
+def pointers_to(
+    operand: tl.tuple, batch: tl.tuple, matrix: tl.tensor, rows: tl.tensor, cols: tl.tensor
+) -> tl.tensor:
+    """Offsets take 64 bits: a small view can have strides that overflow 32."""
+    pointer, _, strides = operand
+    start = tl.cast(0, tl.int64)
+    indices = unravel(matrix, batch)
+    for dim in tl.static_range(len(batch)):
+        start += indices[dim].to(tl.int64) * strides[dim]
+    row_offsets = start + rows.to(tl.int64) * strides[len(batch)]
+    return pointer + (row_offsets + cols.to(tl.int64) * strides[len(batch) + 1])
+
+
+@triton.jit
+def inside(operand: tl.tuple, rows: tl.tensor, cols: tl.tensor) -> tl.tensor:
+    sizes = operand[1]
+    return (rows < sizes[0]) & (cols < sizes[1])

@@ -1,0 +1,70 @@
+"""Blocks of a matrix in shared memory, and the TMA copies that move them."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import tma
+
+Descriptor = tma.tensor_descriptor
+
+# Triton 3.9 renamed both.
+_tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+_tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+
+
+@gluon.jit
+def allocate(descriptor: Descriptor, count: gl.constexpr) -> gl.shared_memory_descriptor:
+    shape: gl.constexpr = _stacked(count, descriptor.block_type.shape)
+    return gl.allocate_shared_memory(descriptor.dtype, shape, descriptor.layout)
+
+
+@gluon.constexpr_function
+def _stacked(count: int, shape: list[int]) -> list[int]:
+    return [count, *shape]
+
+
+@gluon.jit
+def as_matrix(
+    block: gl.shared_memory_descriptor, transposed: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    """A view with no batch dimensions. wgmma reads 16-bit blocks either way round."""
+    if len(block.shape) > 2:
+        block = block.reshape((block.shape[-2], block.shape[-1]))
+    if transposed:
+        block = block.permute((1, 0))
+    return block
+
+
+@gluon.jit
+def load(
+    source: Descriptor,
+    matrix: gl.tuple,
+    corner: gl.tuple,
+    transposed: gl.constexpr,
+    barrier: gl.shared_memory_descriptor,
+    block: gl.shared_memory_descriptor,
+) -> None:
+    _tma_load(source, _coordinates(source, matrix, corner, transposed), barrier, block)
+
+
+@gluon.jit
+def store(
+    out: Descriptor,
+    matrix: gl.tuple,
+    corner: gl.tuple,
+    transposed: gl.constexpr,
+    block: gl.shared_memory_descriptor,
+) -> None:
+    _tma_store(out, _coordinates(out, matrix, corner, transposed), block)
+
+
+@gluon.jit
+def _coordinates(
+    descriptor: Descriptor, matrix: gl.tuple, corner: gl.tuple, transposed: gl.constexpr
+) -> gl.tuple:
+    coordinates = ()
+    for dim in gl.static_range(len(descriptor.shape) - 2):
+        # A dimension that is broadcast has one element.
+        coordinates += (gl.minimum(matrix[dim], descriptor.shape[dim] - 1),)
+    if transposed:
+        corner = (corner[1], corner[0])
+    return coordinates + corner

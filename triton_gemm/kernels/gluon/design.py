@@ -1,0 +1,98 @@
+"""From a config to all that the Gluon kernel has compiled in."""
+
+from dataclasses import dataclass
+
+from triton_gemm.device import Device
+from triton_gemm.kernels import costs, descriptors
+from triton_gemm.kernels.config import Config
+from triton_gemm.problem import Problem
+
+WARPGROUP = 4  # warps
+_STRIP_BYTES = 128  # the widest swizzle
+
+# For each thread of a consumer and of the loader, by the number of consumers. A program starts
+# with their mean. With one consumer that is 128, so the next kernel can start beside it.
+_REGISTERS = {1: (216, 40), 2: (232, 40), 3: (160, 32)}
+_REGISTERS_TO_COMBINE = 56
+
+
+@dataclass(frozen=True)
+class Design:
+    block_m: int
+    block_n: int
+    block_k: int
+    num_stages: int
+    consumers: int
+    turns: bool  # the consumers take whole tiles in turn, so one stores while the other multiplies
+    sharers: int  # the consumers that work on one tile
+    rows: int  # for each of them
+    widths: tuple[int, ...]  # of the accumulators
+    a_in_registers: bool
+    sums_per_thread: int
+    stage_bytes: int
+    registers: int
+    loader_registers: int
+    a_transposed: bool
+    b_transposed: bool
+    out_transposed: bool
+    strip_n: int  # the columns that are stored at a time
+    store_buffers: int  # for each consumer; 0 where TMA cannot store
+    shared_bytes: int
+
+    @classmethod
+    def of(cls, problem: Problem, device: Device, config: Config) -> "Design":
+        a, b, out = problem.operands
+        consumers, turns = config.num_warps // WARPGROUP, bool(config.option("turns"))
+        sharers = 1 if turns else consumers
+        rows = config.block_m // sharers
+        # One wgmma's sums must fit the registers that a thread starts with.
+        wide = min(1 << (config.block_n.bit_length() - 1), 256 if consumers == 2 else 128)
+        widths = (wide, config.block_n - wide) if config.block_n > wide else (wide,)
+        stage_bytes = costs.stage_bytes(problem, config)
+
+        # The stores get the shared memory that the ring leaves.
+        ring_bytes = config.num_stages * stage_bytes + costs.BARRIER_BYTES
+        strip_n = min(wide, _STRIP_BYTES // out.dtype.itemsize)
+        strips, last_n = divmod(config.block_n, strip_n)
+        buffers, buffered_n = 0, strip_n
+        if descriptors.why_unstorable(out) is None:
+            room_n = (device.shared_bytes - ring_bytes) // (consumers * rows * out.dtype.itemsize)
+            buffers = max(1, min(strips, (room_n - last_n) // strip_n))
+            buffered_n = buffers * strip_n + last_n
+
+        return cls(
+            block_m=config.block_m,
+            block_n=config.block_n,
+            block_k=config.block_k,
+            num_stages=config.num_stages,
+            consumers=consumers,
+            turns=turns,
+            sharers=sharers,
+            rows=rows,
+            widths=widths,
+            a_in_registers=bool(config.option("rs")),
+            sums_per_thread=_sums_per_thread(config),
+            stage_bytes=stage_bytes,
+            registers=_REGISTERS[consumers][0],
+            loader_registers=_REGISTERS[consumers][1],
+            a_transposed=a.layout == "t",
+            b_transposed=b.layout == "t",
+            out_transposed=out.layout == "t",
+            strip_n=strip_n,
+            store_buffers=buffers,
+            shared_bytes=ring_bytes + consumers * rows * buffered_n * out.dtype.itemsize,
+        )
+
+    @property
+    def starting_registers(self) -> int:
+        return (self.consumers * self.registers + self.loader_registers) // (self.consumers + 1)
+
+
+def can_stream(config: Config) -> bool:
+    """Whether a consumer has the registers left to add up a cut tile."""
+    registers, _ = _REGISTERS[config.num_warps // WARPGROUP]
+    return _sums_per_thread(config) + _REGISTERS_TO_COMBINE <= registers
+
+
+def _sums_per_thread(config: Config) -> int:
+    return int(costs.results_per_thread(config)) * (2 if config.option("turns") else 1)

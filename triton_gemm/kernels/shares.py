@@ -1,0 +1,105 @@
+"""Deals tiles out to programs, and cuts along K those that would leave the last wave part empty.
+
+This is stream-K (Osama et al., 2023) with the cuts at the same steps in every tile, so programs
+still read the same blocks at the same time and share them in L2. A cut tile has equal heads, for
+a program each, and perhaps a short tail. The programs that are left over take several tails each.
+With fewer tiles than programs, it is split-K.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import triton
+import triton.language as tl
+
+from triton_gemm.kernels.config import Config
+from triton_gemm.kernels.schedule import Tiling
+
+_MAX_PARTS = 256
+
+
+class Cuts(NamedTuple):
+    heads: Any
+    head_steps: Any
+    parts: Any  # the heads, and the tail if there is one
+
+
+def cut_cost(config: Config) -> float:
+    """Saving or fetching one part's sums, in steps: it takes twice as long as loading does."""
+    step_elements = (config.block_m + config.block_n) * config.block_k
+    return 4 * config.block_m * config.block_n / step_elements
+
+
+def plan_cuts(cut_tiles: Any, steps: Any, programs: Any, cost: Any, hidden: Any) -> Cuts:
+    """For numbers, or for the cost model's arrays of them. `cut_tiles` is at least 1.
+
+    One program adds up the parts, so each costs time, unless other work hides that.
+    """
+    fit = programs // cut_tiles
+    worthwhile = np.where(hidden, steps / (1.5 * cost) - 1, np.sqrt(steps / cost) + 0.5) // 1
+    heads = np.maximum(1, np.minimum(np.minimum(fit, worthwhile), _MAX_PARTS))
+    head_steps = np.ceil(steps / heads)
+
+    spare = programs - heads * cut_tiles
+    tails_each = np.ceil(cut_tiles / np.maximum(spare, 1))
+    balanced = np.ceil(tails_each * (steps + 0.75 * cost) / (1 + tails_each * heads))
+    has_tail = (heads == fit) & (spare > 0) & (balanced + cost < head_steps)
+    head_steps = np.where(has_tail, balanced, head_steps)
+    parts = np.ceil(steps / head_steps)
+    return Cuts(np.minimum(heads, parts), head_steps, parts)
+
+
+class Shares(NamedTuple):
+    """Jobs are numbered: the whole tiles, then each cut tile's first part, its second, and so on."""
+
+    jobs: int
+    whole_tiles: int
+    cut_tiles: int
+    steps: int
+    head_steps: int
+    parts: int
+    first_tail: int  # as a job number
+
+    @classmethod
+    def of(cls, tiling: Tiling, config: Config, programs: int) -> "Shares":
+        """With the last wave of `programs` cut where that pays. With 0, nothing is cut."""
+        uncut = cls(tiling.tiles, tiling.tiles, 1, tiling.steps, tiling.steps, 1, tiling.tiles)
+        if not (programs and tiling.tiles % programs):
+            return uncut
+        waves, cut_tiles = divmod(tiling.tiles, programs)
+        hidden = waves > 0 and config.option("turns") > 0
+        cuts = plan_cuts(cut_tiles, tiling.steps, programs, cut_cost(config), hidden)
+        heads, head_steps, parts = map(int, cuts)
+        if parts == 1:
+            return uncut
+        whole = waves * programs
+        jobs, first_tail = whole + parts * cut_tiles, whole + heads * cut_tiles
+        return cls(jobs, whole, cut_tiles, tiling.steps, head_steps, parts, first_tail)
+
+
+@triton.jit
+def locate_job(job: tl.tensor, shares: Shares) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """The job's tile, which part of it this is, and the range of its steps."""
+    part, first_step, last_step = 0, 0, shares.steps
+    if job >= shares.whole_tiles:
+        part = (job - shares.whole_tiles) // shares.cut_tiles
+        first_step = part * shares.head_steps
+        last_step = tl.minimum(first_step + shares.head_steps, shares.steps)
+    return job - part * shares.cut_tiles, part, first_step, last_step
+
+
+@triton.jit
+def first_job(shares: Shares) -> tl.tensor:
+    """For a program that takes job after job. Parts come first: later jobs may hide their sum."""
+    part_job = shares.whole_tiles + tl.program_id(0)
+    return tl.where(part_job < shares.jobs, part_job, tl.program_id(0))
+
+
+@triton.jit
+def next_job(job: tl.tensor, shares: Shares) -> tl.tensor:
+    """`shares.jobs` if the program has no more."""
+    programs = tl.num_programs(0)
+    whole = tl.where(job < shares.whole_tiles, job + programs, tl.program_id(0))
+    whole = tl.where(whole < shares.whole_tiles, whole, shares.jobs)
+    tail = job + programs - (shares.first_tail - shares.whole_tiles)
+    return tl.where((job >= shares.first_tail) & (tail < shares.jobs), tail, whole)

@@ -1,0 +1,146 @@
+"""Products that are too thin for tensor cores, whose least tile is 16x8x16: on CUDA cores.
+
+A program multiplies a box of (matrices, rows, columns, depth) element by element, and sums along
+the depth once, at the end. With one row and a deep box that is a matrix-vector product, with
+enough programs to fill the GPU and no cut in K. With a small box it takes many tiny matrices.
+"""
+
+import triton
+import triton.language as tl
+
+from triton_gemm.device import Device
+from triton_gemm.kernels import costs
+from triton_gemm.kernels.addressing import inside, pointers_to, strided
+from triton_gemm.kernels.arithmetic import round_to, widen
+from triton_gemm.kernels.config import Config
+from triton_gemm.kernels.costs import Demands
+from triton_gemm.kernels.family import Family
+from triton_gemm.kernels.launch import Argument, Constant, Launch, Slot
+from triton_gemm.kernels.schedule import Tiling, await_previous_kernel, can_start_early
+from triton_gemm.problem import Problem
+
+
+@triton.jit
+def vector_gemm(
+    a: tl.tuple,
+    b: tl.tuple,
+    out: tl.tuple,
+    batch: tl.tuple,
+    matrices: tl.tensor,
+    tiles_m: tl.tensor,
+    tiles_n: tl.tensor,
+    steps: tl.tensor,
+    block_batch: tl.constexpr,
+    block_m: tl.constexpr,
+    block_n: tl.constexpr,
+    block_k: tl.constexpr,
+    starts_early: tl.constexpr,
+) -> None:
+    line, tile_n = tl.program_id(0) // tiles_n, tl.program_id(0) % tiles_n
+    matrix = line // tiles_m * block_batch + tl.arange(0, block_batch)[:, None, None, None]
+    rows = line % tiles_m * block_m + tl.arange(0, block_m)[None, :, None, None]
+    cols = tile_n * block_n + tl.arange(0, block_n)[None, None, :, None]
+    exists = matrix < matrices
+
+    await_previous_kernel(starts_early)
+    dtype: tl.constexpr = tl.float64 if a[0].dtype.element_ty == tl.float64 else tl.float32
+    products = tl.zeros((block_batch, block_m, block_n, block_k), dtype)
+    for step in range(steps):
+        depth = step * block_k + tl.arange(0, block_k)[None, None, None, :]
+        a_pointers = pointers_to(a, batch, matrix, rows, depth)
+        b_pointers = pointers_to(b, batch, matrix, depth, cols)
+        a_block = tl.load(a_pointers, exists & inside(a, rows, depth), 0.0)
+        b_block = tl.load(b_pointers, exists & inside(b, depth, cols), 0.0)
+        products += widen(a_block) * widen(b_block)
+
+    sums = round_to(tl.sum(products, 3, keep_dims=True), out[0].dtype.element_ty)
+    tl.store(pointers_to(out, batch, matrix, rows, cols), sums, exists & inside(out, rows, cols))
+
+
+# Rows of (matrices, block_m, block_n, block_k, num_warps).
+_BOXES = [
+    (1, 1, 4, 1024, 4),
+    (1, 1, 1, 2048, 8),
+    (1, 1, 16, 128, 4),
+    (1, 4, 1, 1024, 4),
+    (1, 16, 1, 128, 4),
+    (32, 4, 4, 1, 2),
+    (16, 8, 8, 1, 4),
+]
+_SPACE = [
+    Config("vector", *box, num_stages=1).with_option("matrices", matrices if matrices > 1 else 0)
+    for matrices, *box in _BOXES
+]
+_TINY_SIDE = 8
+_MAX_COUNT = 2**30
+
+
+class VectorFamily(Family):
+    name = "vector"
+
+    def refusal(self, problem: Problem, device: Device) -> str | None:
+        if problem.precision == "tf32":
+            return "does not round to tf32"
+        if min(problem.m, problem.n) != 1 and max(problem.m, problem.n) > _TINY_SIDE:
+            return f"takes one row, one column, or at most {_TINY_SIDE} of each"
+        if problem.flops == 0:
+            return "takes no empty operand"
+        if max(problem.k, problem.matrices * problem.m * problem.n) > _MAX_COUNT:
+            return "counts in 32 bits, and this product is too large"
+        return None
+
+    def space(self, problem: Problem, device: Device) -> list[Config]:
+        """A deep box is for an operand that is contiguous along K."""
+        a_is_deep, b_is_deep = problem.a.col_stride == 1, problem.b.row_stride == 1
+        return [
+            config
+            for config in _SPACE
+            if config.block_k == 1
+            or ((a_is_deep or config.block_m == 1) and (b_is_deep or config.block_n == 1))
+        ]
+
+    def shared_bytes(self, problem: Problem, device: Device, config: Config) -> int:
+        """To move a box from one arrangement over the threads to another."""
+        return _box(config) * max(4, problem.a.dtype.itemsize) + costs.BARRIER_BYTES
+
+    def demands(self, problem: Problem, device: Device, config: Config) -> Demands:
+        a, b, out = problem.operands
+        share = config.block_batch / (32 * config.num_warps)
+        a_vector = a.vector if a.col_stride == 1 and config.block_k > 1 else 1
+        b_vector = b.vector if b.row_stride == 1 and config.block_k > 1 else 1
+        loads = share * config.block_k * (config.block_m / a_vector + config.block_n / b_vector)
+        products = _box(config) / (32 * config.num_warps)
+        return Demands(
+            path="vector, tiny" if config.block_k == 1 else "vector",
+            resident=costs.resident_programs(device, config, 0, products + loads + 28),
+            prefetched=0,
+            feed=products * config.num_warps / 4,
+            loads=loads,
+            stores=share * config.block_m * config.block_n / out.vector,
+        )
+
+    def launches(self, problem: Problem, device: Device, config: Config) -> list[Launch]:
+        tiling, starts_early = Tiling.of(problem, config), can_start_early(device)
+        arguments: dict[str, Argument] = {
+            "a": strided(Slot.A, problem.a),
+            "b": strided(Slot.B, problem.b),
+            "out": strided(Slot.OUT, problem.out),
+            "batch": problem.batch,
+            "matrices": problem.matrices,
+            "tiles_m": tiling.tiles_m,
+            "tiles_n": tiling.tiles_n,
+            "steps": tiling.steps,
+            "block_batch": Constant(config.block_batch),
+            "block_m": Constant(config.block_m),
+            "block_n": Constant(config.block_n),
+            "block_k": Constant(config.block_k),
+            "starts_early": Constant(starts_early),
+        }
+        return [Launch(vector_gemm, tiling.tiles, arguments, config.num_warps, 1, starts_early)]
+
+
+def _box(config: Config) -> int:
+    return config.block_batch * config.block_m * config.block_n * config.block_k
+
+
+FAMILY = VectorFamily()
