@@ -60,3 +60,17 @@ def ladder():
         library.find_toolkit()
     except RuntimeError as missing:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(str(missing))
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs the command in this process. Gives its output, or for bad input its message."""
+    from triton_gemm.cli import main
+
+    def run(*arguments, status=0):
+        assert main(list(map(str, arguments))) == status
+        printed = capsys.readouterr()
+        run.stderr = printed.err
+        return printed.err if status == 2 else printed.out
+
+    return run

@@ -1,6 +1,8 @@
 """The arguments that name products, which several subcommands share."""
 
 import argparse
+import sys
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -29,7 +31,7 @@ def add_many(parser: argparse.ArgumentParser) -> None:
         default=[],
         type=Path,
         metavar="FILE",
-        help="CSV with columns m, n, k and optionally dtype, layout, batch, op, suite",
+        help="CSV with columns m, n, k and optionally dtype, layout, batch, op, suite, count",
     )
     parser.add_argument("--dry-run", action="store_true", help="only list the problems")
 
@@ -44,7 +46,11 @@ def read_many(args: argparse.Namespace) -> list[Case]:
     if given and args.suite and not (args.shape or args.shapes):
         raise ValueError(f"--{next(iter(given))} refines a SHAPE or a shapes file, not a suite")
     cases += [case for name in args.suite for case in shapes.suite(name)]
-    cases += [case for path in args.shapes for case in shapes.read_shapes(path, **given)]
+    with warnings.catch_warnings(record=True) as doubts:
+        warnings.simplefilter("always")
+        cases += [case for path in args.shapes for case in shapes.read_shapes(path, **given)]
+    for doubt in doubts:
+        print(f"triton-gemm: warning: {doubt.message}", file=sys.stderr)
     if not cases:
         raise ValueError(f"{args.command} needs a SHAPE (MxNxK), --suite NAME or --shapes FILE")
     return cases
@@ -56,7 +62,7 @@ def dry_run(cases: Sequence[Case]) -> int:
 
 
 def _add_fields(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--dtype", help="fp16, bf16 (default), fp32, tf32 or fp64")
+    parser.add_argument("--dtype", help="fp16, bf16 (default), fp32, tf32, ieee or fp64")
     parser.add_argument(
         "--layout", help="a then b, each n (row-major) or t (transposed); default nt"
     )

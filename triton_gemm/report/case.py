@@ -6,12 +6,15 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from triton_gemm.lowering import lower
-from triton_gemm.problem import DTYPE_NAMES, Problem, TensorSpec
+from triton_gemm.problem import DTYPE_NAMES, PRECISIONS, Problem, TensorSpec
+from triton_gemm.report.strides import Strides
 
 LAYOUTS = ("nn", "nt", "tn", "tt")
 
-_TORCH_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()} | {"tf32": torch.float32}
+_TORCH_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+_TORCH_DTYPES |= dict.fromkeys(PRECISIONS, torch.float32)
 _DTYPE_ALIASES = {str(dtype).removeprefix("torch."): name for dtype, name in DTYPE_NAMES.items()}
+_DTYPE_ALIASES |= {"half": "fp16", "float": "fp32", "double": "fp64"}
 _RUNNABLE_OPS = ("mm", "bmm")
 # The suites also name products that this release cannot run. They are read, and skipped.
 _DTYPES = (*_TORCH_DTYPES, "e4m3", "e5m2", "int8")
@@ -30,6 +33,8 @@ class Case:
     op: str
     suite: str
     count: int | None = field(default=None, compare=False)  # calls in a recorded program
+    out_dtype: str = ""  # `fp32` for the unrounded sums of 16-bit operands
+    strides: str = ""  # the text of a `Strides`, for tensors that are not dense
 
     @classmethod
     def parse(
@@ -42,10 +47,12 @@ class Case:
         batch: str = "1",
         op: str = "mm",
         suite: str = "",
+        count: str = "",
+        out_dtype: str = "",
+        strides: str = "",
     ) -> "Case":
         """Raises `ValueError` with the field and its value."""
-        dtype = dtype.lower().removeprefix("torch.")
-        dtype, layout, op = _DTYPE_ALIASES.get(dtype, dtype), layout.lower(), op.lower()
+        dtype, layout, op = _dtype_name(dtype), layout.lower(), op.lower()
         for name, value, allowed in (
             ("dtype", dtype, _DTYPES),
             ("layout", layout, LAYOUTS),
@@ -55,7 +62,30 @@ class Case:
                 raise ValueError(f"{name} is {value!r}, but must be one of {', '.join(allowed)}")
         matrices = _size("batch", batch)
         op = "bmm" if op == "mm" and matrices > 1 else op
-        return cls(_size("m", m), _size("n", n), _size("k", k), dtype, layout, matrices, op, suite)
+        sizes = _size("m", m), _size("n", n), _size("k", k)
+        extras = (
+            _size("count", count, least=0) if count else None,
+            _wider_dtype(dtype, _dtype_name(out_dtype)) if out_dtype else "",
+            str(Strides.parse(strides, matrices)) if strides else "",
+        )
+        return cls(*sizes, dtype, layout, matrices, op, suite, *extras)
+
+    @classmethod
+    def of(cls, problem: Problem) -> "Case":
+        """The case whose `problem()` this is."""
+        a, b, out = problem.operands
+        dense = cls(
+            problem.m,
+            problem.n,
+            problem.k,
+            dtype=problem.precision or DTYPE_NAMES[a.dtype],
+            layout=(a.layout + b.layout).replace("s", "n"),
+            batch=problem.matrices,
+            op="bmm" if problem.batch else "mm",
+            suite="",
+            out_dtype="" if out.dtype == a.dtype else DTYPE_NAMES[out.dtype],
+        )
+        return replace(dense, strides=str(Strides.between(problem, dense.problem())))
 
     @classmethod
     def parse_shape(cls, shape: str, **fields: str) -> "Case":
@@ -74,39 +104,62 @@ class Case:
 
     @property
     def precision(self) -> str:
-        return "tf32" if self.dtype == "tf32" else "fp32"
+        return self.dtype if self.dtype in PRECISIONS else "fp32"
 
     def specs(self) -> tuple[TensorSpec, TensorSpec, TensorSpec]:
         """The tensors a, b and out."""
-        batch = (self.batch,) if self.op == "bmm" else ()
+        stated = Strides.parse(self.strides, self.batch)
+        batch = stated.batch or ((self.batch,) if self.op == "bmm" else ())
 
-        def spec(rows: int, cols: int, layout: str) -> TensorSpec:
-            dense = TensorSpec.contiguous((*batch, rows, cols), _TORCH_DTYPES[self.dtype])
-            return (
-                dense if layout == "n" else dense._replace(strides=(*dense.strides[:-2], 1, rows))
-            )
+        def spec(name: str, rows: int, cols: int, layout: str, dtype: str) -> TensorSpec:
+            dense = TensorSpec.contiguous((*batch, rows, cols), _TORCH_DTYPES[dtype])
+            if layout == "t":
+                dense = dense._replace(strides=(*dense.strides[:-2], 1, rows))
+            return stated.apply(name, dense)
 
-        a, b = spec(self.m, self.k, self.layout[0]), spec(self.k, self.n, self.layout[1])
-        return a, b, spec(self.m, self.n, "n")
+        return (
+            spec("a", self.m, self.k, self.layout[0], self.dtype),
+            spec("b", self.k, self.n, self.layout[1], self.dtype),
+            spec("out", self.m, self.n, "n", self.out_dtype or self.dtype),
+        )
 
     def problem(self) -> Problem:
         return lower(*self.specs(), self.precision)
 
     def shrunk(self) -> "Case":
-        """Small enough for the interpreter. Each side keeps its remainder by 16: its alignment."""
+        """Small enough for the interpreter. Each side keeps its remainder by 16: its alignment.
+
+        It is dense, since strides belong to the sizes that they were written for.
+        """
 
         def shrink(size: int, limit: int) -> int:
             return min(size, limit + size % 16)
 
         m, n, k = shrink(self.m, 144), shrink(self.n, 272), shrink(self.k, 80)
-        return replace(self, m=m, n=n, k=k, batch=min(self.batch, 2))
+        return replace(self, m=m, n=n, k=k, batch=min(self.batch, 2), strides="")
 
     def __str__(self) -> str:
         batch = f" batch={self.batch}" if self.batch > 1 else ""
-        return f"{self.m}x{self.n}x{self.k} {self.dtype} {self.layout} {self.op}{batch}"
+        dtype = f"{self.dtype}->{self.out_dtype}" if self.out_dtype else self.dtype
+        strides = f" ({self.strides})" if self.strides else ""
+        return f"{self.m}x{self.n}x{self.k} {dtype} {self.layout} {self.op}{batch}{strides}"
 
 
-def _size(name: str, text: str) -> int:
-    if not re.fullmatch(r"[0-9]{1,13}", text) or not 0 < int(text) <= _MAX_SIZE:
-        raise ValueError(f"{name} is {text!r}, but must be a whole number from 1 to 2^40")
+def _dtype_name(text: str) -> str:
+    name = text.lower().removeprefix("torch.")
+    return _DTYPE_ALIASES.get(name, name)
+
+
+def _wider_dtype(dtype: str, out_dtype: str) -> str:
+    """`out_dtype`, or nothing if it is the operands' own."""
+    if out_dtype == dtype or (out_dtype == "fp32" and dtype in PRECISIONS):
+        return ""
+    if out_dtype != "fp32" or dtype not in ("fp16", "bf16"):
+        raise ValueError(f"out_dtype is {out_dtype!r}, which {dtype} operands cannot give")
+    return out_dtype
+
+
+def _size(name: str, text: str, least: int = 1) -> int:
+    if not re.fullmatch(r"[0-9]{1,13}", text) or not least <= int(text) <= _MAX_SIZE:
+        raise ValueError(f"{name} is {text!r}, but must be a whole number from {least} to 2^40")
     return int(text)

@@ -1,0 +1,141 @@
+"""Shapes files as people save them."""
+
+import time
+
+import pytest
+
+from tests.support import SAMPLES
+from triton_gemm.report.shapes import MAX_ROWS, VERSION_LINE, read_shapes
+
+CLEAN = ["4096x32000x512 bf16 nt mm", "16x1024x4096 fp16 nt mm"]
+V2 = f"{VERSION_LINE}\n"
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "shapes.csv"
+
+
+@pytest.fixture
+def read(cli, path):
+    def run(content, *options, status=0):
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return cli("tune", "--shapes", path, "--dry-run", *options, status=status)
+
+    return run
+
+
+def test_version_1_still_opens(read):
+    assert read((SAMPLES / "shapes-v1.csv").read_bytes()).splitlines() == [
+        "4096x6144x4096 bf16 nt mm",
+        "512x512x64 fp16 nn bmm batch=256",
+        "16x1024x4096 bf16 nt mm",
+    ]
+
+
+def test_version_2_still_opens():
+    both_ranks, logits, heads, exact = cases = read_shapes(SAMPLES / "shapes-v2.csv")
+    assert [case.count for case in cases] == [4800, 100, 32, 1]
+    assert str(both_ranks) == "4096x6144x4096 bf16 nt mm"
+    assert str(logits) == "16x128256x4096 bf16->fp32 nt mm (a=4160x1+1)"
+    a, _, out = logits.problem().operands
+    assert (a.row_stride, a.alignment, out.dtype.itemsize) == (4160, 2, 4)
+    assert (heads.problem().batch, heads.problem().b.batch_strides) == ((2, 32), (32768, 0))
+    assert exact.problem().precision == "ieee"
+
+
+TABS = "m\tn\tk\tdtype\r\n4,096\t32,000\t512\r\n16\t1,024\t4,096\tfp16\r\n"
+SAVED = {
+    "clean": "m,n,k,dtype\n4096,32000,512,bf16\n16,1024,4096,fp16",
+    "order, case and extras": '\ufeffK, Layer, N, M, DType\r\n\r\n512, "up, 1", 32000, 4096, '
+    "torch.BFloat16\r\n,,,\r\n4096,,1024,16,half\r\n",
+    "semicolons": "sep=;\nm;n;k;dtype\n4096,0;32000,00;512;bfloat16\n;;;\n16;1024;4096;float16\n",
+    "thousands and semicolons": TABS.replace("\t", ";"),
+    "tabs": TABS,
+    "unicode text": TABS.encode("utf-16"),
+    "big-endian": f"\ufeff{TABS}".encode("utf-16-be"),
+    "spaces": "   m      n     k dtype\n4096  32000   512 bf16\n  16\t1024  4096 fp16\n",
+    "old line ends": "m,n,k,dtype\r4096,32000,512\r16,1024,4096,fp16\r",
+    "titles": 'Shapes as m n k\n"Llama, 8B",,\nm,n,k,dtype\n4096,32000,512\n16,1024,4096,fp16',
+    "comments": '# mine\nm,n,k,dtype\n"# up, down",,,\n4096,32000,512 # head, tied\n'
+    "16,1024,4096,fp16,# 2",
+    "numbers": 'm,n,k,dtype\n4096.0,"32,000",5.12E+02\n16.,1\u00a0024,"4,096.00",fp16\n',
+    "code page": "m;n;k;dtype;Größe\n4096;32000;512;;ä\n16;1024;4096;fp16\n".encode("cp1252"),
+    "note of two lines": 'note,m,n,k,dtype\n"up\n\n#2",4096,32000,512\n,16,1024,4096,fp16\n',
+    "stray quotes": 'm,n,k,dtype,note\n4096,32000,512,,"up\n16,1024,4096,fp16,down"\n',
+    "joined files": "m,n,k\n4096,32000,512\n\ufeffdtype;k;n;m\nfp16;4096;1024;16\n",
+}
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_each_form_reads_as_the_clean_file(read, cli, form):
+    assert read(SAVED[form]).splitlines() == CLEAN
+    assert not cli.stderr
+
+
+def test_options_fill_the_cells_that_a_file_leaves_out(read):
+    assert read("m,n,k,layout\n1,2,3,\n", "--dtype=fp32", "--layout=tt") == "1x2x3 fp32 tt mm\n"
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("m,n\n1,2\n", "line 1: the header 'm,n' lacks k"),
+        ("Title\nm;n;depth\n1;2;3\n", "line 2: the header 'm;n;depth' lacks k"),
+        ("m,n;k\n1,2;3\n", "line 1: the header 'm,n;k' needs one kind of delimiter"),
+        ("1,2,3\nm,n,k\n4,5,6\n", "line 1: a row of numbers comes before any header"),
+        ("m,n,k,m\n1,2,3,4\n", "line 1: the header has column m twice"),
+        ("m,n,k\n1,2,3\n1,2\n", "line 3: k is ''"),
+        ("m,n,k\n#REF!,2,3\n1,2,3\n", "line 2: m is '#REF!'"),
+        ("m,n,k,batch\n1,2,3,#N/A\n", "line 2: batch is '#N/A'"),
+        ("m,n,k\n4,096,2,3\n", "line 2: the row has 4 cells"),
+        ("m n k note\n4 096 2 3 up\n", "line 2: the row has 5 cells"),
+        ("m,n,k\n4.096,2,3\n", "line 2: m is '4.096', where '.' may mark thousands or decimals"),
+        ("m;n;k\n4,000;2;3\n", "line 2: m is '4,000', where ',' may mark"),
+        ("m;n;k;ms\n1;2;3;0,5\n4,096;2;3\n", "line 3: m is '4,096', where ',' may mark"),
+        ('m,n,k\n"4096,000","512,000",3\n', "line 2: n is '512,000', where ',' may mark"),
+        ("m,n,k\n4.1E+03,2,3\n", "line 2: m is '4.1E+03', which may be rounded"),
+        ("m,n,k\n4096.5,2,3\n", "line 2: m is '4096.5', but must be a whole number"),
+        ("m,n,k,dtype\n1,2,3,fp4\n", "line 2: dtype is 'fp4'"),
+        ('m,n,k,note\n1,2,3,"up\n1,2,x\n1,2,3\n', "line 3: k is 'x'"),
+        ("# triton-gemm shapes version 3;;\nm;n;k\n", "line 1: the format is version 3"),
+        (V2 + "m,n,k,count\n1,2,3,many\n", "line 3: count is 'many'"),
+        (V2 + "m,n,k,Out Dtype\n1,2,3,fp64\n", "line 3: out_dtype is 'fp64'"),
+        (V2 + "m,n,k,strides\n1,2,3,c=3x1\n", "line 3: strides is 'c=3x1'"),
+        (V2 + "m,n,k,batch,strides\n1,2,3,4,a=3x1\n", "a needs 3 strides"),
+        (V2 + "m,n,k,batch,strides\n1,2,3,4,batch=2x3\n", "the batch column says 4"),
+        ("m,n,k\n", "has no shapes"),
+        (b"PK\x03\x04\x14\x00\xff", "is not text"),
+        pytest.param("x" * 2**24, "line 1: it is too long", id="endless"),
+    ],
+)
+def test_a_bad_file_gets_the_line_and_the_cause(read, content, message):
+    assert message in read(content, status=2)
+
+
+@pytest.mark.parametrize(
+    ("content", "meaning", "doubt"),
+    [
+        ("m,n,k,count\n1,2,3,lots\n", "1x2x3", "line 2: a count that is not"),
+        ("m,n,k,strides,out_dtype\n1,2,3,?,fp32\n", "1x2x3", "line 1: column strides is ignored"),
+        ("m,n,k,Batch Size\n1,2,3,8\n", "1x2x3", "line 1: column batch_size is ignored"),
+        ("m,n,k,note\n4,096,2,3\n", "4x96x2", "line 2: each comma is read as a cell's end"),
+        ("m,n,k,note\n14,336,2,3,\n", "14x336x2", "line 2: each comma is read as a cell's end"),
+        ("name,m,n,k\nTotal,1,2,3\n", "1x2x3", "line 2: the row 'Total' is read as a shape"),
+    ],
+)
+def test_a_doubtful_version_1_file_keeps_its_meaning_and_warns(read, cli, content, meaning, doubt):
+    assert read(content) == f"{meaning} bf16 nt mm\n"
+    assert doubt in cli.stderr
+
+
+def test_counts_need_no_version_line(path):
+    path.write_text('m,n,k,count,rank\n1,2,3,"1,200",0\n1,2,3,,1\n')
+    assert [case.count for case in read_shapes(path)] == [1200, None]
+
+
+def test_the_row_limit_is_met_before_any_row_is_parsed(read):
+    start = time.process_time()
+    assert "at most 100,000 rows" in read("m,n,k\n" + "1,2,x\n" * 30 * MAX_ROWS, status=2)
+    assert time.process_time() - start < 2
+    assert "line 3: k is 'x'" in read("Title\nm,n,k\n" + "1,2,x\n,,\n" * MAX_ROWS, status=2)
