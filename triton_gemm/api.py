@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from triton_gemm import dispatch, ops, rules, runtime
+from triton_gemm import dispatch, observer, ops, rules, runtime
 from triton_gemm.device import OLDEST_CAPABILITY, Device
 from triton_gemm.explanation import Explanation, explain_fallback, explain_problem
 from triton_gemm.kernels.config import Config
@@ -94,7 +94,8 @@ def tune(op: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> Config:
         raise ValueError(f"tune chooses the config, so it cannot take config={call.config}")
     if call.device.interpreted:
         raise RuntimeError("tuning needs a GPU: under TRITON_INTERPRET=1 nothing can be timed")
-    return dispatch.tune(call.problem, call.device, call.where)
+    with observer.paused():  # the tuner's checks are products too
+        return dispatch.tune(call.problem, call.device, call.where)
 
 
 class _Call(NamedTuple):

@@ -5,8 +5,9 @@ from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_d
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from triton_gemm import dispatch, rules
+from triton_gemm import dispatch, observer, rules
 from triton_gemm.kernels.config import Config
+from triton_gemm.observer import is_dense
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
@@ -26,6 +27,9 @@ def product(
     if not _is_observed() and _is_plain(a) and _is_plain(b) and (out is None or _is_plain(out)):
         if torch._C._is_any_autocast_enabled():
             a, b = autocast(a, b, out, out_dtype)
+        if observer.tallies:
+            with observer.counting(a, b, out, out_dtype, precision):
+                return dispatch.multiply(op, a, b, out, out_dtype, precision, config)
         return dispatch.multiply(op, a, b, out, out_dtype, precision, config)
 
     tensors = check_tensors(op, a, b, out)
@@ -53,10 +57,6 @@ def check_tensors(op: str, a: object, b: object, out: object) -> dict[str, torch
         elif name != "out" or value is not None:
             raise TypeError(f"{op} needs a tensor for {name}, but got {type(value).__name__}")
     return tensors
-
-
-def is_dense(tensor: torch.Tensor) -> bool:
-    return tensor.layout is torch.strided and not tensor.is_nested
 
 
 def autocast(
@@ -118,6 +118,9 @@ def _product_op(
     config: str | None,
 ) -> torch.Tensor:
     """Opaque to compilers, because choosing a kernel takes real sizes and addresses."""
+    if observer.tallies:
+        with observer.counting(a, b, None, out_dtype, precision):
+            return dispatch.multiply(op, a, b, None, out_dtype, precision, config)
     return dispatch.multiply(op, a, b, None, out_dtype, precision, config)
 
 
@@ -131,4 +134,5 @@ def _(
     config: str | None,
 ) -> torch.Tensor:
     shape, dtype = rules.check_operands(op, a, b, None, out_dtype)
-    return a.new_empty(shape, dtype=dtype)
+    with observer.counting(a, b, None, out_dtype, precision):  # meta tensors come here too
+        return a.new_empty(shape, dtype=dtype)

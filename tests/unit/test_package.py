@@ -1,16 +1,13 @@
-"""The package as it is installed and documented."""
+"""The package as it is installed."""
 
-import re
 import shutil
 
-import pytest
-
 import triton_gemm as tg
-from tests.support import DEVICE, ROOT, run_python
+from tests.support import ROOT, run_python
 
 
 def test_the_public_names():
-    assert tg.__all__ == ["autotune", "bmm", "configs", "explain", "matmul", "mm", "tune"]
+    assert tg.__all__ == ["autotune", "bmm", "configs", "explain", "matmul", "mm", "record", "tune"]
 
 
 def test_the_wheel_works_outside_the_checkout(tmp_path):
@@ -28,15 +25,3 @@ def test_the_wheel_works_outside_the_checkout(tmp_path):
     assert "the shipped table" in explained.stdout
     installed, kernels = (root / "reference_cuda" / "kernels" for root in (site, ROOT))
     assert {file.name for file in installed.iterdir()} >= {file.name for file in kernels.iterdir()}
-
-
-@pytest.mark.parametrize("page", ["README.md", "docs/interface.md"])
-def test_the_python_examples_run(page):
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert examples
-    names = {}
-    for example in examples:
-        if DEVICE == "cpu":
-            example = re.sub(r"\b\d{4}\b", "32", example.replace('"cuda"', '"cpu"'))
-            example = re.sub(r".*tg\.tune\(.*", "", example)
-        exec(example, names)

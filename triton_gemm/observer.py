@@ -1,0 +1,201 @@
+"""Counts the products that a process runs, torch's and ours, while a recording is open.
+
+A `TorchDispatchMode` would see one thread only, and would change what `torch.compile` does.
+So torch's products get a kernel for `BackendSelect`, a dispatch key that every thread has. It
+comes after autograd, autocast, vmap and tensor subclasses, so it sees what the hardware gets.
+"""
+
+import sys
+import threading
+from collections import Counter, deque
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch._guards import TracingContext
+from torch._subclasses import FakeTensor
+
+from triton_gemm import modes, rules
+from triton_gemm.lowering import lower
+from triton_gemm.problem import DTYPE_NAMES, VECTOR_BYTES, Problem, TensorSpec
+
+# Every other product, such as matmul, linear, einsum or addbmm, is made of these.
+_PRODUCTS = ("mm", "bmm", "mv", "dot")
+_UPDATES = ("addmm", "addmm_", "_addmm_activation", "baddbmm", "baddbmm_", "addmv", "addmv_")
+_FOREIGN = ("_int_mm", "_scaled_mm", "_scaled_mm_v2", "_grouped_mm", "_scaled_grouped_mm")
+_KEY = "BackendSelect"
+
+
+class Call(NamedTuple):
+    """A product's arguments. Lowering is slow, so it waits until the recording ends."""
+
+    a: TensorSpec
+    b: TensorSpec
+    out: TensorSpec | None
+    out_dtype: torch.dtype
+    precision: str
+
+    def problem(self) -> Problem:
+        shape = rules.result_shape("matmul", self.a.shape, self.b.shape)
+        out = self.out
+        if out is None or out.shape != shape:
+            out = TensorSpec.contiguous(shape, self.out_dtype)
+        return lower(self.a, self.b, out, self.precision)
+
+
+Seen = Call | str  # a string names a kind of product that the kernels do not take
+
+
+class Tally:
+    def __init__(self) -> None:
+        self.blocks = 0
+        # Each thread counts apart. A lock would do too, but a forked child could inherit it held.
+        self._counts: Counter[tuple[int, Seen]] = Counter()
+
+    def add(self, seen: Seen) -> None:
+        self._counts[threading.get_ident(), seen] += 1
+
+    def counts(self) -> Counter[Seen]:
+        total: Counter[Seen] = Counter()
+        for (_, seen), count in dict(self._counts).items():
+            total[seen] += count
+        return total
+
+
+class _ThreadState(threading.local):
+    paused = False
+
+
+tallies: dict[Hashable, Tally] = {}  # replaced, never changed: other threads are reading it
+_tallies_lock = threading.Lock()
+_thread = _ThreadState()
+_libraries: list[torch.library.Library] = []  # one, while torch's products are intercepted
+_callers: set[int] = set()  # the threads that have run an intercepted product
+# torch frees a kernel that is removed, even while another thread is on its way into it.
+_recent_kernels: deque[object] = deque(maxlen=4096)
+
+
+@contextmanager
+def observing(name: Hashable) -> Iterator[Tally]:
+    """Count every thread's products. Blocks of one name that overlap share a tally."""
+    global tallies
+    with _tallies_lock:
+        if not _libraries:
+            _libraries.append(torch.compiler.disable(_intercept_torch)())
+        tally = tallies.get(name) or Tally()
+        tally.blocks += 1
+        tallies = tallies | {name: tally}
+    try:
+        yield tally
+    finally:
+        with _tallies_lock:
+            tally.blocks -= 1
+            tallies = {key: other for key, other in tallies.items() if other.blocks}
+        _release_torch()
+
+
+@contextmanager
+def paused() -> Iterator[None]:
+    """Count nothing more in this thread."""
+    before, _thread.paused = _thread.paused, True
+    try:
+        yield
+    finally:
+        _thread.paused = before
+
+
+@contextmanager
+def counting(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    out: torch.Tensor | None,
+    out_dtype: torch.dtype | None,
+    precision: str | None,
+    *,
+    foreign: str | None = None,
+) -> Iterator[None]:
+    """Count the block as one product, however many it is made of, unless it raises."""
+    # A compiler traces with fake tensors and benchmarks with real ones. Neither is the program.
+    if not tallies or _thread.paused or isinstance(a, FakeTensor) or TracingContext.try_get():
+        yield
+        return
+    with torch._C.DisableTorchFunction():
+        seen = foreign or _describe(a, b, out, out_dtype, precision)
+    with paused():
+        yield
+    for tally in tallies.values():
+        tally.add(seen)
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_nested
+
+
+def _describe(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    out: torch.Tensor | None,
+    out_dtype: torch.dtype | None,
+    precision: str | None,
+) -> Seen:
+    if not all(is_dense(tensor) for tensor in (a, b, out) if tensor is not None):
+        return "sparse or nested tensors"
+    if a.dtype not in DTYPE_NAMES:
+        return str(a.dtype)
+    return Call(
+        _spec(a),
+        _spec(b),
+        None if out is None else _spec(out),
+        out_dtype or a.dtype,
+        precision or modes.default_precision(),
+    )
+
+
+def _spec(tensor: torch.Tensor) -> TensorSpec:
+    """The tensor as it would be on a GPU, whose allocations are all aligned."""
+    if tensor.is_cuda:
+        return TensorSpec.of(tensor)
+    aligned = int(tensor.storage_offset()) * tensor.itemsize % VECTOR_BYTES == 0
+    return TensorSpec(tuple(tensor.shape), tensor.stride(), tensor.dtype, aligned)
+
+
+def _intercept_torch() -> torch.library.Library:
+    library = torch.library.Library("aten", "IMPL")
+    for name in (*_PRODUCTS, *_UPDATES, *_FOREIGN):
+        packet = getattr(torch.ops.aten, name)
+        for op in (getattr(packet, overload) for overload in packet.overloads()):
+            library.impl(op, _kernel(name, op), _KEY, with_keyset=True)
+            _recent_kernels.append(torch.library.get_kernel(op, _KEY))
+    return library
+
+
+def _release_torch() -> None:
+    """Remove the kernels, once nothing is recording and no other thread that used them is alive.
+
+    A call that is in flight would fail. Until then, they pass calls through and try again.
+    """
+    if _tallies_lock.acquire(blocking=False):
+        try:
+            others = sys._current_frames().keys() - {threading.get_ident()}
+            if _libraries and not tallies and _callers.isdisjoint(others):
+                _libraries.pop()._destroy()
+        finally:
+            _tallies_lock.release()
+
+
+def _kernel(name: str, op: Any) -> Callable[..., torch.Tensor]:
+    later_keys = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+    foreign = f"torch.{name}" if name in _FOREIGN else None
+
+    @torch.compiler.disable  # or Dynamo would trace this frame when it runs inside a compiled one
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+        _callers.add(threading.get_ident())
+        if not tallies:
+            _release_torch()
+        a, b, *rest = args[1:] if name in _UPDATES else args
+        out = args[0] if name.endswith("_") else kwargs.get("out")
+        with counting(a, b, out, rest[0] if rest else None, None, foreign=foreign):
+            return op.redispatch(keys & later_keys, *args, **kwargs)
+
+    return kernel
