@@ -78,13 +78,13 @@ def test_a_crash_among_parallel_compiles_is_retried_one_by_one(sweep):
     assert sweep.tune(problem(f"{COMPILER_CRASH_M}x64x64"), lambda step: None).timed == 1
 
 
-def test_a_failed_shape_does_not_stop_the_rest(sweep, store_path, capsys):
+def test_a_shape_that_does_not_fit_is_skipped(sweep, store_path, capsys):
     with pytest.raises(TuningError, match="does not fit"):
         sweep.tune(problem(f"{TOO_LARGE_M}x64x64"), lambda step: None)
     store = Store(store_path)
-    assert tune_all(cases(TOO_LARGE_M, 32), H100, sweep, store, force=False) == 1
+    assert tune_all(cases(TOO_LARGE_M, 32), H100, sweep, store, force=False) == 0
     assert [record.m for record in store.records().all] == [32]
-    assert "1 tuned, 0 already tuned, 0 skipped, 1 failed" in capsys.readouterr().out
+    assert "1 tuned, 0 already tuned, 1 skipped, 0 failed" in capsys.readouterr().out
 
 
 def test_a_rerun_resumes_and_remeasures_only_old_records(sweep, store_path, capsys):
@@ -95,6 +95,7 @@ def test_a_rerun_resumes_and_remeasures_only_old_records(sweep, store_path, caps
             return sweep.tune(lowered, announce)
 
     store, shapes = Store(store_path), cases(32, 64, 128)
+    shapes = [replace(case, count=10**6 // case.m) for case in shapes]
     old = sweep.tune(shapes[2].problem(), lambda step: None).record
     store.save(replace(old, triton="3.1.0"))
     with pytest.raises(KeyboardInterrupt):

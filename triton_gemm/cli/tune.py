@@ -1,20 +1,48 @@
 """`triton-gemm tune`."""
 
 import argparse
-import sys
+import fcntl
+import math
+import os
+import tempfile
 import time
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 
 from triton_gemm import runtime
+from triton_gemm.cli import agenda
 from triton_gemm.cli.cases import add_many, dry_run, read_many
+from triton_gemm.cli.progress import Progress
 from triton_gemm.device import Device, current_gpu
+from triton_gemm.problem import Problem
+from triton_gemm.ranks import Rank
 from triton_gemm.report.case import Case
 from triton_gemm.tuning import selection
 from triton_gemm.tuning.search import Step, TuningError
 from triton_gemm.tuning.store import Store, user_store
 from triton_gemm.tuning.sweep import Sweep
+
+_STATUSES = ("tuned", "already tuned", "skipped", "failed")
+_SERVED = "served by a nearby M"
+_OVER_BUDGET = "left for lack of time"
+_TOO_LARGE = "it does not fit the GPU"  # as the sweep's message begins
+
+
+@dataclass(frozen=True)
+class Limits:
+    deadline: float = math.inf  # on `time.monotonic`
+    memory_bytes: float = math.inf
+    gpu_lock: Path | None = None  # held by whichever process is measuring on this GPU
+    rank: Rank = field(default_factory=Rank)
+
+
+class _OutOfTime(Exception):
+    pass
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,83 +50,157 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--force", action="store_true", help="measure again what the store already holds"
     )
+    parser.add_argument(
+        "--budget",
+        type=_seconds,
+        default=math.inf,
+        metavar="SECONDS",
+        help="stop after this long; the costliest shapes come first",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
+    deadline = time.monotonic() + args.budget
     cases = read_many(args)
     if args.dry_run:
         return dry_run(cases)
+    rank = Rank.current()
+    if rank.local is None:  # a scheduler may set RANK for a job in which this command runs once
+        rank = Rank()
+    elif torch.cuda.is_available():
+        torch.cuda.set_device(rank.local % torch.cuda.device_count())
     device = None if runtime.INTERPRETING else current_gpu()
     if device is None:
         raise ValueError(
             "tune needs an NVIDIA GPU of sm_80 or later, with TRITON_INTERPRET unset; "
             "--dry-run, explain and bench work without one"
         )
-    with Sweep(device, torch.device("cuda", torch.cuda.current_device())) as sweep:
-        return tune_all(cases, device, sweep, user_store(), force=args.force)
+    where = torch.device("cuda", torch.cuda.current_device())
+    gpu = torch.cuda.get_device_properties(where)
+    lock = Path(tempfile.gettempdir(), f"triton-gemm-{os.getuid()}-{gpu.uuid}.lock")
+    limits = Limits(deadline, gpu.total_memory, lock, rank)
+    with Sweep(device, where) as sweep:
+        return tune_all(cases, device, sweep, user_store(), force=args.force, limits=limits)
 
 
 def tune_all(
-    cases: Sequence[Case], device: Device, sweep: Sweep, store: Store, *, force: bool
+    cases: Sequence[Case],
+    device: Device,
+    sweep: Sweep,
+    store: Store,
+    *,
+    force: bool,
+    limits: Limits | None = None,
 ) -> int:
     """Each winner is saved at once and saved shapes are passed over, so a rerun resumes."""
+    limits = limits or Limits()
+    rank = limits.rank
     try:
         store.check_writable()
     except OSError as error:
         cause = f"cannot write to the store {store.path}: {error.strerror}"
         raise ValueError(f"{cause}; set TRITON_GEMM_STORE to another file") from None
-    print(f"Tuning on {device.name} into {store.path}", flush=True)
+    who = f"rank {rank.number} of {rank.world_size}: " if rank.world_size > 1 else ""
+    print(f"{who}Tuning on {device.name} into {store.path}\n", end="", flush=True)
 
-    counts = dict.fromkeys(("tuned", "already tuned", "skipped", "failed"), 0)
-    for number, case in enumerate(cases, 1):
-        progress = _Progress(f"[{number}/{len(cases)}] {case}")
-        status, detail = _tune_one(case, device, sweep, store, progress, force=force)
+    jobs, served, unsupported = agenda.plan(cases, device, rank)
+    counts = Counter(dict.fromkeys(_STATUSES, 0) | {_SERVED: served, _OVER_BUDGET: 0})
+    for case in unsupported:
+        counts["skipped"] += 1
+        Progress(f"{who}{case}").finish(f"skipped: {case.unsupported}")
+    tuner = _Tuner(device, sweep, store, force, limits)
+    for number, job in enumerate(jobs, 1):
+        progress = Progress(f"{who}[{number}/{len(jobs)}] {job.case}")
+        status, detail = tuner.tune(job.problem, progress)
         counts[status] += 1
-        progress.finish(f"{status}: {detail}")
-    print(", ".join(f"{count} {status}" for status, count in counts.items()))
-    return int(counts["failed"] > 0 or counts["skipped"] == len(cases))
+        if detail:
+            progress.finish(f"{status}: {detail}")
+    print(f"{who}{_summary(counts)}\n", end="", flush=True)
+
+    # torchrun kills the other ranks as soon as one exits with an error, so they end together.
+    totals = rank.add_up(counts)
+    if totals and rank.number == 0:
+        print(f"all ranks: {_summary(totals)}", flush=True)
+    final = totals or counts
+    all_skipped = 0 < final["skipped"] == sum(final.values()) - final[_SERVED]
+    return int(final["failed"] > 0 or all_skipped)
 
 
-def _tune_one(
-    case: Case, device: Device, sweep: Sweep, store: Store, progress: "_Progress", *, force: bool
-) -> tuple[str, str]:
-    if case.unsupported:
-        return "skipped", case.unsupported
-    problem = case.problem()
-    for record in selection.legal_records(problem, device, store.records()):
-        if record.m == problem.m and not record.is_old and not force:
-            return "already tuned", str(record.config)
-    start = time.perf_counter()
+def _summary(counts: dict[str, int]) -> str:
+    return ", ".join(f"{n} {status}" for status, n in counts.items() if n or status in _STATUSES)
+
+
+@dataclass
+class _Tuner:
+    device: Device
+    sweep: Sweep
+    store: Store
+    force: bool
+    limits: Limits
+    has_tuned: bool = False
+
+    def tune(self, problem: Problem, progress: Progress) -> tuple[str, str]:
+        """The status, and what there is to say of it."""
+        for record in selection.legal_records(problem, self.device, self.store.records()):
+            if record.m == problem.m and not record.is_old and not self.force:
+                return "already tuned", str(record.config)
+        needed = sum(spec.span * spec.dtype.itemsize for spec in problem.specs())
+        if needed > self.limits.memory_bytes:
+            return "skipped", f"{_TOO_LARGE}: its tensors take {needed / 2**30:,.0f} GiB"
+        if self._is_late():
+            return _OVER_BUDGET, ""
+        try:
+            with _turn_on_gpu(self.limits.gpu_lock, progress):
+                return "tuned", self._measure(problem, progress)
+        except _OutOfTime:
+            return _OVER_BUDGET, "run it again to go on"
+        except TuningError as error:
+            return "skipped" if str(error).startswith(_TOO_LARGE) else "failed", str(error)
+
+    def _measure(self, problem: Problem, progress: Progress) -> str:
+        def announce(step: Step) -> None:
+            # The first search may overrun, or reruns with a short budget would never get anywhere.
+            if self.has_tuned and self._is_late():
+                raise _OutOfTime
+            progress.show(step)
+
+        if self._is_late():
+            raise _OutOfTime
+        start = time.perf_counter()
+        record, timed, rejected = self.sweep.tune(problem, announce)
+        self.store.save(record)
+        self.has_tuned = True
+        return (
+            f"{record.config}, {record.time_us:.1f} us, "
+            f"{problem.flops / record.time_us / 1e6:.1f} TFLOPS "
+            f"(best of {timed} in {time.perf_counter() - start:.1f} s)"
+            + "".join(f"\n  left out: {config} {cause}" for config, cause in rejected.items())
+        )
+
+    def _is_late(self) -> bool:
+        return time.monotonic() >= self.limits.deadline
+
+
+@contextmanager
+def _turn_on_gpu(lock: Path | None, progress: Progress) -> Iterator[None]:
+    """Processes that share a GPU take turns, or each would time the other's kernels."""
+    if lock is None:
+        yield
+        return
+    with lock.open("a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            progress.show(Step("waiting for another tuner on this GPU", 0, 1))
+            fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
+def _seconds(text: str) -> float:
     try:
-        record, timed, rejected = sweep.tune(problem, progress.show)
-    except TuningError as error:
-        return "failed", str(error)
-    store.save(record)
-    return "tuned", (
-        f"{record.config}, {record.time_us:.1f} us, "
-        f"{problem.flops / record.time_us / 1e6:.1f} TFLOPS "
-        f"(best of {timed} in {time.perf_counter() - start:.1f} s)"
-        + "".join(f"\n  left out: {config} {cause}" for config, cause in rejected.items())
-    )
-
-
-class _Progress:
-    """One line that updates in a terminal; in a log, a line for each stage."""
-
-    _ERASE_LINE = "\r\x1b[K"
-
-    def __init__(self, label: str) -> None:
-        self._label, self._stage = label, ""
-
-    def show(self, step: Step) -> None:
-        if sys.stderr.isatty():
-            text = f"{self._ERASE_LINE}{self._label} {step.stage} {step.done}/{step.total}"
-            print(text, end="", file=sys.stderr, flush=True)
-        elif step.stage != self._stage:
-            print(f"{self._label} {step.stage}", file=sys.stderr, flush=True)
-        self._stage = step.stage
-
-    def finish(self, text: str) -> None:
-        if sys.stderr.isatty():
-            print(self._ERASE_LINE, end="", file=sys.stderr, flush=True)
-        print(f"{self._label} {text}", flush=True)
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not seconds > 0:
+        raise argparse.ArgumentTypeError(f"must be a number of seconds above 0, but got {text!r}")
+    return seconds

@@ -1,0 +1,93 @@
+"""Which of the named products `tune` measures, in which order, and on which rank."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
+
+from triton_gemm import kernels
+from triton_gemm.device import Device
+from triton_gemm.kernels.config import Config
+from triton_gemm.problem import Problem
+from triton_gemm.ranks import Rank
+from triton_gemm.report.case import Case
+from triton_gemm.tuning import cost_model
+from triton_gemm.tuning.store import Key, bucket
+
+_OWN_RECORD_SHARE = 0.25  # of its bucket's time; an M with less can share another's record
+
+
+@dataclass
+class Job:
+    case: Case
+    problem: Problem
+    calls: int = 0
+    named: bool = False  # a row with no count asks for this very M
+    cost_us: float = 0  # predicted, for all the calls that its record will serve
+
+
+class Agenda(NamedTuple):
+    jobs: list[Job]
+    served: int  # problems that are left to the record of a nearby M
+    unsupported: list[Case]
+
+
+def plan(cases: Sequence[Case], device: Device, rank: Rank) -> Agenda:
+    """This rank's share. The costliest come first, and an M that another can serve comes last."""
+    predictor = _Predictor(device)
+    first: list[Job] = []
+    others: list[Job] = []
+    for jobs in _buckets(cases, device)[rank.number :: rank.world_size]:
+        for job in jobs:
+            job.cost_us = job.calls * predictor.time_us(job.problem)
+        leaders = _leaders(jobs)
+        for job in jobs:
+            nearest = min(leaders, key=lambda leader: abs(leader.problem.m - job.problem.m))
+            if nearest is not job:
+                nearest.cost_us += job.cost_us
+                others.append(job)
+        first += leaders
+
+    last = [job for job in others if job.named]
+    ordered = [job for part in (first, last) for job in sorted(part, key=lambda j: -j.cost_us)]
+    unsupported = list(dict.fromkeys(case for case in cases if case.unsupported))
+    return Agenda(ordered, len(others) - len(last), unsupported[rank.number :: rank.world_size])
+
+
+def _buckets(cases: Sequence[Case], device: Device) -> list[list[Job]]:
+    """Jobs that one record could serve, by M. The order is the same on every rank and GPU."""
+    buckets: dict[tuple[Key, int], dict[int, Job]] = {}
+    for case in cases:
+        if not case.unsupported:
+            problem = case.problem()
+            by_m = buckets.setdefault((Key.of(problem, device), bucket(problem.m)), {})
+            job = by_m.setdefault(problem.m, Job(case, problem))
+            job.calls += 1 if case.count is None else case.count
+            job.named |= case.count is None
+    groups = ([by_m[m] for m in sorted(by_m)] for by_m in buckets.values())
+    return sorted(groups, key=lambda jobs: -sum(job.calls * job.problem.flops for job in jobs))
+
+
+def _leaders(jobs: Sequence[Job]) -> list[Job]:
+    """Those that take much of the bucket's time, or else the one in the middle of that time."""
+    total = sum(job.cost_us for job in jobs)
+    if major := [job for job in jobs if job.cost_us > _OWN_RECORD_SHARE * total]:
+        return major
+    so_far = accumulate(job.cost_us for job in jobs)
+    return [next(job for job, cost in zip(jobs, so_far, strict=True) if cost >= total / 2)]
+
+
+class _Predictor:
+    """Ranking every config is slow, so problems of like sizes are costed with one config."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._configs: dict[Hashable, Config] = {}
+
+    def time_us(self, problem: Problem) -> float:
+        sizes = map(bucket, (problem.m, problem.n, problem.k))
+        kind = Key.of(problem, self._device)._replace(n=0, k=0), *sizes
+        config = self._configs.get(kind)
+        if config is None or kernels.why_illegal(problem, self._device, config):
+            config = self._configs[kind] = cost_model.rank(problem, self._device)[0]
+        return cost_model.predict_us(problem, self._device, config)
