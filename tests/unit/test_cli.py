@@ -5,24 +5,13 @@ import pytest
 
 from tests.support import H100, SAMPLES, problem, run_python
 from triton_gemm import runtime
-from triton_gemm.cli import main
 from triton_gemm.kernels.config import Config
 from triton_gemm.report import text
 from triton_gemm.report.results import Run
 from triton_gemm.tuning.store import Record, user_store
 
 
-@pytest.fixture
-def cli(capsys):
-    def run(*arguments, status=0):
-        assert main(list(map(str, arguments))) == status
-        printed = capsys.readouterr()
-        return printed.err if status == 2 else printed.out
-
-    return run
-
-
-@pytest.mark.parametrize("command", ["tune", "bench"])
+@pytest.mark.parametrize("command", ["tune", "bench", "precompile"])
 def test_a_dry_run_prints_the_problems_and_nothing_else(cli, command):
     assert cli(command, "1x2x3", "--dry-run") == "1x2x3 bf16 nt mm\n"
     assert cli(command, "1x1x1", "--dtype", "fp16", "2x2x2", "--dry-run").count(" fp16 ") == 2
@@ -31,39 +20,6 @@ def test_a_dry_run_prints_the_problems_and_nothing_else(cli, command):
     )
     assert refined == "4x5x6 fp16 tn bmm batch=7\n"
     assert len(cli(command, "--suite=large", "--suite=fp8", "--dry-run").splitlines()) == 12 + 9
-
-
-def test_shapes_version_1_still_opens(cli):
-    assert cli("tune", "--shapes", SAMPLES / "shapes-v1.csv", "--dry-run").splitlines() == [
-        "4096x6144x4096 bf16 nt mm",
-        "512x512x64 fp16 nn bmm batch=256",
-        "16x1024x4096 bf16 nt mm",
-    ]
-
-
-def test_a_shapes_file_needs_only_sizes(cli, tmp_path):
-    path = tmp_path / "shapes.csv"
-    path.write_bytes(b'\xef\xbb\xbfK, Layer, N, M\r\n\r\n3, "up, 1", 2, 1\r\n,,,\r\n')
-    assert cli("bench", "--shapes", path, "--dtype=fp32", "--dry-run") == "1x2x3 fp32 nt mm\n"
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        (b"m,n\n1,2\n", "line 1: the header 'm,n' lacks k"),
-        (b"m,n,k,m\n1,2,3,4\n", "line 1: the header has column m twice"),
-        (b"m,n,k\n1,2,3\n1,2\n", "line 3: k is ''"),
-        (b"m,n,k\n#REF!,2,3\n1,2,3\n", "line 2: m is '#REF!'"),
-        (b"m,n,k\n4,096,2,3\n", "line 2: the row has 4 cells"),
-        (b"m,n,k,dtype\n1,2,3,fp4\n", "line 2: dtype is 'fp4'"),
-        (b"# triton-gemm shapes version 2\nm,n,k\n", "line 1: the format is version 2"),
-        (b"m,n,k\n", "has no shapes"),
-        (b"\xff\xfem\x00", "not UTF-8"),
-    ],
-)
-def test_a_bad_shapes_file_gets_the_line_and_the_cause(cli, tmp_path, content, message):
-    (tmp_path / "shapes.csv").write_bytes(content)
-    assert message in cli("tune", "--shapes", tmp_path / "shapes.csv", "--dry-run", status=2)
 
 
 @pytest.mark.parametrize(

@@ -5,14 +5,20 @@ import os
 import sys
 from collections.abc import Sequence
 
-from triton_gemm.cli import bench, explain, info, tune
+from triton_gemm.cli import bench, explain, info, precompile, store, tune
 from triton_gemm.version import __version__
 
 _COMMANDS = {
     "tune": (tune, "measure configs and save the winners"),
     "bench": (bench, "check results, then race against torch"),
     "explain": (explain, "show the config that a shape gets, and why"),
+    "store": (store, "list, merge or prune tuning stores"),
+    "precompile": (precompile, "build the shapes' kernels ahead of their first call"),
     "info": (info, "show the versions, the GPU and the store"),
+}
+_AFTER_INTERRUPT = {
+    "tune": " Finished shapes are saved. Run it again to resume.",
+    "bench": " Finished shapes are saved.",
 }
 _INTERRUPTED = 130
 _BAD_INPUT = 2
@@ -29,8 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"triton-gemm: {error}", file=sys.stderr)
         return _BAD_INPUT
     except KeyboardInterrupt:
-        resume = " Run it again to resume." if args.command == "tune" else ""
-        print(f"\nInterrupted. Finished shapes are saved.{resume}", file=sys.stderr)
+        print(f"\nInterrupted.{_AFTER_INTERRUPT.get(args.command, '')}", file=sys.stderr)
         return _INTERRUPTED
 
 

@@ -1,4 +1,4 @@
-"""The tuning store: one JSON record a line, only ever appended to (docs/tuning.md).
+"""The tuning store: one JSON record a line, which writers append (docs/store.md).
 
 Appending never rewrites a finished record, so a killed writer can spoil one line at most, and
 lines that this release cannot read stay as they are.
@@ -8,11 +8,12 @@ import fcntl
 import json
 import os
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from triton_gemm.device import Device
 from triton_gemm.kernels.config import Config
@@ -204,23 +205,24 @@ class Store:
     def save(self, record: Record) -> None:
         """Append the record. On `OSError` it still serves this process."""
         try:
-            self._append(f"{record.to_line()}\n".encode())
+            with self.locked() as file:
+                append_lines(file, f"{record.to_line()}\n".encode())
         except OSError:
             with self._lock:
                 self._unsaved.append(record)
             raise
 
     def check_writable(self) -> None:
-        self._append(b"")
+        with self.locked():
+            pass
 
-    def _append(self, line: bytes) -> None:
+    @contextmanager
+    def locked(self) -> Iterator[BinaryIO]:
+        """The file, made if need be and open for appending, with no other writer at work."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with self.path.open("a+b") as file:
             fcntl.flock(file, fcntl.LOCK_EX)  # the kernel releases it if we are killed
-            size = file.seek(0, os.SEEK_END)
-            if line and size and os.pread(file.fileno(), 1, size - 1) != b"\n":
-                line = b"\n" + line
-            file.write(line)
+            yield file
 
     def _file_stamp(self) -> tuple[int, ...] | None:
         try:
@@ -230,16 +232,28 @@ class Store:
         return status.st_ino, status.st_size, status.st_mtime_ns
 
 
+def append_lines(file: BinaryIO, lines: bytes) -> None:
+    """They start a line of their own, even after one that a killed writer left unfinished."""
+    size = file.seek(0, os.SEEK_END)
+    if lines and size and os.pread(file.fileno(), 1, size - 1) != b"\n":
+        lines = b"\n" + lines
+    file.write(lines)
+
+
 _stores: dict[Path, Store] = {}
 
 
 def user_store() -> Store:
     """The store that `TRITON_GEMM_STORE` names, or the one in the user's cache folder."""
     if named := os.environ.get("TRITON_GEMM_STORE"):
-        path = Path(os.path.abspath(os.path.expanduser(named)))
-        if named.endswith(os.sep) or os.path.isdir(path):
-            path /= _FILE_NAME
-    else:
-        cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-        path = Path(cache, "triton_gemm", _FILE_NAME)
+        return store_at(named)
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return store_at(os.path.join(cache, "triton_gemm", _FILE_NAME))
+
+
+def store_at(name: str) -> Store:
+    """The store in a file, or in a folder's `store.jsonl`."""
+    path = Path(os.path.abspath(os.path.expanduser(name)))
+    if name.endswith(os.sep) or os.path.isdir(path):
+        path /= _FILE_NAME
     return _stores.get(path) or _stores.setdefault(path, Store(path))

@@ -1,0 +1,70 @@
+import pytest
+import torch
+
+from tests.support import H100, SMALL_CONFIG, problem, run_python
+from triton_gemm import kernels, runtime
+from triton_gemm.cli import precompile
+from triton_gemm.kernels.config import Config
+from triton_gemm.runtime import compiler
+from triton_gemm.tuning import cost_model
+from triton_gemm.tuning.store import Record, user_store
+
+SHAPE = "8x16x16"
+
+
+@pytest.fixture
+def stored():
+    config = cost_model.rank(problem(SHAPE), H100)[-1]
+    user_store().save(Record.measured(problem(SHAPE), H100, config, 1.0))
+    return kernels.launches(problem(SHAPE), H100, config)
+
+
+@pytest.fixture
+def built(monkeypatch):
+    """Stands in for a GPU and the compiler. Its value lists what was compiled."""
+    launches = []
+    monkeypatch.setattr(runtime, "INTERPRETING", False)
+    monkeypatch.setattr(precompile, "current_gpu", lambda: H100)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(compiler, "build", lambda launch, device: launches.append(launch))
+    return launches
+
+
+def test_it_loads_the_stored_config_and_falls_back_as_a_call_does(cli, built, stored, monkeypatch):
+    loaded = []
+
+    def prepare(launches, device, where):
+        loaded.append(launches)
+        if launches == stored:
+            raise compiler.OutOfResources(2, 1, "shared memory")
+
+    monkeypatch.setattr(runtime, "prepare", prepare)
+    assert "1 ready, 0 failed" in cli("precompile", SHAPE, SHAPE, "--suite=grouped")
+    best = cost_model.rank(problem(SHAPE), H100)[0]
+    assert built == stored
+    assert loaded == [stored, kernels.launches(problem(SHAPE), H100, best)]
+
+
+def test_a_build_that_fails_is_reported(cli, built, monkeypatch):
+    def build(launch, device):
+        raise RuntimeError("ptxas crashed")
+
+    monkeypatch.setattr(compiler, "build", build)
+    assert "failed: ptxas crashed" in cli("precompile", SHAPE, "--gpu=a100", status=1)
+
+
+def test_it_says_what_it_needs(cli, built, monkeypatch):
+    monkeypatch.setattr(precompile, "current_gpu", lambda: None)
+    assert "name one with --gpu" in cli("precompile", SHAPE, status=2)
+    monkeypatch.setattr(runtime, "INTERPRETING", True)
+    assert "TRITON_INTERPRET unset" in cli("precompile", SHAPE, "--gpu=h100", status=2)
+
+
+def test_with_no_gpu_it_fills_the_cache_for_a_preset(tmp_path):
+    lowered = problem("16x15x15")
+    user_store().save(Record.measured(lowered, H100, Config.parse(SMALL_CONFIG), 1.0))
+    command = ["-m", "triton_gemm", "precompile", "16x15x15", "9x15x15", "--gpu=h100"]
+    variables = {"TRITON_CACHE_DIR": str(tmp_path / "cache"), "CUDA_VISIBLE_DEVICES": ""}
+    assert "2 ready, 0 failed" in run_python(*command, interpret=False, **variables).stdout
+    (ptx,) = (tmp_path / "cache").rglob("*.ptx")
+    assert ".reqntid 32" in ptx.read_text()

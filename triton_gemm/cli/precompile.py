@@ -1,0 +1,94 @@
+"""`triton-gemm precompile`: fills Triton's disk cache, so that a first call builds nothing."""
+
+import argparse
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+
+from triton_gemm import dispatch, kernels, runtime
+from triton_gemm.cli.cases import add_many, dry_run, read_many
+from triton_gemm.cli.progress import Progress
+from triton_gemm.device import PRESETS, Device, current_gpu
+from triton_gemm.kernels.launch import Launch
+from triton_gemm.problem import Problem
+from triton_gemm.report.case import Case
+from triton_gemm.runtime import compiler
+from triton_gemm.tuning import selection
+from triton_gemm.tuning.search import Step
+from triton_gemm.tuning.store import Records
+
+_Finish = Callable[[Sequence[Launch]], object]  # raises if the launches cannot be made ready
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_many(parser)
+    parser.add_argument(
+        "--gpu", choices=PRESETS, type=str.lower, help="compile for this GPU, and load nothing"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    cases = read_many(args)
+    if args.dry_run:
+        return dry_run(cases)
+    if runtime.INTERPRETING:
+        raise ValueError("precompile needs TRITON_INTERPRET unset: the interpreter builds nothing")
+    if args.gpu:
+        preset = PRESETS[args.gpu]
+        return precompile_all(cases, preset, partial(_build, device=preset))
+    device = current_gpu()
+    if device is None:
+        presets = "|".join(PRESETS)
+        raise ValueError(f"there is no GPU of sm_80 or later here; name one with --gpu {presets}")
+    # Loading builds what compiling does not: Triton's driver module and, in 3.6, each launcher.
+    where = torch.device("cuda", torch.cuda.current_device())
+    return precompile_all(cases, device, partial(runtime.prepare, device=device, where=where))
+
+
+def precompile_all(cases: Sequence[Case], device: Device, finish: _Finish) -> int:
+    for case in dict.fromkeys(case for case in cases if case.unsupported):
+        print(f"{case} skipped: {case.unsupported}")
+    problems = {case.problem(): case for case in cases if not case.unsupported}
+    records, progress = dispatch.current_records(), Progress(f"{device.name}:")
+
+    def first_choice(problem: Problem) -> list[Launch]:
+        config = next(selection.choices(problem, device, records)).config
+        return kernels.launches(problem, device, config)
+
+    binaries = 0
+    launches = (launch for problem in problems for launch in first_choice(problem))
+    for done, binaries in compiler.build_in_parallel(launches, device):
+        progress.show(Step("compiling", done, binaries))
+
+    failed = 0
+    for done, (problem, case) in enumerate(problems.items()):
+        progress.show(Step("checking", done, len(problems)))
+        try:
+            _finish_as_a_call_would(problem, device, records, finish)
+        except Exception as error:  # Triton's compiler raises many kinds
+            failed += 1
+            progress.finish(f"{case} failed: {error}")
+    progress.finish(
+        f"{len(problems) - failed} ready, {failed} failed; "
+        f"{binaries} binaries are in Triton's cache"
+    )
+    return int(failed > 0 or not problems)
+
+
+def _finish_as_a_call_would(
+    problem: Problem, device: Device, records: Records, finish: _Finish
+) -> None:
+    for choice in selection.choices(problem, device, records):
+        try:
+            finish(kernels.launches(problem, device, choice.config))
+            return
+        except compiler.OutOfResources:
+            continue
+    raise ValueError("no config fits this GPU")
+
+
+def _build(launches: Sequence[Launch], device: Device) -> None:
+    """Fetches from the cache; a build that failed in parallel raises here."""
+    for launch in launches:
+        compiler.build(launch, device)
