@@ -14,6 +14,7 @@ from triton_gemm.cli.cases import add_many, dry_run, read_many
 from triton_gemm.device import INTERPRETER, Device, current_gpu
 from triton_gemm.report import contenders, text
 from triton_gemm.report.case import Case
+from triton_gemm.report.ceilings import add_ceilings
 from triton_gemm.report.measure import measure
 from triton_gemm.report.profiled import add_counters
 from triton_gemm.report.results import Run, environment
@@ -26,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--cuda", action="store_true", help="add the CUDA ladder to fp32 races")
     parser.add_argument("--counters", action="store_true", help="add Nsight Compute's counters")
+    parser.add_argument("--inductor", action="store_true", help="add Inductor's max-autotune")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -44,7 +46,8 @@ def run(args: argparse.Namespace) -> int:
     record = Run(environment(device), timed=not device.interpreted)
     path = (args.out or Path("bench-results", record.date.replace(":", ""))) / "results.json"
     path.parent.mkdir(parents=True, exist_ok=True)  # fail now, not after the first race
-    race_all(cases, device, record, path, cuda=args.cuda, counted=cases if args.counters else ())
+    counted, inductor = (cases if asked else () for asked in (args.counters, args.inductor))
+    race_all(cases, device, record, path, cuda=args.cuda, counted=counted, inductor=inductor)
     print(f"Saved {path}")
     all_skipped = all(result.skipped for result in record.results)
     return int(all_skipped or any(result.wrong for result in record.results))
@@ -58,6 +61,7 @@ def race_all(
     *,
     cuda: bool,
     counted: Collection[Case],
+    inductor: Collection[Case] = (),
 ) -> None:
     """Add the cases to `record`, saving it after each. A missing tool costs only its own part."""
     where = torch.device("cpu" if device.interpreted else "cuda")
@@ -68,17 +72,25 @@ def race_all(
     if with_rungs and (missing := contenders.what_the_rungs_lack(device)):
         print(f"The CUDA ladder is left out: {missing}.")
         with_rungs.clear()
+    if inductor and device.interpreted:
+        print("Inductor is left out: it needs a GPU.")
+        inductor = ()
+    counted, inductor = set(counted), set(inductor)
+    if record.timed:
+        add_ceilings(record.ceilings, cases, device, where)
 
     print(text.heading(record), flush=True)
-    for case in cases:
-        result = measure(case, device, where, cuda=case in with_rungs)
-        if case in counted and not result.skipped:
-            try:
-                add_counters(result, device, cuda=case in with_rungs)
-            except RuntimeError as error:
-                print(f"Counters are left out: {error}")
-                counted = ()
-        record.results.append(result)
-        record.save(path)
-        print(text.rows(result, timed=record.timed), flush=True)
+    with record.saving(path) as add:
+        for case in cases:
+            torch.cuda.empty_cache()  # or the last shape's graphs would keep their memory
+            rungs = case in with_rungs
+            result = measure(case, device, where, cuda=rungs, inductor=case in inductor)
+            if case in counted and not result.skipped:
+                try:
+                    add_counters(result, device, cuda=rungs)
+                except RuntimeError as error:
+                    print(f"Counters are left out: {error}")
+                    counted = ()
+            add(result)
+            print(text.rows(result, timed=record.timed), flush=True)
     print(f"\n{text.summary(record)}")

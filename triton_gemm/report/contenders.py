@@ -1,4 +1,4 @@
-"""Who races on a case: torch, our Triton kernels and, on request, the CUDA ladder."""
+"""Who races on a case: torch, our Triton kernels and, on request, Inductor and the CUDA ladder."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,7 +10,7 @@ import reference_cuda
 from triton_gemm import api
 from triton_gemm.device import Device
 from triton_gemm.report.case import Case
-from triton_gemm.report.results import BASELINE, OURS
+from triton_gemm.report.results import BASELINE, INDUCTOR, OURS, RUNG
 from triton_gemm.tuning import timer
 from triton_gemm.tuning.workbench import Operands
 
@@ -28,6 +28,7 @@ class Contender(NamedTuple):
     call: timer.Call  # multiplies one of the sets of operands, into that set's `out`
     config: str | None = None
     source: str | None = None
+    allocates: bool = False  # `call` returns a new tensor, and leaves `out` alone
 
 
 def line_up(
@@ -35,7 +36,7 @@ def line_up(
 ) -> list[Contender]:
     """The baseline first. Ours is the call that a user would make."""
     a, b, out = operands[0]
-    precision = "ieee" if cuda else case.precision
+    precision = our_precision(case, cuda=cuda)
 
     def ours(name: str, config: Any = None) -> Contender:
         options = {"precision": precision, "config": config}
@@ -58,6 +59,37 @@ def line_up(
         legal = map(str, api.configs(api.matmul, a, b, out=out, precision=precision))
         racers += [ours(_STAGES[c], c) for c in sorted(_STAGES.keys() & legal)]
     return racers
+
+
+def our_precision(case: Case, *, cuda: bool) -> str:
+    """Beside the rungs, Triton too keeps to the CUDA cores."""
+    return "ieee" if cuda else case.precision
+
+
+def compile_inductor(operands: Sequence[Operands]) -> Contender:
+    """Inductor's max-autotune for these sizes. Raises whatever its compiler does."""
+    from torch import _dynamo, _inductor  # they take seconds to import
+
+    # Dynamo keeps only a few shapes for a function, and past them would run it eagerly.
+    _dynamo.reset()
+    quiet = {"autotune_num_choices_displayed": 0, "max_autotune_report_choices_stats": False}
+    options = _inductor.list_mode_options("max-autotune-no-cudagraphs") | {
+        name: quiet[name] for name in quiet.keys() & _inductor.list_options()
+    }
+    compiled = torch.compile(
+        lambda a, b: torch.matmul(a, b), fullgraph=True, dynamic=False, options=options
+    )
+    # Each set's result is kept, so that Inductor's outputs outgrow L2 as the others' do.
+    results: dict[int, torch.Tensor] = {}
+
+    def call(turn: int) -> torch.Tensor:
+        turn %= len(operands)
+        results.pop(turn, None)
+        results[turn] = compiled(*operands[turn][:2])
+        return results[turn]
+
+    call(0).fill_(torch.nan)  # the next call is checked, and is likely to get this memory
+    return Contender(INDUCTOR, call, allocates=True)
 
 
 def rungs_can_run(case: Case) -> bool:
@@ -93,7 +125,7 @@ def _rung(name: str, operands: Sequence[Operands]) -> Contender:
         for a, b, c in zip(*tensors, strict=True) if tensors[0].dim() == 3 else [tensors]:
             reference_cuda.sgemm(name, a, b, c)
 
-    return Contender(f"cuda {name}", _in_turn(operands, multiply))
+    return Contender(RUNG + name, _in_turn(operands, multiply))
 
 
 def _in_turn(operands: Sequence[Operands], multiply: Callable[..., object]) -> timer.Call:

@@ -4,16 +4,20 @@ import functools
 import math
 import statistics
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import torch
 
 from triton_gemm import reference
 from triton_gemm.device import Device
+from triton_gemm.lowering import lower
 from triton_gemm.report import contenders
 from triton_gemm.report.case import Case
 from triton_gemm.report.contenders import Contender
-from triton_gemm.report.results import Entry, Result
+from triton_gemm.report.results import INDUCTOR, Entry, Result, Sweep
 from triton_gemm.tuning import timer
+from triton_gemm.tuning.selection import shipped_records
+from triton_gemm.tuning.store import Key, user_store
 from triton_gemm.tuning.workbench import Operands, random_operands
 
 _ROUNDS = 15
@@ -21,6 +25,7 @@ _SAMPLE_MS = 10
 _WARM_MS = 400
 _HOST_BURST = 16
 _SLOW = 3  # times the baseline
+_CUBLAS_LIMIT = 2**31 - 1
 
 
 def measure(
@@ -29,17 +34,25 @@ def measure(
     where: torch.device,
     *,
     cuda: bool = False,
+    inductor: bool = False,
     line_up: Callable[..., list[Contender]] = contenders.line_up,
 ) -> Result:
     """With `cuda`, the ladder's rungs join a float32 race. Tests replace `line_up`."""
-    if case.unsupported:
-        return Result(case, skipped=case.unsupported)
+    if reason := case.unsupported or _why_too_large(case, where):
+        return Result(case, skipped=reason)
+    result = Result(case, sweep=_find_sweep(case, device, cuda=cuda))
     try:
         with contenders.torch_precision(case):
             sets = 1 if device.interpreted else timer.input_sets(case.problem().bytes_moved, device)
             operands = random_operands(case.specs(), sets, where)
             racers = line_up(case, operands, device, cuda=cuda)
-            result = Result(case, _check(case, racers, operands[0]))
+            if inductor:
+                try:
+                    racers.append(contenders.compile_inductor(operands))
+                except Exception as error:  # its compiler raises many kinds
+                    first_line = str(error).strip().partition("\n")[0]
+                    result.left_out[INDUCTOR] = f"{type(error).__name__}: {first_line}"
+            result.entries = _check(case, racers, operands[0])
             if not device.interpreted:
                 _race(result, racers, device, sets)
     except torch.OutOfMemoryError:
@@ -47,13 +60,40 @@ def measure(
     return result
 
 
+def _why_too_large(case: Case, where: torch.device) -> str | None:
+    """For sizes that would fail with some other error than a lack of memory."""
+    if where.type == "cuda":
+        needed, total = case.problem().bytes_moved, torch.cuda.mem_get_info(where)[1]
+        if needed > total:
+            return f"it does not fit the GPU: {needed / 2**30:,.0f} GiB of {total / 2**30:.0f}"
+    if max(case.m, case.n, case.k, case.batch) >= _CUBLAS_LIMIT:
+        return "cuBLAS takes only sizes under 2^31"
+    return None
+
+
+def _find_sweep(case: Case, device: Device, *, cuda: bool) -> Sweep | None:
+    """The tuner's timings for exactly the problem that is raced."""
+    problem = lower(*case.specs(), contenders.our_precision(case, cuda=cuda))
+    for source, records in (("store", user_store().records()), ("table", shipped_records())):
+        for record in records.near(Key.of(problem, device), problem.m):
+            timings = {str(config): us for config, us in record.timings if _is_time(us)}
+            if record.m == problem.m and timings:
+                return Sweep(source, record.triton, timings)
+    return None
+
+
+def _is_time(us: float) -> bool:
+    """A store's lines may have been edited, and a results file takes only real times."""
+    return 1e-3 < us < 1e12
+
+
 def _check(case: Case, racers: Sequence[Contender], operands: Operands) -> list[Entry]:
     a, b, out = operands
     outputs = []
     for racer in racers:
         out.fill_(math.nan)
-        racer.call(0)
-        outputs.append(out.clone())
+        returned = racer.call(0)
+        outputs.append((cast(torch.Tensor, returned) if racer.allocates else out).clone())
     verdicts = reference.judge(a, b, outputs, tf32=case.dtype == "tf32", torch_result=outputs[0])
     return [
         Entry(
@@ -88,7 +128,11 @@ def _race(result: Result, racers: Sequence[Contender], device: Device, sets: int
     for (entry, _), samples, host_us in zip(fast + slow, times, host_times, strict=True):
         low, time_us, high = statistics.quantiles(samples)
         entry.time_us, entry.host_us = round(time_us, 2), round(host_us, 1)
-        entry.tflops = round(problem.flops / time_us / 1e6, 3)
-        entry.gb_per_s = round(problem.bytes_moved / time_us / 1e3, 1)
+        entry.tflops = _six_digits(problem.flops / time_us / 1e6)
+        entry.gb_per_s = _six_digits(problem.bytes_moved / time_us / 1e3)
         entry.ratio = round(statistics.median(times[0]) / time_us, 4)
         entry.spread = round((high - low) / time_us, 4)
+
+
+def _six_digits(rate: float) -> float:
+    return float(f"{rate:.6g}")

@@ -10,7 +10,7 @@ import torch
 from triton_gemm.device import Device, current_gpu
 from triton_gemm.report import contenders, counters
 from triton_gemm.report.case import Case
-from triton_gemm.report.results import Result
+from triton_gemm.report.results import INDUCTOR, Result
 from triton_gemm.tuning.workbench import random_operands
 
 
@@ -19,9 +19,8 @@ def add_counters(result: Result, device: Device, *, cuda: bool) -> None:
     if device.interpreted:
         raise RuntimeError("they need a GPU")
     request = json.dumps({"case": asdict(result.case), "cuda": cuda})
-    for entry, found in zip(
-        result.entries, counters.profile(["-m", __name__, request]), strict=True
-    ):
+    entries = [entry for entry in result.entries if entry.name != INDUCTOR]  # the child has none
+    for entry, found in zip(entries, counters.profile(["-m", __name__, request]), strict=True):
         entry.counters = found
 
 

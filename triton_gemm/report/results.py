@@ -1,8 +1,10 @@
-"""Benchmark results as values and as versioned JSON (docs/performance.md gives the format)."""
+"""Benchmark results as values and as versioned JSON (docs/report.md gives the format)."""
 
 import json
 import os
 import platform
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from datetime import datetime, timezone
 from pathlib import Path
@@ -12,12 +14,18 @@ import torch
 from triton_gemm import runtime
 from triton_gemm.device import Device
 from triton_gemm.report.case import Case
+from triton_gemm.report.decoding import Amount, decode
 from triton_gemm.version import __version__
 
 FORMAT = "triton-gemm-results"
-FORMAT_VERSION = 1
+# Version 2 added fields whose defaults say "not measured", so version 1 reads with the same code.
+FORMAT_VERSION = 2
 BASELINE = "torch"
 OURS = "triton_gemm"
+INDUCTOR = "inductor"
+RUNG = "cuda "  # begins the name of each rung of the ladder
+
+_ENDING = b"\n ]\n}\n"
 
 
 @dataclass
@@ -29,29 +37,58 @@ class Entry:
     error: float | None  # in norm, against float64; None if not finite
     config: str | None = None
     source: str | None = None
-    time_us: float | None = None
-    tflops: float | None = None
-    gb_per_s: float | None = None
-    ratio: float | None = None  # the baseline's time over this one
-    host_us: float | None = None
-    spread: float | None = None  # the samples' interquartile range over their median
+    time_us: Amount | None = None
+    tflops: Amount | None = None
+    gb_per_s: Amount | None = None
+    ratio: Amount | None = None  # the baseline's time over this one
+    host_us: Amount | None = None
+    spread: Amount | None = None  # the samples' interquartile range over their median
     counters: dict[str, float] = field(default_factory=dict)  # see counters.py
+
+    @property
+    def wrong(self) -> bool:
+        """The baseline is the measure of speed even where it falls outside the error rule."""
+        return not self.right and self.name != BASELINE
+
+
+@dataclass
+class Sweep:
+    """What the tuner measured for a case, at an earlier time."""
+
+    source: str  # "store" or "table"
+    triton: str
+    timings: dict[str, Amount]  # microseconds for each config
 
 
 @dataclass
 class Result:
     case: Case
     entries: list[Entry] = field(default_factory=list)
-    noise: float | None = None  # how far the baseline's ratio to itself was from 1
+    noise: Amount | None = None  # how far the baseline's ratio to itself was from 1
     skipped: str | None = None
+    sweep: Sweep | None = None
+    left_out: dict[str, str] = field(default_factory=dict)  # why a contender has no entry
+
+    def timed(self, name: str) -> Entry | None:
+        """The contender's entry, if it has a speed that may be shown."""
+        return next((e for e in self.entries if e.name == name and e.time_us and not e.wrong), None)
 
     @property
     def ratio(self) -> float | None:
-        return next((entry.ratio for entry in self.entries if entry.name == OURS), None)
+        return next((e.ratio for e in self.entries if e.name == OURS and e.right), None)
 
     @property
     def wrong(self) -> bool:
-        return any(not entry.right for entry in self.entries if entry.name != BASELINE)
+        """Whether a kernel of this project was wrong."""
+        return any(entry.wrong for entry in self.entries if entry.name != INDUCTOR)
+
+
+@dataclass
+class Ceilings:
+    """The roofline's. See ceilings.py."""
+
+    gb_per_s: Amount | None = None
+    tflops: dict[str, Amount] = field(default_factory=dict)  # by `Case.dtype`
 
 
 @dataclass
@@ -61,33 +98,67 @@ class Run:
     date: str = field(default_factory=lambda: f"{datetime.now(timezone.utc):%Y-%m-%dT%H:%M:%SZ}")
     results: list[Result] = field(default_factory=list)
     figures: dict[str, float] = field(default_factory=dict)  # measurements of no one case
+    ceilings: Ceilings = field(default_factory=Ceilings)
 
     def save(self, path: Path) -> None:
         """Replace the file in one step, so that an interruption leaves the last whole one."""
-        document = {"format": FORMAT, "version": FORMAT_VERSION, **asdict(self)}
+        head = {"format": FORMAT, "version": FORMAT_VERSION, **vars(self)}
+        del head["results"]  # they go last, one a line, so that `saving` can add to them
+        opening = json.dumps(head, indent=1, default=asdict).removesuffix("\n}")
+        lines = b",".join(map(_line, self.results))
         path.parent.mkdir(parents=True, exist_ok=True)
         draft = path.with_name(f".{path.name}.{os.getpid()}")
-        draft.write_text(json.dumps(document, indent=1) + "\n")
+        draft.write_bytes(f'{opening},\n "results": ['.encode() + lines + _ENDING)
         draft.replace(path)
+
+    @contextmanager
+    def saving(self, path: Path) -> Iterator[Callable[[Result], None]]:
+        """Save, and give a function that adds a result to the run and to the file.
+
+        It makes one short write over the file's ending, so the file is whole between any two.
+        """
+        self.save(path)
+        with path.open("r+b", buffering=0) as file:
+
+            def add(result: Result) -> None:
+                addition = (b"," if self.results else b"") + _line(result) + _ENDING
+                place = file.seek(-len(_ENDING), os.SEEK_END)
+                if file.write(addition) != len(addition):
+                    os.pwrite(file.fileno(), _ENDING, place)
+                    file.truncate(place + len(_ENDING))
+                    raise OSError(f"there is no room for more results in {path}")
+                self.results.append(result)
+
+            yield add
 
     @classmethod
     def load(cls, path: Path) -> "Run":
+        """Raises `ValueError` with the cause."""
         try:
             document = json.loads(path.read_text(encoding="utf-8-sig"))
-            if document.pop("format") != FORMAT:
+            if not isinstance(document, dict) or document.pop("format", None) != FORMAT:
                 raise ValueError(f"its format is not {FORMAT}")
-            if (version := document.pop("version")) != FORMAT_VERSION:
-                raise ValueError(f"it is version {version}; this release reads {FORMAT_VERSION}")
-            results = [
-                Result(Case(**r.pop("case")), [Entry(**e) for e in r.pop("entries")], **r)
-                for r in document.pop("results")
-            ]
-            return cls(results=results, **document)
-        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-            raise ValueError(f"cannot read results from {path}: {error}") from None
+            if (version := document.pop("version", None)) not in range(1, FORMAT_VERSION + 1):
+                raise ValueError(
+                    f"it is version {version!r}; this release reads 1 to {FORMAT_VERSION}"
+                )
+            if "results" not in document:
+                raise ValueError("it lacks 'results'")
+            return decode(cls, {"date": "an unknown date"} | document)
+        except OSError as error:
+            cause = error.strerror
+        except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
+            cause = f"it is not JSON ({error})"
+        except ValueError as error:
+            cause = str(error)
+        raise ValueError(f"cannot read results from {path}: {cause}")
 
     def ratios(self, suite: str) -> list[float]:
         return [r.ratio for r in self.results if r.case.suite == suite and r.ratio is not None]
+
+
+def _line(result: Result) -> bytes:
+    return f"\n  {json.dumps(asdict(result))}".encode()
 
 
 def environment(device: Device | None) -> dict[str, str]:

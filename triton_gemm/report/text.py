@@ -43,6 +43,7 @@ def rows(result: Result, *, timed: bool) -> str:
         )
         for position, entry in enumerate(result.entries)
     ]
+    lines += [_CASE.format("", name) + f" left out: {why}" for name, why in result.left_out.items()]
     if counted := [entry for entry in result.entries if entry.counters]:
         lines += [
             _counter_line("", words) for words in zip(*_COUNTER_HEADINGS.values(), strict=True)

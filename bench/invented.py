@@ -1,0 +1,71 @@
+"""A run of invented numbers that fills every part of a report, for testing the renderer."""
+
+import random
+from itertools import product
+
+from triton_gemm.report.case import Case
+from triton_gemm.report.results import (
+    BASELINE,
+    INDUCTOR,
+    OURS,
+    RUNG,
+    Ceilings,
+    Entry,
+    Result,
+    Run,
+    Sweep,
+)
+
+GPU = "NOT A MEASUREMENT: invented numbers"
+_GB_PER_S = 1000.0
+_TFLOPS = {"bf16": 400.0, "fp16": 400.0, "tf32": 200.0, "fp32": 25.0, "fp64": 20.0}
+_TILES = ["128x256x64", "192x192x64", "128x128x64", "64x144x128", "64x64x64"]
+_SUITES = ["model", "prefill", "decode", "vision"]
+
+
+def invented_run(shapes: int, seed: int = 0) -> Run:
+    """The first suite has counts, and the last shape has the ladder."""
+    pick, speeds = random.Random(0), random.Random(seed)
+    cases = [
+        Case(
+            *(pick.randint(1, 8) << pick.randint(least, 11) for least in (0, 6, 6)),
+            dtype=pick.choice([*_TFLOPS, *["bf16"] * 6]),
+            layout="nt",
+            batch=1,
+            op="mm",
+            suite=_SUITES[i * len(_SUITES) // shapes],
+            count=pick.randint(1, 2000) if i * len(_SUITES) < shapes else None,
+        )
+        for i in range(shapes - 1)
+    ]
+    results = [_race(case, speeds, [OURS, INDUCTOR]) for case in cases]
+    ladder = Case.parse_shape("4096x4096x4096", dtype="fp32", layout="nn", suite="ladder")
+    results.append(_race(ladder, speeds, [OURS, f"{RUNG}naive", f"{RUNG}padded"]))
+    for entry in results[-1].entries:
+        entry.counters = {"load_bank_conflicts": speeds.randint(0, 10**6), "registers": 128}
+    versions = dict.fromkeys(("triton_gemm", "torch", "triton", "cuda"), "0.0")
+    ceilings = Ceilings(_GB_PER_S, dict(_TFLOPS))
+    return Run({"gpu": GPU, **versions}, True, "2000-01-01T00:00:00Z", results, {}, ceilings)
+
+
+def _race(case: Case, speeds: random.Random, names: list[str]) -> Result:
+    flops, moved = case.problem().flops, case.problem().bytes_moved
+    torch_us = 2 + 1.3 * max(flops / _TFLOPS[case.dtype] / 1e6, moved / _GB_PER_S / 1e3)
+
+    def entry(name: str, ratio: float) -> Entry:
+        us = torch_us / ratio
+        rates = (round(rate, 4) for rate in (us, flops / us / 1e6, moved / us / 1e3, ratio))
+        made = Entry(name, True, 1e-3, host_us=10.0, spread=0.01)
+        made.time_us, made.tflops, made.gb_per_s, made.ratio = rates
+        return made
+
+    entries = [entry(BASELINE, 1), *(entry(name, speeds.uniform(0.7, 1.3)) for name in names)]
+    timings = {
+        f"invented-{tile}-warps8-stages{stages}-group8": round(
+            torch_us * speeds.uniform(1, 1.2) * (1 + place / 12) * (1 + 0.5 / stages**2), 2
+        )
+        for (place, tile), stages in product(enumerate(_TILES), (2, 3, 4, 5))
+        if speeds.random() < 0.8
+    }
+    entries[1].config, entries[1].source = min(timings, key=timings.__getitem__), "store"
+    return Result(case, entries, 0.02, sweep=Sweep("store", "0.0", timings))

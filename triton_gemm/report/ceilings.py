@@ -1,0 +1,52 @@
+"""Measures a roofline's ceilings: the rate of a memory copy, and of cuBLAS at its best."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from itertools import chain
+
+import torch
+
+from triton_gemm.device import Device
+from triton_gemm.report.case import Case
+from triton_gemm.report.contenders import torch_precision
+from triton_gemm.report.results import Ceilings
+from triton_gemm.tuning import timer
+
+_COPY_TIMES_L2 = 10
+_SIDES = (8192, 4096, 2048, 1024)
+_LONGEST_US = 5000  # of one product, at the data sheet's rate
+
+
+def add_ceilings(
+    ceilings: Ceilings, cases: Iterable[Case], device: Device, where: torch.device
+) -> None:
+    """Measure those that the cases need and `ceilings` lacks, unless memory is short."""
+    for dtype in dict.fromkeys(case.dtype for case in cases if not case.unsupported):
+        with suppress(torch.OutOfMemoryError):
+            if ceilings.gb_per_s is None:
+                ceilings.gb_per_s = _copy_gb_per_s(device, where)
+        with suppress(torch.OutOfMemoryError):
+            if dtype not in ceilings.tflops:
+                ceilings.tflops[dtype] = _peak_tflops(dtype, device, where)
+
+
+def _copy_gb_per_s(device: Device, where: torch.device) -> float:
+    source, target = torch.ones(2, _COPY_TIMES_L2 * device.l2_bytes // 4, device=where)
+    time_us = _best_us([lambda turn: target.copy_(source)], device)
+    return round((source.nbytes + target.nbytes) / time_us / 1e3, 1)
+
+
+def _peak_tflops(dtype: str, device: Device, where: torch.device) -> float:
+    """On zeros, which draw the least power, so that the clock stays at its highest."""
+    flops_per_us = device.flops_per_clock(dtype) * device.sm_count * device.clock_mhz
+    side = next((s for s in _SIDES if 2 * s**3 <= _LONGEST_US * flops_per_us), _SIDES[-1])
+    case = Case.parse_shape(f"{side}x{side}x{side}", dtype=dtype)
+    a, b, out = (torch.zeros(spec.shape, dtype=spec.dtype, device=where) for spec in case.specs())
+    layouts = [lambda turn: torch.mm(a, b, out=out), lambda turn: torch.mm(a, b.T, out=out)]
+    with torch_precision(case):
+        return round(case.problem().flops / _best_us(layouts, device) / 1e6, 3)
+
+
+def _best_us(calls: list[timer.Call], device: Device) -> float:
+    times = timer.race(calls, device, sets=1, rounds=5, sample_ms=5, warm_ms=50, graphs=False)
+    return min(chain(*times))
