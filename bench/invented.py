@@ -28,7 +28,9 @@ def invented_run(shapes: int, seed: int = 0) -> Run:
     pick, speeds = random.Random(0), random.Random(seed)
     cases = [
         Case(
-            *(pick.randint(1, 8) << pick.randint(least, 11) for least in (0, 6, 6)),
+            m=pick.randint(1, 8) << pick.randint(0, 11),
+            n=pick.randint(1, 8) << pick.randint(6, 11),
+            k=pick.randint(1, 8) << pick.randint(6, 11),
             dtype=pick.choice([*_TFLOPS, *["bf16"] * 6]),
             layout="nt",
             batch=1,

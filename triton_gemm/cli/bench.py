@@ -2,14 +2,18 @@
 
 import argparse
 import os
+import signal
 import subprocess
 import sys
-from collections.abc import Collection, Sequence
+import threading
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 
 from triton_gemm import runtime
+from triton_gemm.cli import report
 from triton_gemm.cli.cases import add_many, dry_run, read_many
 from triton_gemm.device import INTERPRETER, Device, current_gpu
 from triton_gemm.report import contenders, text
@@ -23,7 +27,7 @@ from triton_gemm.report.results import Run, environment
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_many(parser)
     parser.add_argument(
-        "--out", type=Path, metavar="DIR", help="for results.json; default bench-results/TIME"
+        "--out", type=Path, metavar="DIR", help="for results and report; default bench-results/TIME"
     )
     parser.add_argument("--cuda", action="store_true", help="add the CUDA ladder to fp32 races")
     parser.add_argument("--counters", action="store_true", help="add Nsight Compute's counters")
@@ -38,8 +42,7 @@ def run(args: argparse.Namespace) -> int:
     if device is None:
         # Triton chooses the interpreter when it is imported, so that takes a new process.
         print("No NVIDIA GPU of sm_80 or later was found.", flush=True)
-        command = [sys.executable, "-m", "triton_gemm", *args.argv]
-        return subprocess.call(command, env=os.environ | {"TRITON_INTERPRET": "1"})
+        return _run_in_interpreter(args.argv)
 
     if device.interpreted:
         cases = list(dict.fromkeys(case.shrunk() for case in cases))
@@ -47,8 +50,15 @@ def run(args: argparse.Namespace) -> int:
     path = (args.out or Path("bench-results", record.date.replace(":", ""))) / "results.json"
     path.parent.mkdir(parents=True, exist_ok=True)  # fail now, not after the first race
     counted, inductor = (cases if asked else () for asked in (args.counters, args.inductor))
-    race_all(cases, device, record, path, cuda=args.cuda, counted=counted, inductor=inductor)
-    print(f"Saved {path}")
+    with _interrupted_once():
+        try:
+            race_all(
+                cases, device, record, path, cuda=args.cuda, counted=counted, inductor=inductor
+            )
+        finally:
+            if record.results:
+                print(f"Saved {path}")
+                report.write(record, path.parent)
     all_skipped = all(result.skipped for result in record.results)
     return int(all_skipped or any(result.wrong for result in record.results))
 
@@ -94,3 +104,35 @@ def race_all(
             add(result)
             print(text.rows(result, timed=record.timed), flush=True)
     print(f"\n{text.summary(record)}")
+
+
+def _run_in_interpreter(argv: Sequence[str]) -> int:
+    command = [sys.executable, "-m", "triton_gemm", *argv]
+    environ = os.environ | {"TRITON_INTERPRET": "1"}
+    with _interrupted_once(), subprocess.Popen(command, env=environ) as child:
+        try:
+            return child.wait()
+        except KeyboardInterrupt:
+            child.terminate()  # it writes its report before it ends
+            return child.wait()
+
+
+@contextmanager
+def _interrupted_once() -> Iterator[None]:
+    """SIGTERM, as from a job scheduler, acts as Ctrl-C does, unless we are already stopping."""
+    stopping = False
+
+    def interrupt(number: int, frame: object) -> None:
+        nonlocal stopping
+        if number == signal.SIGINT or not stopping:
+            stopping = True
+            raise KeyboardInterrupt
+
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()
+    before = {number: signal.signal(number, interrupt) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

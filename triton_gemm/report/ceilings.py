@@ -1,6 +1,6 @@
 """Measures a roofline's ceilings: the rate of a memory copy, and of cuBLAS at its best."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import chain
 
@@ -47,6 +47,6 @@ def _peak_tflops(dtype: str, device: Device, where: torch.device) -> float:
         return round(case.problem().flops / _best_us(layouts, device) / 1e6, 3)
 
 
-def _best_us(calls: list[timer.Call], device: Device) -> float:
+def _best_us(calls: Sequence[timer.Call], device: Device) -> float:
     times = timer.race(calls, device, sets=1, rounds=5, sample_ms=5, warm_ms=50, graphs=False)
     return min(chain(*times))

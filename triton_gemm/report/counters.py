@@ -33,6 +33,16 @@ COUNTERS: dict[str, tuple[str, ...]] = {
     "registers": ("launch__registers_per_thread",),
     "occupancy_percent": ("sm__warps_active.avg.pct_of_peak_sustained_active",),
 }
+# Those that tables show, each with a heading of two lines.
+HEADINGS = {
+    "load_sectors_per_request": ("sectors", "a load"),
+    "store_sectors_per_request": ("sectors", "a store"),
+    "load_bank_conflicts": ("load", "conflicts"),
+    "store_bank_conflicts": ("store", "conflicts"),
+    "copy_bank_conflicts": ("copy", "conflicts"),
+    "registers": ("", "registers"),
+    "occupancy_percent": ("occupancy", "%"),
+}
 _MARKER = "spin_kernel"  # torch.cuda._sleep's
 
 

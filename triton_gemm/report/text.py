@@ -1,22 +1,16 @@
 """Results as a table for the terminal. It needs no GPU."""
 
 from collections.abc import Iterable
-from statistics import geometric_mean
 
-from triton_gemm.report.results import BASELINE, Entry, Result, Run
+from triton_gemm.report import formats
+from triton_gemm.report.changes import Changes
+from triton_gemm.report.counters import HEADINGS
+from triton_gemm.report.results import BASELINE, INDUCTOR, Entry, Result, Run
+from triton_gemm.report.summary import LOSS, TIE, Saving, Standing, Tally, by_suite
 
 _CASE = "{:<34} {:<20}"
 _SPEEDS = "{:>10} {:>7} {:>6} {:>6} {:>6} {:>8}"
 _ERROR = "{:>8}  {}"
-_COUNTER_HEADINGS = {
-    "load_sectors_per_request": ("sectors", "a load"),
-    "store_sectors_per_request": ("sectors", "a store"),
-    "load_bank_conflicts": ("load", "conflicts"),
-    "store_bank_conflicts": ("store", "conflicts"),
-    "copy_bank_conflicts": ("copy", "conflicts"),
-    "registers": ("", "registers"),
-    "occupancy_percent": ("occupancy", "%"),
-}
 
 
 def heading(run: Run) -> str:
@@ -32,45 +26,69 @@ def heading(run: Run) -> str:
 
 def rows(result: Result, *, timed: bool) -> str:
     if result.skipped:
-        return _CASE.format(str(result.case), f"skipped: {result.skipped}")
+        return _join([_CASE.format(str(result.case), f"skipped: {result.skipped}")])
     lines = [
         _line(
             "" if position else str(result.case),
             entry.name,
             _speeds(entry, result.noise) if timed else [],
-            "NaN" if entry.error is None else f"{entry.error:.1e}",
+            formats.error(entry.error),
             _remark(entry),
         )
         for position, entry in enumerate(result.entries)
     ]
     lines += [_CASE.format("", name) + f" left out: {why}" for name, why in result.left_out.items()]
     if counted := [entry for entry in result.entries if entry.counters]:
-        lines += [
-            _counter_line("", words) for words in zip(*_COUNTER_HEADINGS.values(), strict=True)
-        ]
+        lines += [_counter_line("", words) for words in zip(*HEADINGS.values(), strict=True)]
         for entry in counted:
-            values = (entry.counters.get(name) for name in _COUNTER_HEADINGS)
-            lines.append(_counter_line(entry.name, map(_count, values)))
-    return "\n".join(lines)
+            values = (entry.counters.get(name) for name in HEADINGS)
+            lines.append(_counter_line(entry.name, map(formats.three_digits, values)))
+    return _join(lines)
 
 
 def summary(run: Run) -> str:
-    lines = []
-    for suite in dict.fromkeys(result.case.suite for result in run.results):
-        if ratios := run.ratios(suite):
-            lines.append(
-                f"{suite or 'shapes'}: geometric mean {geometric_mean(ratios):.3f}, "
-                f"worst {min(ratios):.3f}, slower than torch on "
-                f"{sum(ratio < 1 for ratio in ratios)} of {len(ratios)}"
-            )
-    checked = [result for result in run.results if not result.skipped]
-    wrong, skipped = sum(result.wrong for result in checked), len(run.results) - len(checked)
-    lines.append(
-        f"Against float64: {len(checked) - wrong} right, {wrong} wrong, {skipped} skipped."
-    )
+    lines = [
+        _standing(standing, rival)
+        for rival in (BASELINE, INDUCTOR)
+        for standing in by_suite(run, rival)
+        if standing.duels or standing.wrong
+    ]
+    if saving := Saving.of(Standing.of("", run.results)):
+        lines.append(f"Weighted by calls: {saving.headline}, {saving.detail}.")
+    lines.append(f"Against float64: {Tally.of(run)}.")
     if not run.timed:
         lines.append("Nothing was timed: that takes an NVIDIA GPU, with TRITON_INTERPRET unset.")
-    return "\n".join(lines)
+    return _join(lines)
+
+
+def changes(found: Changes) -> str:
+    lines = [f"Against the run of {found.old.date}:", *filter(None, [found.warning])]
+    lines += found.sentences()
+    lines += [f"  {c.result.case!s:<44} {c.old} -> {c.new}" for c in found.states]
+    lines += [
+        f"  {pair.new.result.case!s:<44} {pair.old.ratio:.3f} -> {pair.new.ratio:.3f}"
+        for pair in found.slower + found.faster
+    ]
+    return _join(lines)
+
+
+def _standing(standing: Standing, rival: str) -> str:
+    parts = []
+    if duels := standing.duels:
+        parts += [
+            f"geometric mean {standing.mean:.3f}",
+            f"worst {duels[0].ratio:.3f}",
+            f"slower than {rival} on {standing.count(LOSS)} of {len(duels)}",
+            f"tied on {standing.count(TIE)}",
+        ]
+    if standing.wrong:
+        parts.append(f"{standing.wrong} WRONG and in no mean")
+    against = "" if rival == BASELINE else f" against {rival}"
+    return f"{standing.name}{against}: {', '.join(parts)}"
+
+
+def _join(lines: Iterable[str]) -> str:
+    return "\n".join(map(formats.printable, lines))
 
 
 def _line(case: str, name: str, speeds: list[str], error: str, remark: str) -> str:
@@ -82,16 +100,12 @@ def _counter_line(name: str, cells: Iterable[str]) -> str:
     return _CASE.format("", name) + "".join(f"{cell:>12}" for cell in cells)
 
 
-def _count(value: float | None) -> str:
-    if value is None:
-        return "-"
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
-
-
 def _speeds(entry: Entry, noise: float | None) -> list[str]:
-    if entry.time_us is None:
+    if entry.time_us is None or entry.wrong:
         return ["-"] * 6
-    versus = ["", f"{noise:.1%}"] if entry.name == BASELINE else [f"{entry.ratio:.3f}", ""]
+    versus = (
+        ["", formats.number(noise, ".1%")] if entry.name == BASELINE else [f"{entry.ratio:.3f}", ""]
+    )
     rates = [f"{entry.tflops:.1f}", f"{entry.gb_per_s:.0f}"]
     return [f"{entry.time_us:.1f}", *rates, *versus, f"{entry.host_us:.1f}"]
 

@@ -1,0 +1,36 @@
+"""How figures and users' text are written, in the terminal and in reports alike."""
+
+ABSENT = "-"
+
+
+def printable(text: object) -> str:
+    """One line with no control characters, which a terminal or an SVG file would not show."""
+    return "".join(c if c.isprintable() else " " if c.isspace() else "\ufffd" for c in str(text))
+
+
+def number(value: float | None, form: str) -> str:
+    return ABSENT if value is None else format(value, form)
+
+
+def three_digits(value: float | None) -> str:
+    """At least three significant digits, with no exponent for a large value."""
+    if value is None:
+        return ABSENT
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def error(value: float | None) -> str:
+    return "NaN" if value is None else f"{value:.1e}"
+
+
+def duration(us: float) -> str:
+    unit, scale = ("s", 1e6) if abs(us) >= 1e6 else ("ms", 1e3) if abs(us) >= 1e3 else ("us", 1)
+    return f"{three_digits(us / scale)} {unit}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def suite_name(suite: str) -> str:
+    return suite or "shapes"

@@ -1,0 +1,107 @@
+"""Results as one self-contained HTML page and a Markdown summary. It needs no GPU.
+
+Importing this loads matplotlib, so do it only when a report is wanted.
+"""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import jinja2
+from markupsafe import Markup
+
+from triton_gemm.report import formats
+from triton_gemm.report.changes import Changes
+from triton_gemm.report.render import comparison, details, ladder, roofline, standings, sweep
+from triton_gemm.report.render.blocks import Cell, Note, Section
+from triton_gemm.report.results import Run
+from triton_gemm.report.summary import LOSS, RIVALS, WIN, Saving, Standing, Tally
+
+_ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
+# Markup, and what GitHub would make a link of. An underscore inside a word is neither.
+_MARKDOWN = re.compile(r"[\\`*\[\]|#~$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.", re.I)
+
+
+def write_report(run: Run, folder: Path, changes: Changes | None = None) -> list[Path]:
+    """Returns the paths of the page and the summary."""
+    content = {
+        "run": run,
+        "gpu": run.environment.get("gpu", "an unknown GPU"),
+        "alerts": list(_alerts(run)),
+        "headlines": dict(_headlines(run)),
+        "sections": _sections(run, changes),
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    paths = []
+    for name, escape in (("report.html", _html_text), ("report.md", markdown_text)):
+        templates = jinja2.Environment(
+            loader=jinja2.PackageLoader(__name__),
+            finalize=escape,  # of every {{ value }}, so that a template cannot forget
+            undefined=jinja2.StrictUndefined,
+            trim_blocks=True,
+            lstrip_blocks=True,
+            keep_trailing_newline=True,
+        )
+        templates.filters["kind"] = lambda block: type(block).__name__
+        paths.append(folder / name)
+        text = templates.get_template(f"{name}.jinja").render(content)
+        paths[-1].write_text(text, encoding="utf-8")
+    return paths
+
+
+def markdown_text(value: object) -> str:
+    if isinstance(value, Markup):
+        return value
+    return _MARKDOWN.sub(r"\\\g<0>", formats.printable(value)).translate(_ENTITIES)
+
+
+def _html_text(value: object) -> str:
+    return value if isinstance(value, Markup) else Markup.escape(formats.printable(value))
+
+
+def _sections(run: Run, changes: Changes | None) -> list[Section]:
+    compared = [Section("changes", "Changes", list(comparison.blocks(changes)))] if changes else []
+    return [
+        *compared,
+        Section("suites", "Suites", list(standings.blocks(run))),
+        Section("roofline", "Size and roofline", list(roofline.blocks(run))),
+        Section("ladder", "The CUDA ladder", list(ladder.blocks(run))),
+        Section("sweep", "Block size and num_stages", list(sweep.blocks(run))),
+        Section("shapes", "Every shape", list(details.shapes(run))),
+        Section("method", "Hardware and method", list(details.method(run))),
+    ]
+
+
+def _alerts(run: Run) -> Iterator[Note]:
+    if wrong := Tally.of(run).wrong:
+        shapes = formats.counted(wrong, "shape")
+        yield Note(f"A kernel of ours gave a WRONG result on {shapes}, listed below.", "wrong")
+    if not run.timed:
+        yield Note(
+            "Nothing was timed. The kernels ran in Triton's interpreter, on shrunken shapes, "
+            "so this shows their errors only.",
+            "warning",
+        )
+
+
+def _headlines(run: Run) -> Iterator[tuple[str, Cell]]:
+    for rival, name in RIVALS.items():
+        standing = Standing.of(name, run.results, rival)
+        if duels := standing.duels:
+            mean = standings.mean_cell(standing, digits=2)
+            detail = (
+                f"geometric mean of {formats.counted(len(duels), 'shape')}"
+                f"{mean.aside and ', '}{mean.aside}: faster on {standing.count(WIN):,}, "
+                f"slower on {standing.count(LOSS):,}, worst {duels[0].ratio:.2f}"
+            )
+            yield f"Speed against {name}", Cell(f"{mean.text}\u00d7", detail, mean.tone)
+    if saving := Saving.of(Standing.of("all", run.results)):
+        yield "Weighted by calls", Cell(saving.headline, saving.detail, saving.outcome)
+    right, wrong, skipped = Tally.of(run)
+    if wrong:
+        yield (
+            "Against float64",
+            Cell(f"{wrong} WRONG", f"{right} right, {skipped} skipped", "wrong"),
+        )
+    else:
+        yield "Against float64", Cell(f"{right} right", f"0 wrong, {skipped} skipped")

@@ -1,0 +1,105 @@
+"""The look that all charts share, and their SVG. matplotlib's global state is left as it was."""
+
+import io
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import matplotlib.style
+from matplotlib import ticker
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties
+from matplotlib.textpath import text_to_path
+
+from triton_gemm.report import formats
+from triton_gemm.report.results import BASELINE, INDUCTOR, OURS, RUNG
+from triton_gemm.report.summary import LOSS, TIE, WIN
+
+# Mid-tones, which show on light and dark pages alike. report.css knows INK, and sharpens it.
+INK = "#757f8b"
+COLOURS = {
+    WIN: "#14a085",
+    TIE: "#98a1ac",
+    LOSS: "#e8643c",
+    OURS: "#3583f0",
+    BASELINE: "#98a1ac",
+    INDUCTOR: "#b26ae0",
+    RUNG: "#d99a1c",
+}
+WIDTH = 5.0  # inches; narrow enough to read on a phone
+
+_WIDEST_LABEL = 165  # points
+_STYLE = {
+    "svg.fonttype": "none",  # text stays text
+    "svg.hashsalt": "triton_gemm",  # the same chart gives the same bytes
+    "text.parse_math": False,  # a user's $ is a dollar
+    "font.size": 9.5,
+    "font.sans-serif": ["DejaVu Sans"],
+    **dict.fromkeys(("text.color", "axes.labelcolor", "xtick.color", "ytick.color"), INK),
+    **{f"axes.spines.{side}": False for side in ("left", "right", "top", "bottom")},
+    **{f"{axis}tick.{rank}.size": 0 for axis in "xy" for rank in ("major", "minor")},
+    "axes.axisbelow": True,
+    "grid.color": INK,
+    "grid.alpha": 0.2,
+    "legend.frameon": False,
+    "legend.handletextpad": 0.1,
+    "legend.columnspacing": 0.9,
+    "legend.borderpad": 0,
+}
+
+
+@contextmanager
+def canvas(height: float, width: float = WIDTH) -> Iterator[Axes]:
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        yield Figure((width, height), layout="constrained").add_subplot()
+
+
+def svg(axes: Axes) -> str:
+    """One element, which can stand inside a page or as a file."""
+    figure, text = axes.figure, io.StringIO()
+    assert isinstance(figure, Figure)
+    metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+    figure.savefig(text, format="svg", transparent=True, metadata=metadata)
+    drawing = text.getvalue()
+    drawing = re.sub(r'<g id="[^"]*"', "<g", drawing[drawing.index("<svg") :])  # ids would clash
+    # The reader's own sans-serif is no wider than the font that the layout was measured with.
+    return drawing.replace("'DejaVu Sans', sans-serif", "system-ui, Arial, sans-serif")
+
+
+def label(text: object, widest: float = _WIDEST_LABEL) -> str:
+    """One line, cut short if it would crowd out the chart."""
+    line = formats.printable(text)[:80]
+    while text_to_path.get_text_width_height_descent(line, FontProperties(), False)[0] > widest:
+        line = f"{line[:-2]}\u2026"
+    return line
+
+
+def name_rows(axes: Axes, names: Sequence[str], remarks: Sequence[str] = ()) -> None:
+    """From the top down, with the names on the left and any remarks on the right."""
+    axes.set_yticks(range(len(names)), [label(name) for name in names])
+    axes.set_ylim(len(names) - 0.5, -0.5)
+    if remarks:
+        right = axes.secondary_yaxis("right")
+        right.set_yticks(range(len(remarks)), remarks, fontweight="bold")
+        right.spines["right"].set_visible(False)
+
+
+def legend(axes: Axes) -> None:
+    axes.figure.legend(loc="outside upper right", ncols=4)
+
+
+def log_ticks(axis: Axis, low: float, high: float, *, base: int = 10) -> None:
+    """Plain numbers on a logarithmic axis, however little of a decade it spans."""
+    if high / low < 7:
+        axis.set_major_locator(ticker.MaxNLocator(7, steps=[1, 2, 5, 10]))
+    else:
+        steps = (1, 2, 5) if base == 10 and high / low < 200 else (1,)
+        axis.set_major_locator(ticker.LogLocator(base, steps, numticks=9))
+    axis.set_major_formatter(
+        lambda value, place: f"{value:,.5g}" if value < 1e5 else f"{value:.0e}"
+    )
+    axis.set_minor_locator(ticker.NullLocator())

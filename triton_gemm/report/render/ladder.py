@@ -1,0 +1,92 @@
+"""The third section: the CUDA ladder beside Triton and cuBLAS, and any hardware counters."""
+
+from collections.abc import Iterator
+
+from triton_gemm.report import formats
+from triton_gemm.report.counters import HEADINGS
+from triton_gemm.report.render import charts
+from triton_gemm.report.render.blocks import (
+    NUMBER,
+    TEXT,
+    Block,
+    Cell,
+    Chart,
+    Gallery,
+    Note,
+    Row,
+    Table,
+    missing,
+)
+from triton_gemm.report.results import BASELINE, INDUCTOR, OURS, RUNG, Entry, Result, Run
+from triton_gemm.report.summary import RIVALS
+
+_COMMAND = "triton-gemm bench --suite ladder --counters"
+_MOST_CHARTS = 6
+
+
+def blocks(run: Run) -> Iterator[Block]:
+    climbed = [r for r in run.results if any(e.name.startswith(RUNG) for e in r.entries)]
+    counted = [r for r in run.results if any(e.counters for e in r.entries)]
+    if not climbed:
+        yield missing("The ladder was not raced. It needs a GPU and the CUDA toolkit:", _COMMAND)
+    else:
+        yield Note(
+            "The rungs are raw CUDA kernels for float32, each adding one technique. "
+            "Beside them Triton too keeps to the CUDA cores."
+        )
+        yield Gallery([_chart(result) for result in climbed[:_MOST_CHARTS]])
+        if not counted:
+            yield missing("The run has no counters. They need Nsight Compute:", _COMMAND)
+    if counted:
+        yield Note(
+            "Counters are Nsight Compute's, for a call's longest kernel. A sector is 32 bytes: "
+            "4 a request is ideal for a float a lane, and 16 for a float4. Conflicts are between "
+            "banks of shared memory, and include clashes with data that is arriving there."
+        )
+    # With counters first, since a chart shows all else.
+    tabled = list({id(result): result for result in counted + climbed}.values())
+    for place, result in enumerate(tabled):
+        yield _table(result, shown=None if place == 0 else 0)
+
+
+def _in_order(result: Result) -> list[Entry]:
+    """Up the rungs, then Triton, then the rivals."""
+    return sorted(result.entries, key=lambda e: (not e.name.startswith(RUNG), e.name in RIVALS))
+
+
+def _name(entry: Entry) -> str:
+    return RIVALS.get(entry.name, entry.name.removeprefix(RUNG))
+
+
+def _chart(result: Result) -> Chart:
+    def bar(entry: Entry) -> charts.Bar:
+        if entry.wrong:
+            return charts.Bar(_name(entry), 0, BASELINE, "WRONG")
+        kind = next((k for k in (RUNG, BASELINE, INDUCTOR) if entry.name.startswith(k)), OURS)
+        return charts.Bar(_name(entry), entry.tflops or 0, kind, formats.number(entry.ratio, ".2f"))
+
+    baseline = result.timed(BASELINE)
+    mark = (baseline and baseline.tflops) or 0
+    drawing = charts.bars(list(map(bar, _in_order(result))), "TFLOPS", mark)
+    caption = "CUDA rungs are amber and Triton is blue. Figures are speed relative to cuBLAS."
+    return Chart(str(result.case), drawing, caption)
+
+
+def _table(result: Result, shown: int | None) -> Table:
+    counters = {
+        name: " ".join(words).strip().capitalize()
+        for name, words in HEADINGS.items()
+        if any(name in entry.counters for entry in result.entries)
+    }
+
+    def row(entry: Entry) -> Row:
+        error = formats.error(entry.error)
+        if entry.wrong:
+            return [_name(entry), Cell(f"WRONG, with error {error}", tone="wrong")]
+        speeds = formats.number(entry.tflops, ",.1f"), formats.number(entry.ratio, ".3f")
+        values = (formats.three_digits(entry.counters.get(name)) for name in counters)
+        return [_name(entry), *speeds, error, *values]
+
+    numbers = dict.fromkeys(("TFLOPS", "Ratio", "Error", *counters.values()), NUMBER)
+    rows = list(map(row, _in_order(result)))
+    return Table(f"Kernels at {result.case}", {"Kernel": TEXT, **numbers}, rows, shown)

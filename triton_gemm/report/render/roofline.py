@@ -1,0 +1,97 @@
+"""The second section: speed against size, and the roofline, for each kind of arithmetic."""
+
+from collections.abc import Iterator
+from statistics import median
+from typing import NamedTuple
+
+from triton_gemm.report import formats
+from triton_gemm.report.render import charts
+from triton_gemm.report.render.blocks import (
+    NUMBER,
+    TEXT,
+    Block,
+    Chart,
+    Gallery,
+    Note,
+    Row,
+    Table,
+    missing,
+)
+from triton_gemm.report.results import BASELINE, OURS, Run
+from triton_gemm.report.summary import RIVALS
+
+_MOST_DTYPES = 10
+
+
+class _Point(NamedTuple):
+    flops: float
+    intensity: float  # FLOPs a byte
+    tflops: float
+
+
+_Points = dict[str, list[_Point]]  # by contender
+
+
+def blocks(run: Run) -> Iterator[Block]:
+    by_dtype = _points(run)
+    if not by_dtype:
+        yield missing("There are no speeds to draw.")
+        return
+    peaks, gb_per_s = run.ceilings.tflops, run.ceilings.gb_per_s
+    rows = [
+        _row(dtype, points, peaks[dtype], gb_per_s)
+        for dtype, points in by_dtype.items()
+        if gb_per_s and peaks.get(dtype)
+    ]
+    if rows:
+        yield Note(
+            f"This run copied memory at {gb_per_s:,.0f} GB/s, counting reads and writes. An "
+            "arithmetic ceiling is the best that cuBLAS did in this run on a large product of "
+            "zeros. Real data draws more power and runs slower. A kernel that only reads, or that "
+            "multiplies in a narrower format, can pass a ceiling."
+        )
+        shares = ("Ours, median share of the roof", "cuBLAS, the same")
+        numbers = dict.fromkeys(("Ceiling, TFLOPS", "Ridge, FLOPs a byte", *shares), NUMBER)
+        yield Table("Ceilings", {"Arithmetic": TEXT, **numbers}, rows)
+    if len(rows) < len(by_dtype):
+        which = "some of these charts" if rows else "these charts"
+        text = f"The run has no ceilings for {which}. A new run on the GPU measures them:"
+        yield missing(text, "triton-gemm bench --suite quick")
+
+    drawn = []
+    for dtype, points in list(by_dtype.items())[:_MOST_DTYPES]:
+        sizes = {name: [(p.flops, p.tflops) for p in found] for name, found in points.items()}
+        loads = {name: [(p.intensity, p.tflops) for p in found] for name, found in points.items()}
+        peak = peaks.get(dtype)
+        by_size = charts.speeds(sizes, "FLOPs in the product", peak)
+        by_load = charts.speeds(loads, "FLOPs for each byte moved", peak, gb_per_s)
+        roof, caption = "speed against intensity", ""
+        if peak and gb_per_s:
+            roof = "roofline"
+            caption = f"The roof is {gb_per_s:,.0f} GB/s and {formats.three_digits(peak)} TFLOPS."
+        drawn += [
+            Chart(f"{dtype}: speed against size", by_size),
+            Chart(f"{dtype}: {roof}", by_load, caption),
+        ]
+    yield Gallery(drawn)
+
+
+def _points(run: Run) -> dict[str, _Points]:
+    by_dtype: dict[str, _Points] = {}
+    for result in run.results:
+        for name in (*RIVALS, OURS):
+            entry = result.timed(name)
+            if entry and entry.time_us and entry.tflops and entry.gb_per_s:
+                flops, intensity = 1e6 * entry.time_us * entry.tflops, entry.tflops / entry.gb_per_s
+                found = by_dtype.setdefault(result.case.dtype, {}).setdefault(name, [])
+                found.append(_Point(flops, 1000 * intensity, entry.tflops))
+    return by_dtype
+
+
+def _row(dtype: str, points: _Points, peak: float, gb_per_s: float) -> Row:
+    def share(name: str) -> str:
+        found = [p.tflops / min(peak, p.intensity * gb_per_s / 1000) for p in points.get(name, [])]
+        return f"{median(found):.0%}" if found else formats.ABSENT
+
+    ceilings = map(formats.three_digits, (peak, 1000 * peak / gb_per_s))
+    return [dtype, *ceilings, share(OURS), share(BASELINE)]

@@ -1,0 +1,175 @@
+"""What a run comes to. The terminal, the page, the Markdown and the README all read this."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean, geometric_mean, median
+from typing import NamedTuple
+
+from triton_gemm.report import formats
+from triton_gemm.report.results import BASELINE, INDUCTOR, OURS, Result, Run
+
+WIN, TIE, LOSS = "win", "tie", "loss"
+RIVALS = {BASELINE: "cuBLAS", INDUCTOR: "Inductor"}
+
+
+class Duel(NamedTuple):
+    """Our kernel against one rival on one shape."""
+
+    result: Result
+    ratio: float  # the rival's time over ours
+    our_us: float
+    their_us: float
+
+    @classmethod
+    def of(cls, result: Result, rival: str = BASELINE) -> "Duel | None":
+        """None unless both have a speed."""
+        ours, theirs = result.timed(OURS), result.timed(rival)
+        if not (ours and ours.time_us and theirs and theirs.time_us):
+            return None
+        # The saved ratios have more digits than the times.
+        exact = ours.ratio and theirs.ratio and ours.ratio / theirs.ratio
+        return cls(result, exact or theirs.time_us / ours.time_us, ours.time_us, theirs.time_us)
+
+    @property
+    def noise(self) -> float:
+        return self.result.noise or 0.0
+
+    @property
+    def outcome(self) -> str:
+        return _outcome(self.ratio - 1, self.noise)
+
+    @property
+    def calls(self) -> int:
+        return self.result.case.count or 0
+
+    @property
+    def saved_us(self) -> float:
+        """Over all of a recorded program's calls."""
+        return self.calls * (self.their_us - self.our_us)
+
+
+@dataclass(frozen=True)
+class Standing:
+    """Some shapes against one rival. Its figures need at least one duel."""
+
+    name: str
+    results: Sequence[Result]
+    duels: list[Duel]  # the worst first
+
+    @classmethod
+    def of(cls, name: str, results: Sequence[Result], rival: str = BASELINE) -> "Standing":
+        """Against Inductor, only the shapes that it was entered for count."""
+        results = [result for result in results if _entered(result, rival)]
+        duels = filter(None, (Duel.of(result, rival) for result in results))
+        return cls(name, results, sorted(duels, key=lambda duel: duel.ratio))
+
+    @property
+    def mean(self) -> float:
+        return geometric_mean(duel.ratio for duel in self.duels)
+
+    @property
+    def outcome(self) -> str:
+        return _outcome(self.mean - 1, fmean(duel.noise for duel in self.duels))
+
+    @property
+    def noise(self) -> tuple[float, float]:
+        """The median and the most."""
+        noises = [duel.noise for duel in self.duels]
+        return median(noises), max(noises)
+
+    @property
+    def wrong(self) -> int:
+        """The shapes that the mean lacks because our Triton kernel was wrong."""
+        return sum(any(e.wrong and e.name == OURS for e in r.entries) for r in self.results)
+
+    @property
+    def skipped(self) -> int:
+        return sum(bool(result.skipped) for result in self.results)
+
+    def count(self, outcome: str) -> int:
+        return sum(duel.outcome == outcome for duel in self.duels)
+
+
+def by_suite(run: Run, rival: str = BASELINE) -> list[Standing]:
+    suites: dict[str, list[Result]] = {}
+    for result in run.results:
+        if _entered(result, rival):
+            suites.setdefault(formats.suite_name(result.case.suite), []).append(result)
+    return [Standing.of(name, results, rival) for name, results in suites.items()]
+
+
+class Saving(NamedTuple):
+    """A recorded program's GPU time in its products: each shape's time by its count."""
+
+    duels: list[Duel]
+    untimed_calls: int  # of wrong and skipped shapes
+
+    @classmethod
+    def of(cls, standing: Standing) -> "Saving | None":
+        """None unless a shape has both a count and a speed."""
+        duels = [duel for duel in standing.duels if duel.calls]
+        calls = sum(result.case.count or 0 for result in standing.results)
+        return cls(duels, calls - sum(duel.calls for duel in duels)) if duels else None
+
+    @property
+    def calls(self) -> int:
+        return sum(duel.calls for duel in self.duels)
+
+    @property
+    def their_us(self) -> float:
+        return sum(duel.calls * duel.their_us for duel in self.duels)
+
+    @property
+    def saved_us(self) -> float:
+        return sum(duel.saved_us for duel in self.duels)
+
+    @property
+    def saved_by_wins_us(self) -> float:
+        return sum(duel.saved_us for duel in self.duels if duel.outcome == WIN)
+
+    @property
+    def outcome(self) -> str:
+        noise_us = sum(duel.calls * duel.their_us * duel.noise for duel in self.duels)
+        return _outcome(self.saved_us, noise_us)
+
+    @property
+    def headline(self) -> str:
+        verb = "saved" if self.saved_us >= 0 else "lost"
+        return f"{formats.duration(abs(self.saved_us))} {verb}"
+
+    @property
+    def detail(self) -> str:
+        text = (
+            f"{abs(self.saved_us) / self.their_us:.1%} of the {formats.duration(self.their_us)} "
+            f"that cuBLAS takes for {formats.counted(self.calls, 'call')}"
+        )
+        if self.outcome == TIE:
+            text += ", which is within the noise"
+        if self.untimed_calls:
+            text += f"; wrong or skipped shapes leave out {self.untimed_calls:,} more"
+        return text
+
+
+class Tally(NamedTuple):
+    """Shapes, by whether all of this project's kernels agreed with float64."""
+
+    right: int
+    wrong: int
+    skipped: int
+
+    @classmethod
+    def of(cls, run: Run) -> "Tally":
+        checked = [result for result in run.results if result.entries]
+        wrong = sum(result.wrong for result in checked)
+        return cls(len(checked) - wrong, wrong, len(run.results) - len(checked))
+
+    def __str__(self) -> str:
+        return f"{self.right} right, {self.wrong} wrong, {self.skipped} skipped"
+
+
+def _outcome(gain: float, noise: float) -> str:
+    return TIE if abs(gain) <= noise else WIN if gain > 0 else LOSS
+
+
+def _entered(result: Result, rival: str) -> bool:
+    return rival in (BASELINE, *result.left_out, *(entry.name for entry in result.entries))
