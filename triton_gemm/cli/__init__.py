@@ -5,12 +5,13 @@ import os
 import sys
 from collections.abc import Sequence
 
-from triton_gemm.cli import bench, explain, info, tune
+from triton_gemm.cli import bench, explain, info, report, tune
 from triton_gemm.version import __version__
 
 _COMMANDS = {
     "tune": (tune, "measure configs and save the winners"),
     "bench": (bench, "check results, then race against torch"),
+    "report": (report, "rebuild a report from saved results; needs no GPU"),
     "explain": (explain, "show the config that a shape gets, and why"),
     "info": (info, "show the versions, the GPU and the store"),
 }
