@@ -17,3 +17,5 @@ def test_a_run_has_plausible_ceilings_and_races_inductor(tmp_path):
     (result,) = run.results
     assert not result.left_out
     assert 0.1 < result.timed(INDUCTOR).ratio < 10
+    for words in ("bf16: roofline", "Against Inductor"):
+        assert words in (tmp_path / "report.html").read_text()

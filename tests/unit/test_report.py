@@ -1,0 +1,223 @@
+"""What reports say, and the commands that write them."""
+
+import html
+import os
+import re
+import signal
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+from markdown_it import MarkdownIt
+
+from bench.invented import invented_run
+from tests.reports import HOSTILE, hostile_run
+from tests.support import ROOT, SAMPLES, run_python
+from triton_gemm.cli import main
+from triton_gemm.report.case import Case
+from triton_gemm.report.changes import Changes
+from triton_gemm.report.results import BASELINE, INDUCTOR, OURS, Ceilings, Entry, Result, Run, Sweep
+from triton_gemm.report.summary import LOSS, TIE, WIN, Saving, Standing, by_suite
+
+
+def raced(m, our_us, *, count=None, noise=0.01, suite="s", right=True, torch_us=100.0):
+    def entry(name, us, right):
+        return Entry(name, right, 1e-3, None, None, us, 1e3 / us, 1e4 / us, torch_us / us)
+
+    case = replace(Case.parse_shape(f"{m}x8x8", suite=suite), count=count)
+    return Result(case, [entry(BASELINE, torch_us, True), entry(OURS, our_us, right)], noise)
+
+
+def run_of(*results, **environment):
+    return Run({"gpu": "test"} | environment, True, results=list(results))
+
+
+@pytest.fixture
+def report(tmp_path, capsys):
+    """Gives what the terminal, the page (as text) and the Markdown say."""
+
+    def render(run, against=None):
+        run.save(tmp_path / "new.json")
+        options = []
+        if against:
+            against.save(tmp_path / "old.json")
+            options = ["--against", str(tmp_path / "old.json")]
+        assert main(["report", str(tmp_path / "new.json"), *options]) == 0
+        body = (tmp_path / "report.html").read_text().partition("<body>")[2]
+        page = " ".join(html.unescape(re.sub("<[^>]*>", " ", body)).split())
+        return capsys.readouterr().out, page, (tmp_path / "report.md").read_text()
+
+    return render
+
+
+def test_a_ratio_within_the_noise_is_a_tie():
+    (suite,) = by_suite(run_of(raced(1, 50), raced(2, 100.5), raced(3, 400)))
+    assert [duel.outcome for duel in suite.duels] == [LOSS, TIE, WIN]
+    assert suite.mean == pytest.approx((2 / 1.005 / 4) ** (1 / 3))
+
+
+def test_only_the_shapes_that_inductor_raced_count_against_it():
+    run = run_of(raced(1, 50), raced(2, 50), raced(3, 50, right=False))
+    run.results[0].entries.append(replace(raced(1, 40).entries[1], name=INDUCTOR))
+    (suite,) = by_suite(run, INDUCTOR)
+    assert (len(suite.results), suite.mean, suite.wrong) == (1, pytest.approx(0.8), 0)
+
+
+def test_time_saved_is_weighted_by_counts_and_names_what_it_lacks(report):
+    results = raced(1, 50, count=10), raced(2, 110, count=100), raced(3, 1, count=7, right=False)
+    saving = Saving.of(Standing.of("", [*results, raced(4, 1)]))
+    assert (saving.saved_us, saving.saved_by_wins_us, saving.untimed_calls) == (-500, 500, 7)
+    for said in report(run_of(*results)):
+        assert "500 us lost" in said
+        assert "4.5% of the 11 ms that cuBLAS takes for 110 calls" in said
+        assert "leave out 7 more" in said
+
+
+def test_a_wrong_result_has_no_speed_even_if_its_file_gives_one(report):
+    terminal, *reports = report(run_of(raced(1, 50), raced(2, 12.34, right=False)))
+    assert "geometric mean 2.000" in terminal
+    assert "1 WRONG" in terminal
+    for said in reports:
+        assert "without 1 WRONG" in said
+        assert not re.search(r"12\.3|8\.10|81\b|810", said)
+
+
+def test_the_sections_come_in_reading_order_and_are_filled(report):
+    _, page, markdown = report(Run.load(SAMPLES / "results-v2.json"))
+    parts = [
+        "Wrong results",
+        "Against cuBLAS",
+        "Against Inductor",
+        "The recorded program",
+        "InductorError: an invented failure",
+        "copied memory at 1,000 GB/s",
+        "Load conflicts",
+        "Each sweep",
+        "skipped: it does not fit",
+        "Hardware and versions",
+        "max-autotune-no-cudagraphs",
+    ]
+    for said in (page, markdown):
+        places = [said.index(part) for part in parts]
+        assert places == sorted(places)
+        assert "triton-gemm bench" not in said
+
+
+def test_the_sweep_compares_stages_with_all_else_equal(report):
+    timings = {
+        "new-192x144x64-warps8-stages4-group8": 10.0,
+        "new-192x144x64-warps8-stages4-group16": 30.0,
+        "new-192x144x64-warps8-stages2-group4": 12.5,
+        "new-192x144x64-warps4-stages3-group8": 50.0,
+        "new-64x64x64-warps8-stages4-group8": 20.0,
+        "old-64x32x64-warps8-stages4": 40.0,
+    }
+    _, page, markdown = report(run_of(replace(raced(1, 50), sweep=Sweep("table", "3", timings))))
+    assert "| 6 | 10.0 | 0.50 (new 64x64x64) | 0.25 (old 64x32x64) | 0.80 (2 stages) |" in markdown
+    assert "new, 2 stages new, 4 stages" in page
+
+
+def test_a_version_1_run_says_how_to_get_what_it_lacks(report):
+    for said in report(Run.load(SAMPLES / "results-v1.json"))[1:]:
+        assert "0.820" in said
+        for advice in ("--inductor", "tg.record", "has no ceilings", "triton-gemm tune"):
+            assert advice in said
+
+
+@pytest.mark.parametrize(
+    ("results", "words"),
+    [
+        ([], "has no shapes"),
+        ([Result(raced(1, 1).case, skipped="too large")], "skipped: too large"),
+        ([Result(raced(1, 1).case)], "skipped: no result"),
+        ([raced(1, 1, right=False)], "No shape has a speed"),
+        ([replace(raced(1, 1), entries=raced(1, 1).entries[1:])], "No shape has a speed"),
+        ([raced(1, 1e-6, noise=None), raced(2, 1e9, count=0)], "slower on 1"),
+        ([raced(m, 50, suite=f"layer {m}", count=1) for m in range(1, 99)], "layer 98"),
+    ],
+    ids=["empty", "skipped", "no entries", "all wrong", "no torch", "extremes", "many suites"],
+)
+def test_odd_runs_render(results, words, report):
+    run = replace(run_of(*results), environment={}, ceilings=Ceilings(0, {"bf16": 0}))
+    for said in report(run, against=run)[1:]:
+        assert words in said
+
+
+def test_only_changes_beyond_the_noise_are_shown(report):
+    old = run_of(*(raced(m, 100) for m in range(1, 8)), triton="3.6")
+    new = run_of(
+        raced(1, 102),
+        raced(2, 110, noise=0.1),
+        raced(3, 110, torch_us=110),  # a slower clock
+        raced(4, 110),
+        raced(5, 80, suite="renamed"),
+        raced(6, 100, right=False),
+        raced(9, 100),
+        triton="3.8",
+    )
+    changes = Changes.between(old, new)
+    assert [pair.new.result.case.m for pair in changes.slower + changes.faster] == [4, 5]
+    for said in report(new, against=old):
+        assert "1 slower, 1 faster, 3 within the noise" in said
+        assert "Newly WRONG: 1 shape" in said
+        assert "1 in the new, 1 in the old" in said
+        assert "The versions differ, which may explain a change: triton was 3.6 and is 3.8" in said
+    assert "hardware differs" in Changes.between(old, run_of(gpu="other")).warning
+    assert Changes.between(old, old).warning is None
+
+
+def test_users_text_stays_text_in_markdown_and_the_terminal(report, tmp_path):
+    terminal, _, markdown = report(hostile_run(tmp_path / "hostile.json"), invented_run(3))
+    assert "\x1b" not in terminal
+    rendered = MarkdownIt("commonmark").enable(["table", "strikethrough"]).render(markdown)
+    ours = {"h1", "h2", "h3", "p", "ul", "li", "table", "thead", "tbody", "tr", "th", "td"}
+    assert set(re.findall(r"<(\w+)", rendered)) == ours | {"a", "strong"}
+    assert (rendered.count("<a "), rendered.count("<h1>")) == (1, 1)
+    assert "<strong>b" not in rendered
+    assert not re.search(r"(?<!\\)(\$|://)|www\.\w", markdown)  # GitHub's maths and links
+    cells = map(html.unescape, re.findall("<td>(.*)</td>", rendered))
+    assert any(cell.startswith(HOSTILE.partition("\n")[0]) for cell in cells)
+
+
+@pytest.mark.parametrize("content", [None, b"", b"[]", b"\xff\xfe", b"m,n,k"])
+def test_an_unreadable_file_gets_a_message(content, tmp_path, capsys):
+    path, good = tmp_path / "results.json", str(SAMPLES / "results-v1.json")
+    if content is not None:
+        path.write_bytes(content)
+    for arguments in ([str(path)], [good, f"--against={path}", f"--out={tmp_path}"]):
+        assert main(["report", *arguments]) == 2
+        assert f"cannot read results from {path}" in capsys.readouterr().err
+
+
+def test_only_rendering_needs_matplotlib(tmp_path):
+    script = "import sys; sys.modules['matplotlib'] = None; from triton_gemm.cli import main; "
+    done = run_python("-c", f"{script}sys.exit(main(['bench', '8x8x8', '--out={tmp_path}']))")
+    assert "1 right" in done.stdout
+    assert "The report is left out: it needs matplotlib" in done.stderr
+
+
+@pytest.mark.parametrize("stop", ["Ctrl-C", "kill"])
+def test_an_interrupted_bench_leaves_its_results_and_a_report(stop, tmp_path):
+    shapes = [f"{m}x256x64" for m in range(1, 140)]
+    command = [sys.executable, "-m", "triton_gemm", "bench", *shapes, f"--out={tmp_path}"]
+    variables = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
+    with subprocess.Popen(
+        command,
+        cwd=ROOT,
+        env=variables | {"CUDA_VISIBLE_DEVICES": ""},
+        stdout=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    ) as bench:
+        next(line for line in bench.stdout if line.startswith("2x256x64"))
+        if stop == "Ctrl-C":
+            os.killpg(bench.pid, signal.SIGINT)
+        else:
+            bench.terminate()
+        bench.communicate()
+    assert bench.returncode == 130
+    assert 2 <= len(Run.load(tmp_path / "results.json").results) < len(shapes)
+    for name in ("report.html", "report.md"):
+        assert "2x256x64" in (tmp_path / name).read_text()
+        assert "Nothing was timed" in (tmp_path / name).read_text()
