@@ -3,11 +3,12 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 PYTEST = -m pytest -q -n auto --maxprocesses 16 --dist worksteal
+RECORDED := bench/results/h100.json
 OLDEST_TRITON := 3.6.0
 TRITON_COMPILE_TESTS := tests/compile/test_binaries.py
 
 # A Python that can already run the package is used as it is; any other gets the virtual one.
-CHECK := import importlib.metadata as m, numpy; \
+CHECK := import importlib.metadata as m, jinja2, matplotlib, numpy; \
 	v = lambda name: tuple(map(int, m.version(name).split(".")[:2])); \
 	assert v("torch") >= (2, 11) and v("triton") >= (3, 6)
 ifeq ($(shell $(PYTHON) -c '$(CHECK)' 2>/dev/null && echo ready),ready)
@@ -19,8 +20,13 @@ endif
 
 .PHONY: bench test lint test-gpu table record
 
+HAS_GPU := from triton_gemm.device import current_gpu; raise SystemExit(current_gpu() is None)
+
+# With no GPU nothing can be timed, so the recorded run is rendered too.
 bench: $(SETUP)
 	$(RUN) -m triton_gemm bench --suite quick
+	@$(RUN) -c '$(HAS_GPU)' || \
+		{ echo; $(RUN) -m triton_gemm report $(RECORDED) --out bench-results/recorded-h100; }
 
 # With the Triton that torch pins, then the oldest, then the newest unless that is the pinned one.
 test: export CUDA_VISIBLE_DEVICES :=
@@ -49,8 +55,10 @@ table: $(SETUP)
 	TRITON_GEMM_STORE=bench-results/h100.jsonl $(RUN) -m triton_gemm tune --suite all
 	mv bench-results/h100.jsonl triton_gemm/tuning/tables/h100.jsonl
 
+# A run that misses a target ends with 1, and is published all the same.
 record: $(SETUP)
-	$(RUN) -m bench.run --out bench/results/h100.json
+	$(RUN) -m bench.run --out $(RECORDED); status=$$?; \
+		test $$status -gt 1 || $(RUN) -m bench.publish || exit; exit $$status
 
 $(VENV)/installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10) and "Python 3.10 or later is needed")'

@@ -1,0 +1,117 @@
+"""Writes the recorded run's chart and tables into the README and the manual. It needs no GPU."""
+
+import re
+from pathlib import Path
+
+from triton_gemm.report import formats
+from triton_gemm.report.contenders import LADDER_SUITE
+from triton_gemm.report.render import markdown_text, standings
+from triton_gemm.report.results import BASELINE, INDUCTOR, RUNG, Run
+from triton_gemm.report.summary import LOSS, Standing, by_suite
+
+ROOT = Path(__file__).parents[1]
+RECORDED = ROOT / "bench" / "results" / "h100.json"
+CHART = "docs/speed.svg"
+
+_CHART_WIDTH = 7.5  # inches
+_UNLISTED = ("quick", LADDER_SUITE)  # they repeat the others' shapes
+_HOLDS = {
+    "large": "large 16-bit products",
+    "waves": "16-bit sizes that leave a wave part empty",
+    "decode": "16-bit, 1 to 128 rows",
+    "odd": "16-bit rows off 16-byte boundaries",
+    "batched": "16-bit batches",
+    "fused": "linear layers with an epilogue",
+    "fp32": "large float32",
+    "fp32-small": "small or skinny float32",
+    "tf32": "float32 as TF32",
+    "fp8": "scaled 8-bit floats",
+    "int8": "8-bit integers",
+    "grouped": "groups of rows, each with its own weights",
+}
+
+
+def main() -> None:
+    for name, text in publications(Run.load(RECORDED)).items():
+        (ROOT / name).write_text(text, encoding="utf-8")
+        print(f"Wrote {name}")
+
+
+def publications(run: Run) -> dict[str, str]:
+    """Each file's path from the root, and all that it should hold."""
+    suites = [s for s in by_suite(run) if (s.duels or s.wrong) and s.name not in _UNLISTED]
+    if not suites:
+        raise ValueError("the run has no timed suite")
+    inductor = {standing.name: standing for standing in by_suite(run, INDUCTOR)}
+    rows = [_row(standing, inductor) for standing in suites]
+    brief = _table(rows, omit=("Shapes", "Best", "Slower on"))
+    chart = f"![Each shape's speed relative to cuBLAS, by suite]({CHART})"
+    return {
+        CHART: standings.suites_chart(suites, BASELINE, _CHART_WIDTH),
+        "README.md": _fill("README.md", "speed", f"{chart}\n\n{brief}\n\n{_caption(run)}"),
+        "docs/performance.md": _fill("docs/performance.md", "suites", _table(rows)),
+    }
+
+
+def _row(standing: Standing, inductor: dict[str, Standing]) -> dict[str, str]:
+    ratios = [f"{duel.ratio:.2f}" for duel in standing.duels] or [formats.ABSENT]
+    row = {
+        "Suite": f"`{standing.name}`",
+        "Holds": _HOLDS.get(standing.name, ""),
+        "Shapes": str(len(standing.duels)),
+        "Against cuBLAS": _mean(standing),
+        "Worst": ratios[0],
+        "Best": ratios[-1],
+        "Slower on": str(standing.count(LOSS)),
+    }
+    if inductor:
+        raced = inductor.get(standing.name, Standing.of("", []))
+        shapes = f" ({formats.counted(len(raced.duels), 'shape')})" if raced.duels else ""
+        row["Against Inductor"] = _mean(raced) + shapes
+    return row
+
+
+def _mean(standing: Standing) -> str:
+    cell = standings.mean_cell(standing, digits=2)
+    return f"{cell.text} {cell.aside}".strip()
+
+
+def _table(rows: list[dict[str, str]], omit: tuple[str, ...] = ()) -> str:
+    headings = [heading for heading in rows[0] if heading not in omit]
+    heading, *body = (
+        f"| {' | '.join(cells)} |"
+        for cells in [headings, *([row[name] for name in headings] for row in rows)]
+    )
+    return "\n".join([heading, "|" + "---|" * len(headings), *body])
+
+
+def _caption(run: Run) -> str:
+    gpu, torch, triton = (markdown_text(run.environment[x]) for x in ("gpu", "torch", "triton"))
+    lines = [
+        "Each figure is the rival's time over ours, as a geometric mean, so above 1 we win.",
+        f"Recorded on an {gpu} with torch {torch} and Triton {triton}.",
+    ]
+    for result in run.results:
+        rungs = [e.ratio for e in result.entries if e.name.startswith(RUNG) and e.right and e.ratio]
+        if rungs:
+            case = result.case
+            lines.append(
+                f"The best rung of the [CUDA ladder](docs/cuda-ladder.md) reaches {max(rungs):.2f} "
+                f"in float32 at {case.m}x{case.n}x{case.k}."
+            )
+            break
+    return "\n".join(lines)
+
+
+def _fill(page: str, marker: str, content: str) -> str:
+    """The page, with `content` between its comments `begin MARKER` and `end MARKER`."""
+    place = rf"(<!-- begin {marker}\b.*?-->\n).*?(<!-- end {marker} -->)"
+    text = (ROOT / page).read_text(encoding="utf-8")
+    text, found = re.subn(place, lambda m: f"{m[1]}\n{content}\n\n{m[2]}", text, flags=re.DOTALL)
+    if found != 1:
+        raise ValueError(f"{page} must have one pair of comments that begin and end {marker}")
+    return text
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,36 @@
+"""The README and the manual show the recorded run."""
+
+import re
+from xml.etree import ElementTree
+
+from bench.invented import invented_run
+from bench.publish import CHART, RECORDED, ROOT, publications
+from triton_gemm.report.results import OURS, Entry, Run
+
+STALE = "run `python -m bench.publish`"
+
+
+def drawn(svg):
+    """What does not depend on matplotlib's release: the labels, and the dots' colours."""
+    tree = ElementTree.fromstring(svg)
+    texts = (text.text for text in tree.findall(".//{*}text"))
+    dots = (re.search(r"fill: (#\w+)", use.get("style", "")) for use in tree.findall(".//{*}use"))
+    return sorted(texts), sorted(dot[1] for dot in dots if dot)
+
+
+def test_the_published_figures_are_those_of_the_recorded_run():
+    files = publications(Run.load(RECORDED))
+    assert drawn(files.pop(CHART)) == drawn((ROOT / CHART).read_text()), STALE
+    for name, text in files.items():
+        assert text == (ROOT / name).read_text(), STALE
+
+
+def test_another_run_changes_every_file_and_shows_inductor_and_wrong_results():
+    run = invented_run(12)
+    run.results[0].entries[1] = Entry(OURS, False, None)
+    files = publications(run)
+    assert drawn(files.pop(CHART)) != drawn((ROOT / CHART).read_text())
+    for text in files.values():
+        assert "Against Inductor" in text
+        assert "without 1 WRONG" in text
+        assert "| `large` | large 16-bit" not in text
