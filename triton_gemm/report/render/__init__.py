@@ -101,7 +101,7 @@ def _headlines(run: Run) -> Iterator[tuple[str, Cell]]:
     if wrong:
         yield (
             "Against float64",
-            Cell(f"{wrong} WRONG", f"{right} right, {skipped} skipped", "wrong"),
+            Cell(f"{wrong} WRONG", f"{right:,} right, {skipped} skipped", "wrong"),
         )
     else:
-        yield "Against float64", Cell(f"{right} right", f"0 wrong, {skipped} skipped")
+        yield "Against float64", Cell(f"{right:,} right", f"0 wrong, {skipped} skipped")

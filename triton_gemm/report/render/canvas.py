@@ -94,10 +94,13 @@ def legend(axes: Axes) -> None:
 
 def log_ticks(axis: Axis, low: float, high: float, *, base: int = 10) -> None:
     """Plain numbers on a logarithmic axis, however little of a decade it spans."""
-    if high / low < 7:
+    span = high / low
+    if span < 2.2:
         axis.set_major_locator(ticker.MaxNLocator(7, steps=[1, 2, 5, 10]))
+    elif span < 8:
+        axis.set_major_locator(ticker.LogLocator(10, (1, 1.5, 2, 3, 5, 7), numticks=9))
     else:
-        steps = (1, 2, 5) if base == 10 and high / low < 200 else (1,)
+        steps = (1, 2, 5) if base == 10 and span < 200 else (1,)
         axis.set_major_locator(ticker.LogLocator(base, steps, numticks=9))
     axis.set_major_formatter(
         lambda value, place: f"{value:,.5g}" if value < 1e5 else f"{value:.0e}"

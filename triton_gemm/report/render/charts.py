@@ -25,7 +25,7 @@ from triton_gemm.report.results import BASELINE, INDUCTOR, OURS
 from triton_gemm.report.summary import LOSS, RIVALS, TIE, WIN
 
 OUTCOMES = {LOSS: "slower", TIE: "within noise", WIN: "faster"}
-_MOST_DOTS = 160  # in a strip; past this they hide each other
+MOST_DOTS = 160  # in a strip; past this they hide each other
 _MARKERS = {BASELINE: "s", INDUCTOR: "^", OURS: "o"}
 
 
@@ -180,5 +180,5 @@ def _ratio_limits(ratios: Sequence[float]) -> tuple[float, float]:
 
 def _thin(dots: Sequence[Dot]) -> Sequence[Dot]:
     """Evenly spaced in rank, with the first and the last."""
-    picks = np.linspace(0, len(dots) - 1, min(len(dots), _MOST_DOTS)).round().astype(int)
+    picks = np.linspace(0, len(dots) - 1, min(len(dots), MOST_DOTS)).round().astype(int)
     return [dots[i] for i in picks]

@@ -35,7 +35,7 @@ _Points = dict[str, list[_Point]]  # by contender
 def blocks(run: Run) -> Iterator[Block]:
     by_dtype = _points(run)
     if not by_dtype:
-        yield missing("There are no speeds to draw.")
+        yield missing("There are no speeds to draw. They take a run of bench on an NVIDIA GPU.")
         return
     peaks, gb_per_s = run.ceilings.tflops, run.ceilings.gb_per_s
     rows = [
@@ -50,9 +50,13 @@ def blocks(run: Run) -> Iterator[Block]:
             "zeros. Real data draws more power and runs slower. A kernel that only reads, or that "
             "multiplies in a narrower format, can pass a ceiling."
         )
-        shares = ("Ours, median share of the roof", "cuBLAS, the same")
+        shares = ("Ours", "cuBLAS")
         numbers = dict.fromkeys(("Ceiling, TFLOPS", "Ridge, FLOPs a byte", *shares), NUMBER)
-        yield Table("Ceilings", {"Arithmetic": TEXT, **numbers}, rows)
+        yield Table(
+            "Ceilings, and the median share of the roof reached",
+            {"Arithmetic": TEXT, **numbers},
+            rows,
+        )
     if len(rows) < len(by_dtype):
         which = "some of these charts" if rows else "these charts"
         text = f"The run has no ceilings for {which}. A new run on the GPU measures them:"
@@ -77,6 +81,7 @@ def blocks(run: Run) -> Iterator[Block]:
 
 
 def _points(run: Run) -> dict[str, _Points]:
+    """For each dtype, the commonest first."""
     by_dtype: dict[str, _Points] = {}
     for result in run.results:
         for name in (*RIVALS, OURS):
@@ -85,7 +90,7 @@ def _points(run: Run) -> dict[str, _Points]:
                 flops, intensity = 1e6 * entry.time_us * entry.tflops, entry.tflops / entry.gb_per_s
                 found = by_dtype.setdefault(result.case.dtype, {}).setdefault(name, [])
                 found.append(_Point(flops, 1000 * intensity, entry.tflops))
-    return by_dtype
+    return dict(sorted(by_dtype.items(), key=lambda item: -len(item[1].get(OURS, []))))
 
 
 def _row(dtype: str, points: _Points, peak: float, gb_per_s: float) -> Row:

@@ -102,6 +102,8 @@ def _against(run: Run, rival: str) -> Iterator[Block]:
     if duels:
         drawn = [standing for standing in suites if standing.duels or standing.wrong]
         caption = "Each dot is a shape. The bar and the figure are the geometric mean."
+        if any(len(standing.duels) > charts.MOST_DOTS for standing in drawn):
+            caption += f" A large suite shows {charts.MOST_DOTS} of its shapes, evenly by rank."
         if len(drawn) > _MOST_STRIPS:
             caption += f" These are the first {_MOST_STRIPS} suites of {len(drawn)}."
         every_shape = charts.ranking(_dots(duels), _axis(rival))

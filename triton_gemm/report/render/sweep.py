@@ -63,7 +63,7 @@ def blocks(run: Run) -> Iterator[Block]:
     yield Gallery([_blocks_chart(swept), *_stages_chart(swept)])
     yield Gallery([_grid(shape) for shape in _examples(swept)])
     numbers = ("Configs", "Best, us", "Next block size", "Worst block size", "Worst num_stages")
-    columns = {"Shape": CODE, "Winner": CODE, **dict.fromkeys(numbers, NUMBER)}
+    columns = {"Shape": CODE, **dict.fromkeys(numbers, NUMBER), "Winner": CODE}
     yield Table("Each sweep, as shares of its winner's speed", columns, list(map(_row, swept)), 8)
 
 
@@ -165,10 +165,10 @@ def _row(shape: _Swept) -> Row:
     _, *other_stages = ((formats.counted(n, "stage"), x) for n, x in winners_group.items())
     return [
         shape_cell(shape.case),
-        str(next(iter(shape.shares))),
         str(len(shape.shares)),
         f"{shape.best_us:,.1f}",
         cell(other_blocks, 0),
         cell(other_blocks, -1),
         cell(other_stages, -1),
+        str(next(iter(shape.shares))),
     ]
