@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.support import DEVICE, H100, SMALL_CONFIG
+from tests.support import DEVICE, H100, SMALL_CONFIG, assert_right
 from triton_gemm import runtime
 from triton_gemm.cli.bench import race_all
 from triton_gemm.kernels.config import Config
@@ -78,6 +78,18 @@ def test_inductors_failure_to_compile_costs_only_its_entry(monkeypatch, fake_tim
     result = measure(CASE, H100, CPU, inductor=True, line_up=torch_twice)
     assert [entry.name for entry in result.entries if entry.time_us] == [BASELINE, OURS]
     assert result.left_out == {INDUCTOR: "AssertionError: no valid choice"}
+
+
+@pytest.mark.parametrize("batch", ["1", "2"])
+def test_every_contender_can_write_an_output_wider_than_its_operands(batch):
+    case = Case.parse_shape("48x40x32", batch=batch)
+    *specs, out_spec = case.specs()
+    operands = random_operands([*specs, out_spec._replace(dtype=torch.float32)], 1, WHERE)
+    a, b, out = operands[0]
+    for racer in contenders.line_up(case, operands, HERE, cuda=False):
+        out.fill_(torch.nan)
+        racer.call(0)
+        assert_right(out, a, b)
 
 
 def test_counters_pass_over_inductor(monkeypatch):

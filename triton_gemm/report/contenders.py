@@ -9,6 +9,7 @@ import torch
 import reference_cuda
 from triton_gemm import api
 from triton_gemm.device import Device
+from triton_gemm.problem import TensorSpec
 from triton_gemm.report.case import Case
 from triton_gemm.report.results import BASELINE, INDUCTOR, OURS, RUNG
 from triton_gemm.tuning import timer
@@ -36,19 +37,20 @@ def line_up(
 ) -> list[Contender]:
     """The baseline first. Ours is the call that a user would make."""
     a, b, out = operands[0]
-    precision = our_precision(case, cuda=cuda)
+    shared: dict[str, Any] = {"precision": our_precision(case, cuda=cuda)}
+    if out.dtype != a.dtype:
+        shared["out_dtype"] = out.dtype
 
     def ours(name: str, config: Any = None) -> Contender:
-        options = {"precision": precision, "config": config}
+        options = shared | {"config": config}
         chosen = api.explain(api.matmul, a, b, out=out, **options)
         call = _in_turn(operands, lambda a, b, out: api.matmul(a, b, out=out, **options))
         return Contender(name, call, str(chosen.config), chosen.source)
 
-    racers = [
-        Contender(BASELINE, _in_turn(operands, lambda a, b, out: torch.matmul(a, b, out=out)))
-    ]
+    multiply = _torch_product(operands[0])
+    racers = [Contender(BASELINE, _in_turn(operands, lambda a, b, out: multiply(a, b, out=out)))]
     if device.interpreted:  # nothing is timed, so show each kernel's error
-        ranked = api.configs(api.matmul, a, b, out=out, precision=precision)
+        ranked = api.configs(api.matmul, a, b, out=out, **shared)
         return racers + [ours(OURS, c) for c in {c.kernel: c for c in reversed(ranked)}.values()]
     racers.append(ours(OURS))
     if cuda:
@@ -56,7 +58,7 @@ def line_up(
         row_major = [(a.contiguous(), b.contiguous(), out) for a, b, out in operands]
         racers += [_rung(name, row_major) for name in reference_cuda.variants()]
     if case.suite == LADDER_SUITE:
-        legal = map(str, api.configs(api.matmul, a, b, out=out, precision=precision))
+        legal = map(str, api.configs(api.matmul, a, b, out=out, **shared))
         racers += [ours(_STAGES[c], c) for c in sorted(_STAGES.keys() & legal)]
     return racers
 
@@ -76,8 +78,9 @@ def compile_inductor(operands: Sequence[Operands]) -> Contender:
     options = _inductor.list_mode_options("max-autotune-no-cudagraphs") | {
         name: quiet[name] for name in quiet.keys() & _inductor.list_options()
     }
+    multiply = _torch_product(operands[0])
     compiled = torch.compile(
-        lambda a, b: torch.matmul(a, b), fullgraph=True, dynamic=False, options=options
+        lambda a, b: multiply(a, b), fullgraph=True, dynamic=False, options=options
     )
     # Each set's result is kept, so that Inductor's outputs outgrow L2 as the others' do.
     results: dict[int, torch.Tensor] = {}
@@ -93,7 +96,10 @@ def compile_inductor(operands: Sequence[Operands]) -> Contender:
 
 
 def rungs_can_run(case: Case) -> bool:
-    return case.dtype == "fp32" and not case.unsupported and case.batch <= _MAX_RUNG_BATCH
+    if case.unsupported or case.problem().arithmetic != "fp32" or case.batch > _MAX_RUNG_BATCH:
+        return False
+    out = case.specs()[2]  # a and b are copied to suit them, but this is not
+    return len(out.shape) <= 3 and out == TensorSpec.contiguous(out.shape, out.dtype)
 
 
 def what_the_rungs_lack(device: Device) -> str | None:
@@ -118,6 +124,21 @@ def torch_precision(case: Case) -> Iterator[None]:
         yield
     finally:
         settings.fp32_precision = before
+
+
+def _torch_product(operands: Operands) -> Callable[..., torch.Tensor]:
+    """`torch.matmul`, or its nearest kin where the output is wider than the operands."""
+    a, _, like = operands
+
+    def widening(a: torch.Tensor, b: torch.Tensor, out: Any = None) -> torch.Tensor:
+        if not a.is_cuda:  # torch has `out_dtype` on CUDA alone, and only for mm and bmm
+            return torch.matmul(a.to(like.dtype), b.to(like.dtype), out=out)
+        if a.dim() == 2:
+            return torch.mm(a, b, like.dtype, out=out)
+        out = None if out is None else out.flatten(0, -3)
+        return torch.bmm(a.flatten(0, -3), b.flatten(0, -3), like.dtype, out=out).view(like.shape)
+
+    return torch.matmul if like.dtype == a.dtype else widening
 
 
 def _rung(name: str, operands: Sequence[Operands]) -> Contender:
