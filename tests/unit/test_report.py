@@ -75,7 +75,9 @@ def test_time_saved_is_weighted_by_counts_and_names_what_it_lacks(report):
 
 
 def test_a_wrong_result_has_no_speed_even_if_its_file_gives_one(report):
-    terminal, *reports = report(run_of(raced(1, 50), raced(2, 12.34, right=False)))
+    wrong = raced(2, 12.34, right=False)
+    wrong.sweep = Sweep("store", "3", {"tma-64x64x64-warps4-stages2": 12.34})
+    terminal, *reports = report(run_of(raced(1, 50), wrong))
     assert "geometric mean 2.000" in terminal
     assert "1 WRONG" in terminal
     for said in reports:

@@ -49,7 +49,8 @@ class _Swept(NamedTuple):
 
 
 def blocks(run: Run) -> Iterator[Block]:
-    swept = [shape for r in run.results if r.sweep and (shape := _read(r.case, r.sweep))]
+    right = [result for result in run.results if not result.wrong]
+    swept = [shape for r in right if r.sweep and (shape := _read(r.case, r.sweep))]
     if not swept:
         text = "No shape in this run has a sweep's timings. Tune the shapes, then race them again:"
         yield missing(text, "triton-gemm tune --shapes FILE && triton-gemm bench --shapes FILE")
