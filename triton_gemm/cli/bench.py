@@ -2,18 +2,23 @@
 
 import argparse
 import os
+import signal
 import subprocess
 import sys
-from collections.abc import Collection, Sequence
+import threading
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 
 from triton_gemm import runtime
+from triton_gemm.cli import report
 from triton_gemm.cli.cases import add_many, dry_run, read_many
 from triton_gemm.device import INTERPRETER, Device, current_gpu
 from triton_gemm.report import contenders, text
 from triton_gemm.report.case import Case
+from triton_gemm.report.ceilings import add_ceilings
 from triton_gemm.report.measure import measure
 from triton_gemm.report.profiled import add_counters
 from triton_gemm.report.results import Run, environment
@@ -22,10 +27,11 @@ from triton_gemm.report.results import Run, environment
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_many(parser)
     parser.add_argument(
-        "--out", type=Path, metavar="DIR", help="for results.json; default bench-results/TIME"
+        "--out", type=Path, metavar="DIR", help="for results and report; default bench-results/TIME"
     )
     parser.add_argument("--cuda", action="store_true", help="add the CUDA ladder to fp32 races")
     parser.add_argument("--counters", action="store_true", help="add Nsight Compute's counters")
+    parser.add_argument("--inductor", action="store_true", help="add Inductor's max-autotune")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -36,16 +42,23 @@ def run(args: argparse.Namespace) -> int:
     if device is None:
         # Triton chooses the interpreter when it is imported, so that takes a new process.
         print("No NVIDIA GPU of sm_80 or later was found.", flush=True)
-        command = [sys.executable, "-m", "triton_gemm", *args.argv]
-        return subprocess.call(command, env=os.environ | {"TRITON_INTERPRET": "1"})
+        return _run_in_interpreter(args.argv)
 
     if device.interpreted:
         cases = list(dict.fromkeys(case.shrunk() for case in cases))
     record = Run(environment(device), timed=not device.interpreted)
     path = (args.out or Path("bench-results", record.date.replace(":", ""))) / "results.json"
     path.parent.mkdir(parents=True, exist_ok=True)  # fail now, not after the first race
-    race_all(cases, device, record, path, cuda=args.cuda, counted=cases if args.counters else ())
-    print(f"Saved {path}")
+    counted, inductor = (cases if asked else () for asked in (args.counters, args.inductor))
+    with _interrupted_once():
+        try:
+            race_all(
+                cases, device, record, path, cuda=args.cuda, counted=counted, inductor=inductor
+            )
+        finally:
+            if record.results:
+                print(f"Saved {path}")
+                report.write(record, path.parent)
     all_skipped = all(result.skipped for result in record.results)
     return int(all_skipped or any(result.wrong for result in record.results))
 
@@ -58,6 +71,7 @@ def race_all(
     *,
     cuda: bool,
     counted: Collection[Case],
+    inductor: Collection[Case] = (),
 ) -> None:
     """Add the cases to `record`, saving it after each. A missing tool costs only its own part."""
     where = torch.device("cpu" if device.interpreted else "cuda")
@@ -68,17 +82,57 @@ def race_all(
     if with_rungs and (missing := contenders.what_the_rungs_lack(device)):
         print(f"The CUDA ladder is left out: {missing}.")
         with_rungs.clear()
+    if inductor and device.interpreted:
+        print("Inductor is left out: it needs a GPU.")
+        inductor = ()
+    counted, inductor = set(counted), set(inductor)
+    if record.timed:
+        add_ceilings(record.ceilings, cases, device, where)
 
     print(text.heading(record), flush=True)
-    for case in cases:
-        result = measure(case, device, where, cuda=case in with_rungs)
-        if case in counted and not result.skipped:
-            try:
-                add_counters(result, device, cuda=case in with_rungs)
-            except RuntimeError as error:
-                print(f"Counters are left out: {error}")
-                counted = ()
-        record.results.append(result)
-        record.save(path)
-        print(text.rows(result, timed=record.timed), flush=True)
+    with record.saving(path) as add:
+        for case in cases:
+            torch.cuda.empty_cache()  # or the last shape's graphs would keep their memory
+            rungs = case in with_rungs
+            result = measure(case, device, where, cuda=rungs, inductor=case in inductor)
+            if case in counted and not result.skipped:
+                try:
+                    add_counters(result, device, cuda=rungs)
+                except RuntimeError as error:
+                    print(f"Counters are left out: {error}")
+                    counted = ()
+            add(result)
+            print(text.rows(result, timed=record.timed), flush=True)
     print(f"\n{text.summary(record)}")
+
+
+def _run_in_interpreter(argv: Sequence[str]) -> int:
+    command = [sys.executable, "-m", "triton_gemm", *argv]
+    environ = os.environ | {"TRITON_INTERPRET": "1"}
+    with _interrupted_once(), subprocess.Popen(command, env=environ) as child:
+        try:
+            return child.wait()
+        except KeyboardInterrupt:
+            child.terminate()  # it writes its report before it ends
+            return child.wait()
+
+
+@contextmanager
+def _interrupted_once() -> Iterator[None]:
+    """SIGTERM, as from a job scheduler, acts as Ctrl-C does, unless we are already stopping."""
+    stopping = False
+
+    def interrupt(number: int, frame: object) -> None:
+        nonlocal stopping
+        if number == signal.SIGINT or not stopping:
+            stopping = True
+            raise KeyboardInterrupt
+
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()
+    before = {number: signal.signal(number, interrupt) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
