@@ -1,7 +1,8 @@
-"""The figures that belong to no suite: host time, allocations and the time that tuning takes."""
+"""The figures that belong to no suite: host time, the cost of a new M, and tuning time."""
 
 import multiprocessing
 import os
+import statistics
 import tempfile
 import time
 from collections.abc import Callable
@@ -25,18 +26,22 @@ _NEW_SHAPES = [
 ]
 
 
+# One for each way to launch: the number of descriptors, scratch, and a second kernel.
+HOST_CASES = {
+    "aligned": Case.parse_shape("1024x1024x1024"),
+    "uneven tile": Case.parse_shape("2304x2048x256"),
+    "split-K": Case.parse_shape("16x1024x4096"),
+    "pointer": Case.parse_shape("64x63x65"),
+    "repacked": Case.parse_shape("1000x1001x1003", layout="nn"),
+    "float32": Case.parse_shape("64x64x64", dtype="fp32"),
+}
+
+
 def host_time() -> dict[str, float]:
     """Microseconds on the host for a warm call, on 256 sets of operands in turn."""
     figures = {}
-    for label, case in {
-        "tma": Case.parse_shape("1024x1024x1024"),
-        "pointer": Case.parse_shape("64x63x65"),
-        "float32": Case.parse_shape("64x64x64", dtype="fp32"),
-    }.items():
+    for label, case in HOST_CASES.items():
         operands = random_operands(case.specs(), 256, _GPU)
-        kernel = tg.explain(tg.matmul, *operands[0][:2]).kernel
-        if label == "tma" and kernel != label:
-            continue  # this GPU has no such path
 
         def call(multiply: Callable[..., object], operands: list = operands) -> timer.Call:
             return lambda turn: multiply(operands[turn][0], operands[turn][1])
@@ -46,17 +51,25 @@ def host_time() -> dict[str, float]:
     return figures
 
 
-def extra_allocation() -> dict[str, float]:
-    """The most that a call allocated beside its output, over the four layouts."""
-    extra = 0
-    for shape in ("2048x1024x4096", "2047x1024x4095"):
-        for layout in ("nn", "nt", "tn", "tt"):
-            ((a, b, _),) = random_operands(Case.parse_shape(shape, layout=layout).specs(), 1, _GPU)
-            before = torch.cuda.memory_stats()["requested_bytes.all.allocated"]
-            out_bytes = tg.matmul(a, b).nbytes
-            after = torch.cuda.memory_stats()["requested_bytes.all.allocated"]
-            extra = max(extra, after - before - out_bytes)
-    return {"bytes allocated beside the output": extra}
+def new_m_time() -> dict[str, float]:
+    """Every M to 4096 at N = K = 4096: the kernels, and the first calls that compiled none."""
+    ((a, b, _),) = random_operands(Case.parse_shape("4096x4096x4096").specs(), 1, _GPU)
+    binaries, times = set(), []
+    tg.mm(a, b)  # so that the allocator holds a block for every later output
+    for rows in (a[:m] for m in range(1, len(a) + 1)):
+        start = time.perf_counter()
+        tg.mm(rows, b)
+        time_us = 1e6 * (time.perf_counter() - start)
+        torch.cuda.synchronize()
+        config = tg.explain(tg.mm, rows, b).config
+        if config is not None and config.binary in binaries:
+            times.append(time_us)
+        binaries.add(config and config.binary)
+    return {
+        "new M: kernels": len(binaries),
+        "new M: median us": statistics.median(times),
+        "new M: 99th percentile us": statistics.quantiles(times, n=100)[-1],
+    }
 
 
 def tuning_time() -> dict[str, float]:
@@ -81,4 +94,4 @@ def _seconds_to_tune(case: Case) -> float:
     return time.perf_counter() - start
 
 
-MEASUREMENTS = {"host us": host_time, "bytes": extra_allocation, "seconds": tuning_time}
+MEASUREMENTS = {"host us": host_time, "new M": new_m_time, "seconds": tuning_time}

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import triton_gemm
 from bench.figures import MEASUREMENTS
-from bench.targets import LADDER_CASE, targets
+from bench.targets import INDUCTOR_CASES, LADDER_CASE, targets
 from triton_gemm import runtime
 from triton_gemm.cli.bench import race_all
 from triton_gemm.device import current_gpu
@@ -22,12 +22,18 @@ from triton_gemm.report.results import Run, environment
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.run", description=__doc__)
-    parser.add_argument("--suite", action="append", choices=shapes.suites(), help="default: all")
+    parser.add_argument(
+        "--suite", action="append", choices=shapes.suites(), help="default: all, with Inductor"
+    )
     parser.add_argument("--out", type=Path, default=Path("bench-results/suites.json"))
     parser.add_argument("--show", type=Path, metavar="RESULTS", help="print a saved run; no GPU")
     args = parser.parse_args()
     try:
-        run = show(args.show) if args.show else measure(args.suite or ["all"], args.out)
+        run = (
+            show(args.show)
+            if args.show
+            else measure(args.suite or ["all"], args.out, inductor=not args.suite)
+        )
     except ValueError as error:
         parser.error(str(error))
     except KeyboardInterrupt:
@@ -46,7 +52,7 @@ def show(path: Path) -> Run:
     return run
 
 
-def measure(suites: list[str], path: Path) -> Run:
+def measure(suites: list[str], path: Path, *, inductor: bool) -> Run:
     device = current_gpu()
     if device is None or runtime.INTERPRETING:
         raise ValueError("this needs a GPU; --show bench/results/h100.json prints the recorded run")
@@ -57,7 +63,8 @@ def measure(suites: list[str], path: Path) -> Run:
     with tempfile.TemporaryDirectory() as empty:
         os.environ["TRITON_GEMM_STORE"] = empty
         left = [case for case in cases if case not in finished]
-        race_all(left, device, run, path, cuda=False, counted=[LADDER_CASE])
+        rivalled = INDUCTOR_CASES if inductor else []
+        race_all(left, device, run, path, cuda=False, counted=[LADDER_CASE], inductor=rivalled)
         for prefix, measurement in MEASUREMENTS.items():
             if not any(name.startswith(prefix) for name in run.figures):
                 run.figures |= {name: round(value, 2) for name, value in measurement().items()}
@@ -75,7 +82,7 @@ def resume(path: Path, fresh: Run) -> Run:
 def source_digest() -> str:
     digest = hashlib.sha256()
     for file in sorted(Path(triton_gemm.__file__).parent.rglob("*")):
-        if file.suffix in (".py", ".jsonl", ".csv"):
+        if file.suffix in (".py", ".json", ".jsonl", ".csv"):
             digest.update(file.read_bytes())
     return digest.hexdigest()[:12]
 

@@ -9,7 +9,7 @@ import random
 import statistics
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -20,11 +20,12 @@ from triton_gemm.kernels.config import Config
 from triton_gemm.problem import Problem
 from triton_gemm.report.case import LAYOUTS, Case
 from triton_gemm.runtime import compiler
-from triton_gemm.tuning import search, timer
-from triton_gemm.tuning.store import Key, Record, Store
+from triton_gemm.tuning import cost_model, search, timer
+from triton_gemm.tuning.store import Key, Record, Records, Store
 from triton_gemm.tuning.workbench import Workbench
 
 TIMINGS = Path(__file__).parent / "timings"
+_H100 = PRESETS["h100"]
 _LONGEST_SIDE = 16384
 _HOPELESS = 3.0  # times the best prediction
 _MOST_DESIGNS = {"gluon": 22, "tma": 4, "pointer": 6, "vector": 3}  # direct, and again repacked
@@ -64,6 +65,24 @@ def fitting_cases() -> Iterator[Case]:
 SETS = {"fitting": fitting_cases, "held-out": held_out_cases}
 
 
+def timings(name: str) -> Iterator[tuple[Problem, dict[str, float]]]:
+    """Each shape of a saved survey, with the microseconds of the designs that are still legal."""
+    records = {(r.key, r.m): r for r in Records.read(TIMINGS / f"{name}.jsonl").all}
+    for case in SETS[name]():
+        problem = case.problem()
+        if record := records.get((Key.of(problem, _H100), problem.m)):
+            legal = {design[0].unordered for design in cost_model.table(problem, _H100).designs}
+            yield problem, {c.unordered: us for c, us in record.timings if c.unordered in legal}
+
+
+def scores(name: str) -> list[float]:
+    """For each shape, the best time over that of the model's choice: near 0 if it was not timed."""
+    return [
+        min(times.values()) / times.get(cost_model.rank(problem, _H100)[0].unordered, 1e9)
+        for problem, times in timings(name)
+    ]
+
+
 def plausible(problem: Problem, device: Device) -> list[Config]:
     """Far more than the tuner races, and some of every family, so that the model can be wrong."""
     ranked = search.distinct_designs(problem, device)
@@ -101,7 +120,7 @@ def main() -> int:
     parser.add_argument("--out", type=Path, help="default: bench/timings/NAME.jsonl")
     args = parser.parse_args()
     store, device = Store(args.out or TIMINGS / f"{args.name}.jsonl"), current_gpu()
-    if device is None or device.name != PRESETS["h100"].name:
+    if device is None or device.name != _H100.name:
         parser.error("the cost model is fitted to an H100, and this machine has none")
 
     done = {(record.key, record.m) for record in store.records().all}
@@ -117,14 +136,14 @@ def main() -> int:
 
 
 def _case(
-    draw: random.Random, sides: list[int], dtype: str, layouts: list[str], batch: int = 1
+    draw: random.Random, sides: list[int], dtype: str, layouts: Sequence[str], batch: int = 1
 ) -> Case:
     """Half are aligned, as most real products are. Their M is any number where A is row-major."""
     layout = draw.choice(layouts)
     if draw.random() < 0.5:
         free = 1 if layout[0] == "n" else 0
         sides[free:] = [-(-side // 8) * 8 for side in sides[free:]]
-    return Case.parse(*map(str, sides), dtype=dtype, layout=layout, batch=str(batch))
+    return Case.parse_shape("x".join(map(str, sides)), dtype=dtype, layout=layout, batch=str(batch))
 
 
 def _uniform(draw: random.Random, most: int) -> int:

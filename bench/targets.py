@@ -5,17 +5,26 @@ from collections.abc import Iterator
 from statistics import geometric_mean
 from typing import NamedTuple
 
+from bench.figures import HOST_CASES
 from triton_gemm.report import shapes
-from triton_gemm.report.results import Run
+from triton_gemm.report.results import INDUCTOR, OURS, Run
 
 # torch's time over ours: the least for the geometric mean, and for the worst shape.
-_SUITE_TARGETS = {"large": (0.97, 0.90)}
+_SUITE_TARGETS = {
+    "large": (1.00, 0.95),
+    "waves": (0.98, 0.92),
+    "decode": (1.07, 0.95),
+    "odd": (3.5, 1.8),
+    "batched": (1.3, 0.95),
+}
 _FIGURE_TARGETS = {
     "seconds to tune, empty compile cache": ("<", 20.0),
     "seconds to tune, warm compile cache": ("<", 3.0),
-    "bytes allocated beside the output": ("<=", 0.0),
+    "new M: kernels": ("<=", 16),
+    "new M: 99th percentile us": ("<", 1000),
 }
 LADDER_CASE = shapes.suite("ladder")[0]  # 4096 cubed
+INDUCTOR_CASES = [shapes.suite(name)[end] for name in _SUITE_TARGETS for end in (0, -1)]
 _COMPARISONS = {">=": operator.ge, "<=": operator.le, "<": operator.lt}
 
 
@@ -44,8 +53,9 @@ def targets(run: Run) -> Iterator[Target]:
             f"{suite}, geometric mean", ">=", mean, geometric_mean(ratios) if whole else None
         )
         yield Target(f"{suite}, worst shape", ">=", worst, min(ratios) if whole else None)
+    yield _inductor_target(run)
     yield from _ladder_targets(run)
-    for path in ("tma", "pointer", "float32"):
+    for path in HOST_CASES:
         theirs, ours = (run.figures.get(f"host us, {path}, {who}") for who in ("torch", "ours"))
         ratio = theirs / ours if theirs and ours else None
         yield Target(f"host time, {path}: torch's over ours", ">=", 1.0, ratio)
@@ -53,14 +63,24 @@ def targets(run: Run) -> Iterator[Target]:
         yield Target(name, comparison, limit, run.figures.get(name))
 
 
+def _inductor_target(run: Run) -> Target:
+    pairs = [(r.timed(INDUCTOR), r.timed(OURS)) for r in run.results if r.case in INDUCTOR_CASES]
+    ratios = [
+        theirs.time_us / ours.time_us
+        for theirs, ours in pairs
+        if theirs and ours and theirs.time_us and ours.time_us
+    ]
+    mean = geometric_mean(ratios) if len(ratios) == len(INDUCTOR_CASES) else None
+    return Target("Inductor's time over ours, geometric mean", ">=", 1.0, mean)
+
+
 def _ladder_targets(run: Run) -> Iterator[Target]:
     entries = {e.name: e for r in run.results if r.case == LADDER_CASE for e in r.entries}
 
     def conflicts(rung: str) -> float | None:
-        counters = entries[f"cuda {rung}"].counters if f"cuda {rung}" in entries else None
-        return (
-            counters["load_bank_conflicts"] + counters["store_bank_conflicts"] if counters else None
-        )
+        counters = entries[f"cuda {rung}"].counters if f"cuda {rung}" in entries else {}
+        names = ("load_bank_conflicts", "store_bank_conflicts")
+        return sum(counters[name] for name in names) if counters.keys() >= set(names) else None
 
     top = entries.get("cuda double_buffered")
     yield Target("ladder, top rung at 4096 cubed", ">=", 0.92, top.ratio if top else None)

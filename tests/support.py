@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import triton_gemm as tg
-from triton_gemm import dispatch, kernels, reference, runtime
-from triton_gemm.device import PRESETS
+from triton_gemm import api, dispatch, kernels, reference, runtime
+from triton_gemm.device import HOPPER, PRESETS
 from triton_gemm.kernels.config import Config
 from triton_gemm.report.case import Case
 from triton_gemm.tuning.store import Record, user_store
@@ -23,7 +23,9 @@ H100 = PRESETS["h100"]
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 SMALL_CONFIG = "pointer-16x16x16-warps1-stages2-group8"
 
-each_family = pytest.mark.parametrize("family", kernels.FAMILIES)
+# A family's name, and then the options that change how it works. `vector` takes few shapes.
+TILED = [*(name for name in kernels.FAMILIES if name != "vector"), "pointer split", "gluon stream"]
+each_family = pytest.mark.parametrize("family", TILED)
 
 
 def problem(shape, **fields):
@@ -73,13 +75,29 @@ def assert_right(result, a, b, *, tf32=False):
     assert verdict.right, f"the error in norm is {verdict.error}"
 
 
-def config_of(family, a, b, **options):
-    """The family's best config. On Hopper and in the interpreter, it must have one."""
-    ranked = [c for c in tg.configs(tg.matmul, a, b, **options) if c.kernel == family]
-    if not ranked and runtime.device_for(a.device).capability != H100.capability:
-        pytest.skip(f"the {family} kernel does not run on this GPU")
+def configs_of(family, a, b, **options):
+    """Best first. On Hopper the family must have some, and so in the interpreter, Gluon aside."""
+    kernel, *wanted = family.split()
+    ranked = [
+        config
+        for config in tg.configs(tg.matmul, a, b, **options)
+        if config.kernel == kernel
+        and all(config.option(name) == (name in wanted) for name in ("split", "stream", "repack"))
+    ]
+    device = runtime.device_for(a.device)
+    if not ranked and (device.capability != HOPPER or (device.interpreted and kernel == "gluon")):
+        pytest.skip(f"the {kernel} kernel does not run here")
     assert ranked, tg.explain(tg.matmul, a, b, **options)
-    return ranked[0]
+    return ranked
+
+
+def config_of(family, a, b, **options):
+    return configs_of(family, a, b, **options)[0]
+
+
+def launches_of(config, a, b, **options):
+    call = api._examine(tg.matmul, (a, b), options)
+    return kernels.launches(call.problem, call.device, config)
 
 
 def forced(family, a, b, **options):

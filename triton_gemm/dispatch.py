@@ -3,18 +3,17 @@
 import functools
 import threading
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 import torch
 
-from triton_gemm import kernels, modes, rules, runtime
+from triton_gemm import modes, rules, runtime
 from triton_gemm.device import Device
 from triton_gemm.kernels.config import Config
 from triton_gemm.lowering import lower
 from triton_gemm.problem import DTYPE_NAMES, VECTOR_BYTES, Problem, TensorSpec
-from triton_gemm.runtime.compiler import OutOfResources
-from triton_gemm.tuning import cost_model, selection
+from triton_gemm.tuning import selection
 from triton_gemm.tuning.search import TuningError, search
 from triton_gemm.tuning.store import Key, Records, user_store
 
@@ -194,12 +193,8 @@ def _make_plan(
     requested = None if config is None else Config.parse(config)
     settled = requested is not None or _tune_at_first_sight(problem, device, where)
     records = current_records()
-    run = _first_that_loads(
-        lambda: (c.config for c in selection.choices(problem, device, records, requested)),
-        problem,
-        device,
-        where,
-    )
+    prepare = functools.partial(runtime.prepare, device=device, where=where)
+    run = selection.first_that_loads(problem, device, records, prepare, requested)
     plan = Plan(
         problem,
         device,
@@ -216,28 +211,10 @@ def _make_plan(
     return plan
 
 
-def _first_that_loads(
-    configs: Callable[[], Iterable[Config]], problem: Problem, device: Device, where: torch.device
-) -> runtime.Runner:
-    def attempt() -> runtime.Runner:
-        for config in configs():
-            try:
-                return runtime.prepare(kernels.launches(problem, device, config), device, where)
-            except OutOfResources as error:
-                cause = f"config {config} cannot run {problem} on {device.name}: {error}"
-        raise ValueError(cause)
-
-    return kernels.with_those_available(attempt)
-
-
 @functools.lru_cache(maxsize=64)
 def _without_scratch(problem: Problem, device: Device, where: torch.device) -> runtime.Runner:
-    def configs() -> Iterator[Config]:
-        for config, _ in cost_model.predictions(problem, device):
-            if not any(x.scratch_bytes for x in kernels.launches(problem, device, config)):
-                yield config
-
-    return _first_that_loads(configs, problem, device, where)
+    prepare = functools.partial(runtime.prepare, device=device, where=where)
+    return selection.first_that_loads(problem, device, Records(), prepare, scratch=False)
 
 
 def _tune_at_first_sight(problem: Problem, device: Device, where: torch.device) -> bool:

@@ -163,17 +163,21 @@ class Problem:
     @cached_property
     def kind(self) -> Hashable:
         """All but the sizes: dtypes, layouts and alignment."""
-        return self.precision, *(
-            (
-                x.dtype,
-                x.layout,
-                x.row_stride == 1,
-                x.col_stride == 1,
-                x.vector,
-                x.pitch_alignment,
-                x.is_far_flung,
-            )
-            for x in self.operands
+        return (
+            self.precision,
+            bool(self.batch),
+            *(
+                (
+                    x.dtype,
+                    x.layout,
+                    x.row_stride == 1,
+                    x.col_stride == 1,
+                    x.vector,
+                    x.pitch_alignment,
+                    x.is_far_flung,
+                )
+                for x in self.operands
+            ),
         )
 
     @property

@@ -10,6 +10,7 @@ from tests.compile.toolchain import toolchain
 from tests.support import H100, problem
 from triton_gemm import kernels
 from triton_gemm.device import PRESETS
+from triton_gemm.kernels import repack
 from triton_gemm.kernels.config import Config
 from triton_gemm.tuning import cost_model
 
@@ -21,19 +22,23 @@ def build():
     """Compile, and check what must hold for every binary."""
 
     def checked(lowered, device, config):
-        binary = compile_one(lowered, device, config)
-        bound = kernels.FAMILIES[config.kernel].shared_bytes(lowered, device, config)
-        assert binary.shared_bytes <= bound <= device.shared_bytes
-        # ptxas spills a few registers in some pointer tiles, and which ones changes by version.
-        assert binary.spilled_bytes <= (32 if config.kernel == "pointer" else 0)
-        assert "serialized" not in binary.ptxas_log  # wgmma, warnings C7510 and on
-        assert re.search(rf"\.target sm_{device.capability}", binary.ptx)
-        if device.capability >= H100.capability:
-            first_access = re.search(r"ld\.global|st\.global|cp\.async", binary.ptx).start()
-            assert binary.ptx.index("griddepcontrol.wait") < first_access
-        return binary
+        *copies, product = compile_all(lowered, device, config)
+        seen = repack.repacked(lowered) if copies else lowered
+        bound = kernels.FAMILIES[config.kernel].shared_bytes(seen, device, config)
+        assert product.shared_bytes <= bound <= device.shared_bytes
+        for binary in (*copies, product):
+            # ptxas spills a few registers in some pointer tiles; which ones changes by version.
+            assert binary.spilled_bytes <= (32 if config.kernel == "pointer" else 0)
+            assert "serialized" not in binary.ptxas_log  # wgmma, warnings C7510 and on
+            assert re.search(rf"\.target sm_{device.capability}", binary.ptx)
+            if device.capability >= H100.capability:
+                first_access = re.search(
+                    r"ld\.(volatile\.)?global|st\.global|cp\.async", binary.ptx
+                )
+                assert binary.ptx.index("griddepcontrol.wait") < first_access.start()
+        return product
 
-    with toolchain() as compile_one:
+    with toolchain() as compile_all:
         yield checked
 
 
@@ -62,10 +67,11 @@ def pytest_generate_tests(metafunc):
 
 def test_aligned_problems(build, device, lowered, config):
     ptx = build(lowered, device, config).ptx
-    if config.kernel == "tma":
+    if config.kernel in ("tma", "gluon"):
         assert "cp.async.bulk.tensor.2d.shared" in ptx
         assert "cp.async.bulk.tensor.2d.global" in ptx
-        assert not re.search(r"(ld|st)\.global", ptx)
+        assert not re.search(r"(ld|st)\.global\S*\.b16", ptx)
+        assert ("setmaxnreg" in ptx) == (config.kernel == "gluon")
     elif config.num_stages > 1:
         assert re.search(r"cp\.async\.cg\.shared\.global.*0x10", ptx)
 
@@ -74,7 +80,11 @@ def test_aligned_problems(build, device, lowered, config):
         assert not tensor_core
         assert "tf32" not in re.sub(r"//.*|\.loc.*", "", ptx)
     elif lowered.arithmetic != "fp64":
-        newest = {90: "wgmma.mma_async", 100: "tcgen05.mma"} if config.block_m >= 64 else {}
+        newest = (
+            {90: "wgmma.mma_async", 100: "tcgen05.mma"}
+            if config.block_m >= 64 or config.kernel == "gluon"
+            else {}
+        )
         assert tensor_core[0] == newest.get(device.capability, "mma.sync")
 
 
@@ -86,6 +96,39 @@ def test_tma_transposes_for_free(build, layout, batch, out_dtype):
     ptx = build(lowered, H100, Config.parse("tma-128x256x64-warps8-stages4-group8")).ptx
     assert "wgmma.mma_async.sync.aligned.m64n256k16.f32.f16.f16" in ptx
     assert not re.search(r"ldmatrix|ld\.shared", ptx)  # operands never pass through registers
+
+
+@pytest.mark.parametrize(
+    ("layout", "batch", "out_dtype"),
+    [("nt", "1", torch.float16), ("tn", "3", torch.float32), ("tt", "1", torch.float16)],
+)
+@pytest.mark.parametrize("size", [4096, 4095])
+def test_gluon_in_other_layouts(build, layout, batch, out_dtype, size):
+    lowered = problem(f"{size}x{size}x{size}", dtype="fp16", layout=layout, batch=batch)
+    lowered = replace(lowered, out=replace(lowered.out, dtype=out_dtype))
+    tile = {"nt": (16, 64), "tn": (192, 192), "tt": (128, 128)}[layout]
+    configs = [c for c in binaries(lowered, H100) if (c.block_m, c.block_n) == tile]
+    ptx = build(lowered, H100, next(c for c in configs if c.kernel == "gluon")).ptx
+    assert bool(re.search(r"cp\.async\.bulk\.tensor\.\dd\.global", ptx)) == (size == 4096)
+
+
+@pytest.mark.parametrize(("turns", "barriers"), [(0, 0), (1, 2)])
+def test_gluon_sets_up_no_barrier_that_it_does_not_use(build, turns, barriers):
+    """Its memory would be shared with data, and the kernel could hang or store wrong values."""
+    lowered = problem("4096x4096x4096")
+    configs = [c for c in binaries(lowered, H100) if c.kernel == "gluon"]
+    config = min((c for c in configs if c.option("turns") == turns), key=lambda c: c.block_n)
+    ptx = build(lowered, H100, config).ptx
+    assert ptx.count("mbarrier.init") == 2 * config.num_stages + barriers
+
+
+@pytest.mark.parametrize("device", [H100, PRESETS["a100"]], ids=["h100", "a100"])
+@pytest.mark.parametrize("dtype", ["bf16", "fp64"])
+def test_the_vector_kernel_loads_16_bytes_at_a_time(build, device, dtype):
+    lowered = problem("1x4096x4096", dtype=dtype)
+    for config in (c for c in binaries(lowered, device) if c.kernel == "vector"):
+        ptx = build(lowered, device, config).ptx
+        assert config.block_k == 1 or re.search(r"ld\.global\.(v4\.b32|v2\.b64)", ptx)
 
 
 @pytest.mark.parametrize(("size", "copy_bytes"), [(3000, 16), (3004, 8), (3002, 4)])

@@ -22,7 +22,7 @@ class Binary(NamedTuple):
 
 @contextlib.contextmanager
 def toolchain():
-    """Yields `compile(problem, device, config) -> Binary`."""
+    """Yields `compile(problem, device, config) -> [Binary]`, with one for each launch."""
     # A cached kernel would come with no log.
     logging = {"TRITON_INTERPRET": "0", "TRITON_DUMP_PTXAS_LOG": "1", "TRITON_ALWAYS_COMPILE": "1"}
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
@@ -32,7 +32,10 @@ def toolchain():
 
 
 def _compile(problem, device, config):
-    (launch,) = kernels.launches(problem, device, config)
+    return [_build(launch, device) for launch in kernels.launches(problem, device, config)]
+
+
+def _build(launch, device):
     with contextlib.redirect_stdout(io.StringIO()) as log:
         kernel = compiler.build(launch, device)
     spilled = int(re.search(r"(\d+) bytes spill stores", log.getvalue())[1])

@@ -1,14 +1,17 @@
 """A kernel family whose configs write nothing, write too little, fault or hang."""
 
+import operator
+
 import triton
 import triton.language as tl
 
 from triton_gemm import kernels
 from triton_gemm.kernels.config import Config
-from triton_gemm.kernels.costs import Pace
+from triton_gemm.kernels.costs import Demands
 from triton_gemm.kernels.family import Family
 from triton_gemm.kernels.launch import Constant, Launch, Pointer, Slot
-from triton_gemm.tuning import search
+from triton_gemm.tuning import cost_model, search
+from triton_gemm.tuning.formula import Weights
 
 IDLE, ZEROS, FAULT, HANG = (Config("faulty", 64, 64, 64, 4, 1, (("mode", i),)) for i in range(4))
 
@@ -39,8 +42,8 @@ class FaultyFamily(Family):
     def shared_bytes(self, problem, device, config):
         return 0
 
-    def pace(self, problem, device, config):
-        return Pace(1, 0, 0, 0, 0)
+    def demands(self, problem, device, config):
+        return Demands("faulty", resident=1, prefetched=9, feed=0, loads=0, stores=0)
 
     def launches(self, problem, device, config):
         out = Pointer(Slot.OUT, problem.out.dtype, True)
@@ -48,6 +51,12 @@ class FaultyFamily(Family):
         return [Launch(misbehave, problem.m * problem.n, arguments, 4, 1)]
 
 
+def install(set_item, *configs):
+    """Add the family, with weights by which the model expects it to win."""
+    set_item(kernels.FAMILIES, "faulty", FaultyFamily(*configs))
+    set_item(cost_model.fitted_weights(), "faulty", Weights(1.5, *[0] * (len(Weights()) - 1)))
+
+
 def search_with_fault_and_hang(*args, **options):
-    kernels.FAMILIES["faulty"] = FaultyFamily(FAULT, HANG)
+    install(operator.setitem, FAULT, HANG)
     return search.search(*args, **options)

@@ -54,6 +54,13 @@ def test_unaligned(name, part):
 
 
 @pytest.mark.parametrize("part", range(PARTS))
+def test_few_tiles_and_a_long_k(part):
+    a = among_nans(normal(200, 9000, dtype=torch.bfloat16))
+    b = among_nans(normal(9000, 264, dtype=torch.bfloat16), "t")
+    check_every_config(part, a, b, among_nans(nans(200, 264, dtype=torch.bfloat16)))
+
+
+@pytest.mark.parametrize("part", range(PARTS))
 @pytest.mark.parametrize(("out_dtype", "out_layout"), [(torch.float32, "n"), (torch.float16, "t")])
 def test_batches_of_one_k_step(out_dtype, out_layout, part):
     a, b = among_nans(normal(70, 264, 24)), among_nans(normal(70, 24, 280), "t")

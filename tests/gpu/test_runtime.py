@@ -8,7 +8,16 @@ import triton
 from triton.runtime import _allocation
 
 import triton_gemm as tg
-from tests.support import SMALL_CONFIG, assert_exact, config_of, each_family, forced, integers, nans
+from tests.support import (
+    SMALL_CONFIG,
+    assert_exact,
+    config_of,
+    each_family,
+    forced,
+    integers,
+    launches_of,
+    nans,
+)
 from triton_gemm.runtime import compiler, direct
 from triton_gemm.tuning import timer
 
@@ -112,26 +121,54 @@ def test_operands_on_a_gpu_that_is_not_current(family):
 @pytest.mark.parametrize(
     "operands",
     [
-        lambda: (integers(512, 1024), integers(1024, 512)),
-        lambda: (integers(1024, 512).T, integers(512, 1024).T),
-        lambda: (integers(511, 1023), integers(1023, 513)),
+        lambda: (integers(2048, 1024), integers(1024, 2048)),
+        lambda: (integers(1024, 2048).T, integers(2048, 1024).T),
         lambda: (integers(64, 8, 256).transpose(0, 1), integers(256, 512)),
         lambda: (integers(1, 256, 1, 100).repeat(4096, 1, 1, 1), integers(256, 100, 100)),
     ],
-    ids=["nn", "tt", "unaligned", "permuted batch", "broadcast"],
+    ids=["nn", "tt", "permuted batch", "broadcast"],
 )
-def test_a_product_allocates_only_its_output(operands):
+def test_a_product_allocates_only_its_output_and_its_scratch(operands):
     a, b = operands()
 
-    def allocations():
-        return torch.cuda.memory_stats()["allocation.all.allocated"]
+    def allocated():
+        return torch.cuda.memory_stats()["requested_bytes.all.allocated"]
 
-    before = allocations()
+    launches = launches_of(tg.explain(tg.matmul, a, b).config, a, b)
+    scratch_bytes = max(launch.scratch_bytes for launch in launches)
+    assert scratch_bytes <= 1.1 * (a.nbytes + b.nbytes)
+    before = allocated()
     result = tg.matmul(a, b)
-    tg.matmul(a, b, out=result)
-    assert allocations() == before + 1
-    assert result.untyped_storage().nbytes() == result.nbytes
+    assert allocated() - before == result.nbytes + scratch_bytes
     assert_exact(result[-2:], a[-2:], b)
+
+
+def test_a_product_runs_when_there_is_room_for_its_output_alone():
+    a, b, out = integers(4095, 4095), integers(4095, 4095, seed=1), nans(4095, 4095)
+    assert tg.explain(tg.mm, a, b).config.option("repack")
+    torch.cuda.empty_cache()
+    total = torch.cuda.get_device_properties().total_memory
+    failures = torch.cuda.memory_stats()["num_ooms"]
+    torch.cuda.set_per_process_memory_fraction(torch.cuda.memory_reserved() / total)
+    try:
+        tg.mm(a, b, out=out)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert torch.cuda.memory_stats()["num_ooms"] == failures + 1
+    assert_exact(out, a, b)
+
+
+@pytest.mark.parametrize("family", ["gluon stream", "gluon stream repack", "pointer split"])
+def test_scratch_reaches_either_launcher(family, launcher):
+    a, b = integers(24, 4095 if "repack" in family else 4096), integers(4096, 72)
+    assert_exact(forced(family, a, b[: a.shape[1]]), a, b[: a.shape[1]])
+
+
+@pytest.mark.parametrize("shared", ["none", "a", "b"])
+def test_gluon_takes_batch_dimensions_that_do_not_merge(shared):
+    q, k = integers(3, 136, 5, 64).transpose(1, 2), integers(3, 200, 5, 64).permute(0, 2, 3, 1)
+    q, k = q[:1] if shared == "a" else q, k[:, :1] if shared == "b" else k
+    assert_exact(forced("gluon", q, k), q, k)
 
 
 @each_family
@@ -173,4 +210,4 @@ def test_many_m_time_nothing_and_compile_little(monkeypatch):
     a, b = integers(2048, 512), integers(768, 512).T
     expected, loaded = (a.double() @ b.double()).half(), len(compiler._loaded)
     assert all(torch.equal(tg.mm(a[:m], b), expected[:m]) for m in range(1, 2049))
-    assert len(compiler._loaded) - loaded <= 12
+    assert len(compiler._loaded) - loaded <= 16

@@ -17,9 +17,10 @@ pytestmark = pytest.mark.own_process
 
 # Each tensor ends where its allocation does, so the first byte past an edge is caught.
 WORKLOADS = {
-    "aligned": lambda: (integers(264, 200), integers(136, 200).T),
+    "aligned": lambda: (integers(264, 1032), integers(136, 1032).T),
     "batched": lambda: (integers(3, 72, 136).mT, integers(3, 72, 40)),
     "unaligned": lambda: (integers(131, 67), integers(67, 45)),
+    "thin": lambda: (integers(3, 1, 133), integers(3, 7, 133).mT),
     "float32": lambda: (integers(2, 1, 35, 19).float(), integers(3, 19, 79).float()),
     "float64": lambda: (integers(35, 18).double(), integers(78, 18).double().T),
 }
@@ -64,7 +65,7 @@ def test_a_planted_overrun_is_caught():
 
 
 def run_every_binary(a, b):
-    configs = {c.binary: c for c in tg.configs(tg.matmul, a, b)}.values()
+    configs = {c.unordered: c for c in tg.configs(tg.matmul, a, b)}.values()
     for config in configs:
         assert_exact(tg.matmul(a, b, config=config).cpu(), a.cpu(), b.cpu())
 

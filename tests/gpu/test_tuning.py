@@ -11,7 +11,6 @@ import torch
 import triton_gemm as tg
 from tests.gpu import faulty
 from tests.support import ROOT, assert_exact, integers, nans, problem, run_python
-from triton_gemm import kernels
 from triton_gemm.device import current_gpu
 from triton_gemm.report.results import Run
 from triton_gemm.tuning import search, timer
@@ -135,7 +134,7 @@ def test_a_store_that_cannot_be_written_only_warns(store_path, monkeypatch):
 
 
 def test_a_fast_wrong_config_never_wins(monkeypatch):
-    monkeypatch.setitem(kernels.FAMILIES, "faulty", faulty.FaultyFamily(faulty.IDLE, faulty.ZEROS))
+    faulty.install(monkeypatch.setitem, faulty.IDLE, faulty.ZEROS)
     with pytest.warns(UserWarning, match="faulty.*gave a wrong result") as caught:
         winner = tg.tune(tg.mm, integers(64, 64), integers(64, 64))
     assert len(caught) == 2

@@ -10,11 +10,13 @@ import triton_gemm as tg
 from tests.support import (
     DEVICE,
     FLOATS,
+    TILED,
     among_nans,
     assert_exact,
     assert_only_wrote,
     assert_right,
     config_of,
+    configs_of,
     each_family,
     forced,
     integers,
@@ -41,7 +43,7 @@ def test_every_layout_with_ragged_edges(family, layouts, batch):
 
 @pytest.mark.parametrize(
     ("family", "dtype"),
-    [*(("pointer", dtype) for dtype in FLOATS), *(("tma", dtype) for dtype in HALVES)],
+    [(name, dtype) for name in TILED for dtype in (FLOATS if "pointer" in name else HALVES)],
     ids=str,
 )
 def test_rounding_meets_the_error_rule(family, dtype):
@@ -95,21 +97,16 @@ def test_infinities_and_nans_stay_in_their_rows(family, dtype):
 @pytest.mark.parametrize("spare", [-1, 0, 1])
 def test_tile_counts_around_the_number_of_sms(family, waves, spare):
     b = integers(72, 16)
-    config = next(
-        c for c in tg.configs(tg.mm, integers(8, 72), b) if (c.kernel, c.block_m) == (family, 256)
-    )
-    a = integers(256 * (waves * runtime.device_for(b.device).sm_count + spare), 72)
+    config = max(configs_of(family, integers(8, 72), b), key=lambda config: config.block_m)
+    a = integers(config.block_m * (waves * runtime.device_for(b.device).sm_count + spare), 72)
     assert_exact(tg.mm(a, b, out=nans(len(a), 16), config=config), a, b)
 
 
 @each_family
 def test_every_tile_order_covers_a_last_band_that_is_short(family):
     a, b = integers(64 * 19 - 8, 16), integers(16, 136)
-    orders = [
-        c
-        for c in tg.configs(tg.mm, a, b)
-        if (c.kernel, c.block_m, c.block_n, c.block_k) == (family, 64, 64, 64)
-    ]
+    square = [c for c in configs_of(family, a, b) if c.block_m == c.block_n == 64]
+    orders = [config for config in square if config.binary == square[0].binary]
     assert len({c.option("group") for c in orders}) > 1
     for config in orders:
         assert_exact(tg.mm(a, b, out=nans(len(a), 136), config=config), a, b)

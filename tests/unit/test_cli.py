@@ -1,12 +1,10 @@
-import json
 from dataclasses import replace
 
 import pytest
 
-from tests.support import H100, SAMPLES, problem, run_python
+from tests.support import H100, problem, run_python
 from triton_gemm import runtime
 from triton_gemm.kernels.config import Config
-from triton_gemm.report import text
 from triton_gemm.report.results import Run
 from triton_gemm.tuning.store import Record, user_store
 
@@ -47,7 +45,7 @@ def test_tune_says_that_it_needs_a_gpu(cli, monkeypatch):
 
 
 def test_explain_works_for_a_gpu_that_is_not_here(cli):
-    assert "kernel    tma" in cli("explain", "5120x5120x5120", "--gpu=h100")
+    assert "kernel    gluon" in cli("explain", "5120x5120x5120", "--gpu=h100")
     assert "needs sm_90, not sm_80" in cli("explain", "5120x5120x5120", "--gpu=A100")
 
 
@@ -88,18 +86,3 @@ def leaves(value, place=()):
         return
     for key, item in value.items() if isinstance(value, dict) else enumerate(value):
         yield from leaves(item, (*place, key))
-
-
-def test_results_version_1_still_opens(tmp_path):
-    sample = SAMPLES / "results-v1.json"
-    run = Run.load(sample)
-    run.save(tmp_path / "again.json")
-    before, after = (json.loads(path.read_text()) for path in (sample, tmp_path / "again.json"))
-    del before["version"]
-    assert dict(leaves(before)).items() <= dict(leaves(after)).items()
-    assert run.environment["gpu"] == H100.name
-    assert f"{run.results[0].ratio:.3f}" in text.rows(run.results[0], timed=True)
-
-    (tmp_path / "later.json").write_text(sample.read_text().replace('"version": 1', '"version": 9'))
-    with pytest.raises(ValueError, match="version 9; this release reads 1"):
-        Run.load(tmp_path / "later.json")

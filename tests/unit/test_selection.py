@@ -34,13 +34,22 @@ def test_large_products_get_large_tiles_and_on_hopper_tma(layout):
     lowered = problem("5120x7168x3584", layout=layout)
     for device in PRESETS.values():
         config = first_choice(lowered, device).config
-        assert config.kernel == ("tma" if device is H100 else "pointer")
+        assert config.kernel in (("gluon", "tma") if device is H100 else ("pointer",))
         assert config.block_m * config.block_n >= 128 * 128
 
 
-def test_few_rows_get_enough_tiles_to_use_the_gpu():
-    config = first_choice(problem("8x5120x5120")).config
-    assert 5120 // config.block_n > H100.sm_count // 2
+@pytest.mark.parametrize("device", [H100, PRESETS["a100"]], ids=["h100", "a100"])
+@pytest.mark.parametrize("shape", ["8x5120x5120", "5120x8x5120", "40x40x100000"])
+def test_thin_products_get_enough_programs_to_use_the_gpu(shape, device):
+    lowered = problem(shape)
+    (launch,) = kernels.launches(lowered, device, first_choice(lowered, device).config)
+    assert launch.programs > device.sm_count // 2
+
+
+def test_repacking_is_chosen_only_where_the_copy_is_read_often():
+    assert first_choice(problem("3001x3001x3001")).config.option("repack")
+    assert not first_choice(problem("1x9001x9001")).config.option("repack")
+    assert not first_choice(problem("33x33x33")).config.option("repack")
 
 
 def test_the_order_of_choice():
@@ -72,14 +81,20 @@ def test_a_record_too_large_for_the_card_is_passed_over():
     assert first_choice(lowered, card, [record]).source == "model"
 
 
-@pytest.mark.parametrize("device", [H100, PRESETS["a100"]], ids=["h100", "a100"])
-def test_many_m_need_few_binaries(device):
-    variants = set()
-    for m in range(1, 2049):
-        lowered = problem(f"{m}x4096x4096")
-        (launch,) = kernels.launches(lowered, device, first_choice(lowered, device).config)
-        variants.add(compiler._variant(launch))
-    assert len(variants) <= 12
+@pytest.mark.parametrize(
+    ("gpu", "n_and_k"),
+    [
+        ("a100", "4096x4096"),
+        *(("h100", sides) for sides in ("4096x4096", "768x3072", "14336x4096", "50257x768")),
+    ],
+)
+def test_every_m_to_4096_needs_at_most_16_binaries(gpu, n_and_k):
+    variants, device = set(), PRESETS[gpu]
+    for m in range(1, 4097):
+        lowered = problem(f"{m}x{n_and_k}")
+        launches = kernels.launches(lowered, device, first_choice(lowered, device).config)
+        variants.update(map(compiler._variant, launches))
+    assert len(variants) <= 16
 
 
 def test_every_shipped_record_is_legal_and_serves_a_suite():

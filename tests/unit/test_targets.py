@@ -19,7 +19,7 @@ def statuses(run):
 
 
 def test_one_slow_shape_misses_its_target():
-    found = statuses(run_with([1.0] * 11 + [0.89]))
+    found = statuses(run_with([1.01] * 11 + [0.94]))
     assert (found["large, geometric mean"], found["large, worst shape"]) == ("met", "MISSED")
 
 
@@ -28,8 +28,8 @@ def test_a_suite_with_a_wrong_result_meets_no_target():
 
 
 def test_host_time_is_held_to_torchs():
-    run = run_with([1.0] * 12, **{"host us, tma, torch": 15.0, "host us, tma, ours": 15.1})
-    assert statuses(run)["host time, tma: torch's over ours"] == "MISSED"
+    run = run_with([1.0] * 12, **{"host us, aligned, torch": 15.0, "host us, aligned, ours": 15.1})
+    assert statuses(run)["host time, aligned: torch's over ours"] == "MISSED"
 
 
 def test_only_a_run_in_the_same_environment_resumes(tmp_path):

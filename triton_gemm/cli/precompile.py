@@ -6,17 +6,15 @@ from functools import partial
 
 import torch
 
-from triton_gemm import dispatch, kernels, runtime
+from triton_gemm import dispatch, runtime
 from triton_gemm.cli.cases import add_many, dry_run, read_many
 from triton_gemm.cli.progress import Progress
 from triton_gemm.device import PRESETS, Device, current_gpu
 from triton_gemm.kernels.launch import Launch
-from triton_gemm.problem import Problem
 from triton_gemm.report.case import Case
 from triton_gemm.runtime import compiler
 from triton_gemm.tuning import selection
 from triton_gemm.tuning.search import Step
-from triton_gemm.tuning.store import Records
 
 _Finish = Callable[[Sequence[Launch]], object]  # raises if the launches cannot be made ready
 
@@ -52,12 +50,8 @@ def precompile_all(cases: Sequence[Case], device: Device, finish: _Finish) -> in
     problems = {case.problem(): case for case in cases if not case.unsupported}
     records, progress = dispatch.current_records(), Progress(f"{device.name}:")
 
-    def first_choice(problem: Problem) -> list[Launch]:
-        config = next(selection.choices(problem, device, records)).config
-        return kernels.launches(problem, device, config)
-
     binaries = 0
-    launches = (launch for problem in problems for launch in first_choice(problem))
+    launches = (x for p in problems for x in selection.first_that_loads(p, device, records, list))
     for done, binaries in compiler.build_in_parallel(launches, device):
         progress.show(Step("compiling", done, binaries))
 
@@ -65,7 +59,7 @@ def precompile_all(cases: Sequence[Case], device: Device, finish: _Finish) -> in
     for done, (problem, case) in enumerate(problems.items()):
         progress.show(Step("checking", done, len(problems)))
         try:
-            _finish_as_a_call_would(problem, device, records, finish)
+            selection.first_that_loads(problem, device, records, finish)
         except Exception as error:  # Triton's compiler raises many kinds
             failed += 1
             progress.finish(f"{case} failed: {error}")
@@ -74,18 +68,6 @@ def precompile_all(cases: Sequence[Case], device: Device, finish: _Finish) -> in
         f"{binaries} binaries are in Triton's cache"
     )
     return int(failed > 0 or not problems)
-
-
-def _finish_as_a_call_would(
-    problem: Problem, device: Device, records: Records, finish: _Finish
-) -> None:
-    for choice in selection.choices(problem, device, records):
-        try:
-            finish(kernels.launches(problem, device, choice.config))
-            return
-        except compiler.OutOfResources:
-            continue
-    raise ValueError("no config fits this GPU")
 
 
 def _build(launches: Sequence[Launch], device: Device) -> None:

@@ -4,12 +4,11 @@ from typing import NamedTuple
 
 from triton_gemm.device import Device
 from triton_gemm.kernels.config import Config
-from triton_gemm.problem import LINE_BYTES, Operand, Problem
+from triton_gemm.problem import Problem
 
 # Shared memory beside the blocks: the pipeline's barriers, and padding.
 BARRIER_BYTES = 1024
 
-_SECTOR_BYTES = 32
 _SHARED_BYTES_PER_CLOCK = 128
 
 
@@ -23,24 +22,6 @@ class Demands(NamedTuple):
     loads: float  # instructions for each thread and step
     stores: float  # instructions for each thread and tile
     cut_programs: int = 0  # for each SM, among which K may be cut
-
-
-class Lines(NamedTuple):
-    """The cache lines that one block of an operand asks L2 for."""
-
-    count: float
-    runs: float  # separate stretches of memory
-    off_line: float  # the runs that do not start on a line
-    off_sector: float  # the runs that do not even start on a sector
-
-    @classmethod
-    def of(cls, operand: Operand, rows: int, cols: int) -> "Lines":
-        runs, length = (cols, rows) if operand.row_stride == 1 else (rows, cols)
-        count = runs * max(1, length * operand.dtype.itemsize / LINE_BYTES)
-        aligned = operand.pitch_alignment
-        return cls(
-            count, runs, count * (1 - aligned / LINE_BYTES), count * (aligned < _SECTOR_BYTES)
-        )
 
 
 def stage_bytes(problem: Problem, config: Config) -> int:

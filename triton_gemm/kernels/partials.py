@@ -61,9 +61,8 @@ def combine(
     all_others = _LIVE + (parts - 1).to(tl.int64)
 
     is_last = False
-    if sums_per_thread >= _LOADS_IN_FLIGHT:  # saving so many takes longer than asking
-        if part == 0:
-            is_last = tl.atomic_add(counter, 0, sem="acquire") == all_others
+    if sums_per_thread >= _LOADS_IN_FLIGHT and part == 0:  # asking is quicker than saving so many
+        is_last = tl.atomic_add(counter, 0, sem="acquire") == all_others
     if not is_last:
         # If another program has marked the counter since our glance, this changes nothing.
         leftover = tl.where(seen >> _COUNT_BITS == _LIVE >> _COUNT_BITS, _LIVE, seen)

@@ -223,7 +223,7 @@ class PointerFamily(Family):
         pipelined = min(a.vector, b.vector) * a.dtype.itemsize >= _NARROWEST_ASYNC_COPY
         side = round(math.sqrt(32 * results))  # of the square that a warp computes
         return Demands(
-            path=f"pointer, {_math_path(problem, config, pipelined)}",
+            path=f"pointer, {_math_path(problem, config)}",
             resident=resident,
             prefetched=config.num_stages - 1 if pipelined else 0,
             feed=costs.feed_clocks(problem, config, side, side),
@@ -310,10 +310,11 @@ def _space(widths: _Widths, max_registers: int) -> list[Config]:
     return [config for config in configs if widths.registers(config) <= max_registers]
 
 
-def _math_path(problem: Problem, config: Config, pipelined: bool) -> str:
+def _math_path(problem: Problem, config: Config) -> str:
     if problem.a.dtype.itemsize == 2:
         instruction = "wgmma" if config.block_m >= 64 else "mma"
-        return instruction if pipelined else f"{instruction}, unaligned"
+        narrowest = min(problem.a.vector, problem.b.vector)
+        return instruction + {8: "", 1: ", unaligned"}.get(narrowest, ", narrow copies")
     if problem.arithmetic == "fp32" and problem.b.layout == "t":
         return "fp32, bank conflicts"
     return problem.arithmetic

@@ -19,7 +19,7 @@ from triton_gemm.kernels.launch import Argument, Constant, Descriptor, Launch, P
 from triton_gemm.kernels.schedule import await_previous_kernel, can_start_early
 from triton_gemm.problem import LINE_BYTES, VECTOR_BYTES, Operand, Problem, TensorSpec
 
-_BLOCK_ELEMENTS = 4096
+_BLOCK_ELEMENTS = tl.constexpr(4096)
 _WIDE_BLOCK, _NARROW_BLOCK = 256, 32  # columns
 _NUM_WARPS = 4
 _MAX_COUNT = 2**30
@@ -27,26 +27,25 @@ _MAX_COUNT = 2**30
 
 @triton.jit
 def repack(
-    first: tl.tuple, second: tl.tuple, first_blocks: tl.tensor, starts_early: tl.constexpr
+    first: tl.tuple,
+    second: tl.tuple,
+    first_blocks: tl.tensor,
+    first_block_cols: tl.constexpr,
+    second_block_cols: tl.constexpr,
+    starts_early: tl.constexpr,
 ) -> None:
+    """One launch for both operands, since a launch costs the host more than a small copy."""
     await_previous_kernel(starts_early)
     if tl.program_id(0) < first_blocks:
-        _copy_block(tl.program_id(0), *first)
+        _copy_block(tl.program_id(0), first, first_block_cols)
     elif second is not None:
-        _copy_block(tl.program_id(0) - first_blocks, *second)
+        _copy_block(tl.program_id(0) - first_blocks, second, second_block_cols)
 
 
 @triton.jit
-def _copy_block(
-    block: tl.tensor,
-    source: tl.tuple,
-    copy: tl.tuple,
-    batch: tl.tuple,
-    blocks_down: tl.tensor,
-    blocks_across: tl.tensor,
-    block_rows: tl.constexpr,
-    block_cols: tl.constexpr,
-) -> None:
+def _copy_block(block: tl.tensor, job: tl.tuple, block_cols: tl.constexpr) -> None:
+    source, copy, batch, blocks_down, blocks_across = job
+    block_rows: tl.constexpr = _BLOCK_ELEMENTS // block_cols
     line, across = block // blocks_across, block % blocks_across
     matrix, down = line // blocks_down, line % blocks_down
     rows = down * block_rows + tl.arange(0, block_rows)[:, None]
@@ -79,7 +78,9 @@ class _Copy(NamedTuple):
         steps = tuple(strides.stride(dim) for dim in range(-len(batch) - 2, -2))
         copy = Operand(source.dtype, rows, cols, pitch, 1, steps, True, zero_padded=True)
         block_cols = _WIDE_BLOCK if cols > 4 * _NARROW_BLOCK else _NARROW_BLOCK
-        return cls(source, copy, by_columns, batch, (_BLOCK_ELEMENTS // block_cols, block_cols))
+        return cls(
+            source, copy, by_columns, batch, (_BLOCK_ELEMENTS.value // block_cols, block_cols)
+        )
 
     @property
     def result(self) -> Operand:
@@ -135,13 +136,16 @@ def ahead_of(launches: Sequence[Launch], problem: Problem, device: Device) -> li
         starts[slot] = _round_up(end, LINE_BYTES)
         end = starts[slot] + copy.bytes
         tensors = strided(slot, copy.source, wide=False), _moved(strided(slot, copy.copy), starts)
-        jobs.append((*tensors, copy.batch, *copy.grid, *map(Constant, copy.block)))
+        jobs.append((*tensors, copy.batch, *copy.grid))
 
     starts_early, blocks = can_start_early(device), [copy.blocks for copy in copies.values()]
+    block_cols = [Constant(copy.block[1]) for copy in copies.values()]
     arguments: dict[str, Argument] = {
         "first": jobs[0],
         "second": jobs[1] if len(jobs) > 1 else Constant(None),
         "first_blocks": blocks[0],
+        "first_block_cols": block_cols[0],
+        "second_block_cols": block_cols[-1],
         "starts_early": Constant(starts_early),
     }
     return [

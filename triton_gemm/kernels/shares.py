@@ -50,7 +50,7 @@ def plan_cuts(cut_tiles: Any, steps: Any, programs: Any, cost: Any, hidden: Any)
 
 
 class Shares(NamedTuple):
-    """Jobs are numbered: the whole tiles, then each cut tile's first part, its second, and so on."""
+    """Jobs are numbered: whole tiles, then each cut tile's first part, its second, and so on."""
 
     jobs: int
     whole_tiles: int

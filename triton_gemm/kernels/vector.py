@@ -68,8 +68,8 @@ _BOXES = [
     (16, 8, 8, 1, 4),
 ]
 _SPACE = [
-    Config("vector", *box, num_stages=1).with_option("matrices", matrices if matrices > 1 else 0)
-    for matrices, *box in _BOXES
+    Config("vector", m, n, k, warps, 1, (("matrices", matrices),) if matrices > 1 else ())
+    for matrices, m, n, k, warps in _BOXES
 ]
 _TINY_SIDE = 8
 _MAX_COUNT = 2**30
@@ -92,12 +92,13 @@ class VectorFamily(Family):
     def space(self, problem: Problem, device: Device) -> list[Config]:
         """A deep box is for an operand that is contiguous along K."""
         a_is_deep, b_is_deep = problem.a.col_stride == 1, problem.b.row_stride == 1
-        return [
-            config
-            for config in _SPACE
-            if config.block_k == 1
-            or ((a_is_deep or config.block_m == 1) and (b_is_deep or config.block_n == 1))
-        ]
+
+        def suits(config: Config) -> bool:
+            if config.block_batch > 1:
+                return bool(problem.batch)
+            return (a_is_deep or config.block_m == 1) and (b_is_deep or config.block_n == 1)
+
+        return list(filter(suits, _SPACE))
 
     def shared_bytes(self, problem: Problem, device: Device, config: Config) -> int:
         """To move a box from one arrangement over the threads to another."""

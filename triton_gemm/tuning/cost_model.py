@@ -8,7 +8,7 @@ import functools
 import json
 from collections.abc import Hashable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,7 +18,8 @@ from triton_gemm.kernels import Route
 from triton_gemm.kernels.config import Config
 from triton_gemm.problem import Problem
 from triton_gemm.tuning import formula
-from triton_gemm.tuning.formula import Sizes, Traits, Weights
+from triton_gemm.tuning.formula import Weights
+from triton_gemm.tuning.traits import Sizes, Traits, stacked
 
 WEIGHTS = Path(__file__).parent / "tables" / "weights.json"
 _MAX_TABLES = 512
@@ -28,7 +29,7 @@ class Table(NamedTuple):
     """A design is a config in all its tile orders, to which the model is blind."""
 
     designs: list[list[Config]]
-    paths: list[str]
+    rows: list[Traits]
     traits: Traits
     weights: Weights
 
@@ -73,20 +74,20 @@ def fitted_weights() -> dict[str, Weights]:
     return {path: Weights(**values) for path, values in json.loads(WEIGHTS.read_text()).items()}
 
 
-def as_columns(rows: list[Any]) -> Any:
-    """A named tuple of arrays, from a list of named tuples of numbers."""
-    return type(rows[0])(*np.array(rows, dtype=np.float64).T.copy())
+def forget() -> None:
+    """Read the weights again."""
+    fitted_weights.cache_clear()
+    _tables.clear()
 
 
 def _build_table(routes: list[Route], device: Device) -> Table:
     designs: dict[str, list[Config]] = {}
-    paths, traits = [], []
+    traits, weights, fitted = [], [], fitted_weights()
     for route in routes:
         for config in route.configs(device):
             if config.unordered not in designs:
                 demands = route.family.demands(route.problem, device, config)
-                paths.append(demands.path)
                 traits.append(Traits.of(route.problem, device, config, demands))
+                weights.append(fitted.get(demands.path, Weights()))
             designs.setdefault(config.unordered, []).append(config)
-    weights = [fitted_weights().get(path, Weights()) for path in paths]
-    return Table(list(designs.values()), paths, as_columns(traits), as_columns(weights))
+    return Table(list(designs.values()), traits, stacked(traits), stacked(weights))

@@ -1,6 +1,7 @@
 """The cost model's formula: a product's time from its waves, its traffic and its launch.
 
-Any field here may be an array, with an element for each design or for each measurement.
+A product takes as long as the slowest of three things: the busiest SM, what all SMs share
+(power and L2), and DRAM. The launch, any repacking and the adding up of cut tiles come on top.
 """
 
 from typing import Any, NamedTuple
@@ -8,174 +9,166 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from triton_gemm.device import Device
-from triton_gemm.kernels import repack, shares
-from triton_gemm.kernels.config import Config
-from triton_gemm.kernels.costs import Demands, Lines
-from triton_gemm.problem import Problem
+from triton_gemm.kernels import shares
+from triton_gemm.problem import LINE_BYTES
+from triton_gemm.tuning.traits import Block, Sizes, Traits
 
 
 class Weights(NamedTuple):
     """Clocks for each thing counted, unless said. The defaults serve a path that has no fit."""
 
-    launch_us: Any = 2.0
+    launch_us: Any = 1.3
     # One step.
     math: Any = 1.0
     feed: Any = 0.2
     issue: Any = 1.0
     stall: Any = 60.0
     load_stall: Any = 10.0
-    latency: Any = 1200.0
-    line: Any = 2.4
+    latency: Any = 700.0
+    dram_latency: Any = 600.0
+    line: Any = 1.0
+    full_line: Any = 1.2
     off_line: Any = 0.5
     off_sector: Any = 0.5
-    line_past_edge: Any = 2.4
+    clipped_line: Any = 2.0
+    missing_line: Any = 1.0
     # One tile.
-    tile: Any = 300.0
-    tile_stall: Any = 600.0
+    tile: Any = 200.0
+    tile_stall: Any = 400.0
     fill: Any = 1.0
     result: Any = 0.02
     stored_byte: Any = 0.03
+    off_line_byte: Any = 0.005
+    off_sector_byte: Any = 0.01
     store: Any = 6.0
     last_store: Any = 0.1  # as a share of the tile's other clocks
     # Adding up a cut tile.
     cut: Any = 2500.0
-    saved_sum: Any = 0.15
     part: Any = 60.0
     fetched_sum: Any = 0.2
-    # The whole GPU. Its power limit and L2 slow every SM when all are busy.
+    # The whole GPU, when every SM is busy.
     power: Any = 1.2
-    fabric: Any = 0.5
+    shared_fetch: Any = 0.5  # as a share of one SM's clocks for it
+    shared_missing_line: Any = 2.0
+    shared_tile: Any = 0.5  # likewise
+    crowded_line: Any = 0.3
     far_line: Any = 0.3
-    read: Any = 1.1  # times the time at the memory's peak
-    write: Any = 1.25
-    short_run: Any = 0.05
+    # DRAM, in multiples of the time at its peak.
+    read: Any = 1.1
+    short_read: Any = 0.05
+    write: Any = 1.2
+    off_sector_write: Any = 0.2
     # Repacking.
-    copy_us: Any = 1.8
-    copy: Any = 1.15
+    copy_us: Any = 1.5
+    copy: Any = 1.15  # as for DRAM
     copy_block: Any = 300.0
 
 
-class Sizes(NamedTuple):
-    m: Any
-    n: Any
-    k: Any
-    matrices: Any
-    read_bytes: Any
-    written_bytes: Any
-    copied_bytes: Any  # if the operands are repacked
-    copied_blocks: Any
+class _Side(NamedTuple):
+    """One side of the problem, cut into blocks."""
+
+    size: Any
+    blocks: Any
+    inside: Any  # the share of the blocks that the side fills
+    last_inside: Any  # the same for the last block alone
 
     @classmethod
-    def of(cls, problem: Problem) -> "Sizes":
-        written = problem.matrices * problem.m * problem.n * problem.out.dtype.itemsize
-        sizes = (problem.m, problem.n, max(problem.k, 1), problem.matrices)
-        traffic = (problem.bytes_moved - written, written, *repack.traffic(problem))
-        return cls(*map(float, sizes + traffic))
+    def of(cls, size: Any, block: Any) -> "_Side":
+        filled = size / block
+        blocks = np.ceil(filled)
+        return cls(size, blocks, filled / blocks, filled + 1 - blocks)
 
 
-class Traits(NamedTuple):
-    """All that the formula knows of a design."""
+class _Fetch(NamedTuple):
+    """What one step asks of L2 for one operand, on average."""
 
-    block_batch: Any
-    block_m: Any
-    block_n: Any
-    block_k: Any
-    warps: Any
-    math: Any  # a step's clocks at the SM's peak
-    out_bytes: Any  # for each element
-    repacks: Any
-    turns: Any
-    cut_cost: Any
-    a_lines: Any
-    b_lines: Any
-    a_runs: Any
-    b_runs: Any
-    off_line: Any  # as shares of all lines
-    off_sector: Any
-    resident: Any  # from here on, as in `Demands`
-    prefetched: Any
-    feed: Any
-    loads: Any
-    stores: Any
-    cut_programs: Any
+    clocks: Any
+    bytes: Any
+    missing: Any  # lines past the edge, which TMA is slow to fill with zeros
+    edge_missing: Any  # more of them, in the last tile
+    crowded: Any  # requests for each distinct line that all programs want at once
 
     @classmethod
-    def of(cls, problem: Problem, device: Device, config: Config, demands: Demands) -> "Traits":
-        block = (config.block_batch, config.block_m, config.block_n, config.block_k)
-        a = Lines.of(problem.a, config.block_m, config.block_k)
-        b = Lines.of(problem.b, config.block_k, config.block_n)
-        lines = a.count + b.count
-        return cls(
-            *block,
-            config.num_warps,
-            2 * np.prod(block) / device.flops_per_clock(problem.arithmetic),
-            problem.out.dtype.itemsize,
-            config.option("repack"),
-            config.option("turns"),
-            shares.cut_cost(config),
-            a.count,
-            b.count,
-            a.runs / a.count,
-            b.runs / b.count,
-            (a.off_line + b.off_line) / lines,
-            (a.off_sector + b.off_sector) / lines,
-            *demands[1:],
-        )
+    def of(cls, block: Block, side: _Side, depth: _Side, t: Traits, w: Weights) -> "_Fetch":
+        run = np.where(block.along_k, depth.size, side.size)
+        run_lines = run / block.line
+        whole_lines = np.ceil(run_lines)
+        full = block.lines * side.inside * depth.inside
+        lines = full * whole_lines / run_lines
+        clipped = lines * (whole_lines > run_lines) / whole_lines
+        size = full * block.line * t.element_bytes
+        each = w.line + w.off_line * block.off_line + w.off_sector * block.off_sector
+        clocks = lines * each + w.full_line / LINE_BYTES * size + w.clipped_line * clipped
+        at_edge = block.lines * (side.inside - side.last_inside)
+        crowded = lines / (1 + side.blocks * size / LINE_BYTES)
+        return cls(clocks, size, block.lines - lines, at_edge, crowded)
 
 
 def predict_us(t: Traits, s: Sizes, w: Weights, device: Device) -> Any:
-    tiles_m, tiles_n = np.ceil(s.m / t.block_m), np.ceil(s.n / t.block_n)
-    tiles, steps = np.ceil(s.matrices / t.block_batch) * tiles_m * tiles_n, np.ceil(s.k / t.block_k)
-    rows, cols = s.m / (tiles_m * t.block_m), s.n / (tiles_n * t.block_n)  # the share inside
-    depth = s.k / (steps * t.block_k)
+    rows, cols, depth = _Side.of(s.m, t.block_m), _Side.of(s.n, t.block_n), _Side.of(s.k, t.block_k)
+    tiles, steps = np.ceil(s.matrices / t.block_batch) * rows.blocks * cols.blocks, depth.blocks
+    waves, demands = tiles / device.sm_count, t.demands
+    both = zip(_Fetch.of(t.a, rows, depth, t, w), _Fetch.of(t.b, cols, depth, t, w), strict=True)
+    fetch = _Fetch(*(a + b for a, b in both))
 
     # `busy` clocks keep an SM's other programs waiting. `alone` ones include stalls that they fill.
-    lines = (t.a_lines * rows + t.b_lines * cols) * depth
-    fetch = lines * (w.line + w.off_line * t.off_line + w.off_sector * t.off_sector)
-    past_edge = w.line_past_edge * (t.a_lines + t.b_lines - lines)
-    math, issue = w.math * t.math + w.feed * t.feed, w.issue * t.loads * t.warps
-    step_busy = _overlapped(math + issue, fetch + past_edge)
-    step_alone = math + w.stall + w.load_stall * t.loads + w.latency * (t.prefetched == 0)
-    step_alone = _overlapped(step_alone, w.latency / np.maximum(t.prefetched, 1))
+    missing = fetch.missing + fetch.edge_missing / np.ceil(waves)
+    math, issue = w.math * t.math + w.feed * demands.feed, w.issue * demands.loads * t.warps
+    step_busy = _overlapped(math + issue, fetch.clocks + w.missing_line * missing)
+    from_dram = np.minimum(1, s.read_bytes / (fetch.bytes * steps * tiles))
+    latency = w.latency + w.dram_latency * from_dram
+    step_alone = math + w.stall + w.load_stall * demands.loads + latency * (demands.prefetched == 0)
+    step_alone = _overlapped(step_alone, latency / np.maximum(demands.prefetched, 1))
 
-    area = t.block_batch * t.block_m * t.block_n
-    stores = w.stored_byte * area * rows * cols * t.out_bytes + w.store * t.stores * t.warps
-    tile_busy = w.tile + w.result * area + stores + w.fill * t.prefetched * issue
-    tile_alone = tile_busy + w.tile_stall
+    area, inside = t.block_batch * t.block_m * t.block_n, rows.inside * cols.inside
+    byte = w.stored_byte + w.off_line_byte * t.out_off_line + w.off_sector_byte * t.out_off_sector
+    stores = byte * area * inside * t.out_bytes + w.store * demands.stores * t.warps
+    tile_busy = w.tile + w.result * area + stores + w.fill * demands.prefetched * issue
 
     def on_one_sm(jobs: Any, steps: Any) -> Any:
         """The SM with the most jobs ends last: a wave that is nearly empty costs a whole one."""
-        busy, alone = steps * step_busy + tile_busy, steps * step_alone + tile_alone
-        waves, left_over = np.divmod(jobs, t.resident)
+        busy = steps * step_busy + tile_busy
+        alone = steps * step_alone + tile_busy + w.tile_stall
+        rounds = np.floor(jobs / demands.resident)
+        left_over = jobs - rounds * demands.resident
         last = _overlapped(left_over * busy, alone) * (left_over > 0)
-        return waves * _overlapped(t.resident * busy, alone) + last
+        return rounds * _overlapped(demands.resident * busy, alone) + last
 
-    programs = device.sm_count * np.maximum(t.cut_programs, 1)
-    waves, cut_tiles = np.divmod(tiles, programs)
-    hidden = (waves > 0) & (t.turns > 0)
+    programs = device.sm_count * np.maximum(demands.cut_programs, 1)
+    full_waves, cut_tiles = np.divmod(tiles, programs)
+    hidden = full_waves * t.turns > 0
     cuts = shares.plan_cuts(np.maximum(cut_tiles, 1), steps, programs, t.cut_cost, hidden)
-    is_cut = (t.cut_programs > 0) & (cut_tiles > 0) & (cuts.parts > 1)
-    combine = w.cut + w.saved_sum * area + (cuts.parts - 1) * (w.part + w.fetched_sum * area)
-    combine = np.maximum(combine - hidden * steps * step_busy, 0)
-    heads = np.ceil(cut_tiles * cuts.heads / device.sm_count)
-    whole = np.where(is_cut, waves * t.cut_programs, np.ceil(tiles / device.sm_count))
-    sm = on_one_sm(whole, steps) + is_cut * on_one_sm(heads, cuts.head_steps)
+    is_cut = demands.cut_programs * cut_tiles * (cuts.parts - 1) > 0
+    combine = w.cut + cuts.parts * (w.part + w.fetched_sum * area)
+    combine = is_cut * np.maximum(combine - hidden * steps * step_busy, 0)
+    whole = np.where(is_cut, full_waves * demands.cut_programs, np.ceil(waves))
+    heads = is_cut * np.ceil(cut_tiles * cuts.heads / device.sm_count)
+    sm = on_one_sm(whole, steps) + on_one_sm(heads, cuts.head_steps)
 
     beyond_l2 = s.read_bytes / (s.read_bytes + s.matrices * device.l2_bytes)
-    gpu = w.power * t.math * rows * cols * depth + w.fabric * fetch + w.far_line * lines * beyond_l2
-    gpu = (gpu * steps + tile_busy * (1 - t.turns)) * tiles / device.sm_count
+    shared = w.power * t.math * inside * depth.inside + w.shared_fetch * fetch.clocks
+    shared += w.far_line / LINE_BYTES * fetch.bytes * beyond_l2 + w.shared_missing_line * fetch.missing
+    shared += w.crowded_line * device.sm_count * fetch.crowded / s.matrices
+    shared = (shared * steps + w.shared_tile * tile_busy) * waves
 
-    runs = np.where(s.m > s.n, t.a_runs, t.b_runs)  # DRAM is faster on long ones
-    traffic = s.read_bytes * (w.read + w.short_run * runs) + s.written_bytes * w.write
+    # DRAM is faster on long runs. The larger operand's count.
+    run = np.where(s.m > s.n, _run(t.a, t.block_m, t), _run(t.b, t.block_n, t)) * t.element_bytes
+    dram = s.read_bytes * (w.read + w.short_read * LINE_BYTES / run)
+    dram += s.written_bytes * (w.write + w.off_sector_write * t.out_off_sector)
     bytes_per_clock = 1000 * device.memory_gb_per_s / device.clock_mhz
-    clocks = _overlapped(_overlapped(sm, gpu), traffic / bytes_per_clock)
-    clocks += is_cut * combine + w.last_store * tile_busy
 
-    copy = w.copy * s.copied_bytes / bytes_per_clock
-    copy = _overlapped(copy, w.copy_block * s.copied_blocks / device.sm_count)
+    clocks = _overlapped(_overlapped(sm, shared), dram / bytes_per_clock)
+    clocks += combine + w.last_store * tile_busy
+    copy = w.copy * (s.copied_bytes / bytes_per_clock)
+    copy = _overlapped(copy, w.copy_block * (s.copied_blocks / device.sm_count))
     return w.launch_us + t.repacks * w.copy_us + (clocks + t.repacks * copy) / device.clock_mhz
+
+
+def _run(block: Block, side: Any, t: Traits) -> Any:
+    return np.where(block.along_k, t.block_k, side)
 
 
 def _overlapped(first: Any, second: Any) -> Any:
     """The time for two things that run at once: a little over the longer when they are close."""
-    return (first**6 + second**6) ** (1 / 6)
+    first, second = first * first, second * second
+    return np.sqrt(np.sqrt(first * first + second * second))

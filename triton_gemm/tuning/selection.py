@@ -2,18 +2,22 @@
 
 import functools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from triton_gemm import kernels
 from triton_gemm.device import Device
 from triton_gemm.kernels.config import Config
+from triton_gemm.kernels.launch import Launch
 from triton_gemm.problem import Problem
+from triton_gemm.runtime.compiler import OutOfResources
 from triton_gemm.tuning import cost_model
 from triton_gemm.tuning.store import Key, Record, Records
 
 TABLES = Path(__file__).parent / "tables"
+
+_Loaded = TypeVar("_Loaded")
 
 
 class Choice(NamedTuple):
@@ -53,6 +57,30 @@ def choices(
             yield Choice(record.config, "table", record)
     for config, _ in cost_model.predictions(problem, device):
         yield Choice(config, "model")
+
+
+def first_that_loads(
+    problem: Problem,
+    device: Device,
+    records: Records,
+    load: Callable[[Sequence[Launch]], _Loaded],
+    requested: Config | None = None,
+    *,
+    scratch: bool = True,
+) -> _Loaded:
+    """`load`'s result for the first choice that builds and fits the GPU."""
+
+    def attempt() -> _Loaded:
+        for config, *_ in choices(problem, device, records, requested):
+            launches = kernels.launches(problem, device, config)
+            try:
+                if scratch or not any(launch.scratch_bytes for launch in launches):
+                    return load(launches)
+            except OutOfResources as error:
+                cause = f"config {config} cannot run {problem} on {device.name}: {error}"
+        raise ValueError(cause)
+
+    return kernels.with_those_available(attempt)
 
 
 def legal_records(problem: Problem, device: Device, records: Records) -> list[Record]:

@@ -4,15 +4,13 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-Descriptor = tma.tensor_descriptor
-
 # Triton 3.9 renamed both.
 _tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 _tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 
 
 @gluon.jit
-def allocate(descriptor: Descriptor, count: gl.constexpr) -> gl.shared_memory_descriptor:
+def allocate(descriptor: tma.tensor_descriptor, count: gl.constexpr) -> gl.shared_memory_descriptor:
     shape: gl.constexpr = _stacked(count, descriptor.block_type.shape)
     return gl.allocate_shared_memory(descriptor.dtype, shape, descriptor.layout)
 
@@ -36,7 +34,7 @@ def as_matrix(
 
 @gluon.jit
 def load(
-    source: Descriptor,
+    source: tma.tensor_descriptor,
     matrix: gl.tuple,
     corner: gl.tuple,
     transposed: gl.constexpr,
@@ -48,7 +46,7 @@ def load(
 
 @gluon.jit
 def store(
-    out: Descriptor,
+    out: tma.tensor_descriptor,
     matrix: gl.tuple,
     corner: gl.tuple,
     transposed: gl.constexpr,
@@ -59,7 +57,7 @@ def store(
 
 @gluon.jit
 def _coordinates(
-    descriptor: Descriptor, matrix: gl.tuple, corner: gl.tuple, transposed: gl.constexpr
+    descriptor: tma.tensor_descriptor, matrix: gl.tuple, corner: gl.tuple, transposed: gl.constexpr
 ) -> gl.tuple:
     coordinates = ()
     for dim in gl.static_range(len(descriptor.shape) - 2):

@@ -27,7 +27,7 @@ class Design:
     sharers: int  # the consumers that work on one tile
     rows: int  # for each of them
     widths: tuple[int, ...]  # of the accumulators
-    a_in_registers: bool
+    a_in_registers: bool  # or a narrow wgmma would take longer to read a than to multiply
     sums_per_thread: int
     stage_bytes: int
     registers: int
@@ -70,7 +70,7 @@ class Design:
             sharers=sharers,
             rows=rows,
             widths=widths,
-            a_in_registers=bool(config.option("rs")),
+            a_in_registers=sharers > 1 and widths[-1] < wide,
             sums_per_thread=_sums_per_thread(config),
             stage_bytes=stage_bytes,
             registers=_REGISTERS[consumers][0],

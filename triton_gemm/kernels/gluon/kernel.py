@@ -13,7 +13,7 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from triton_gemm.kernels import partials
 from triton_gemm.kernels.addressing import unravel
@@ -32,11 +32,11 @@ class Ring(NamedTuple):
 
 @gluon.jit
 def gluon_gemm(
-    a: blocks.Descriptor,
-    b_wide: blocks.Descriptor,
-    b_narrow: blocks.Descriptor,
-    out_wide: blocks.Descriptor,
-    out_narrow: blocks.Descriptor,
+    a: tma.tensor_descriptor,
+    b_wide: tma.tensor_descriptor,
+    b_narrow: tma.tensor_descriptor,
+    out_wide: tma.tensor_descriptor,
+    out_narrow: tma.tensor_descriptor,
     out_strided: gl.tuple,
     scratch: gl.tuple,
     batch: gl.tuple,
@@ -92,7 +92,7 @@ def gluon_gemm(
 
 @gluon.jit
 def _load(
-    ring: Ring, work: gl.tuple, a: blocks.Descriptor, b: gl.tuple, design: gl.constexpr
+    ring: Ring, work: gl.tuple, a: tma.tensor_descriptor, b: gl.tuple, design: gl.constexpr
 ) -> None:
     batch, order, shares = work
     job, position = first_job(shares), 0

@@ -3,13 +3,16 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from triton_gemm.kernels.arithmetic import halves
 from triton_gemm.kernels.gluon import blocks
 
 
 @gluon.jit
-def output(wide: blocks.Descriptor, narrow: blocks.Descriptor, strided: gl.tuple) -> gl.tuple:
+def output(
+    wide: tma.tensor_descriptor, narrow: tma.tensor_descriptor, strided: gl.tuple
+) -> gl.tuple:
     """Descriptors for each width of strip, or (pointer, sizes, strides)."""
     if wide is None:
         return strided
@@ -56,7 +59,7 @@ def store(
 def finish(buffers: gl.tuple) -> None:
     """TMA must have read the buffers before the program gives them up."""
     if len(buffers) > 0:
-        hopper.tma.store_wait(0)
+        tma.store_wait(0)
 
 
 @gluon.jit
@@ -81,9 +84,9 @@ def _store_by_tma(
     narrow: gl.constexpr = 1 if strips[i].shape[1] < design.strip_n else 0
     buffer = buffers[narrow].index(0 if narrow else i % design.store_buffers)
     if i == 0:
-        hopper.tma.store_wait(0)  # the tile before, long since stored
+        tma.store_wait(0)  # the tile before, long since stored
     elif i >= design.store_buffers and not narrow:
-        hopper.tma.store_wait(design.store_buffers - 1)
+        tma.store_wait(design.store_buffers - 1)
     blocks.as_matrix(buffer, design.out_transposed).store(strips[i])
     hopper.fence_async_shared()
     blocks.store(out[narrow], matrix, corner, design.out_transposed, buffer)

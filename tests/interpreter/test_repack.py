@@ -1,0 +1,72 @@
+"""Unaligned operands, copied into padded rows ahead of each family."""
+
+import pytest
+import torch
+
+import triton_gemm as tg
+from tests.support import (
+    among_nans,
+    assert_exact,
+    assert_only_wrote,
+    config_of,
+    forced,
+    integers,
+    launches_of,
+    nans,
+)
+from triton_gemm.report.case import LAYOUTS
+
+each_family = pytest.mark.parametrize("family", ["pointer repack", "tma repack", "gluon repack"])
+
+
+@each_family
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("unaligned", ["a", "b", "ab"])
+def test_every_layout(family, layout, unaligned):
+    a = among_nans(integers(37, 261), layout[0], offset="a" in unaligned)
+    b = among_nans(integers(261, 24), layout[1], pad=1 if "b" in unaligned else 8)
+    if "b" in unaligned:
+        b = among_nans(b, layout[1], offset=3)
+    out = among_nans(nans(37, 24))
+    assert_exact(forced(family, a, b, out=out), a, b)
+    assert_only_wrote(out)
+
+
+@pytest.mark.parametrize("family", ["pointer repack", "gluon repack"])
+@pytest.mark.parametrize("layout", "nt")
+def test_an_unaligned_output(family, layout):
+    a, b = integers(2, 131, 67), integers(2, 67, 45)
+    out = among_nans(nans(2, 131, 45), layout, pad=3, offset=1)
+    assert_exact(forced(family, a, b, out=out), a, b)
+    assert_only_wrote(out)
+
+
+@each_family
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda: integers(19, 2 * 33)[:, ::2],
+        lambda: integers(2 * 33, 2 * 19)[::2, ::2].T,
+        lambda: integers(1, 1).expand(19, 33),
+        lambda: integers(34)[1:][None],
+    ],
+    ids=["every other column", "by columns", "one element", "one row"],
+)
+def test_any_strides(family, view):
+    a, b = view(), integers(33, 16)
+    assert_exact(forced(family, a, b), a, b)
+
+
+@pytest.mark.parametrize("family", ["pointer repack", "gluon repack"])
+def test_a_broadcast_operand_is_copied_once(family):
+    a, b = integers(3, 1, 17, 33), integers(1, 5, 33, 9)
+    config = config_of(family, a, b)
+    assert launches_of(config, a, b)[0].scratch_bytes < 2 * (3 * 17 * 40 + 5 * 33 * 16) + 256
+    assert_exact(tg.matmul(a, b, config=config), a, b)
+
+
+def test_aligned_and_wide_operands_are_not_repacked():
+    config = config_of("pointer repack", integers(16, 17), integers(17, 16))
+    for a in (integers(16, 16), integers(17, 17, dtype=torch.float32)):
+        with pytest.raises(ValueError, match="repacking is for 16-bit operands"):
+            tg.mm(a, a, config=config)

@@ -1,0 +1,50 @@
+"""The cost model, against timings from an H100 that it was not fitted to."""
+
+from statistics import geometric_mean
+
+import pytest
+
+from bench import survey
+from tests.support import H100, problem
+from triton_gemm import kernels
+from triton_gemm.device import PRESETS
+from triton_gemm.report import shapes
+from triton_gemm.tuning import cost_model
+
+
+def test_the_choice_is_near_the_best_on_shapes_that_it_has_not_seen():
+    scores = survey.scores("held-out")
+    assert len(scores) == 100
+    assert geometric_mean(scores) >= 0.96
+    assert min(scores) >= 0.80
+
+
+def test_neither_the_fit_nor_the_table_has_seen_them():
+    seen = [*survey.fitting_cases(), *shapes.suite("all")]
+    sides = {(case.m, case.n, case.k) for case in seen}
+    assert not [case for case in survey.held_out_cases() if (case.m, case.n, case.k) in sides]
+
+
+def test_predictions_are_near_the_measured_times():
+    errors = []
+    for lowered, times in survey.timings("held-out"):
+        config, predicted_us = next(cost_model.predictions(lowered, H100))
+        errors.append(
+            max(predicted_us / times[config.unordered], times[config.unordered] / predicted_us)
+        )
+    assert geometric_mean(errors) < 1.15
+
+
+@pytest.mark.parametrize("device", PRESETS.values(), ids=PRESETS)
+def test_problems_of_one_kind_share_a_table_and_each_gets_its_legal_configs(device):
+    for case in [*survey.held_out_cases(), *shapes.suite("batched")]:
+        lowered = case.problem()
+        ranked = list(cost_model.predictions(lowered, device))
+        assert {config for config, _ in ranked} == set(kernels.legal_configs(lowered, device))
+        assert all(0 < us < 1e7 for _, us in ranked)
+
+
+@pytest.mark.parametrize("shape", ["1x1x1", f"{2**40}x{2**40}x{2**40}", f"1x1x{2**40}"])
+def test_extreme_sizes_overflow_nothing(shape, recwarn):
+    assert all(0 < us < float("inf") for _, us in cost_model.predictions(problem(shape), H100))
+    assert not recwarn

@@ -1,0 +1,71 @@
+"""Dealing out tiles and parts of tiles, by the kernel's own functions on plain numbers."""
+
+import random
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+
+from tests.support import H100, problem
+from triton_gemm import kernels
+from triton_gemm.kernels import shares as module
+from triton_gemm.kernels.config import Config
+from triton_gemm.kernels.schedule import Tiling
+from triton_gemm.kernels.shares import Shares, first_job, locate_job, next_job
+from triton_gemm.report import shapes
+
+CONFIGS = [
+    Config.parse(f"gluon-{text}-stream1")
+    for text in (
+        "128x256x64-warps8-stages4",
+        "128x128x64-warps8-stages5-turns1",
+        "16x64x256-warps4-stages4",
+    )
+]
+
+
+def jobs_of(program, programs, shares, monkeypatch):
+    language = SimpleNamespace(
+        program_id=lambda axis: program,
+        num_programs=lambda axis: programs,
+        minimum=min,
+        where=lambda condition, yes, no: yes if condition else no,
+    )
+    monkeypatch.setattr(module, "tl", language)
+    job = first_job.fn(shares)
+    while job < shares.jobs:
+        yield locate_job.fn(job, shares)
+        job = next_job.fn(job, shares)
+
+
+@pytest.mark.parametrize("config", CONFIGS, ids=str)
+def test_every_step_of_every_tile_is_taken_once(config, monkeypatch):
+    draw, kinds = random.Random(0), Counter()
+    for _ in range(400):
+        fit = draw.choice([1, 7, 132])
+        tiles, steps = draw.randint(1, 3 * fit), draw.choice([1, 2, 9, 40, 257])
+        shares = Shares.of(Tiling(tiles, 1, tiles, steps), config, fit)
+        programs = min(fit, shares.jobs)
+        loads = [list(jobs_of(p, programs, shares, monkeypatch)) for p in range(programs)]
+        reached, parts = [0] * tiles, [0] * tiles
+        for tile, part, first, last in sorted(job for load in loads for job in load):
+            assert (part, first) == (parts[tile], reached[tile])
+            assert first < last
+            reached[tile], parts[tile] = last, part + 1
+        assert reached == [steps] * tiles
+        assert parts == [1] * shares.whole_tiles + [shares.parts] * (tiles - shares.whole_tiles)
+        longest = max(sum(last - first for *_, first, last in load) for load in loads)
+        assert longest < -(-tiles // fit) * steps or shares.parts == 1
+        kinds[shares.parts > 1, shares.first_tail < shares.jobs] += 1
+    assert len(kinds) == 3
+
+
+def test_scratch_is_a_padded_copy_of_the_operands_and_64_mib_at_most():
+    cases = [case.problem() for name in ("waves", "odd", "batched") for case in shapes.suite(name)]
+    for lowered in [*cases, problem("1700x2570x99999"), problem("257x1031x50001", dtype="fp64")]:
+        a, b, _ = lowered.operands
+        padded = lowered.matrices * sum((x.rows + 63) * (x.cols + 63) * 2 for x in (a, b))
+        for config in {c.unordered: c for c in kernels.legal_configs(lowered, H100)}.values():
+            scratch = max(x.scratch_bytes for x in kernels.launches(lowered, H100, config))
+            assert scratch <= padded * config.option("repack") + 64 * 2**20
+            assert scratch == 0 or any(map(config.option, ("repack", "split", "stream")))

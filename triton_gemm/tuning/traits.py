@@ -1,0 +1,104 @@
+"""A design and a problem as the numbers that the cost model's formula reads.
+
+Any field here may be an array, with an element for each design or for each measurement.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from triton_gemm.device import Device
+from triton_gemm.kernels import repack, shares
+from triton_gemm.kernels.config import Config
+from triton_gemm.kernels.costs import Demands
+from triton_gemm.problem import LINE_BYTES, Operand, Problem
+
+_SECTOR_BYTES = 32
+
+
+class Sizes(NamedTuple):
+    m: Any
+    n: Any
+    k: Any
+    matrices: Any
+    read_bytes: Any
+    written_bytes: Any
+    copied_bytes: Any  # if the operands are repacked
+    copied_blocks: Any
+
+    @classmethod
+    def of(cls, problem: Problem) -> "Sizes":
+        written = problem.matrices * problem.m * problem.n * problem.out.dtype.itemsize
+        sizes = (problem.m, problem.n, max(problem.k, 1), problem.matrices)
+        traffic = (max(problem.bytes_moved - written, 1), written, *repack.traffic(problem))
+        return cls(*map(float, sizes + traffic))
+
+
+class Block(NamedTuple):
+    """How one step's block of an operand lies in memory: as runs of contiguous elements."""
+
+    along_k: Any  # whether the runs go that way
+    line: Any  # the elements of a run that one request brings
+    lines: Any
+    off_line: Any  # 0 if the runs start on a cache line, and up to 1 the further they are from it
+    off_sector: Any
+
+    @classmethod
+    def of(cls, operand: Operand, side: int, config: Config) -> "Block":
+        """`operand` has K as its columns."""
+        along_k = operand.row_stride != 1
+        line = min(config.block_k if along_k else side, LINE_BYTES // operand.dtype.itemsize)
+        lines = config.block_batch * side * config.block_k / line
+        return cls(along_k, line, lines, *_misalignment(operand))
+
+
+class Traits(NamedTuple):
+    """All that the formula knows of a design."""
+
+    a: Block
+    b: Block
+    demands: Demands
+    block_batch: Any
+    block_m: Any
+    block_n: Any
+    block_k: Any
+    warps: Any
+    math: Any  # a step's clocks at the SM's peak
+    element_bytes: Any
+    out_bytes: Any  # for each element
+    out_off_line: Any
+    out_off_sector: Any
+    repacks: Any
+    turns: Any
+    cut_cost: Any
+
+    @classmethod
+    def of(cls, problem: Problem, device: Device, config: Config, demands: Demands) -> "Traits":
+        block = (config.block_batch, config.block_m, config.block_n, config.block_k)
+        return cls(
+            Block.of(problem.a, config.block_m, config),
+            Block.of(problem.b.transposed(), config.block_n, config),
+            demands,
+            *block,
+            config.num_warps,
+            2 * math.prod(block) / device.flops_per_clock(problem.arithmetic),
+            problem.a.dtype.itemsize,
+            problem.out.dtype.itemsize,
+            *_misalignment(problem.out),
+            config.option("repack"),
+            config.option("turns"),
+            shares.cut_cost(config),
+        )
+
+
+def stacked(rows: list[Any]) -> Any:
+    """One named tuple of arrays, from a list of named tuples, which may nest."""
+    if isinstance(rows[0], tuple):
+        return type(rows[0])(*(stacked(list(column)) for column in zip(*rows, strict=True)))
+    return np.array(rows, dtype=object if isinstance(rows[0], str) else np.float64)
+
+
+def _misalignment(operand: Operand) -> tuple[float, float]:
+    aligned = operand.pitch_alignment
+    return 1 - aligned / LINE_BYTES, max(0, 1 - aligned / _SECTOR_BYTES)
