@@ -11,6 +11,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -27,9 +28,10 @@ from triton_gemm.tuning.workbench import Workbench
 TIMINGS = Path(__file__).parent / "timings"
 _H100 = PRESETS["h100"]
 _LONGEST_SIDE = 16384
-_HOPELESS = 3.0  # times the best prediction
-_MOST_DESIGNS = {"gluon": 22, "tma": 4, "pointer": 6, "vector": 3}  # direct, and again repacked
+_HOPELESS = 2.0  # times the best prediction
+_MOST_DESIGNS = {"gluon": 16, "tma": 4, "pointer": 6, "vector": 3}  # direct, and again repacked
 _MOST_REPACKED = 2  # of a family that can also run without
+_FINALISTS = 4
 _CALLS_IN_A_SAMPLE = 24
 
 
@@ -60,6 +62,10 @@ def fitting_cases() -> Iterator[Case]:
     for dtype, count in (("fp32", 60), ("tf32", 30), ("fp64", 24)):
         for _ in range(count):
             yield _case(draw, [min(side, 4096) for side in sides()], dtype, ["nn", "nt"])
+    for _ in range(200):
+        yield _case(draw, [_logarithmic(draw, _LONGEST_SIDE) for _ in "mnk"], "bf16", LAYOUTS)
+    for _ in range(30):
+        yield _case(draw, [_uniform(draw, 12288) for _ in "mnk"], "bf16", LAYOUTS)
 
 
 SETS = {"fitting": fitting_cases, "held-out": held_out_cases}
@@ -105,11 +111,19 @@ def measure(problem: Problem, device: Device) -> Record:
     calls, rejected = search.check(launches, bench, device, where)
     for config, cause in rejected.items():
         print(f"{problem}: {config} {cause}", flush=True)
-    sets = min(bench.sets, _CALLS_IN_A_SAMPLE)
-    samples = timer.race(
-        list(calls.values()), device, sets=sets, rounds=3, sample_ms=0.25, warm_ms=0, graphs=True
-    )
-    times = dict(zip(calls, map(statistics.median, samples), strict=True))
+
+    def race(configs: Sequence[Config], **schedule: Any) -> dict[Config, float]:
+        racing, sets = [calls[c] for c in configs], min(bench.sets, _CALLS_IN_A_SAMPLE)
+        samples = timer.race(racing, device, sets=sets, warm_ms=0, graphs=True, **schedule)
+        return dict(zip(configs, map(statistics.median, samples), strict=True))
+
+    # The least of many rough times is too low by chance, so the leaders race again, with the
+    # model's favourites.
+    heats = race(list(calls), rounds=3, sample_ms=0.25)
+    leaders = [*sorted(heats, key=heats.__getitem__)[:_FINALISTS], *list(heats)[: _FINALISTS // 2]]
+    final = race(list(dict.fromkeys(leaders)), rounds=7, sample_ms=1)
+    scale = statistics.median(final[config] / heats[config] for config in final)
+    times = {config: us * scale for config, us in heats.items()} | final
     winner = min(times, key=times.__getitem__)
     return Record.measured(problem, device, winner, times[winner], times)
 

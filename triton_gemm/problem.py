@@ -85,7 +85,7 @@ class Operand:
     def strides(self) -> tuple[int, ...]:
         return (*self.batch_strides, self.row_stride, self.col_stride)
 
-    @property
+    @cached_property
     def layout(self) -> str:
         """`n` for row-major, `t` for column-major and `s` for any other strides."""
         if self.col_stride == 1 and (self.rows == 1 or self.row_stride >= self.cols):
@@ -187,14 +187,11 @@ class Problem:
     @cached_property
     def bytes_moved(self) -> int:
         """The least traffic: each distinct element read or written once."""
-        return sum(
-            spec.dtype.itemsize
-            * math.prod(
-                size if stride else min(size, 1)
-                for size, stride in zip(spec.shape, spec.strides, strict=True)
-            )
-            for spec in self.specs()
-        )
+        total = 0
+        for x in self.operands:
+            axes = zip((*self.batch, x.rows, x.cols), x.strides, strict=True)
+            total += x.dtype.itemsize * math.prod([n if step else min(n, 1) for n, step in axes])
+        return total
 
     def transposed(self) -> "Problem":
         """The same product as `out.T = b.T @ a.T`."""

@@ -10,7 +10,7 @@ from tests.compile.toolchain import toolchain
 from tests.support import H100, problem
 from triton_gemm import kernels
 from triton_gemm.device import PRESETS
-from triton_gemm.kernels import repack
+from triton_gemm.kernels import descriptors, repack
 from triton_gemm.kernels.config import Config
 from triton_gemm.tuning import cost_model
 
@@ -27,8 +27,9 @@ def build():
         bound = kernels.FAMILIES[config.kernel].shared_bytes(seen, device, config)
         assert product.shared_bytes <= bound <= device.shared_bytes
         for binary in (*copies, product):
-            # ptxas spills a few registers in some pointer tiles; which ones changes by version.
-            assert binary.spilled_bytes <= (32 if config.kernel == "pointer" else 0)
+            # ptxas spills a few addresses in some tiles; which ones changes by version.
+            by_pointers = config.kernel == "pointer" or descriptors.why_unstorable(lowered.out)
+            assert binary.spilled_bytes <= (32 if by_pointers else 0)
             assert "serialized" not in binary.ptxas_log  # wgmma, warnings C7510 and on
             assert re.search(rf"\.target sm_{device.capability}", binary.ptx)
             if device.capability >= H100.capability:

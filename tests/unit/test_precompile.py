@@ -68,3 +68,20 @@ def test_with_no_gpu_it_fills_the_cache_for_a_preset(tmp_path):
     assert "2 ready, 0 failed" in run_python(*command, interpret=False, **variables).stdout
     (ptx,) = (tmp_path / "cache").rglob("*.ptx")
     assert ".reqntid 32" in ptx.read_text()
+
+
+def test_the_order_of_first_calls_does_not_change_what_is_cached(tmp_path):
+    script = """
+import sys
+from tests.support import *
+from triton_gemm.runtime import compiler
+lowered = problem("8x8x512")
+for name in sys.argv[1:]:
+    configs = [c for c in kernels.legal_configs(lowered, H100) if c.kernel == name]
+    config = min(configs, key=lambda c: c.block_m * c.block_n)
+    compiler.build(kernels.launches(lowered, H100, config)[0], H100)
+"""
+    cache, names = tmp_path / "cache", list(kernels.FAMILIES)
+    for order in (names, names[::-1]):
+        run_python("-c", script, *order, interpret=False, TRITON_CACHE_DIR=str(cache))
+        assert len(list(cache.rglob("*.cubin"))) == len(names)

@@ -53,6 +53,7 @@ class Constant:
 
 
 # Nothing is assumed of a bare int, so a new value never costs a compile.
+# In a tuple, whatever holds a pointer comes first, and there is no descriptor.
 Argument = int | Multiple | Constant | Pointer | Descriptor | tuple["Argument", ...]
 
 

@@ -66,6 +66,7 @@ class _Copy(NamedTuple):
     block: tuple[int, int]
 
     @classmethod
+    @functools.lru_cache(maxsize=64)  # planning a call asks several times
     def of(cls, operand: Operand, batch: tuple[int, ...]) -> "_Copy":
         by_columns = operand.cols == 1 or 0 < operand.row_stride < operand.col_stride
         source = operand.transposed() if by_columns else operand
@@ -100,9 +101,9 @@ class _Copy(NamedTuple):
         return math.prod(self.batch) * copy.rows * copy.row_stride * copy.dtype.itemsize
 
 
-@functools.lru_cache(maxsize=16)  # planning a call asks several times
 def _copies(problem: Problem) -> dict[Slot, _Copy]:
-    if problem.a.dtype.itemsize != 2 or problem.flops == 0:
+    aligned = min(problem.a.alignment, problem.b.alignment) == VECTOR_BYTES
+    if aligned or problem.a.dtype.itemsize != 2 or problem.flops == 0:
         return {}
     copies = {
         slot: _Copy.of(operand, problem.batch)
@@ -161,8 +162,8 @@ def _moved(argument: Argument, starts: dict[Slot, int]) -> Argument:
     """The argument, pointing at the copies."""
     if isinstance(argument, (Pointer, Descriptor)) and argument.slot in starts:
         return replace(argument, slot=Slot.SCRATCH, offset=starts[argument.slot])
-    if type(argument) is tuple:
-        return tuple(_moved(item, starts) for item in argument)
+    if isinstance(argument, tuple) and argument and isinstance(argument[0], Pointer):
+        return (_moved(argument[0], starts), *argument[1:])
     return argument
 
 

@@ -43,6 +43,8 @@ def shared_layout(dtype: torch.dtype, block: tuple[int, ...]) -> Any:
 def bind(argument: Argument, tensors: Sequence[torch.Tensor], *, gluon: bool = False) -> Any:
     """The argument's value in a call on `tensors`, which are indexed by `Slot`."""
     match argument:
+        case int():
+            return argument
         case Multiple(value=value) | Constant(value=value):
             return value
         case Pointer():
@@ -54,9 +56,7 @@ def bind(argument: Argument, tensors: Sequence[torch.Tensor], *, gluon: bool = F
             from triton.experimental.gluon.nvidia import hopper
 
             return hopper.TensorDescriptor(*fields, shared_layout(dtype, block))
-        case tuple():
-            return like(argument, [bind(item, tensors, gluon=gluon) for item in argument])
-    return argument
+    return like(argument, [bind(item, tensors, gluon=gluon) for item in argument])
 
 
 def _tensor(argument: Pointer | Descriptor, tensors: Sequence[torch.Tensor]) -> torch.Tensor:

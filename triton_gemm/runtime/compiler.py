@@ -1,7 +1,9 @@
 """Compiles a launch for a `Device`, which takes no GPU, and loads it on one."""
 
 import contextlib
+import functools
 import os
+import sys
 import threading
 from collections.abc import Hashable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -12,7 +14,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 from triton.runtime.errors import OutOfResources
+from triton.runtime.jit import JITFunction
 
+from triton_gemm import kernels
 from triton_gemm.device import Device
 from triton_gemm.kernels import gluon
 from triton_gemm.kernels.launch import Argument, Constant, Descriptor, Launch, Multiple, Pointer
@@ -27,6 +31,7 @@ _TYPE_NAMES = DTYPE_NAMES | {torch.int64: "i64"}
 # Never evicted: dropping a kernel unloads it, and a CUDA graph may still hold it.
 _loaded: dict[Hashable, CompiledKernel] = {}
 _load_lock = threading.Lock()
+_hash_lock = threading.Lock()
 
 
 class _Variant(NamedTuple):
@@ -81,7 +86,24 @@ def load(launch: Launch, device: Device, index: int) -> CompiledKernel:
     return _loaded[key]
 
 
+@functools.cache
+def _settle_cache_keys() -> None:
+    """Hash the kernels' sources in one order.
+
+    A kernel's key in Triton's disk cache depends on whether a helper that reads a global was hashed
+    before it. A process that met its kernels in another order would compile them all again.
+    """
+    shared = f"{kernels.__name__}."
+    for name in sorted(name for name in list(sys.modules) if name.startswith(shared)):
+        if "." not in name.removeprefix(shared):  # Gluon's own helpers serve one kernel
+            for value in vars(sys.modules[name]).values():
+                if isinstance(value, JITFunction):
+                    _ = value.cache_key
+
+
 def _compile(source_type: type, launch: Launch, device: Device) -> CompiledKernel:
+    with _hash_lock:
+        _settle_cache_keys()
     variant = _variant(launch)
     source = source_type(
         launch.kernel,
@@ -98,6 +120,8 @@ def _variant(launch: Launch) -> _Variant:
 
     def type_of(argument: Argument, path: _Path) -> Any:
         match argument:
+            case int():
+                return "i32" if argument < 2**31 else "i64"
             case Constant(value=value):
                 constants.append((path, value))
                 return "constexpr"
@@ -110,9 +134,7 @@ def _variant(launch: Launch) -> _Variant:
             case Descriptor(dtype=dtype, block=block):
                 layout = f",{shared_layout(dtype, block)!r}" if is_gluon(launch) else ""
                 return f"tensordesc<{_TYPE_NAMES[dtype]}{list(block)}{layout}>"
-            case tuple():
-                return like(argument, [type_of(x, (*path, i)) for i, x in enumerate(argument)])
-        return "i32" if argument < 2**31 else "i64"
+        return like(argument, [type_of(item, (*path, i)) for i, item in enumerate(argument)])
 
     types = type_of(tuple(in_order(launch)), ())
     options = (

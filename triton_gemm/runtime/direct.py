@@ -98,11 +98,13 @@ def _pointer_filler(argument: Argument) -> _Filler | None:
         return lambda addresses: addresses[slot] + offset
     if not isinstance(argument, tuple):
         return None
-    fillers = [_pointer_filler(item) for item in argument]
-    if not any(fillers):
+    leading: list[_Filler] = []
+    while len(leading) < len(argument) and (filler := _pointer_filler(argument[len(leading)])):
+        leading.append(filler)
+    if not leading:
         return None
-    items = [(f, None if f else bind(x, ())) for f, x in zip(fillers, argument, strict=True)]
-    return lambda addresses: tuple([fill(addresses) if fill else value for fill, value in items])
+    rest = bind(argument[len(leading) :], ())
+    return lambda addresses: (*[fill(addresses) for fill in leading], *rest)
 
 
 def _descriptor_filler(descriptor: Descriptor, layout: dict[str, Any]) -> _Filler:

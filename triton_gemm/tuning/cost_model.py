@@ -7,8 +7,9 @@ new size costs one evaluation for all of them.
 import functools
 import json
 from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -25,13 +26,15 @@ WEIGHTS = Path(__file__).parent / "tables" / "weights.json"
 _MAX_TABLES = 512
 
 
-class Table(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Table:
     """A design is a config in all its tile orders, to which the model is blind."""
 
     designs: list[list[Config]]
     rows: list[Traits]
     traits: Traits
     weights: Weights
+    device: Device
 
 
 _tables: dict[Hashable, Table] = {}
@@ -40,13 +43,18 @@ _tables: dict[Hashable, Table] = {}
 def predictions(problem: Problem, device: Device) -> Iterator[tuple[Config, float]]:
     """Every legal config with its microseconds, the best first. Ties keep the families' order."""
     found = table(problem, device)
-    if problem.m * problem.n * problem.matrices == 0:
-        times = np.zeros(len(found.designs))
-    else:
-        times = formula.predict_us(found.traits, Sizes.of(problem), found.weights, device)
-    for row in np.argsort(times, kind="stable"):
+    for row, time_us in zip(*_ranking(found, Sizes.of(problem)), strict=True):
         for config in found.designs[row]:
-            yield config, float(times[row])
+            yield config, float(time_us)
+
+
+@functools.lru_cache(maxsize=1024)
+def _ranking(found: Table, sizes: Sizes) -> tuple[Any, Any]:
+    times = np.zeros(len(found.designs))
+    if sizes.written_bytes:
+        times = formula.predict_us(found.traits, sizes, found.weights, found.device)
+    order = np.argsort(times, kind="stable")
+    return order, times[order]
 
 
 def rank(problem: Problem, device: Device) -> list[Config]:
@@ -60,7 +68,7 @@ def predict_us(problem: Problem, device: Device, config: Config) -> float:
 
 def table(problem: Problem, device: Device) -> Table:
     routes = kernels.routes(problem, device)
-    key = (device, problem.kind, *((route.family, route.problem.kind) for route in routes))
+    key = (device, routes[0].problem.kind, routes[-1].problem.kind, *(r.family for r in routes))
     if (found := _tables.get(key)) is None:
         if len(_tables) >= _MAX_TABLES:
             _tables.clear()
@@ -90,4 +98,4 @@ def _build_table(routes: list[Route], device: Device) -> Table:
                 traits.append(Traits.of(route.problem, device, config, demands))
                 weights.append(fitted.get(demands.path, Weights()))
             designs.setdefault(config.unordered, []).append(config)
-    return Table(list(designs.values()), traits, stacked(traits), stacked(weights))
+    return Table(list(designs.values()), traits, stacked(traits), stacked(weights), device)

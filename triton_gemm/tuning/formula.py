@@ -147,7 +147,9 @@ def predict_us(t: Traits, s: Sizes, w: Weights, device: Device) -> Any:
 
     beyond_l2 = s.read_bytes / (s.read_bytes + s.matrices * device.l2_bytes)
     shared = w.power * t.math * inside * depth.inside + w.shared_fetch * fetch.clocks
-    shared += w.far_line / LINE_BYTES * fetch.bytes * beyond_l2 + w.shared_missing_line * fetch.missing
+    shared += (
+        w.far_line / LINE_BYTES * fetch.bytes * beyond_l2 + w.shared_missing_line * fetch.missing
+    )
     shared += w.crowded_line * device.sm_count * fetch.crowded / s.matrices
     shared = (shared * steps + w.shared_tile * tile_busy) * waves
 

@@ -240,7 +240,7 @@ def append_lines(file: BinaryIO, lines: bytes) -> None:
     file.write(lines)
 
 
-_stores: dict[Path, Store] = {}
+_stores: dict[str, Store] = {}
 
 
 def user_store() -> Store:
@@ -253,7 +253,7 @@ def user_store() -> Store:
 
 def store_at(name: str) -> Store:
     """The store in a file, or in a folder's `store.jsonl`."""
-    path = Path(os.path.abspath(os.path.expanduser(name)))
+    path = os.path.abspath(os.path.expanduser(name))
     if name.endswith(os.sep) or os.path.isdir(path):
-        path /= _FILE_NAME
-    return _stores.get(path) or _stores.setdefault(path, Store(path))
+        path = os.path.join(path, _FILE_NAME)
+    return _stores.get(path) or _stores.setdefault(path, Store(Path(path)))

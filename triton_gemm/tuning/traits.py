@@ -4,6 +4,7 @@ Any field here may be an array, with an element for each design or for each meas
 """
 
 import math
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,6 +30,11 @@ class Sizes(NamedTuple):
 
     @classmethod
     def of(cls, problem: Problem) -> "Sizes":
+        """M is rounded up to five significant bits or to 64, so that most new M cost a lookup."""
+        unit = min(64, 1 << max(0, problem.m.bit_length() - 5))
+        if short := -problem.m % unit:
+            a, out = (replace(x, rows=problem.m + short) for x in (problem.a, problem.out))
+            problem = Problem(problem.batch, a, problem.b, out, problem.precision)
         written = problem.matrices * problem.m * problem.n * problem.out.dtype.itemsize
         sizes = (problem.m, problem.n, max(problem.k, 1), problem.matrices)
         traffic = (max(problem.bytes_moved - written, 1), written, *repack.traffic(problem))

@@ -17,7 +17,7 @@ from triton_gemm.kernels.addressing import strided
 from triton_gemm.kernels.config import Config
 from triton_gemm.kernels.costs import Demands
 from triton_gemm.kernels.family import Family, FamilyUnavailable
-from triton_gemm.kernels.gluon.design import WARPGROUP, Design, can_stream
+from triton_gemm.kernels.gluon.design import WARPGROUP, Design, has_spare_registers
 from triton_gemm.kernels.launch import Argument, Constant, Launch, Slot
 from triton_gemm.kernels.schedule import Tiling, band_rows, even_programs, in_each_order
 from triton_gemm.kernels.shares import Shares
@@ -60,7 +60,9 @@ _TILES = [
     *in_each_order("gluon", _SHARED_TILES),
     *(config.with_option("turns", 1) for config in in_each_order("gluon", _TILES_IN_TURN)),
 ]
-_SPACE = [*_TILES, *(config.with_option("stream", 1) for config in _TILES if can_stream(config))]
+_ROOMY = [config for config in _TILES if has_spare_registers(config)]
+_STREAMED = [config.with_option("stream", 1) for config in _ROOMY]
+_SPACE, _SPACE_WITHOUT_TMA_STORES = _TILES + _STREAMED, _ROOMY + _STREAMED
 
 
 class GluonFamily(Family):
@@ -73,7 +75,7 @@ class GluonFamily(Family):
         return self.failure or descriptors.why_unloadable(problem, device, _BATCH_DIMS, _SPACE)
 
     def space(self, problem: Problem, device: Device) -> list[Config]:
-        return _SPACE
+        return _SPACE_WITHOUT_TMA_STORES if descriptors.why_unstorable(problem.out) else _SPACE
 
     def shared_bytes(self, problem: Problem, device: Device, config: Config) -> int:
         problem, config = _oriented(problem, config)
@@ -121,7 +123,7 @@ class GluonFamily(Family):
             "out_wide": strip(design.strip_n),
             "out_narrow": strip(design.block_n % design.strip_n),
             "out_strided": absent if design.store_buffers else strided(Slot.OUT, out, wide=False),
-            "scratch": scratch if can_stream(config) else absent,
+            "scratch": scratch if has_spare_registers(config) else absent,
             "batch": batch,
             "order": (tiling.tiles_m, tiling.tiles_n, band_rows(tiling, config)),
             "shares": shares,

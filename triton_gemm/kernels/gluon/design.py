@@ -13,7 +13,7 @@ _STRIP_BYTES = 128  # the widest swizzle
 # For each thread of a consumer and of the loader, by the number of consumers. A program starts
 # with their mean. With one consumer that is 128, so the next kernel can start beside it.
 _REGISTERS = {1: (216, 40), 2: (232, 40), 3: (160, 32)}
-_REGISTERS_TO_COMBINE = 56
+_SPARE_REGISTERS = 56
 
 
 @dataclass(frozen=True)
@@ -88,10 +88,10 @@ class Design:
         return (self.consumers * self.registers + self.loader_registers) // (self.consumers + 1)
 
 
-def can_stream(config: Config) -> bool:
-    """Whether a consumer has the registers left to add up a cut tile."""
+def has_spare_registers(config: Config) -> bool:
+    """Adding up a cut tile takes them, and so do the addresses for storing by pointers."""
     registers, _ = _REGISTERS[config.num_warps // WARPGROUP]
-    return _sums_per_thread(config) + _REGISTERS_TO_COMBINE <= registers
+    return _sums_per_thread(config) + _SPARE_REGISTERS <= registers
 
 
 def _sums_per_thread(config: Config) -> int:
