@@ -97,6 +97,10 @@ def multiply(
     except torch.OutOfMemoryError:
         if torch.are_deterministic_algorithms_enabled():  # another route would give other bits
             raise
+        if config is not None:
+            warnings.warn(
+                f"config {config} has no room for its scratch; another runs", stacklevel=2
+            )
         _without_scratch(plan.problem, plan.device, where)(a, b, out)
     return out
 

@@ -102,7 +102,8 @@ def test_with_no_room_for_scratch_another_route_runs(family, leftovers):
     config = config_of(family, a, b)
     assert launches_of(config, a, b)[0].scratch_bytes
     leftovers[0] = None
-    assert_exact(tg.mm(a, b, config=config), a, b)
+    with pytest.warns(UserWarning, match="no room for its scratch"):
+        assert_exact(tg.mm(a, b, config=config), a, b)
 
 
 def test_but_not_if_the_bits_must_be_the_same(leftovers, deterministic):

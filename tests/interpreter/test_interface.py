@@ -138,7 +138,7 @@ def test_a_mismatch_names_its_values_and_writes_nothing(message):
         ({"config": "fast"}, ValueError, "'fast' is not a config"),
         ({"config": {"block_m": 64}}, TypeError, "block_m"),
         ({"config": "pointer-48x16x16-warps1-stages2-group8"}, ValueError, "48x16x16.*tg.configs"),
-        ({"config": "pointer-256x256x256-warps8-stages9-group8"}, ValueError, "shared memory"),
+        ({"config": "gluon-1x1x1-warps3-stages9"}, ValueError, "the gluon kernel"),
         ({"config": "tma-128x256x64-warps8-stages4-group8"}, ValueError, "the tma kernel needs"),
     ],
 )

@@ -47,10 +47,9 @@ def test_an_unaligned_output(family, layout):
     [
         lambda: integers(19, 2 * 33)[:, ::2],
         lambda: integers(2 * 33, 2 * 19)[::2, ::2].T,
-        lambda: integers(1, 1).expand(19, 33),
         lambda: integers(34)[1:][None],
     ],
-    ids=["every other column", "by columns", "one element", "one row"],
+    ids=["every other column", "by columns", "one row"],
 )
 def test_any_strides(family, view):
     a, b = view(), integers(33, 16)
@@ -70,3 +69,8 @@ def test_aligned_and_wide_operands_are_not_repacked():
     for a in (integers(16, 16), integers(17, 17, dtype=torch.float32)):
         with pytest.raises(ValueError, match="repacking is for 16-bit operands"):
             tg.mm(a, a, config=config)
+
+
+def test_nor_is_a_matrix_that_repeats_its_elements():
+    for a in (integers(1, 1).expand(512, 64), integers(575).unfold(0, 64, 1)):
+        assert not any(c.option("repack") for c in tg.configs(tg.mm, a, integers(64, 64)))

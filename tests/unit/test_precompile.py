@@ -79,7 +79,7 @@ lowered = problem("8x8x512")
 for name in sys.argv[1:]:
     configs = [c for c in kernels.legal_configs(lowered, H100) if c.kernel == name]
     config = min(configs, key=lambda c: c.block_m * c.block_n)
-    compiler.build(kernels.launches(lowered, H100, config)[0], H100)
+    list(compiler.build_in_parallel(kernels.launches(lowered, H100, config), H100))
 """
     cache, names = tmp_path / "cache", list(kernels.FAMILIES)
     for order in (names, names[::-1]):

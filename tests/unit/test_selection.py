@@ -79,6 +79,8 @@ def test_a_record_too_large_for_the_card_is_passed_over():
     )
     assert first_choice(lowered, replace(card, shared_bytes=2**18), [record]).source == "store"
     assert first_choice(lowered, card, [record]).source == "model"
+    with pytest.raises(ValueError, match="shared memory"):
+        first_choice(lowered, card, requested=record.config)
 
 
 @pytest.mark.parametrize(

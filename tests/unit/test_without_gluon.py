@@ -8,14 +8,14 @@ import pytest
 from tests.support import H100, problem
 from triton_gemm import kernels
 from triton_gemm.runtime import compiler
-from triton_gemm.runtime.arguments import is_gluon
+from triton_gemm.runtime.arguments import is_gluon, shared_layout
 from triton_gemm.tuning import cost_model, selection
 from triton_gemm.tuning.store import Records
 
 SHAPES = ["3000x3000x4000", "16x1024x4096", "4095x4095x4095"]
 
 
-@pytest.fixture(params=["import", "compile"])
+@pytest.fixture(params=["import", "layout", "compile"])
 def broken_gluon(request, monkeypatch):
     def compile_all_but_gluon(source_type, launch, device):
         if is_gluon(launch):
@@ -25,10 +25,15 @@ def broken_gluon(request, monkeypatch):
     monkeypatch.setattr(compiler, "_compile", compile_all_but_gluon)
     if request.param == "import":
         monkeypatch.setitem(sys.modules, "triton_gemm.kernels.gluon.kernel", None)
+    elif request.param == "layout":
+        kernels.launches(problem(SHAPES[0]), H100, cost_model.rank(problem(SHAPES[0]), H100)[0])
+        shared_layout.cache_clear()
+        monkeypatch.delattr("triton.experimental.gluon.language.NVMMASharedLayout")
 
 
 def loaded_kernel(shape, requested=None):
     def load(launches):
+        list(compiler.build_in_parallel(launches, H100))
         for launch in launches:
             compiler.build(launch, H100)
         return launches[-1].kernel.__name__

@@ -1,16 +1,25 @@
 """Addressing by pointers: what the compiler is told of sizes and strides, and element offsets."""
 
 import math
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from triton_gemm.kernels.launch import Argument, Constant, Multiple, Pointer, Slot
+from triton_gemm.kernels.launch import Constant, Multiple, Pointer, Slot
 from triton_gemm.problem import Operand
 
 
-def strided(slot: Slot, operand: Operand, *, wide: bool = True) -> tuple[Argument, ...]:
-    """An operand as the kernel argument (pointer, (rows, cols), strides).
+class Strided(NamedTuple):
+    """An operand as a kernel's argument."""
+
+    pointer: Any
+    sizes: Any  # the rows and the columns
+    strides: Any  # for each batch dimension, then for those two
+
+
+def strided(slot: Slot, operand: Operand, *, wide: bool = True) -> Strided:
+    """Tells the compiler what it needs to widen accesses.
 
     An access is one vector only if the compiler can see that it is aligned and has one mask for
     all its elements. So it learns which stride is 1, and what divides the others and that side.
@@ -23,7 +32,7 @@ def strided(slot: Slot, operand: Operand, *, wide: bool = True) -> tuple[Argumen
         size = -(-size // factor) * factor if operand.zero_padded else size
         return Multiple(size, math.gcd(size, factor))
 
-    return (
+    return Strided(
         Pointer(slot, operand.dtype, wide and operand.base_aligned),
         (side(operand.rows, operand.row_stride), side(operand.cols, operand.col_stride)),
         tuple(Constant(1) if step == 1 else Multiple(step, vector) for step in operand.strides),
@@ -42,7 +51,7 @@ def unravel(matrix: tl.tensor, batch: tl.tuple) -> tl.tuple:
 
 @triton.jit
 def pointers_to(
-    operand: tl.tuple, batch: tl.tuple, matrix: tl.tensor, rows: tl.tensor, cols: tl.tensor
+    operand: Strided, batch: tl.tuple, matrix: tl.tensor, rows: tl.tensor, cols: tl.tensor
 ) -> tl.tensor:
     """Offsets take 64 bits: a small view can have strides that overflow 32."""
     pointer, _, strides = operand
@@ -55,6 +64,5 @@ def pointers_to(
 
 
 @triton.jit
-def inside(operand: tl.tuple, rows: tl.tensor, cols: tl.tensor) -> tl.tensor:
-    sizes = operand[1]
-    return (rows < sizes[0]) & (cols < sizes[1])
+def inside(operand: Strided, rows: tl.tensor, cols: tl.tensor) -> tl.tensor:
+    return (rows < operand.sizes[0]) & (cols < operand.sizes[1])

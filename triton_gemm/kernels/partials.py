@@ -64,7 +64,8 @@ def combine(
     if sums_per_thread >= _LOADS_IN_FLIGHT and part == 0:  # asking is quicker than saving so many
         is_last = tl.atomic_add(counter, 0, sem="acquire") == all_others
     if not is_last:
-        # If another program has marked the counter since our glance, this changes nothing.
+        # Swap the leftover for the mark. If another program has done so since our glance, the
+        # swap fails; if before it, we swap the mark for itself. Neither disturbs the count.
         leftover = tl.where(seen >> _COUNT_BITS == _LIVE >> _COUNT_BITS, _LIVE, seen)
         for i in tl.static_range(len(sums)):
             tl.store(saved + part * size + offsets[i], sums[i])

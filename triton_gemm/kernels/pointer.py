@@ -14,7 +14,7 @@ import triton.language as tl
 
 from triton_gemm.device import HOPPER, Device
 from triton_gemm.kernels import costs, partials
-from triton_gemm.kernels.addressing import inside, pointers_to, strided
+from triton_gemm.kernels.addressing import Strided, inside, pointers_to, strided
 from triton_gemm.kernels.arithmetic import multiply_add, round_to, zero_sums
 from triton_gemm.kernels.config import Config
 from triton_gemm.kernels.costs import Demands
@@ -34,9 +34,9 @@ from triton_gemm.problem import VECTOR_BYTES, Problem
 
 @triton.jit
 def pointer_gemm(
-    a: tl.tuple,
-    b: tl.tuple,
-    out: tl.tuple,
+    a: Strided,
+    b: Strided,
+    out: Strided,
     scratch: tl.tuple,
     batch: tl.tuple,
     first_tile: tl.tensor,
@@ -65,16 +65,16 @@ def pointer_gemm(
     start = tl.cast(first_step, tl.int64) * block_k
     a_pointers = pointers_to(a, batch, matrix, rows, start + depth[None, :])
     b_pointers = pointers_to(b, batch, matrix, start + depth[:, None], cols)
-    a_step = tl.cast(a[2][len(batch) + 1], tl.int64) * block_k
-    b_step = tl.cast(b[2][len(batch)], tl.int64) * block_k
-    m, a_k = a[1]
-    b_k, n = b[1]
+    a_step = tl.cast(a.strides[len(batch) + 1], tl.int64) * block_k
+    b_step = tl.cast(b.strides[len(batch)], tl.int64) * block_k
+    m, a_k = a.sizes
+    b_k, n = b.sizes
 
     await_previous_kernel(starts_early)
     if scratch is not None:
         slot = tile - shares.whole_tiles
         seen = partials.glance(scratch, slot, slot >= 0)
-    sums = zero_sums(block_m, block_n, a[0].dtype.element_ty)
+    sums = zero_sums(block_m, block_n, a.pointer.dtype.element_ty)
     tl.assume(first_step < last_step)  # or ptxas may serialise wgmma
     for step in range(first_step, last_step):
         # Past K both blocks must read as zero: zero times a stray NaN would still be NaN.
@@ -92,7 +92,7 @@ def pointer_gemm(
             (sums,), (offsets,), scratch, slot, seen, part, shares.parts, sums_per_thread
         )
         sums = totals[0]
-    results = round_to(sums, out[0].dtype.element_ty)
+    results = round_to(sums, out.pointer.dtype.element_ty)
     tl.store(
         pointers_to(out, batch, matrix, rows, cols), results, inside(out, rows, cols) & is_last
     )

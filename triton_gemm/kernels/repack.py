@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 from triton_gemm.device import Device
-from triton_gemm.kernels.addressing import inside, pointers_to, strided
+from triton_gemm.kernels.addressing import Strided, inside, pointers_to, strided
 from triton_gemm.kernels.launch import Argument, Constant, Descriptor, Launch, Pointer, Slot
 from triton_gemm.kernels.schedule import await_previous_kernel, can_start_early
 from triton_gemm.problem import LINE_BYTES, VECTOR_BYTES, Operand, Problem, TensorSpec
@@ -108,10 +108,16 @@ def _copies(problem: Problem) -> dict[Slot, _Copy]:
     copies = {
         slot: _Copy.of(operand, problem.batch)
         for slot, operand in ((Slot.A, problem.a), (Slot.B, problem.b))
-        if operand.alignment < VECTOR_BYTES
+        if operand.alignment < VECTOR_BYTES and not _repeats_elements(operand)
     }
     counts = (problem.m, problem.n, problem.k, sum(copy.blocks for copy in copies.values()))
     return copies if max(counts) <= _MAX_COUNT else {}
+
+
+def _repeats_elements(operand: Operand) -> bool:
+    """As an expanded or unfolded matrix does, whose copy would be far larger than it is."""
+    span = 1 + (operand.rows - 1) * operand.row_stride + (operand.cols - 1) * operand.col_stride
+    return span < operand.rows * operand.cols
 
 
 def repacked(problem: Problem) -> Problem | None:
@@ -162,8 +168,8 @@ def _moved(argument: Argument, starts: dict[Slot, int]) -> Argument:
     """The argument, pointing at the copies."""
     if isinstance(argument, (Pointer, Descriptor)) and argument.slot in starts:
         return replace(argument, slot=Slot.SCRATCH, offset=starts[argument.slot])
-    if isinstance(argument, tuple) and argument and isinstance(argument[0], Pointer):
-        return (_moved(argument[0], starts), *argument[1:])
+    if isinstance(argument, Strided):
+        return argument._replace(pointer=_moved(argument.pointer, starts))
     return argument
 
 

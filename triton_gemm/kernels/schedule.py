@@ -12,7 +12,8 @@ from triton_gemm.kernels.config import Config
 from triton_gemm.problem import Problem
 
 # Tile orders, as the rows of tiles in a band. A run-time argument, so they share one binary.
-_GROUPS = (8, 16, 4)
+# Untuned, the first is used: it makes the patch that one wave covers nearest to a square.
+_GROUPS, _WIDE_TILE_GROUPS = (8, 16, 4), (16, 8, 4)
 
 
 class Tiling(NamedTuple):
@@ -30,7 +31,11 @@ class Tiling(NamedTuple):
 
 def in_each_order(kernel: str, tiles: Iterable[tuple[int, int, int, int, int]]) -> list[Config]:
     """Configs for rows of (block_m, block_n, block_k, num_warps, num_stages)."""
-    return [Config(kernel, *tile, (("group", group),)) for tile in tiles for group in _GROUPS]
+    return [
+        Config(kernel, *tile, (("group", group),))
+        for tile in tiles
+        for group in (_WIDE_TILE_GROUPS if tile[1] > tile[0] >= 128 else _GROUPS)
+    ]
 
 
 def band_rows(tiling: Tiling, config: Config) -> int:

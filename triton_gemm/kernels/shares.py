@@ -15,7 +15,7 @@ import triton.language as tl
 from triton_gemm.kernels.config import Config
 from triton_gemm.kernels.schedule import Tiling
 
-_MAX_PARTS = 256
+_MAX_PARTS = 256  # `partials` counts them in 12 bits
 
 
 class Cuts(NamedTuple):
@@ -33,13 +33,16 @@ def cut_cost(config: Config) -> float:
 def plan_cuts(cut_tiles: Any, steps: Any, programs: Any, cost: Any, hidden: Any) -> Cuts:
     """For numbers, or for the cost model's arrays of them. `cut_tiles` is at least 1.
 
-    One program adds up the parts, so each costs time, unless other work hides that.
+    A tile has at most one tail, and only if there are spare programs to take the tails.
     """
-    fit = programs // cut_tiles
+    # One program adds up the parts, so the time is steps / heads + heads * cost, which is least
+    # at the root. If the next tile's steps hide the adding, it need only be a third shorter.
     worthwhile = np.where(hidden, steps / (1.5 * cost) - 1, np.sqrt(steps / cost) + 0.5) // 1
-    heads = np.maximum(1, np.minimum(np.minimum(fit, worthwhile), _MAX_PARTS))
+    fit = programs // cut_tiles
+    heads = np.maximum(1, np.minimum(np.minimum(fit, worthwhile), _MAX_PARTS - 1))
     head_steps = np.ceil(steps / heads)
 
+    # Heads and tails end together if head = tails_each * (steps - heads * head + saving a part).
     spare = programs - heads * cut_tiles
     tails_each = np.ceil(cut_tiles / np.maximum(spare, 1))
     balanced = np.ceil(tails_each * (steps + 0.75 * cost) / (1 + tails_each * heads))

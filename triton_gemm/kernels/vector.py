@@ -10,7 +10,7 @@ import triton.language as tl
 
 from triton_gemm.device import Device
 from triton_gemm.kernels import costs
-from triton_gemm.kernels.addressing import inside, pointers_to, strided
+from triton_gemm.kernels.addressing import Strided, inside, pointers_to, strided
 from triton_gemm.kernels.arithmetic import round_to, widen
 from triton_gemm.kernels.config import Config
 from triton_gemm.kernels.costs import Demands
@@ -22,9 +22,9 @@ from triton_gemm.problem import Problem
 
 @triton.jit
 def vector_gemm(
-    a: tl.tuple,
-    b: tl.tuple,
-    out: tl.tuple,
+    a: Strided,
+    b: Strided,
+    out: Strided,
     batch: tl.tuple,
     matrices: tl.tensor,
     tiles_m: tl.tensor,
@@ -43,7 +43,7 @@ def vector_gemm(
     exists = matrix < matrices
 
     await_previous_kernel(starts_early)
-    dtype: tl.constexpr = tl.float64 if a[0].dtype.element_ty == tl.float64 else tl.float32
+    dtype: tl.constexpr = tl.float64 if a.pointer.dtype.element_ty == tl.float64 else tl.float32
     products = tl.zeros((block_batch, block_m, block_n, block_k), dtype)
     for step in range(steps):
         depth = step * block_k + tl.arange(0, block_k)[None, None, None, :]
@@ -53,7 +53,7 @@ def vector_gemm(
         b_block = tl.load(b_pointers, exists & inside(b, depth, cols), 0.0)
         products += widen(a_block) * widen(b_block)
 
-    sums = round_to(tl.sum(products, 3, keep_dims=True), out[0].dtype.element_ty)
+    sums = round_to(tl.sum(products, 3, keep_dims=True), out.pointer.dtype.element_ty)
     tl.store(pointers_to(out, batch, matrix, rows, cols), sums, exists & inside(out, rows, cols))
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from triton_gemm.kernels.gluon import FAMILY
 from triton_gemm.kernels.launch import (
     Argument,
     Constant,
@@ -34,10 +35,11 @@ def like(model: tuple[Any, ...], items: list[Any]) -> tuple[Any, ...]:
 @functools.cache
 def shared_layout(dtype: torch.dtype, block: tuple[int, ...]) -> Any:
     """Gluon leaves it to us: the widest swizzle that the block's rows allow, as wgmma reads it."""
-    from triton.experimental.gluon.language import NVMMASharedLayout
-
     swizzle_bytes = min(128, block[-1] * dtype.itemsize)
-    return NVMMASharedLayout(swizzle_bytes, 8 * dtype.itemsize, len(block))
+    with FAMILY.giving_up_on_error():
+        from triton.experimental.gluon.language import NVMMASharedLayout
+
+        return NVMMASharedLayout(swizzle_bytes, 8 * dtype.itemsize, len(block))
 
 
 def bind(argument: Argument, tensors: Sequence[torch.Tensor], *, gluon: bool = False) -> Any:

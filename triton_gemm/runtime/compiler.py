@@ -37,7 +37,7 @@ _hash_lock = threading.Lock()
 class _Variant(NamedTuple):
     """All of a launch that the binary depends on."""
 
-    kernel: Any
+    function: Any  # not the kernel, whose hash must wait for `_settle_cache_keys`
     types: tuple[Any, ...]
     constants: tuple[tuple[_Path, object], ...]
     factors: tuple[tuple[_Path, int], ...]
@@ -48,14 +48,10 @@ def build(launch: Launch, device: Device) -> CompiledKernel:
     """Compile, or fetch from Triton's disk cache. Raises `FamilyUnavailable` if Gluon fails."""
     if not is_gluon(launch):
         return _compile(ASTSource, launch, device)
-    try:
+    with gluon.FAMILY.giving_up_on_error():
         from triton.experimental.gluon._runtime import GluonASTSource
 
         return _compile(GluonASTSource, launch, device)
-    except OSError:  # a full disk, say, is no fault of Gluon's
-        raise
-    except Exception as error:  # the compiler raises many kinds
-        raise gluon.FAMILY.give_up(error) from error
 
 
 def build_in_parallel(launches: Iterable[Launch], device: Device) -> Iterator[tuple[int, int]]:
@@ -144,4 +140,4 @@ def _variant(launch: Launch) -> _Variant:
         ("launch_pdl", launch.starts_early),
         ("enable_fp_fusion", True),  # its default changes after Triton 3.9
     )
-    return _Variant(launch.kernel, types, tuple(constants), tuple(factors), options)
+    return _Variant(launch.kernel.fn, types, tuple(constants), tuple(factors), options)

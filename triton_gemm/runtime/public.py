@@ -1,11 +1,13 @@
 """Launches through `kernel[grid](...)`: slower on the host, but any Triton has it."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from triton.compiler import CompiledKernel
 
-from triton_gemm.kernels.launch import Launch
+from triton_gemm.kernels.gluon import FAMILY
+from triton_gemm.kernels.launch import Descriptor, Launch, Slot
 from triton_gemm.runtime.arguments import bind, in_order, is_gluon
 
 
@@ -13,9 +15,15 @@ def runner(launch: Launch, kernel: CompiledKernel) -> Callable[..., None]:
     enqueue = kernel[launch.programs, 1, 1]
     arguments = tuple(in_order(launch))
 
+    if gluon := is_gluon(launch):
+        # Gluon's descriptors may have changed. Find out now, while another kernel can be chosen.
+        with FAMILY.giving_up_on_error():
+            first = next(argument for argument in arguments if isinstance(argument, Descriptor))
+            bind(replace(first, slot=Slot.A), [torch.empty(0, dtype=first.dtype)], gluon=True)
+
     def run(*tensors: torch.Tensor) -> None:
         bind_context()
-        enqueue(*bind(arguments, tensors, gluon=is_gluon(launch)))
+        enqueue(*bind(arguments, tensors, gluon=gluon))
 
     return run
 

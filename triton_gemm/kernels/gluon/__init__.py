@@ -5,8 +5,9 @@ Gluon is experimental, so nothing here imports it until a launch needs it.
 
 import threading
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
 
 import torch
 import triton
@@ -17,7 +18,7 @@ from triton_gemm.kernels.addressing import strided
 from triton_gemm.kernels.config import Config
 from triton_gemm.kernels.costs import Demands
 from triton_gemm.kernels.family import Family, FamilyUnavailable
-from triton_gemm.kernels.gluon.design import WARPGROUP, Design, has_spare_registers
+from triton_gemm.kernels.gluon.design import WARPGROUP, Design, can_stream
 from triton_gemm.kernels.launch import Argument, Constant, Launch, Slot
 from triton_gemm.kernels.schedule import Tiling, band_rows, even_programs, in_each_order
 from triton_gemm.kernels.shares import Shares
@@ -60,9 +61,7 @@ _TILES = [
     *in_each_order("gluon", _SHARED_TILES),
     *(config.with_option("turns", 1) for config in in_each_order("gluon", _TILES_IN_TURN)),
 ]
-_ROOMY = [config for config in _TILES if has_spare_registers(config)]
-_STREAMED = [config.with_option("stream", 1) for config in _ROOMY]
-_SPACE, _SPACE_WITHOUT_TMA_STORES = _TILES + _STREAMED, _ROOMY + _STREAMED
+_SPACE = [*_TILES, *(config.with_option("stream", 1) for config in _TILES if can_stream(config))]
 
 
 class GluonFamily(Family):
@@ -75,7 +74,7 @@ class GluonFamily(Family):
         return self.failure or descriptors.why_unloadable(problem, device, _BATCH_DIMS, _SPACE)
 
     def space(self, problem: Problem, device: Device) -> list[Config]:
-        return _SPACE_WITHOUT_TMA_STORES if descriptors.why_unstorable(problem.out) else _SPACE
+        return _SPACE
 
     def shared_bytes(self, problem: Problem, device: Device, config: Config) -> int:
         problem, config = _oriented(problem, config)
@@ -123,7 +122,7 @@ class GluonFamily(Family):
             "out_wide": strip(design.strip_n),
             "out_narrow": strip(design.block_n % design.strip_n),
             "out_strided": absent if design.store_buffers else strided(Slot.OUT, out, wide=False),
-            "scratch": scratch if has_spare_registers(config) else absent,
+            "scratch": scratch if can_stream(config) else absent,
             "batch": batch,
             "order": (tiling.tiles_m, tiling.tiles_n, band_rows(tiling, config)),
             "shares": shares,
@@ -132,26 +131,29 @@ class GluonFamily(Family):
         programs = min(device.sm_count, shares.jobs)
         if shares.parts == 1:
             programs = even_programs(tiling.tiles, programs)
-        registers = design.starting_registers
-        kernel = self._kernel()
-        return [Launch(kernel, programs, arguments, WARPGROUP, 1, True, scratch_bytes, registers)]
-
-    def give_up(self, error: Exception) -> FamilyUnavailable:
-        """Warn, the first time, and return the error to raise."""
-        with self._failure_lock:
-            if self.failure is None:
-                cause = str(error).strip().rpartition("\n")[2] or repr(error.__cause__ or error)
-                self.failure = f"does not build under Triton {triton.__version__} ({cause})"
-                message = f"triton_gemm's gluon kernel {self.failure}; slower ones are used"
-                warnings.warn(message, stacklevel=2)
-        return FamilyUnavailable(f"the gluon kernel {self.failure}")
-
-    def _kernel(self) -> Any:
-        try:
+        with self.giving_up_on_error():
             from triton_gemm.kernels.gluon.kernel import gluon_gemm
-        except (ImportError, AttributeError) as error:
-            raise self.give_up(error) from error
-        return gluon_gemm
+
+        registers = design.starting_registers
+        return [
+            Launch(gluon_gemm, programs, arguments, WARPGROUP, 1, True, scratch_bytes, registers)
+        ]
+
+    @contextmanager
+    def giving_up_on_error(self) -> Iterator[None]:
+        """For all that touches Gluon. An error warns, once, and becomes `FamilyUnavailable`."""
+        try:
+            yield
+        except (OSError, MemoryError, FamilyUnavailable):  # a full disk is no fault of Gluon's
+            raise
+        except Exception as error:  # the compiler raises many kinds
+            with self._failure_lock:
+                if self.failure is None:
+                    cause = str(error).strip().rpartition("\n")[2] or repr(error)
+                    self.failure = f"does not build under Triton {triton.__version__} ({cause})"
+                    message = f"triton_gemm's gluon kernel {self.failure}; slower ones are used"
+                    warnings.warn(message, stacklevel=2)
+            raise FamilyUnavailable(f"the gluon kernel {self.failure}") from error
 
 
 def _is_swapped(config: Config) -> bool:

@@ -21,6 +21,11 @@ def _stacked(count: int, shape: list[int]) -> list[int]:
 
 
 @gluon.jit
+def rows(descriptor: tma.tensor_descriptor, transposed: gl.constexpr) -> gl.tensor:
+    return descriptor.shape[len(descriptor.shape) - (1 if transposed else 2)]
+
+
+@gluon.jit
 def as_matrix(
     block: gl.shared_memory_descriptor, transposed: gl.constexpr
 ) -> gl.shared_memory_descriptor:

@@ -13,7 +13,7 @@ _STRIP_BYTES = 128  # the widest swizzle
 # For each thread of a consumer and of the loader, by the number of consumers. A program starts
 # with their mean. With one consumer that is 128, so the next kernel can start beside it.
 _REGISTERS = {1: (216, 40), 2: (232, 40), 3: (160, 32)}
-_SPARE_REGISTERS = 56
+_REGISTERS_TO_COMBINE = 56
 
 
 @dataclass(frozen=True)
@@ -54,11 +54,11 @@ class Design:
         ring_bytes = config.num_stages * stage_bytes + costs.BARRIER_BYTES
         strip_n = min(wide, _STRIP_BYTES // out.dtype.itemsize)
         strips, last_n = divmod(config.block_n, strip_n)
-        buffers, buffered_n = 0, strip_n
+        buffers = 0
         if descriptors.why_unstorable(out) is None:
             room_n = (device.shared_bytes - ring_bytes) // (consumers * rows * out.dtype.itemsize)
             buffers = max(1, min(strips, (room_n - last_n) // strip_n))
-            buffered_n = buffers * strip_n + last_n
+        buffered_n = max(buffers, 1) * strip_n + last_n
 
         return cls(
             block_m=config.block_m,
@@ -88,10 +88,10 @@ class Design:
         return (self.consumers * self.registers + self.loader_registers) // (self.consumers + 1)
 
 
-def has_spare_registers(config: Config) -> bool:
-    """Adding up a cut tile takes them, and so do the addresses for storing by pointers."""
+def can_stream(config: Config) -> bool:
+    """Whether a consumer has the registers left to add up a cut tile."""
     registers, _ = _REGISTERS[config.num_warps // WARPGROUP]
-    return _sums_per_thread(config) + _SPARE_REGISTERS <= registers
+    return _sums_per_thread(config) + _REGISTERS_TO_COMBINE <= registers
 
 
 def _sums_per_thread(config: Config) -> int:

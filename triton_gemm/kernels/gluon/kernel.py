@@ -99,6 +99,9 @@ def _load(
     while job < shares.jobs:
         tile, _, first_step, last_step = locate_job(job, shares)
         matrix, row, col = _corner(tile, batch, order, design)
+        # TMA is slower at zeros than at data. So a consumer whose rows are all past the edge gets
+        # the last real block again, and its store drops the result.
+        last_row = (blocks.rows(a, design.a_transposed) - 1) // design.rows * design.rows
         await_previous_kernel(True)
         gl.assume(first_step < last_step)
         for step in range(first_step, last_step):
@@ -108,7 +111,7 @@ def _load(
             mbarrier.expect(full, design.stage_bytes)
             for i in gl.static_range(gl.constexpr(design.sharers)):
                 block = ring.a.index(stage * design.sharers + i)
-                corner = (row + i * design.rows, depth)
+                corner = (gl.minimum(row + i * design.rows, last_row), depth)
                 blocks.load(a, matrix, corner, design.a_transposed, full, block)
             for i in gl.static_range(len(b)):
                 corner = (depth, col + i * design.widths[0])
@@ -165,7 +168,8 @@ def _multiply(
         sums += (_zeros(design.rows, design.widths[i]),)
     if design.turns:
         # A barrier tells only odd laps from even, so we may not look at one before our turn.
-        mbarrier.wait(ring.turn.index(consumer), (count + 1) // 2 % 2 ^ 1)
+        # Jobs 1 and 2 follow their barriers' lap 0, jobs 3 and 4 lap 1, and job 0 starts at once.
+        mbarrier.wait(ring.turn.index(consumer), ((count + 3) // 2) % 2)
 
     # A step's products stay in flight while the next is issued, unless they read our registers.
     # Then the other consumers keep the tensor cores busy.

@@ -8,6 +8,8 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from triton_gemm.kernels.arithmetic import halves
 from triton_gemm.kernels.gluon import blocks
 
+_LINES = gl.constexpr(8)  # stored at a time by pointers: addresses for a whole strip would spill
+
 
 @gluon.jit
 def output(
@@ -96,21 +98,24 @@ def _store_by_tma(
 def _store_by_pointers(
     out: gl.tuple, matrix: gl.tuple, corner: gl.tuple, strip: gl.tensor, design: gl.constexpr
 ) -> None:
+    """Through shared memory, so that a warp's lanes lie side by side. In wgmma's layout four do."""
     pointer, sizes, strides = out
     for dim in gl.static_range(len(matrix)):
         pointer += matrix[dim].to(gl.int64) * strides[dim]
-    layout: gl.constexpr = _along_memory(strip.shape, design.out_transposed)
-    rows = corner[0] + gl.arange(0, strip.shape[0], gl.SliceLayout(1, layout))[:, None]
-    cols = corner[1] + gl.arange(0, strip.shape[1], gl.SliceLayout(0, layout))[None, :]
-    pointers = pointer + rows.to(gl.int64) * strides[len(matrix)]
-    pointers += cols.to(gl.int64) * strides[len(matrix) + 1]
-    gl.store(pointers, gl.convert_layout(strip, layout), (rows < sizes[0]) & (cols < sizes[1]))
+    down: gl.constexpr = 1 if design.out_transposed else 0  # the side whose stride is long
+    if design.out_transposed:
+        strip = strip.T
+    length: gl.constexpr = strip.shape[1]
+    swizzled: gl.constexpr = gl.NVMMASharedLayout.get_default_for(strip.shape, strip.dtype)
+    buffer = gl.allocate_shared_memory(strip.dtype, strip.shape, swizzled, strip)
 
-
-@gluon.constexpr_function
-def _along_memory(shape: list[int], transposed: bool) -> gl.BlockedLayout:
-    """A warp's lanes side by side in memory. In wgmma's own layout only four are."""
-    if transposed:
-        return gl.BlockedLayout([1, 1], [32, 1], [1, 4], [0, 1])
-    lanes = min(32, shape[1])
-    return gl.BlockedLayout([1, 1], [32 // lanes, lanes], [4, 1], [1, 0])
+    lanes: gl.constexpr = min(32, length)
+    layout: gl.constexpr = gl.BlockedLayout([1, 1], [32 // lanes, lanes], [4, 1], [1, 0])
+    lines = corner[down] + gl.arange(0, _LINES, gl.SliceLayout(1, layout))[:, None]
+    along = corner[1 - down] + gl.arange(0, length, gl.SliceLayout(0, layout))[None, :]
+    pitch = gl.cast(strides[len(matrix) + down], gl.int64)
+    pointers = pointer + along.to(gl.int64) * strides[len(matrix) + 1 - down] + lines * pitch
+    for first in gl.static_range(0, strip.shape[0], _LINES):
+        values = buffer.slice(first, _LINES).load(layout)
+        gl.store(pointers, values, (lines < sizes[down] - first) & (along < sizes[1 - down]))
+        pointers += _LINES * pitch
