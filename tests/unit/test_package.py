@@ -23,5 +23,8 @@ def test_the_wheel_works_outside_the_checkout(tmp_path):
     command = [site / "bin" / "triton-gemm", "explain", "4096x6144x4096", "--gpu=h100"]
     explained = run_python(*command, cwd=tmp_path, PYTHONPATH=str(site))
     assert "the shipped table" in explained.stdout
+    command[1:] = ["report", ROOT / "bench" / "results" / "h100.json", "--out", "report"]
+    run_python(*command, cwd=tmp_path, PYTHONPATH=str(site))
+    assert "<svg" in (tmp_path / "report" / "report.html").read_text()
     installed, kernels = (root / "reference_cuda" / "kernels" for root in (site, ROOT))
     assert {file.name for file in installed.iterdir()} >= {file.name for file in kernels.iterdir()}

@@ -22,6 +22,7 @@ class Demands(NamedTuple):
     loads: float  # instructions for each thread and step
     stores: float  # instructions for each thread and tile
     cut_programs: int = 0  # for each SM, among which K may be cut
+    niche: bool = False  # it wins on few sizes, or by little: it must earn its compile
 
 
 def stage_bytes(problem: Problem, config: Config) -> int:

@@ -156,6 +156,7 @@ class TmaFamily(Family):
             feed=costs.feed_clocks(problem, config, 64, config.block_n),
             loads=2,
             stores=0,
+            niche=True,  # beside the Gluon kernel
         )
 
     def launches(self, problem: Problem, device: Device, config: Config) -> list[Launch]:

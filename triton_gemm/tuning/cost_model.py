@@ -23,6 +23,7 @@ from triton_gemm.tuning.formula import Weights
 from triton_gemm.tuning.traits import Sizes, Traits, stacked
 
 WEIGHTS = Path(__file__).parent / "tables" / "weights.json"
+_NICHE_MARGIN = 0.04
 _MAX_TABLES = 512
 
 
@@ -53,6 +54,7 @@ def _ranking(found: Table, sizes: Sizes) -> tuple[Any, Any]:
     times = np.zeros(len(found.designs))
     if sizes.written_bytes:
         times = formula.predict_us(found.traits, sizes, found.weights, found.device)
+        times *= 1 + _NICHE_MARGIN * found.traits.demands.niche
     order = np.argsort(times, kind="stable")
     return order, times[order]
 

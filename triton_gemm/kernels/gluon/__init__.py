@@ -57,6 +57,12 @@ _TILES_IN_TURN = [
     (64, 128, 64, 8, 8),
     (64, 64, 64, 8, 8),
 ]
+_NICHES = {
+    *((192, block_n, False) for block_n in (128, 144, 160)),
+    *((128, block_n, False) for block_n in (32, 96, 128, 192)),
+    (256, 128, False),
+    (128, 64, True),
+}
 _TILES = [
     *in_each_order("gluon", _SHARED_TILES),
     *(config.with_option("turns", 1) for config in in_each_order("gluon", _TILES_IN_TURN)),
@@ -92,6 +98,7 @@ class GluonFamily(Family):
             loads=design.sharers + len(design.widths),
             stores=0 if design.store_buffers else costs.results_per_thread(config),
             cut_programs=config.option("stream"),
+            niche=(config.block_m, config.block_n, design.turns) in _NICHES,
         )
 
     def launches(self, problem: Problem, device: Device, config: Config) -> list[Launch]:
