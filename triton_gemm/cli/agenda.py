@@ -1,13 +1,11 @@
 """Which of the named products `tune` measures, in which order, and on which rank."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
-from triton_gemm import kernels
 from triton_gemm.device import Device
-from triton_gemm.kernels.config import Config
 from triton_gemm.problem import Problem
 from triton_gemm.ranks import Rank
 from triton_gemm.report.case import Case
@@ -34,12 +32,12 @@ class Agenda(NamedTuple):
 
 def plan(cases: Sequence[Case], device: Device, rank: Rank) -> Agenda:
     """This rank's share. The costliest come first, and an M that another can serve comes last."""
-    predictor = _Predictor(device)
     first: list[Job] = []
     others: list[Job] = []
     for jobs in _buckets(cases, device)[rank.number :: rank.world_size]:
         for job in jobs:
-            job.cost_us = job.calls * predictor.time_us(job.problem)
+            _, best_us = next(cost_model.predictions(job.problem, device))
+            job.cost_us = job.calls * best_us
         leaders = _leaders(jobs)
         for job in jobs:
             nearest = min(leaders, key=lambda leader: abs(leader.problem.m - job.problem.m))
@@ -75,19 +73,3 @@ def _leaders(jobs: Sequence[Job]) -> list[Job]:
         return major
     so_far = accumulate(job.cost_us for job in jobs)
     return [next(job for job, cost in zip(jobs, so_far, strict=True) if cost >= total / 2)]
-
-
-class _Predictor:
-    """Ranking every config is slow, so problems of like sizes are costed with one config."""
-
-    def __init__(self, device: Device) -> None:
-        self._device = device
-        self._configs: dict[Hashable, Config] = {}
-
-    def time_us(self, problem: Problem) -> float:
-        sizes = map(bucket, (problem.m, problem.n, problem.k))
-        kind = Key.of(problem, self._device)._replace(n=0, k=0), *sizes
-        config = self._configs.get(kind)
-        if config is None or kernels.why_illegal(problem, self._device, config):
-            config = self._configs[kind] = cost_model.rank(problem, self._device)[0]
-        return cost_model.predict_us(problem, self._device, config)
