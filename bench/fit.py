@@ -1,7 +1,7 @@
-"""Fits the cost model's weights to the survey's timings, and scores its choices. Needs no GPU."""
+"""Fits the cost model's weights to measured timings, and scores its choices. Needs no GPU."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from statistics import geometric_mean
 from typing import Any, NamedTuple
 
@@ -9,28 +9,33 @@ import numpy as np
 
 from bench import survey
 from triton_gemm.device import PRESETS
-from triton_gemm.problem import Problem
-from triton_gemm.tuning import cost_model, formula
+from triton_gemm.report import shapes
+from triton_gemm.tuning import cost_model, formula, selection
 from triton_gemm.tuning.formula import Weights
+from triton_gemm.tuning.store import Records
 from triton_gemm.tuning.traits import Sizes, Traits, stacked
 
 _H100 = PRESETS["h100"]
-_ROUNDS = 4
+_ROUNDS = 3
 _PULL = 0.03  # toward the defaults, for weights that the timings say little about
-_OUTLIER = 0.15  # errors past this, in the logarithm, count linearly
-_FORGIVEN = 0.8  # of an error that all of a shape's configs share, since that changes no choice
+_KIN_PULL = 0.1  # of the paths that load by TMA toward one fit of them all
+_OUTLIER = 0.5  # errors past this, in the logarithm, count linearly
+_FORGIVEN = 0.7  # of an error that all of a shape's configs share, since that changes no choice
 _FOCUS = 1.5  # how much more the close contenders count
+# Random shapes are mostly small or thin, and real ones mostly are not.
+_LARGE_WEIGHT, _SUITE_WEIGHT = 1.5, 2.0
 
 
 class _Timing(NamedTuple):
     shape: Any  # its number
+    weight: Any
     traits: Traits
     sizes: Sizes
     log_us: Any
 
 
-def fit(surveyed: Iterable[tuple[Problem, dict[str, float]]]) -> dict[str, Weights]:
-    timings = list(_timings(surveyed))
+def fit() -> dict[str, Weights]:
+    timings = list(_timings())
     whole = stacked(timings)
     shape, paths = whole.shape.astype(int), whole.traits.demands.path
     batches = {p: stacked([t for t in timings if t.traits.demands.path == p]) for p in set(paths)}
@@ -40,14 +45,22 @@ def fit(surveyed: Iterable[tuple[Problem, dict[str, float]]]) -> dict[str, Weigh
         np.minimum.at(best, shape, log_us)
         return log_us - best[shape]
 
-    logs = dict.fromkeys(sorted(batches), np.log(Weights()))
+    defaults, importance = np.log(Weights()), np.exp(-behind_the_best(whole.log_us))
+    by_tma = np.array([path.startswith(("tma", "gluon")) for path in paths])
+    kin = stacked([timing for timing, wanted in zip(timings, by_tma, strict=True) if wanted])
+    kin_logs = _solve(kin, kin.log_us, importance[by_tma], defaults, defaults, _PULL)
+    anchors = {
+        path: (kin_logs, _KIN_PULL) if path in paths[by_tma] else (defaults, _PULL)
+        for path in sorted(batches)
+    }
+
+    logs = {path: anchor for path, (anchor, _) in anchors.items()}
     predicted, shared = whole.log_us.copy(), np.zeros(len(shape))
-    importance = np.exp(-behind_the_best(whole.log_us))
     for _ in range(_ROUNDS):
         for path, start in logs.items():
             rows, batch = paths == path, batches[path]
             target = batch.log_us + _FORGIVEN * shared[rows]
-            logs[path] = _solve(batch, start, target, importance[rows])
+            logs[path] = _solve(batch, target, importance[rows], start, *anchors[path])
             predicted[rows] = _log_predictions(batch, logs[path])
         # A config matters if it is near the best, or if the model believes so.
         behind = np.minimum(behind_the_best(whole.log_us), behind_the_best(predicted))
@@ -57,23 +70,35 @@ def fit(surveyed: Iterable[tuple[Problem, dict[str, float]]]) -> dict[str, Weigh
     return {path: Weights(*(float(f"{x:.3g}") for x in np.exp(logs[path]))) for path in logs}
 
 
-def _timings(surveyed: Iterable[tuple[Problem, dict[str, float]]]) -> Iterator[_Timing]:
-    for shape, (problem, times) in enumerate(surveyed):
+def _timings() -> Iterator[_Timing]:
+    """The survey's, and those that the shipped table keeps of the suites."""
+    measured = [(problem, times, 1.0) for problem, times in survey.timings("fitting")]
+    suites = {case.problem(): None for case in shapes.suite("all") if not case.unsupported}
+    for problem in suites:
+        if record := next(selection.choices(problem, _H100, Records())).record:
+            times = {config.unordered: us for config, us in reversed(record.timings)}
+            measured.append((problem, times, _SUITE_WEIGHT))
+
+    for shape, (problem, times, weight) in enumerate(measured):
+        if problem.m >= 64 and min(problem.n, problem.k) >= 256:
+            weight *= _LARGE_WEIGHT
         table, sizes = cost_model.table(problem, _H100), Sizes.of(problem)
         for (config, *_), traits in zip(table.designs, table.rows, strict=True):
             if config.unordered in times:
-                yield _Timing(shape, traits, sizes, np.log(times[config.unordered]))
+                yield _Timing(shape, weight, traits, sizes, np.log(times[config.unordered]))
 
 
-def _solve(batch: _Timing, start: Any, target: Any, importance: Any) -> Any:
+def _solve(
+    batch: _Timing, target: Any, importance: Any, start: Any, anchor: Any, pull: float
+) -> Any:
     """Least squares on the weights' logarithms, which keeps them positive."""
     from scipy.optimize import least_squares
 
     def residuals(logs: Any) -> Any:
-        errors = (_log_predictions(batch, logs) - target) * importance
-        return np.concatenate([errors, _PULL * (logs - np.log(Weights()))])
+        errors = (_log_predictions(batch, logs) - target) * importance * batch.weight
+        return np.concatenate([errors, pull * (logs - anchor)])
 
-    return least_squares(residuals, start, loss="soft_l1", f_scale=_OUTLIER, max_nfev=12).x
+    return least_squares(residuals, start, loss="soft_l1", f_scale=_OUTLIER, max_nfev=10).x
 
 
 def _log_predictions(batch: _Timing, logs: Any) -> Any:
@@ -87,11 +112,10 @@ def save(weights: dict[str, Weights]) -> None:
 
 
 def main() -> None:
-    save(fit(survey.timings("fitting")))
-    for name in survey.SETS:
-        if scores := survey.scores(name):
-            mean, worst = geometric_mean(scores), min(scores)
-            print(f"{name}: the choice has {mean:.3f} of the best speed, and at worst {worst:.3f}")
+    save(fit())
+    scores = survey.scores("held-out")
+    mean, worst = geometric_mean(scores), min(scores)
+    print(f"On held-out shapes the choice has {mean:.3f} of the best speed, at worst {worst:.3f}.")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Streams, graphs, threads, memory, launchers and the hardware's limits."""
 
+import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -148,13 +149,17 @@ def test_a_product_runs_when_there_is_room_for_its_output_alone():
     assert tg.explain(tg.mm, a, b).config.option("repack")
     torch.cuda.empty_cache()
     total = torch.cuda.get_device_properties().total_memory
-    failures = torch.cuda.memory_stats()["num_ooms"]
     torch.cuda.set_per_process_memory_fraction(torch.cuda.memory_reserved() / total)
+    held = []
     try:
+        with contextlib.suppress(torch.OutOfMemoryError):
+            while len(held) < 1000:  # fill the gaps in what the allocator holds
+                held.append(torch.empty_like(a))
+        before = torch.cuda.memory_stats()["requested_bytes.all.allocated"]
         tg.mm(a, b, out=out)
+        assert torch.cuda.memory_stats()["requested_bytes.all.allocated"] == before
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
-    assert torch.cuda.memory_stats()["num_ooms"] == failures + 1
     assert_exact(out, a, b)
 
 

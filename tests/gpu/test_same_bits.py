@@ -26,7 +26,7 @@ CASES = {
 def product(request):
     """A function that multiplies, and the result that it must always give."""
     family, tile, (m, n, k) = request.param
-    a, b = normal(m, k), normal(n, k).T
+    a, b = normal(m, k), normal(n, k, seed=1).T
     fitting = [c for c in configs_of(family, a, b) if (c.block_m, c.block_n) == tile]
     config = min(fitting, key=lambda config: config.block_k)  # the least shared memory
     if torch.cuda.get_device_properties().multi_processor_count == 132:

@@ -1,5 +1,7 @@
 """From recording a program to a first call that builds nothing."""
 
+import tempfile
+
 import pytest
 import torch
 
@@ -42,6 +44,7 @@ def test_from_a_recording_to_a_first_call_that_builds_nothing(
     cli, store_path, tmp_path, monkeypatch
 ):
     shapes, shipped, cache = (tmp_path / name for name in ("shapes.csv", "shipped.jsonl", "cache"))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))  # so that no other test holds the lock
     with tg.record(shapes):
         exec(PROGRAM, {})
 

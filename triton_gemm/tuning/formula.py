@@ -1,7 +1,8 @@
 """The cost model's formula: a product's time from its waves, its traffic and its launch.
 
 A product takes as long as the slowest of three things: the busiest SM, what all SMs share
-(power and L2), and DRAM. The launch, any repacking and the adding up of cut tiles come on top.
+(L2), and DRAM. A long product also meets the power limit, which lowers the clock.
+The launch, any repacking and the adding up of cut tiles come on top.
 """
 
 from typing import Any, NamedTuple
@@ -12,6 +13,8 @@ from triton_gemm.device import Device
 from triton_gemm.kernels import shares
 from triton_gemm.problem import LINE_BYTES
 from triton_gemm.tuning.traits import Block, Sizes, Traits
+
+_SLICES = 32  # about as many distinct lines as L2 serves at once
 
 
 class Weights(NamedTuple):
@@ -47,8 +50,10 @@ class Weights(NamedTuple):
     part: Any = 60.0
     fetched_sum: Any = 0.2
     # The whole GPU, when every SM is busy.
-    power: Any = 1.2
+    throttle: Any = 0.3  # how much longer a clock gets at the power limit
+    throttle_clocks: Any = 1e5  # the length of a product that meets half of that
     shared_fetch: Any = 0.5  # as a share of one SM's clocks for it
+    drift: Any = 0.3  # more, after the first wave: programs no longer ask for a line together
     shared_missing_line: Any = 2.0
     shared_tile: Any = 0.5  # likewise
     crowded_line: Any = 0.3
@@ -86,7 +91,7 @@ class _Fetch(NamedTuple):
     bytes: Any
     missing: Any  # lines past the edge, which TMA is slow to fill with zeros
     edge_missing: Any  # more of them, in the last tile
-    crowded: Any  # requests for each distinct line that all programs want at once
+    crowded: Any  # requests that queue because all programs want the same few lines
 
     @classmethod
     def of(cls, block: Block, side: _Side, depth: _Side, t: Traits, w: Weights) -> "_Fetch":
@@ -100,7 +105,7 @@ class _Fetch(NamedTuple):
         each = w.line + w.off_line * block.off_line + w.off_sector * block.off_sector
         clocks = lines * each + w.full_line / LINE_BYTES * size + w.clipped_line * clipped
         at_edge = block.lines * (side.inside - side.last_inside)
-        crowded = lines / (1 + side.blocks * size / LINE_BYTES)
+        crowded = lines * np.maximum(1 / (1 + side.blocks * size / LINE_BYTES) - 1 / _SLICES, 0)
         return cls(clocks, size, block.lines - lines, at_edge, crowded)
 
 
@@ -146,7 +151,7 @@ def predict_us(t: Traits, s: Sizes, w: Weights, device: Device) -> Any:
     sm = on_one_sm(whole, steps) + on_one_sm(heads, cuts.head_steps)
 
     beyond_l2 = s.read_bytes / (s.read_bytes + s.matrices * device.l2_bytes)
-    shared = w.power * t.math * inside * depth.inside + w.shared_fetch * fetch.clocks
+    shared = (w.shared_fetch + w.drift * (1 - 1 / np.ceil(waves))) * fetch.clocks
     shared += (
         w.far_line / LINE_BYTES * fetch.bytes * beyond_l2 + w.shared_missing_line * fetch.missing
     )
@@ -159,7 +164,9 @@ def predict_us(t: Traits, s: Sizes, w: Weights, device: Device) -> Any:
     dram += s.written_bytes * (w.write + w.off_sector_write * t.out_off_sector)
     bytes_per_clock = 1000 * device.memory_gb_per_s / device.clock_mhz
 
-    clocks = _overlapped(_overlapped(sm, shared), dram / bytes_per_clock)
+    on_chip = _overlapped(sm, shared)
+    on_chip *= 1 + w.throttle * np.minimum(waves, 1) * on_chip / (on_chip + w.throttle_clocks)
+    clocks = _overlapped(on_chip, dram / bytes_per_clock)
     clocks += combine + w.last_store * tile_busy
     copy = w.copy * (s.copied_bytes / bytes_per_clock)
     copy = _overlapped(copy, w.copy_block * (s.copied_blocks / device.sm_count))
@@ -172,5 +179,5 @@ def _run(block: Block, side: Any, t: Traits) -> Any:
 
 def _overlapped(first: Any, second: Any) -> Any:
     """The time for two things that run at once: a little over the longer when they are close."""
-    first, second = first * first, second * second
-    return np.sqrt(np.sqrt(first * first + second * second))
+    longer = np.maximum(first, second)
+    return longer * (1 + (np.minimum(first, second) / (longer + 1e-9)) ** 8) ** (1 / 8)

@@ -58,7 +58,7 @@ _TILES_IN_TURN = [
     (64, 64, 64, 8, 8),
 ]
 _NICHES = {
-    *((192, block_n, False) for block_n in (128, 144, 160)),
+    *((192, block_n, False) for block_n in (128, 144, 160, 256)),
     *((128, block_n, False) for block_n in (32, 96, 128, 192)),
     (256, 128, False),
     (128, 64, True),
