@@ -54,7 +54,7 @@ class FaultyFamily(Family):
 def install(set_item, *configs):
     """Add the family, with weights by which the model expects it to win."""
     set_item(kernels.FAMILIES, "faulty", FaultyFamily(*configs))
-    set_item(cost_model.fitted_weights(), "faulty", Weights(1.5, *[0] * (len(Weights()) - 1)))
+    set_item(cost_model.fitted_weights(), "faulty", Weights(1.5, *[1e-6] * (len(Weights()) - 1)))
 
 
 def search_with_fault_and_hang(*args, **options):

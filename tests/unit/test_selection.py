@@ -111,9 +111,13 @@ def test_every_shipped_record_is_legal_and_serves_a_suite():
     assert served == set(shipped.all)
 
 
-def test_released_config_strings_still_run():
+@pytest.mark.parametrize(
+    "sample", sorted(SAMPLES.glob("configs-*.txt")), ids=lambda path: path.name
+)
+def test_released_config_strings_still_run(sample):
     """A program may have pinned any of these."""
-    for line in (SAMPLES / "configs-0.1.txt").read_text().splitlines():
-        dtype, config = line.split()
-        lowered = problem("4096x4096x4096", dtype=dtype)
+    for line in sample.read_text().splitlines():
+        dtype, config, *sizes = line.split()
+        shape, batch = sizes or ("4096x4096x4096", "1")
+        lowered = problem(shape, dtype=dtype, batch=batch)
         assert first_choice(lowered, requested=Config.parse(config))
