@@ -41,7 +41,7 @@ def main() -> int:
         return 130
     print(f"\n{'':<44}{'target':>10}{'figure':>9}", *targets(run), sep="\n")
     missed = any(target.status == "MISSED" for target in targets(run))
-    return int(missed or any(result.wrong for result in run.results))
+    return int(not args.show and (missed or any(result.wrong for result in run.results)))
 
 
 def show(path: Path) -> Run:

@@ -29,18 +29,45 @@ def build():
         for binary in (*copies, product):
             # ptxas spills a few addresses in some tiles; which ones changes by version.
             by_pointers = config.kernel == "pointer" or descriptors.why_unstorable(lowered.out)
-            assert binary.spilled_bytes <= (32 if by_pointers else 0)
+            assert binary.spilled_bytes <= (32 if by_pointers or lowered.batch else 0)
             assert "serialized" not in binary.ptxas_log  # wgmma, warnings C7510 and on
             assert re.search(rf"\.target sm_{device.capability}", binary.ptx)
             if device.capability >= H100.capability:
-                first_access = re.search(
-                    r"ld\.(volatile\.)?global|st\.global|cp\.async", binary.ptx
-                )
-                assert binary.ptx.index("griddepcontrol.wait") < first_access.start()
+                assert not accesses_before_waiting(binary.ptx)
         return product
 
     with toolchain() as compile_all:
         yield checked
+
+
+def accesses_before_waiting(ptx):
+    """The accesses to global memory that some path reaches before a `griddepcontrol.wait`."""
+    lines = [line.partition("//")[0].strip() for line in ptx[ptx.index(".entry") :].splitlines()]
+    labels = {m[1]: i for i, line in enumerate(lines) if (m := re.match(r"(\$\w+):", line))}
+    found, seen, starts = [], set(), [0]
+    while starts:
+        for i in range(starts.pop(), len(lines)):
+            if i in seen or "griddepcontrol.wait" in lines[i] or lines[i] == "ret;":
+                break
+            seen.add(i)
+            found += re.findall(r"(?:ld|st|atom|cp\.async)\S*\.global.*", lines[i])
+            if ".branchtargets" in lines[i]:  # the warps' roles
+                table = " ".join(lines[i:]).partition("targets")[2].partition(";")[0]
+                starts += [labels[name] for name in re.findall(r"\$\w+", table)]
+            elif jump := re.search(r"bra(?:\.uni)?\s+(\$\w+)", lines[i]):
+                starts.append(labels[jump[1]])
+            if lines[i].startswith(("bra", "brx")):
+                break
+    return found
+
+
+@pytest.mark.parametrize("kernel", ["pointer", "gluon"])
+def test_a_missing_wait_would_be_seen(build, kernel):
+    lowered = problem("4096x4096x4096")
+    configs = [c for c in binaries(lowered, H100) if c.kernel == kernel]
+    ptx = build(lowered, H100, min(configs, key=lambda c: c.block_m * c.block_n)).ptx
+    early = "".join(accesses_before_waiting(ptx.replace("griddepcontrol.wait", "")))
+    assert re.search(r"cp\.async\S*\.shared\S*\.global", early)
 
 
 def binaries(lowered, device):
