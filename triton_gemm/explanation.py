@@ -53,10 +53,13 @@ def explain_problem(
         ("tiles", f"{tiles} on {device.sm_count} SMs"),
         ("predicted", f"{predicted_us:.1f} us"),
     ]
+    if config.option("repack"):
+        details.append(("repacked", "operands off 16-byte boundaries are first copied to scratch"))
+    usable = {route.family for route in kernels.routes(problem, device)}
     details += [
-        ("not used", f"the {name} kernel {refusal}")
+        ("not used", f"the {name} kernel {family.refusal(problem, device)}")
         for name, family in kernels.FAMILIES.items()
-        if (refusal := family.refusal(problem, device))
+        if family not in usable
     ]
     return Explanation(config.kernel, config, source, predicted_us, tuple(details))
 

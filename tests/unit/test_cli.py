@@ -49,6 +49,13 @@ def test_explain_works_for_a_gpu_that_is_not_here(cli):
     assert "needs sm_90, not sm_80" in cli("explain", "5120x5120x5120", "--gpu=A100")
 
 
+def test_explain_does_not_rule_out_a_kernel_that_repacking_allows(cli):
+    printed = cli("explain", "4095x4095x4095", "--gpu=h100")
+    assert "repacked  operands" in printed
+    assert "the gluon kernel" not in printed
+    assert "the tma kernel needs" in printed
+
+
 def test_info_says_which_records_are_old(cli, store_path):
     config = Config.parse("tma-128x256x64-warps8-stages4-group8")
     record = Record.measured(problem("64x64x64"), H100, config, 1.0)
