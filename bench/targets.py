@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from bench.figures import HOST_CASES
 from triton_gemm.report import shapes
-from triton_gemm.report.results import INDUCTOR, OURS, Run
+from triton_gemm.report.results import INDUCTOR, Run
+from triton_gemm.report.summary import Standing
 
 # torch's time over ours: the least for the geometric mean, and for the worst shape.
 _SUITE_TARGETS = {
@@ -64,13 +65,9 @@ def targets(run: Run) -> Iterator[Target]:
 
 
 def _inductor_target(run: Run) -> Target:
-    pairs = [(r.timed(INDUCTOR), r.timed(OURS)) for r in run.results if r.case in INDUCTOR_CASES]
-    ratios = [
-        theirs.time_us / ours.time_us
-        for theirs, ours in pairs
-        if theirs and ours and theirs.time_us and ours.time_us
-    ]
-    mean = geometric_mean(ratios) if len(ratios) == len(INDUCTOR_CASES) else None
+    results = [result for result in run.results if result.case in INDUCTOR_CASES]
+    standing = Standing.of("", results, INDUCTOR)
+    mean = standing.mean if len(standing.duels) == len(INDUCTOR_CASES) else None
     return Target("Inductor's time over ours, geometric mean", ">=", 1.0, mean)
 
 
