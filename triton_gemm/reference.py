@@ -14,6 +14,7 @@ _PIECE_DEPTH = 4096
 class Verdict(NamedTuple):
     right: bool
     error: float  # ||result - C|| / ||C||; NaN if the result holds one
+    worst: float  # the largest element of |result - C| / (|A||B|), with 0/0 as 0; NaN likewise
 
 
 def judge(
@@ -40,6 +41,7 @@ def judge(
     exact_squares = magnitude_squares = 0.0
     error_squares = [0.0] * len(entries)
     elements_right = [True] * len(entries)
+    worst = a.new_zeros(len(entries), dtype=torch.float64)
     a, b = a.expand(*batch, -1, -1), b.expand(*batch, -1, -1)
     for a_piece, b_piece, pieces in _pieces(a, b, entries):
         exact, magnitude = _exact_and_magnitude(a_piece, b_piece)
@@ -51,6 +53,8 @@ def judge(
             error = (piece.double() - exact).abs()
             error_squares[i] += error.square().sum().item()
             elements_right[i] &= bool((error <= bound).all())  # false for NaN
+            if error.numel():
+                worst[i] = worst[i].maximum((error / magnitude).where(error != 0, 0).max())
 
     exact_norm, magnitude_norm = math.sqrt(exact_squares), math.sqrt(magnitude_squares)
     errors = [math.sqrt(squares) for squares in error_squares]
@@ -62,9 +66,9 @@ def judge(
     if torch_result is not None and elements_right[-1]:
         norm_bound = max(norm_bound, 2 * errors[-1])
     return [
-        Verdict(elements_right[i] and errors[i] <= norm_bound, errors[i] / (exact_norm or 1.0))
-        for i in range(len(results))
-    ]
+        Verdict(right and error <= norm_bound, error / (exact_norm or 1.0), share)
+        for right, error, share in zip(elements_right, errors, worst.tolist(), strict=True)
+    ][: len(results)]
 
 
 def _pieces(

@@ -54,6 +54,23 @@ def test_pieces_give_the_same_verdict(monkeypatch):
     whole = verdict(a, b, result)
     monkeypatch.setattr(reference, "_PIECE_ELEMENTS", 64)
     monkeypatch.setattr(reference, "_PIECE_DEPTH", 16)
-    assert verdict(a, b, result) == (True, pytest.approx(whole.error))
+    assert verdict(a, b, result) == (True, *map(pytest.approx, whole[1:]))
     result[1, 23, 39] += 1
     assert not verdict(a, b, result).right
+
+
+@pytest.mark.parametrize(
+    ("result", "worst"),
+    [
+        ([0, 1, 0], 0),
+        ([0.5, 1.125, 0], 0.25),
+        ([0, 1, 1e-30], math.inf),
+        ([math.nan, 9, 0], math.nan),
+        ([9, 1, math.nan], math.nan),
+    ],
+)
+def test_the_worst_element_is_measured_against_its_own_terms(result, worst, monkeypatch):
+    monkeypatch.setattr(reference, "_PIECE_ELEMENTS", 2)
+    a, b = torch.ones(1, 2), torch.tensor([[1.0, 1, 0], [-1, 0, 0]])
+    found = verdict(a, b, torch.tensor([result], dtype=torch.float32)).worst
+    assert found == pytest.approx(worst, nan_ok=True)

@@ -99,7 +99,7 @@ def _check(case: Case, racers: Sequence[Contender], operands: Operands) -> list[
         Entry(
             racer.name, right, error if math.isfinite(error) else None, racer.config, racer.source
         )
-        for racer, (right, error) in zip(racers, verdicts, strict=True)
+        for racer, (right, error, _) in zip(racers, verdicts, strict=True)
     ]
 
 
