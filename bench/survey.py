@@ -29,15 +29,22 @@ TIMINGS = Path(__file__).parent / "timings"
 _H100 = PRESETS["h100"]
 _LONGEST_SIDE = 16384
 _HOPELESS = 2.0  # times the best prediction
-_MOST_DESIGNS = {"gluon": 16, "tma": 4, "pointer": 6, "vector": 3}  # direct, and again repacked
+_MOST_DESIGNS = {
+    "gluon": 16,
+    "tma": 4,
+    "pointer": 6,
+    "vector": 3,
+    "planes": 4,
+}  # direct, and again repacked
 _MOST_REPACKED = 2  # of a family that can also run without
+_COMMON_LAYOUTS = ("nn", "nt", "nt", "tn")
 _FINALISTS = 4
 _CALLS_IN_A_SAMPLE = 24
 
 
 def held_out_cases() -> Iterator[Case]:
     """Half have sides that are uniform, and half uniform in their logarithm."""
-    draw = random.Random(2)
+    draw = random.Random(3)
     for number in range(100):
         side = _uniform if number % 2 else _logarithmic
         yield _case(draw, [side(draw, _LONGEST_SIDE) for _ in "mnk"], "bf16", LAYOUTS)
@@ -59,9 +66,17 @@ def fitting_cases() -> Iterator[Case]:
         m, n, k = (_logarithmic(draw, draw.choice([8, 512, 1024])) for _ in "mnk")
         batch = 1 + _logarithmic(draw, min(2**17, 2**27 // (m * n + m * k + k * n)))
         yield _case(draw, [m, n, k], "bf16", ["nn", "nt"], batch)
-    for dtype, count in (("fp32", 60), ("tf32", 30), ("fp64", 24)):
+    for dtype, count in (("fp32", 130), ("ieee", 60), ("tf32", 100), ("fp64", 24)):
         for _ in range(count):
-            yield _case(draw, [min(side, 4096) for side in sides()], dtype, ["nn", "nt"])
+            yield _case(draw, [min(side, 4096) for side in sides()], dtype, _COMMON_LAYOUTS)
+    for _ in range(70):  # where float32's routes cross
+        crossing = [32 * _logarithmic(draw, 128), 32 * _logarithmic(draw, 128)]
+        crossing.append(64 * _logarithmic(draw, 256))
+        batch = draw.choice([1, 1, 1, 16]) if math.prod(crossing) < 2**28 else 1
+        yield _case(draw, crossing, "fp32", _COMMON_LAYOUTS, batch)
+    for _ in range(300):  # thin ones, on which the model errs most
+        thin = [_logarithmic(draw, most) for most in (96, _LONGEST_SIDE, _LONGEST_SIDE)]
+        yield _case(draw, draw.sample(thin, 3), "bf16", LAYOUTS)
     for _ in range(200):
         yield _case(draw, [_logarithmic(draw, _LONGEST_SIDE) for _ in "mnk"], "bf16", LAYOUTS)
     for _ in range(30):

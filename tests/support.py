@@ -23,8 +23,13 @@ H100 = PRESETS["h100"]
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 SMALL_CONFIG = "pointer-16x16x16-warps1-stages2-group8"
 
-# A family's name, and then the options that change how it works. `vector` takes few shapes.
-TILED = [*(name for name in kernels.FAMILIES if name != "vector"), "pointer split", "gluon stream"]
+# A family's name, and then the options that change how it works. `vector` takes few shapes,
+# and `planes` only float32.
+TILED = [
+    *(name for name in kernels.FAMILIES if name not in ("vector", "planes")),
+    "pointer split",
+    "gluon stream",
+]
 each_family = pytest.mark.parametrize("family", TILED)
 
 
@@ -85,7 +90,9 @@ def configs_of(family, a, b, **options):
         and all(config.option(name) == (name in wanted) for name in ("split", "stream", "repack"))
     ]
     device = runtime.device_for(a.device)
-    if not ranked and (device.capability != HOPPER or (device.interpreted and kernel == "gluon")):
+    if not ranked and (
+        device.capability != HOPPER or (device.interpreted and kernel in ("gluon", "planes"))
+    ):
         pytest.skip(f"the {kernel} kernel does not run here")
     assert ranked, tg.explain(tg.matmul, a, b, **options)
     return ranked

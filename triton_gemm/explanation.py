@@ -54,7 +54,9 @@ def explain_problem(
         ("predicted", f"{predicted_us:.1f} us"),
     ]
     if config.option("repack"):
-        details.append(("repacked", "operands off 16-byte boundaries are first copied to scratch"))
+        details.append(("repacked", "operands that lie badly are first copied to scratch"))
+    if config.kernel == "planes":
+        details.append(("guarded", "tiles that fp16 halves might get wrong take twice as long"))
     usable = {route.family for route in kernels.routes(problem, device)}
     details += [
         ("not used", f"the {name} kernel {family.refusal(problem, device)}")

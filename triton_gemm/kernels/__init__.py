@@ -17,6 +17,7 @@ _REGISTRY = (
     "tma",
     "gluon",
     "vector",
+    "planes",
 )
 
 FAMILIES: dict[str, Family] = {
@@ -68,7 +69,7 @@ def why_illegal(problem: Problem, device: Device, config: Config) -> str | None:
         return f"this release has no kernel {config.kernel!r}"
     if config.option("repack") == 1:
         if (padded := repack.repacked(problem)) is None:
-            return "repacking is for 16-bit operands whose rows are off 16-byte boundaries"
+            return "these operands already lie as the kernels want them, so none is repacked"
         problem, config = padded, config.with_option("repack", 0)
     if refusal := family.refusal(problem, device):
         return f"the {family.name} kernel {refusal}"

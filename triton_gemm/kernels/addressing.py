@@ -18,7 +18,7 @@ class Strided(NamedTuple):
     strides: Any  # for each batch dimension, then for those two
 
 
-def strided(slot: Slot, operand: Operand, *, wide: bool = True) -> Strided:
+def strided(slot: Slot, operand: Operand, *, offset: int = 0, wide: bool = True) -> Strided:
     """Tells the compiler what it needs to widen accesses.
 
     An access is one vector only if the compiler can see that it is aligned and has one mask for
@@ -33,7 +33,7 @@ def strided(slot: Slot, operand: Operand, *, wide: bool = True) -> Strided:
         return Multiple(size, math.gcd(size, factor))
 
     return Strided(
-        Pointer(slot, operand.dtype, wide and operand.base_aligned),
+        Pointer(slot, operand.dtype, wide and operand.base_aligned, offset),
         (side(operand.rows, operand.row_stride), side(operand.cols, operand.col_stride)),
         tuple(Constant(1) if step == 1 else Multiple(step, vector) for step in operand.strides),
     )

@@ -1,20 +1,27 @@
 """How every main loop multiplies, sums and rounds."""
 
+import torch
 import triton
 import triton.language as tl
+
+from triton_gemm.device import Device
+from triton_gemm.problem import Problem
 
 # Triton's interpreter holds bf16 as integers: its dot multiplies those, and its casts truncate.
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
-@triton.jit
-def zero_sums(block_m: tl.constexpr, block_n: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
-    """The accumulator for operands of `dtype`."""
-    return tl.zeros((block_m, block_n), tl.float64 if dtype == tl.float64 else tl.float32)
+def sums_dtype(problem: Problem, device: Device) -> torch.dtype:
+    """Precision "fp32" takes float64 where it is about as fast, so that K adds no error."""
+    is_cheap = 2 * device.flops_per_clock("fp64") >= device.flops_per_clock("fp32")
+    widened = problem.precision == "fp32" and is_cheap
+    return torch.float64 if widened or problem.a.dtype == torch.float64 else torch.float32
 
 
 @triton.jit
 def multiply_add(a: tl.tensor, b: tl.tensor, sums: tl.tensor, tf32: tl.constexpr) -> tl.tensor:
+    if sums.dtype == tl.float64:
+        a, b = a.to(tl.float64), b.to(tl.float64)
     if _INTERPRETED and a.dtype == tl.bfloat16:
         a, b = widen(a), widen(b)
     if tf32:

@@ -22,6 +22,7 @@ class Demands(NamedTuple):
     loads: float  # instructions for each thread and step
     stores: float  # instructions for each thread and tile
     cut_programs: int = 0  # for each SM, among which K may be cut
+    splits: bool = False  # float32 operands into halves beforehand, for three fp16 products
     niche: bool = False  # it wins on few sizes, or by little: it must earn its compile
 
 

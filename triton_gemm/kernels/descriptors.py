@@ -5,10 +5,8 @@ from collections.abc import Sequence
 from triton_gemm.device import HOPPER, Device
 from triton_gemm.kernels.config import Config
 from triton_gemm.kernels.launch import Descriptor, Slot
+from triton_gemm.kernels.schedule import MAX_COUNT
 from triton_gemm.problem import VECTOR_BYTES, Operand, Problem
-
-# Coordinates are signed 32-bit numbers, and a pipeline looks a few blocks past the end.
-_MAX_COUNT = 2**30
 
 
 def why_unloadable(
@@ -17,8 +15,6 @@ def why_unloadable(
     """Why TMA cannot feed wgmma with this problem's operands."""
     if device.capability != HOPPER:
         return f"needs sm_{HOPPER}, not sm_{device.capability}"
-    if problem.a.dtype.itemsize != 2:
-        return f"takes fp16 and bf16, not {problem.arithmetic}"
     if len(problem.batch) > batch_dims:
         return (
             f"takes {batch_dims}-dimensional batches; the strides of {problem.batch} do not merge"
@@ -59,12 +55,12 @@ def _overflows(problem: Problem, device: Device, space: Sequence[Config]) -> boo
     """Whether a side, the tiles, or the steps of all of one program's tiles pass the limit."""
     m, n, k = problem.m, problem.n, problem.k
     # No block has a side under 16, so most products need no closer look.
-    if problem.matrices * (m // 16 + 1) * (n // 16 + 1) * (k // 16 + 1) < _MAX_COUNT // 16:
+    if problem.matrices * (m // 16 + 1) * (n // 16 + 1) * (k // 16 + 1) < MAX_COUNT // 16:
         return False
     blocks = {(config.block_m, config.block_n, config.block_k) for config in space}
     for block_m, block_n, block_k in blocks:
         tiles = problem.matrices * -(-m // block_m) * -(-n // block_n)
-        if max(m, n, k, tiles, -(-tiles // device.sm_count) * -(-k // block_k)) > _MAX_COUNT:
+        if max(m, n, k, tiles, -(-tiles // device.sm_count) * -(-k // block_k)) > MAX_COUNT:
             return True
     return False
 

@@ -22,7 +22,7 @@ class Pointer:
     slot: Slot
     dtype: torch.dtype
     aligned: bool
-    offset: int = 0  # in bytes, into scratch
+    offset: int = 0  # in bytes
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,8 @@ class Descriptor:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     block: tuple[int, ...]
-    offset: int = 0  # in bytes, into scratch
+    offset: int = 0  # in bytes
+    rounds_to_tf32: bool = False  # as it loads, at no cost; wgmma alone would truncate
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 
 from triton_gemm.kernels.launch import Pointer, Slot
+from triton_gemm.kernels.padded import round_up
 from triton_gemm.kernels.shares import Shares
 
 # Each 16 bits are a NaN with a payload in fp16 and bf16, as are the halves and the whole in
@@ -26,13 +27,13 @@ _LOADS_IN_FLIGHT = tl.constexpr(64)  # sums for each thread
 
 
 def scratch(
-    shares: Shares, sharers: int, size: int, dtype: torch.dtype
+    shares: Shares, sharers: int, size: int, dtype: torch.dtype, start: int = 0
 ) -> tuple[tuple[Pointer, ...], int]:
-    """The `scratch` argument and its bytes. A cut tile has `sharers` slots of `size` sums."""
+    """The `scratch` argument and its last byte. A cut tile has `sharers` slots of `size` sums."""
     slots = shares.cut_tiles * sharers if shares.parts > 1 else 0
-    start = -(-slots * _COUNTER_BYTES // _ALIGNMENT) * _ALIGNMENT
-    pointers = Pointer(Slot.SCRATCH, torch.int64, True), Pointer(Slot.SCRATCH, dtype, True, start)
-    return pointers, start + slots * shares.parts * size * dtype.itemsize
+    counters = Pointer(Slot.SCRATCH, torch.int64, True, start)
+    sums = Pointer(Slot.SCRATCH, dtype, True, start + round_up(slots * _COUNTER_BYTES, _ALIGNMENT))
+    return (counters, sums), sums.offset + slots * shares.parts * size * dtype.itemsize
 
 
 @triton.jit

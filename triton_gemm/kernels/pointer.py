@@ -15,12 +15,13 @@ import triton.language as tl
 from triton_gemm.device import HOPPER, Device
 from triton_gemm.kernels import costs, partials
 from triton_gemm.kernels.addressing import Strided, inside, pointers_to, strided
-from triton_gemm.kernels.arithmetic import multiply_add, round_to, zero_sums
+from triton_gemm.kernels.arithmetic import multiply_add, round_to, sums_dtype
 from triton_gemm.kernels.config import Config
 from triton_gemm.kernels.costs import Demands
 from triton_gemm.kernels.family import Family
 from triton_gemm.kernels.launch import Argument, Constant, Launch, Slot
 from triton_gemm.kernels.schedule import (
+    MAX_COUNT,
     Tiling,
     await_previous_kernel,
     band_rows,
@@ -50,6 +51,7 @@ def pointer_gemm(
     sums_per_thread: tl.constexpr,
     many_tiles: tl.constexpr,
     tf32: tl.constexpr,
+    wide_sums: tl.constexpr,
     starts_early: tl.constexpr,
 ) -> None:
     tile, first_step, last_step = first_tile + tl.program_id(0), 0, shares.steps
@@ -74,7 +76,7 @@ def pointer_gemm(
     if scratch is not None:
         slot = tile - shares.whole_tiles
         seen = partials.glance(scratch, slot, slot >= 0)
-    sums = zero_sums(block_m, block_n, a.pointer.dtype.element_ty)
+    sums = tl.zeros((block_m, block_n), tl.float64 if wide_sums else tl.float32)
     tl.assume(first_step < last_step)  # or ptxas may serialise wgmma
     for step in range(first_step, last_step):
         # Past K both blocks must read as zero: zero times a stray NaN would still be NaN.
@@ -97,6 +99,8 @@ def pointer_gemm(
         pointers_to(out, batch, matrix, rows, cols), results, inside(out, rows, cols) & is_last
     )
 
+
+_WIDENED = "fp32 in fp64"
 
 # Rows of (block_m, block_n, block_k, num_warps, num_stages).
 _HALF_TILES = [
@@ -137,6 +141,7 @@ _FP32_TILES = [
     (16, 32, 64, 4, 4),
     (16, 16, 16, 1, 2),
 ]
+_WIDENED_TILES = [*_FP32_TILES, (64, 64, 16, 4, 3), (32, 32, 64, 2, 4), (16, 16, 64, 2, 4)]
 _TF32_TILES = [
     (256, 128, 32, 8, 3),
     (128, 128, 32, 8, 3),
@@ -157,6 +162,7 @@ _TILES = {
     "fp16": _HALF_TILES,
     "bf16": _HALF_TILES,
     "fp32": _FP32_TILES,
+    _WIDENED: _WIDENED_TILES,
     "tf32": _TF32_TILES,
     "fp64": _FP64_TILES,
 }
@@ -172,6 +178,7 @@ _SPLIT_TILES = {
     "fp16": _HALF_SPLIT_TILES,
     "bf16": _HALF_SPLIT_TILES,
     "fp32": _WIDE_SPLIT_TILES,
+    _WIDENED: [*_WIDE_SPLIT_TILES, (32, 32, 64, 2, 4), (16, 16, 128, 2, 4)],
     "tf32": _WIDE_SPLIT_TILES,
     "fp64": _WIDE_SPLIT_TILES[1:],
 }
@@ -179,9 +186,6 @@ _SPLIT_TILES = {
 # How many of a thread's 255 registers may go to sums and addresses before it spills. Operands
 # wider than 16 bits pass through registers too, and more of them outside Hopper.
 _REGISTERS_HALF, _REGISTERS_WIDE_ON_HOPPER, _REGISTERS_WIDE = 210, 180, 130
-
-# A grid holds under 2^31 programs.
-_MAX_PROGRAMS = 2**30
 
 _NARROWEST_ASYNC_COPY = 4  # bytes
 
@@ -198,7 +202,7 @@ class PointerFamily(Family):
     def space(self, problem: Problem, device: Device) -> list[Config]:
         wide = _REGISTERS_WIDE_ON_HOPPER if device.capability == HOPPER else _REGISTERS_WIDE
         return _space(
-            _Widths.of(problem), _REGISTERS_HALF if problem.a.dtype.itemsize == 2 else wide
+            _Widths.of(problem, device), _REGISTERS_HALF if problem.a.dtype.itemsize == 2 else wide
         )
 
     def shared_bytes(self, problem: Problem, device: Device, config: Config) -> int:
@@ -216,14 +220,16 @@ class PointerFamily(Family):
 
     def demands(self, problem: Problem, device: Device, config: Config) -> Demands:
         a, b, out = problem.operands
-        widths, results = _Widths.of(problem), costs.results_per_thread(config)
+        widths, results = _Widths.of(problem, device), costs.results_per_thread(config)
+        side = round(math.sqrt(32 * results))  # of the square that a warp computes
         registers = widths.registers(config) + _OTHER_REGISTERS
+        if widths.arithmetic == _WIDENED:
+            registers += results + side * config.block_k / 16
         shared_bytes = self.shared_bytes(problem, device, config)
         resident = costs.resident_programs(device, config, shared_bytes, registers)
         pipelined = min(a.vector, b.vector) * a.dtype.itemsize >= _NARROWEST_ASYNC_COPY
-        side = round(math.sqrt(32 * results))  # of the square that a warp computes
         return Demands(
-            path=f"pointer, {_math_path(problem, config)}",
+            path=f"pointer, {_math_path(problem, config, widths.arithmetic)}",
             resident=resident,
             prefetched=config.num_stages - 1 if pipelined else 0,
             feed=costs.feed_clocks(problem, config, side, side),
@@ -234,13 +240,12 @@ class PointerFamily(Family):
 
     def launches(self, problem: Problem, device: Device, config: Config) -> list[Launch]:
         tiling = Tiling.of(problem, config)
-        starts_early = can_start_early(device)
+        starts_early, dtype = can_start_early(device), sums_dtype(problem, device)
         scratch: Argument = Constant(None)
         shares, scratch_bytes = Shares.of(tiling, config, programs=0), 0
-        if config.option("split") and tiling.tiles <= _MAX_PROGRAMS // 2:
+        if config.option("split") and tiling.tiles <= MAX_COUNT // 2:
             programs = device.sm_count * self.demands(problem, device, config).cut_programs
             shares = Shares.of(tiling, config, programs)
-            dtype = torch.promote_types(problem.a.dtype, torch.float32)
             size = config.block_m * config.block_n
             scratch, scratch_bytes = partials.scratch(shares, 1, size, dtype)
         arguments: dict[str, Argument] = {
@@ -257,21 +262,22 @@ class PointerFamily(Family):
             "block_m": Constant(config.block_m),
             "block_n": Constant(config.block_n),
             "block_k": Constant(config.block_k),
-            "many_tiles": Constant(tiling.tiles > _MAX_PROGRAMS),
+            "many_tiles": Constant(tiling.tiles > MAX_COUNT),
             "tf32": Constant(problem.precision == "tf32"),
+            "wide_sums": Constant(dtype == torch.float64),
             "starts_early": Constant(starts_early),
         }
         return [
             Launch(
                 pointer_gemm,
-                min(shares.jobs - first_tile, _MAX_PROGRAMS),
+                min(shares.jobs - first_tile, MAX_COUNT),
                 arguments | {"first_tile": first_tile},
                 config.num_warps,
                 config.num_stages,
                 starts_early,
                 scratch_bytes,
             )
-            for first_tile in range(0, shares.jobs, _MAX_PROGRAMS)
+            for first_tile in range(0, shares.jobs, MAX_COUNT)
         ]
 
 
@@ -284,10 +290,11 @@ class _Widths(NamedTuple):
     narrow_stores: bool
 
     @classmethod
-    def of(cls, problem: Problem) -> "_Widths":
+    def of(cls, problem: Problem, device: Device) -> "_Widths":
         a, b, out = problem.operands
         narrow_stores = out.vector * out.dtype.itemsize < VECTOR_BYTES
-        return cls(problem.arithmetic, a.vector, b.vector, narrow_stores)
+        widened = a.dtype == torch.float32 and sums_dtype(problem, device) == torch.float64
+        return cls(_WIDENED if widened else problem.arithmetic, a.vector, b.vector, narrow_stores)
 
     def loads(self, config: Config) -> float:
         """For each thread and step."""
@@ -310,14 +317,14 @@ def _space(widths: _Widths, max_registers: int) -> list[Config]:
     return [config for config in configs if widths.registers(config) <= max_registers]
 
 
-def _math_path(problem: Problem, config: Config) -> str:
+def _math_path(problem: Problem, config: Config, arithmetic: str) -> str:
     if problem.a.dtype.itemsize == 2:
         instruction = "wgmma" if config.block_m >= 64 else "mma"
         narrowest = min(problem.a.vector, problem.b.vector)
         return instruction + {8: "", 1: ", unaligned"}.get(narrowest, ", narrow copies")
-    if problem.arithmetic == "fp32" and problem.b.layout == "t":
+    if arithmetic == "fp32" and problem.b.layout == "t":
         return "fp32, bank conflicts"
-    return problem.arithmetic
+    return arithmetic
 
 
 FAMILY = PointerFamily()

@@ -1,7 +1,8 @@
-"""Copies operands whose rows are off 16-byte boundaries into padded rows, ahead of any family.
+"""Copies operands into padded rows or columns ahead of any family, where they lie badly for it.
 
-TMA cannot address such rows, and pointers read them two bytes at a time, once for every tile that
-needs them. A copy at memory speed reads them so only once.
+TMA cannot address rows that are off 16-byte boundaries, and pointers read them an element at a
+time, once for every tile that needs them. A copy at memory speed reads them so only once.
+A float32 b is also turned, where the instructions that multiply it want it the other way round.
 """
 
 import functools
@@ -16,13 +17,13 @@ import triton.language as tl
 from triton_gemm.device import Device
 from triton_gemm.kernels.addressing import Strided, inside, pointers_to, strided
 from triton_gemm.kernels.launch import Argument, Constant, Descriptor, Launch, Pointer, Slot
-from triton_gemm.kernels.schedule import await_previous_kernel, can_start_early
+from triton_gemm.kernels.padded import Padded, float32_room, goes_by_columns, round_up
+from triton_gemm.kernels.schedule import MAX_COUNT, await_previous_kernel, can_start_early
 from triton_gemm.problem import LINE_BYTES, VECTOR_BYTES, Operand, Problem, TensorSpec
 
 _BLOCK_ELEMENTS = tl.constexpr(4096)
-_WIDE_BLOCK, _NARROW_BLOCK = 256, 32  # columns
+_WIDE_BLOCK, _SQUARE_BLOCK, _NARROW_BLOCK = 256, 64, 32  # columns
 _NUM_WARPS = 4
-_MAX_COUNT = 2**30
 
 
 @triton.jit
@@ -57,67 +58,64 @@ def _copy_block(block: tl.tensor, job: tl.tuple, block_cols: tl.constexpr) -> No
 
 
 class _Copy(NamedTuple):
-    """One operand's. It is transposed, if need be, so that it goes along rows."""
+    """One operand's. It is transposed, if need be, so that it is written along rows."""
 
     source: Operand
-    copy: Operand
+    padded: Padded
     transposed: bool
-    batch: tuple[int, ...]  # with 1 where the operand is broadcast
     block: tuple[int, int]
 
     @classmethod
     @functools.lru_cache(maxsize=64)  # planning a call asks several times
-    def of(cls, operand: Operand, batch: tuple[int, ...]) -> "_Copy":
-        by_columns = operand.cols == 1 or 0 < operand.row_stride < operand.col_stride
+    def of(cls, operand: Operand, batch: tuple[int, ...], turned: bool) -> "_Copy":
+        by_columns = goes_by_columns(operand) != turned
         source = operand.transposed() if by_columns else operand
-        rows, cols, size = source.rows, source.cols, source.dtype.itemsize
-        # Rows that start on a cache line are the fastest to read; short ones would grow too much.
-        unit = LINE_BYTES if cols * size >= 4 * LINE_BYTES else VECTOR_BYTES
-        pitch = _round_up(cols, unit // size)
-        batch = tuple(n if step else 1 for n, step in zip(batch, source.batch_strides, strict=True))
-        strides = TensorSpec.contiguous((*batch, rows, pitch), source.dtype)
-        steps = tuple(strides.stride(dim) for dim in range(-len(batch) - 2, -2))
-        copy = Operand(source.dtype, rows, cols, pitch, 1, steps, True, zero_padded=True)
-        block_cols = _WIDE_BLOCK if cols > 4 * _NARROW_BLOCK else _NARROW_BLOCK
-        return cls(
-            source, copy, by_columns, batch, (_BLOCK_ELEMENTS.value // block_cols, block_cols)
-        )
+        block_cols = _WIDE_BLOCK if source.cols > 4 * _NARROW_BLOCK else _NARROW_BLOCK
+        block_cols = _SQUARE_BLOCK if turned else block_cols
+        padded = Padded.like(source, batch, source.dtype, by_columns=False)
+        return cls(source, padded, by_columns, (_BLOCK_ELEMENTS.value // block_cols, block_cols))
 
     @property
     def result(self) -> Operand:
-        return self.copy.transposed() if self.transposed else self.copy
+        return self.padded.operand.transposed() if self.transposed else self.padded.operand
 
     @property
     def grid(self) -> tuple[int, int]:
-        return -(-self.copy.rows // self.block[0]), -(-self.copy.cols // self.block[1])
+        return -(-self.source.rows // self.block[0]), -(-self.source.cols // self.block[1])
 
     @property
     def blocks(self) -> int:
-        return math.prod(self.batch + self.grid)
-
-    @property
-    def bytes(self) -> int:
-        copy = self.copy
-        return math.prod(self.batch) * copy.rows * copy.row_stride * copy.dtype.itemsize
+        return math.prod(self.padded.batch + self.grid)
 
 
 def _copies(problem: Problem) -> dict[Slot, _Copy]:
+    turn_b = problem.precision is not None and _lies_the_wrong_way(problem)
     aligned = min(problem.a.alignment, problem.b.alignment) == VECTOR_BYTES
-    if aligned or problem.a.dtype.itemsize != 2 or problem.flops == 0:
+    if (aligned and not turn_b) or problem.a.dtype.itemsize > 4 or problem.flops == 0:
         return {}
     copies = {
-        slot: _Copy.of(operand, problem.batch)
-        for slot, operand in ((Slot.A, problem.a), (Slot.B, problem.b))
-        if operand.alignment < VECTOR_BYTES and not _repeats_elements(operand)
+        slot: _Copy.of(operand, problem.batch, turned)
+        for slot, operand, turned in ((Slot.A, problem.a, False), (Slot.B, problem.b, turn_b))
+        if (turned or operand.alignment < VECTOR_BYTES) and not _repeats_elements(operand)
     }
+    if problem.precision and sum(c.padded.bytes for c in copies.values()) > float32_room(problem):
+        return {}
     counts = (problem.m, problem.n, problem.k, sum(copy.blocks for copy in copies.values()))
-    return copies if max(counts) <= _MAX_COUNT else {}
+    return copies if max(counts) <= MAX_COUNT else {}
+
+
+def _lies_the_wrong_way(problem: Problem) -> bool:
+    """For a float32 b. wgmma needs one TF32 operand along K. On CUDA cores a warp's lanes take
+    neighbouring columns, which share a bank of shared memory if b lies along K."""
+    if problem.precision == "tf32":
+        return goes_by_columns(problem.a) and not goes_by_columns(problem.b) and problem.k > 1
+    return goes_by_columns(problem.b) and problem.n > 1
 
 
 def _repeats_elements(operand: Operand) -> bool:
     """As an expanded or unfolded matrix does, whose copy would be far larger than it is."""
-    span = 1 + (operand.rows - 1) * operand.row_stride + (operand.cols - 1) * operand.col_stride
-    return span < operand.rows * operand.cols
+    matrix = TensorSpec((operand.rows, operand.cols), operand.strides[-2:], operand.dtype)
+    return matrix.span < operand.rows * operand.cols
 
 
 def repacked(problem: Problem) -> Problem | None:
@@ -131,7 +129,7 @@ def repacked(problem: Problem) -> Problem | None:
 def traffic(problem: Problem) -> tuple[int, int]:
     """The bytes that the copy reads and writes, and its programs."""
     copies = _copies(problem).values()
-    return sum(2 * copy.bytes for copy in copies), sum(copy.blocks for copy in copies)
+    return sum(2 * copy.padded.bytes for copy in copies), sum(copy.blocks for copy in copies)
 
 
 def ahead_of(launches: Sequence[Launch], problem: Problem, device: Device) -> list[Launch]:
@@ -140,10 +138,10 @@ def ahead_of(launches: Sequence[Launch], problem: Problem, device: Device) -> li
     starts: dict[Slot, int] = {}
     jobs: list[Argument] = []
     for slot, copy in copies.items():
-        starts[slot] = _round_up(end, LINE_BYTES)
-        end = starts[slot] + copy.bytes
-        tensors = strided(slot, copy.source, wide=False), _moved(strided(slot, copy.copy), starts)
-        jobs.append((*tensors, copy.batch, *copy.grid))
+        starts[slot] = round_up(end, LINE_BYTES)
+        end = starts[slot] + copy.padded.bytes
+        target = strided(Slot.SCRATCH, copy.padded.operand, offset=starts[slot])
+        jobs.append((strided(slot, copy.source, wide=False), target, copy.padded.batch, *copy.grid))
 
     starts_early, blocks = can_start_early(device), [copy.blocks for copy in copies.values()]
     block_cols = [Constant(copy.block[1]) for copy in copies.values()]
@@ -171,7 +169,3 @@ def _moved(argument: Argument, starts: dict[Slot, int]) -> Argument:
     if isinstance(argument, Strided):
         return argument._replace(pointer=_moved(argument.pointer, starts))
     return argument
-
-
-def _round_up(count: int, unit: int) -> int:
-    return -(-count // unit) * unit

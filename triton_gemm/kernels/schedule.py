@@ -11,6 +11,9 @@ from triton_gemm.device import HOPPER, Device
 from triton_gemm.kernels.config import Config
 from triton_gemm.problem import Problem
 
+# Grids and indices are signed 32-bit numbers, and a pipeline looks a few blocks past the end.
+MAX_COUNT = 2**30
+
 # Tile orders, as the rows of tiles in a band. A run-time argument, so they share one binary.
 # Untuned, the first is used: it makes the patch that one wave covers nearest to a square.
 _GROUPS, _WIDE_TILE_GROUPS = (8, 16, 4), (16, 8, 4)

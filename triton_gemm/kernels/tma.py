@@ -10,7 +10,7 @@ import triton.language as tl
 
 from triton_gemm.device import Device
 from triton_gemm.kernels import costs, descriptors
-from triton_gemm.kernels.arithmetic import halves, multiply_add, round_to, zero_sums
+from triton_gemm.kernels.arithmetic import halves, multiply_add, round_to
 from triton_gemm.kernels.config import Config
 from triton_gemm.kernels.costs import Demands
 from triton_gemm.kernels.family import Family
@@ -55,7 +55,7 @@ def tma_gemm(
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
         matrix, tile_m, tile_n = locate_tile(tile, tiles_m, tiles_n, group, batched)
         row, col = tile_m * block_m, tile_n * block_n
-        sums = zero_sums(block_m, block_n, a.dtype)
+        sums = tl.zeros((block_m, block_n), tl.float32)
         for step in range(steps):
             a_block = _load(a, matrix, row, step * block_k, a_transposed)
             b_block = _load(b, matrix, step * block_k, col, b_transposed)
@@ -137,6 +137,8 @@ class TmaFamily(Family):
     name = "tma"
 
     def refusal(self, problem: Problem, device: Device) -> str | None:
+        if problem.a.dtype.itemsize != 2:
+            return f"takes fp16 and bf16, not {problem.arithmetic}"
         cause = descriptors.why_unloadable(problem, device, batch_dims=1, space=_SPACE)
         return cause or descriptors.why_unstorable(problem.out)
 

@@ -5,18 +5,19 @@ the depth once, at the end. With one row and a deep box that is a matrix-vector 
 enough programs to fill the GPU and no cut in K. With a small box it takes many tiny matrices.
 """
 
+import torch
 import triton
 import triton.language as tl
 
 from triton_gemm.device import Device
 from triton_gemm.kernels import costs
 from triton_gemm.kernels.addressing import Strided, inside, pointers_to, strided
-from triton_gemm.kernels.arithmetic import round_to, widen
+from triton_gemm.kernels.arithmetic import round_to, sums_dtype, widen
 from triton_gemm.kernels.config import Config
 from triton_gemm.kernels.costs import Demands
 from triton_gemm.kernels.family import Family
 from triton_gemm.kernels.launch import Argument, Constant, Launch, Slot
-from triton_gemm.kernels.schedule import Tiling, await_previous_kernel, can_start_early
+from triton_gemm.kernels.schedule import MAX_COUNT, Tiling, await_previous_kernel, can_start_early
 from triton_gemm.problem import Problem
 
 
@@ -34,6 +35,7 @@ def vector_gemm(
     block_m: tl.constexpr,
     block_n: tl.constexpr,
     block_k: tl.constexpr,
+    wide_sums: tl.constexpr,
     starts_early: tl.constexpr,
 ) -> None:
     line, tile_n = tl.program_id(0) // tiles_n, tl.program_id(0) % tiles_n
@@ -43,7 +45,7 @@ def vector_gemm(
     exists = matrix < matrices
 
     await_previous_kernel(starts_early)
-    dtype: tl.constexpr = tl.float64 if a.pointer.dtype.element_ty == tl.float64 else tl.float32
+    dtype: tl.constexpr = tl.float64 if wide_sums else tl.float32
     products = tl.zeros((block_batch, block_m, block_n, block_k), dtype)
     for step in range(steps):
         depth = step * block_k + tl.arange(0, block_k)[None, None, None, :]
@@ -51,7 +53,7 @@ def vector_gemm(
         b_pointers = pointers_to(b, batch, matrix, depth, cols)
         a_block = tl.load(a_pointers, exists & inside(a, rows, depth), 0.0)
         b_block = tl.load(b_pointers, exists & inside(b, depth, cols), 0.0)
-        products += widen(a_block) * widen(b_block)
+        products += widen(a_block).to(dtype) * widen(b_block).to(dtype)
 
     sums = round_to(tl.sum(products, 3, keep_dims=True), out.pointer.dtype.element_ty)
     tl.store(pointers_to(out, batch, matrix, rows, cols), sums, exists & inside(out, rows, cols))
@@ -72,7 +74,6 @@ _SPACE = [
     for matrices, m, n, k, warps in _BOXES
 ]
 _TINY_SIDE = 8
-_MAX_COUNT = 2**30
 
 
 class VectorFamily(Family):
@@ -85,7 +86,7 @@ class VectorFamily(Family):
             return f"takes one row, one column, or at most {_TINY_SIDE} of each"
         if problem.flops == 0:
             return "takes no empty operand"
-        if max(problem.k, problem.matrices * problem.m * problem.n) > _MAX_COUNT:
+        if max(problem.k, problem.matrices * problem.m * problem.n) > MAX_COUNT:
             return "counts in 32 bits, and this product is too large"
         return None
 
@@ -102,7 +103,7 @@ class VectorFamily(Family):
 
     def shared_bytes(self, problem: Problem, device: Device, config: Config) -> int:
         """To move a box from one arrangement over the threads to another."""
-        return _box(config) * max(4, problem.a.dtype.itemsize) + costs.BARRIER_BYTES
+        return _box(config) * sums_dtype(problem, device).itemsize + costs.BARRIER_BYTES
 
     def demands(self, problem: Problem, device: Device, config: Config) -> Demands:
         a, b, out = problem.operands
@@ -111,9 +112,10 @@ class VectorFamily(Family):
         b_vector = b.vector if b.row_stride == 1 and config.block_k > 1 else 1
         loads = share * config.block_k * (config.block_m / a_vector + config.block_n / b_vector)
         products = _box(config) / (32 * config.num_warps)
+        registers = products * sums_dtype(problem, device).itemsize / 4 + loads + 28
         return Demands(
             path="vector, tiny" if config.block_k == 1 else "vector",
-            resident=costs.resident_programs(device, config, 0, products + loads + 28),
+            resident=costs.resident_programs(device, config, 0, registers),
             prefetched=0,
             feed=products * config.num_warps / 4,
             loads=loads,
@@ -135,6 +137,7 @@ class VectorFamily(Family):
             "block_m": Constant(config.block_m),
             "block_n": Constant(config.block_n),
             "block_k": Constant(config.block_k),
+            "wide_sums": Constant(sums_dtype(problem, device) == torch.float64),
             "starts_early": Constant(starts_early),
         }
         return [Launch(vector_gemm, tiling.tiles, arguments, config.num_warps, 1, starts_early)]

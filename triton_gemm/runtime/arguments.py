@@ -57,13 +57,19 @@ def bind(argument: Argument, tensors: Sequence[torch.Tensor], *, gluon: bool = F
                 return TensorDescriptor(*fields)
             from triton.experimental.gluon.nvidia import hopper
 
-            return hopper.TensorDescriptor(*fields, shared_layout(dtype, block))
+            descriptor = hopper.TensorDescriptor(*fields, shared_layout(dtype, block))
+            descriptor.round_f32_to_tf32 = argument.rounds_to_tf32  # Triton 3.6 ignores it
+            return descriptor
     return like(argument, [bind(item, tensors, gluon=gluon) for item in argument])
 
 
 def _tensor(argument: Pointer | Descriptor, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     if argument.slot is not Slot.SCRATCH:
-        return tensors[argument.slot]
+        tensor = tensors[argument.slot]
+        if not argument.offset:
+            return tensor
+        start = tensor.storage_offset() + argument.offset // tensor.itemsize
+        return tensor.as_strided((1,), (1,), start)
     if len(tensors) <= Slot.SCRATCH:  # this launch will not touch it
         return tensors[Slot.OUT].new_empty(0, dtype=argument.dtype)
     return tensors[Slot.SCRATCH][argument.offset :].view(argument.dtype)

@@ -26,7 +26,8 @@ from triton_gemm.runtime.arguments import in_order, is_gluon, like, shared_layou
 __all__ = ["OutOfResources", "build", "build_in_parallel", "load"]
 
 _Path = tuple[int, ...]
-_TYPE_NAMES = DTYPE_NAMES | {torch.int64: "i64"}
+_TYPE_NAMES = DTYPE_NAMES | {torch.int8: "i8", torch.int32: "i32", torch.int64: "i64"}
+_TENSOR_MAP_TFLOAT32 = 11  # in CUDA's CUtensorMapDataType
 
 # Never evicted: dropping a kernel unloads it, and a CUDA graph may still hold it.
 _loaded: dict[Hashable, CompiledKernel] = {}
@@ -77,9 +78,18 @@ def load(launch: Launch, device: Device, index: int) -> CompiledKernel:
     with _load_lock, torch.cuda.device(index):
         if key not in _loaded:
             kernel = build(launch, device)
+            _ask_tma_to_round(launch, kernel)
             kernel[1, 1, 1]  # asking for a launcher loads the binary
             _loaded[key] = kernel
     return _loaded[key]
+
+
+def _ask_tma_to_round(launch: Launch, kernel: CompiledKernel) -> None:
+    """Launchers take a descriptor's type from here, and Triton 3.6 has no other way to set it."""
+    described = [argument for argument in in_order(launch) if isinstance(argument, Descriptor)]
+    for descriptor, layout in zip(described, kernel.metadata.tensordesc_meta or (), strict=True):
+        if descriptor.rounds_to_tf32:
+            layout["elem_type"] = _TENSOR_MAP_TFLOAT32
 
 
 @functools.cache
@@ -91,7 +101,7 @@ def _settle_cache_keys() -> None:
     """
     shared = f"{kernels.__name__}."
     for name in sorted(name for name in list(sys.modules) if name.startswith(shared)):
-        if "." not in name.removeprefix(shared):  # Gluon's own helpers serve one kernel
+        if not name.startswith(f"{gluon.__name__}."):  # Gluon's own helpers serve one kernel
             for value in vars(sys.modules[name]).values():
                 if isinstance(value, JITFunction):
                     _ = value.cache_key

@@ -2,7 +2,7 @@
 
 A product takes as long as the slowest of three things: the busiest SM, what all SMs share
 (L2), and DRAM. A long product also meets the power limit, which lowers the clock.
-The launch, any repacking and the adding up of cut tiles come on top.
+The launch, any repacking or splitting, and the adding up of cut tiles come on top.
 """
 
 from typing import Any, NamedTuple
@@ -63,10 +63,14 @@ class Weights(NamedTuple):
     short_read: Any = 0.05
     write: Any = 1.2
     off_sector_write: Any = 0.2
-    # Repacking.
+    # Repacking, or splitting into planes.
     copy_us: Any = 1.5
     copy: Any = 1.15  # as for DRAM
     copy_block: Any = 300.0
+    measure_us: Any = 2.0  # the pass over operands that do not lie along K
+    measure: Any = 0.8  # as for DRAM
+    split_line: Any = 0.5  # for each element of K, since one program takes a whole line
+    split_cut: Any = 3.0  # the same, where lines are cut
 
 
 class _Side(NamedTuple):
@@ -168,9 +172,20 @@ def predict_us(t: Traits, s: Sizes, w: Weights, device: Device) -> Any:
     on_chip *= 1 + w.throttle * np.minimum(waves, 1) * on_chip / (on_chip + w.throttle_clocks)
     clocks = _overlapped(on_chip, dram / bytes_per_clock)
     clocks += combine + w.last_store * tile_busy
+    time_us = w.launch_us + clocks / device.clock_mhz
     copy = w.copy * (s.copied_bytes / bytes_per_clock)
     copy = _overlapped(copy, w.copy_block * (s.copied_blocks / device.sm_count))
-    return w.launch_us + t.repacks * w.copy_us + (clocks + t.repacks * copy) / device.clock_mhz
+    time_us += t.repacks * (w.copy_us + copy / device.clock_mhz)
+    if np.any(demands.splits):
+        time_us += demands.splits * _split_us(t, s, w, bytes_per_clock, device)
+    return time_us
+
+
+def _split_us(t: Traits, s: Sizes, w: Weights, bytes_per_clock: float, device: Device) -> Any:
+    measured = ((1 - t.a.along_k) * s.m + (1 - t.b.along_k) * s.n) / (s.m + s.n)
+    traffic = (2 * w.copy + w.measure * measured) * s.read_bytes / bytes_per_clock
+    clocks = _overlapped(traffic, s.k * np.where(measured > 0, w.split_cut, w.split_line))
+    return w.copy_us + w.measure_us * (measured > 0) + clocks / device.clock_mhz
 
 
 def _run(block: Block, side: Any, t: Traits) -> Any:

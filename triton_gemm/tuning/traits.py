@@ -82,13 +82,16 @@ class Traits(NamedTuple):
     @classmethod
     def of(cls, problem: Problem, device: Device, config: Config, demands: Demands) -> "Traits":
         block = (config.block_batch, config.block_m, config.block_n, config.block_k)
+        rate = device.flops_per_clock(problem.arithmetic)
+        if demands.splits:
+            rate = device.flops_per_clock("fp16") // 3
         return cls(
             Block.of(problem.a, config.block_m, config),
             Block.of(problem.b.transposed(), config.block_n, config),
             demands,
             *block,
             config.num_warps,
-            2 * math.prod(block) / device.flops_per_clock(problem.arithmetic),
+            2 * math.prod(block) / rate,
             problem.a.dtype.itemsize,
             problem.out.dtype.itemsize,
             *_misalignment(problem.out),

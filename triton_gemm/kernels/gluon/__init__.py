@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 import triton
@@ -18,11 +19,11 @@ from triton_gemm.kernels.addressing import strided
 from triton_gemm.kernels.config import Config
 from triton_gemm.kernels.costs import Demands
 from triton_gemm.kernels.family import Family, FamilyUnavailable
-from triton_gemm.kernels.gluon.design import WARPGROUP, Design, can_stream
+from triton_gemm.kernels.gluon.design import WARPGROUP, Design, can_stream, with_streams
 from triton_gemm.kernels.launch import Argument, Constant, Launch, Slot
 from triton_gemm.kernels.schedule import Tiling, band_rows, even_programs, in_each_order
 from triton_gemm.kernels.shares import Shares
-from triton_gemm.problem import Problem
+from triton_gemm.problem import Operand, Problem
 
 _WGMMA_ROWS = 64
 _BATCH_DIMS = 3  # a descriptor has at most five
@@ -63,11 +64,36 @@ _NICHES = {
     (256, 128, False),
     (128, 64, True),
 }
-_TILES = [
-    *in_each_order("gluon", _SHARED_TILES),
-    *(config.with_option("turns", 1) for config in in_each_order("gluon", _TILES_IN_TURN)),
+_SPACE = with_streams(
+    [
+        *in_each_order("gluon", _SHARED_TILES),
+        *(config.with_option("turns", 1) for config in in_each_order("gluon", _TILES_IN_TURN)),
+    ]
+)
+
+# As the kernel sees them. Their stages have as many bytes as those of the 16-bit tiles.
+_TF32_TILES = [
+    (128, 256, 32, 8, 4),
+    (192, 192, 32, 12, 4),
+    (128, 128, 64, 8, 3),
+    (128, 64, 64, 8, 4),
+    (64, 64, 64, 4, 6),
+    (64, 16, 128, 4, 5),
 ]
-_SPACE = [*_TILES, *(config.with_option("stream", 1) for config in _TILES if can_stream(config))]
+_TF32_SPACE = with_streams(in_each_order("gluon", _TF32_TILES))
+_TF32_SWAPPED_SPACE = with_streams(
+    in_each_order("gluon", [(n, m, k, warps, stages) for m, n, k, warps, stages in _TF32_TILES])
+)
+_TF32_FEW_ROWS = [config for config in _TF32_SWAPPED_SPACE if config.block_m < _WGMMA_ROWS]
+
+
+class Source(NamedTuple):
+    """Where the loader finds an operand."""
+
+    slot: Slot
+    operand: Operand
+    batch: tuple[int, ...]
+    offset: int = 0
 
 
 class GluonFamily(Family):
@@ -75,12 +101,23 @@ class GluonFamily(Family):
     _failure_lock = threading.Lock()
 
     def refusal(self, problem: Problem, device: Device) -> str | None:
-        if device.interpreted:
-            return "does not run in Triton's interpreter"
-        return self.failure or descriptors.why_unloadable(problem, device, _BATCH_DIMS, _SPACE)
+        if problem.a.dtype.itemsize != 2 and problem.precision != "tf32":
+            return f"takes fp16, bf16 and tf32, not {problem.arithmetic}"
+        if problem.precision == "tf32" and (problem.a.layout, problem.b.layout) == ("t", "n"):
+            return "needs one tf32 operand that is contiguous along K"
+        return self.why_unavailable(device) or descriptors.why_unloadable(
+            problem, device, _BATCH_DIMS, self.space(problem, device)
+        )
+
+    def why_unavailable(self, device: Device) -> str | None:
+        return "does not run in Triton's interpreter" if device.interpreted else self.failure
 
     def space(self, problem: Problem, device: Device) -> list[Config]:
-        return _SPACE
+        if problem.precision != "tf32":
+            return _SPACE
+        if problem.b.layout != "t":
+            return _TF32_SWAPPED_SPACE
+        return _TF32_SPACE + _TF32_FEW_ROWS * (problem.a.layout == "n")
 
     def shared_bytes(self, problem: Problem, device: Device, config: Config) -> int:
         problem, config = _oriented(problem, config)
@@ -90,8 +127,9 @@ class GluonFamily(Family):
         problem, config = _oriented(problem, config)
         design = Design.of(problem, device, config)
         a_reads = 1 if design.a_in_registers else len(design.widths)
+        path = "gluon, in turn" if design.turns else f"gluon, {design.consumers} consumers"
         return Demands(
-            path="gluon, in turn" if design.turns else f"gluon, {design.consumers} consumers",
+            path="gluon, tf32" if problem.precision == "tf32" else path,
             resident=2 if design.turns else 1,
             prefetched=config.num_stages - 1,
             feed=costs.feed_clocks(problem, config, _WGMMA_ROWS, config.block_n // a_reads),
@@ -102,35 +140,49 @@ class GluonFamily(Family):
         )
 
     def launches(self, problem: Problem, device: Device, config: Config) -> list[Launch]:
-        a_slot, b_slot = (Slot.B, Slot.A) if _is_swapped(config) else (Slot.A, Slot.B)
+        a_slot, b_slot = (Slot.B, Slot.A) if _is_swapped(problem, config) else (Slot.A, Slot.B)
         problem, config = _oriented(problem, config)
-        (a, b, out), batch = problem.operands, problem.batch
+        a, b = Source(a_slot, problem.a, problem.batch), Source(b_slot, problem.b, problem.batch)
+        return [self.launch(problem, device, config, a, b)]
+
+    def launch(
+        self,
+        problem: Problem,
+        device: Device,
+        config: Config,
+        a: Source,
+        b: Source,
+        *,
+        out_offset: int = 0,
+        scratch_start: int = 0,
+        planes: Argument | None = None,
+    ) -> Launch:
+        """For a problem and a config as the kernel sees them."""
         design, tiling = Design.of(problem, device, config), Tiling.of(problem, config)
         shares = Shares.of(tiling, config, device.sm_count * config.option("stream"))
         scratch, scratch_bytes = partials.scratch(
-            shares, design.sharers, design.rows * design.block_n, torch.float32
+            shares, design.sharers, design.rows * design.block_n, torch.float32, scratch_start
         )
-        absent = Constant(None)
+        absent, out = Constant(None), Source(Slot.OUT, problem.out, problem.batch, out_offset)
 
-        def b_piece(width: int) -> Argument:
-            return (
-                descriptors.describe(b_slot, b, batch, design.block_k, width) if width else absent
-            )
-
-        def strip(width: int) -> Argument:
-            if not (width and design.store_buffers):
+        def blocks(source: Source, rows: int, cols: int) -> Argument:
+            if not cols or (source is out and not design.store_buffers):
                 return absent
-            return descriptors.describe(Slot.OUT, out, batch, design.rows, width)
+            descriptor = descriptors.describe(source.slot, source.operand, source.batch, rows, cols)
+            rounds = problem.precision == "tf32" and source is not out
+            return replace(descriptor, offset=source.offset, rounds_to_tf32=rounds)
 
+        out_strided = strided(Slot.OUT, problem.out, offset=out_offset, wide=False)
         arguments: dict[str, Argument] = {
-            "a": descriptors.describe(a_slot, a, batch, design.rows, design.block_k),
-            "b_wide": b_piece(design.widths[0]),
-            "b_narrow": b_piece(design.block_n - design.widths[0]),
-            "out_wide": strip(design.strip_n),
-            "out_narrow": strip(design.block_n % design.strip_n),
-            "out_strided": absent if design.store_buffers else strided(Slot.OUT, out, wide=False),
+            "a": blocks(a, design.rows, design.block_k),
+            "b_wide": blocks(b, design.block_k, design.widths[0]),
+            "b_narrow": blocks(b, design.block_k, design.block_n - design.widths[0]),
+            "out_wide": blocks(out, design.rows, design.strip_n),
+            "out_narrow": blocks(out, design.rows, design.block_n % design.strip_n),
+            "out_strided": absent if design.store_buffers else out_strided,
             "scratch": scratch if can_stream(config) else absent,
-            "batch": batch,
+            "planes": planes or absent,
+            "batch": problem.batch,
             "order": (tiling.tiles_m, tiling.tiles_n, band_rows(tiling, config)),
             "shares": shares,
             "design": Constant(design),
@@ -142,9 +194,7 @@ class GluonFamily(Family):
             from triton_gemm.kernels.gluon.kernel import gluon_gemm
 
         registers = design.starting_registers
-        return [
-            Launch(gluon_gemm, programs, arguments, WARPGROUP, 1, True, scratch_bytes, registers)
-        ]
+        return Launch(gluon_gemm, programs, arguments, WARPGROUP, 1, True, scratch_bytes, registers)
 
     @contextmanager
     def giving_up_on_error(self) -> Iterator[None]:
@@ -163,13 +213,17 @@ class GluonFamily(Family):
             raise FamilyUnavailable(f"the gluon kernel {self.failure}") from error
 
 
-def _is_swapped(config: Config) -> bool:
-    """wgmma takes 64 rows at a time but as few as 8 columns, so few rows become the columns."""
-    return config.block_m % _WGMMA_ROWS != 0
+def _is_swapped(problem: Problem, config: Config) -> bool:
+    """wgmma takes 64 rows at a time but as few as 8 columns, so few rows become the columns.
+
+    It reads TF32 from shared memory only along K, and only its first operand from registers.
+    """
+    must = problem.precision == "tf32" and problem.b.layout != "t"
+    return must or config.block_m % _WGMMA_ROWS != 0
 
 
 def _oriented(problem: Problem, config: Config) -> tuple[Problem, Config]:
-    if not _is_swapped(config):
+    if not _is_swapped(problem, config):
         return problem, config
     return problem.transposed(), replace(config, block_m=config.block_n, block_n=config.block_m)
 

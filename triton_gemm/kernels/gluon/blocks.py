@@ -4,9 +4,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-# Triton 3.9 renamed both.
+# Triton 3.9 renamed all three.
 _tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 _tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+_REINTERPRET = gl.constexpr(hasattr(gl.shared_memory_descriptor, "reinterpret"))
 
 
 @gluon.jit
@@ -35,6 +36,17 @@ def as_matrix(
     if transposed:
         block = block.permute((1, 0))
     return block
+
+
+@gluon.jit
+def as_dtype(
+    block: gl.shared_memory_descriptor, dtype: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    """The same bits, as another dtype of their width."""
+    if _REINTERPRET:
+        return block.reinterpret(dtype, block.shape, block.layout)
+    else:
+        return block._reinterpret(dtype, block.shape, block.layout)
 
 
 @gluon.jit

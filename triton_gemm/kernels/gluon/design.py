@@ -8,6 +8,7 @@ from triton_gemm.kernels.config import Config
 from triton_gemm.problem import Problem
 
 WARPGROUP = 4  # warps
+_WGMMA_DEPTH_BYTES = 32
 _STRIP_BYTES = 128  # the widest swizzle
 
 # For each thread of a consumer and of the loader, by the number of consumers. A program starts
@@ -21,13 +22,14 @@ class Design:
     block_m: int
     block_n: int
     block_k: int
+    wgmma_k: int  # the depth of one instruction
     num_stages: int
     consumers: int
     turns: bool  # the consumers take whole tiles in turn, so one stores while the other multiplies
     sharers: int  # the consumers that work on one tile
     rows: int  # for each of them
     widths: tuple[int, ...]  # of the accumulators
-    a_in_registers: bool  # or a narrow wgmma would take longer to read a than to multiply
+    a_in_registers: bool
     sums_per_thread: int
     stage_bytes: int
     registers: int
@@ -50,6 +52,10 @@ class Design:
         widths = (wide, config.block_n - wide) if config.block_n > wide else (wide,)
         stage_bytes = costs.stage_bytes(problem, config)
 
+        # A narrow wgmma would take longer to read a than to multiply, and none transposes TF32.
+        a_in_registers = sharers > 1 and widths[-1] < wide
+        a_in_registers |= problem.precision == "tf32" and a.layout == "t"
+
         # The stores get the shared memory that the ring leaves.
         ring_bytes = config.num_stages * stage_bytes + costs.BARRIER_BYTES
         strip_n = min(wide, _STRIP_BYTES // out.dtype.itemsize)
@@ -64,13 +70,14 @@ class Design:
             block_m=config.block_m,
             block_n=config.block_n,
             block_k=config.block_k,
+            wgmma_k=_WGMMA_DEPTH_BYTES // a.dtype.itemsize,
             num_stages=config.num_stages,
             consumers=consumers,
             turns=turns,
             sharers=sharers,
             rows=rows,
             widths=widths,
-            a_in_registers=sharers > 1 and widths[-1] < wide,
+            a_in_registers=a_in_registers,
             sums_per_thread=_sums_per_thread(config),
             stage_bytes=stage_bytes,
             registers=_REGISTERS[consumers][0],
@@ -92,6 +99,13 @@ def can_stream(config: Config) -> bool:
     """Whether a consumer has the registers left to add up a cut tile."""
     registers, _ = _REGISTERS[config.num_warps // WARPGROUP]
     return _sums_per_thread(config) + _REGISTERS_TO_COMBINE <= registers
+
+
+def with_streams(configs: list[Config]) -> list[Config]:
+    return [
+        *configs,
+        *(config.with_option("stream", 1) for config in configs if can_stream(config)),
+    ]
 
 
 def _sums_per_thread(config: Config) -> int:

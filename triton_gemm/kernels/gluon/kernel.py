@@ -1,33 +1,23 @@
 """The warp-specialised main loop: one warp loads, and up to three warpgroups multiply.
 
-The loader fills a ring of stages by TMA. Each stage has two barriers: `full`, which TMA signals
-when the bytes have landed, and `empty`, which the consumers signal when wgmma has read them. No
-barrier joins the roles, so the loader runs ahead into the next tile while this one is stored.
+The loader fills a ring of stages by TMA. No barrier joins the roles, so it runs ahead into the
+next tile while this one is stored.
 
 Triton's tensors have power-of-two sides, so other tiles are put together from pieces: rows come
 from the number of consumers, and columns from a wide accumulator and a narrow one.
 """
 
-from typing import NamedTuple
-
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from triton_gemm.kernels import partials
 from triton_gemm.kernels.addressing import unravel
-from triton_gemm.kernels.gluon import blocks, stores
+from triton_gemm.kernels.gluon import blocks, products, stores
+from triton_gemm.kernels.gluon.ring import Ring, allocate, wait_until_empty
+from triton_gemm.kernels.planes.split import first_plane
 from triton_gemm.kernels.schedule import await_previous_kernel, locate_tile
 from triton_gemm.kernels.shares import first_job, locate_job, next_job
-
-
-class Ring(NamedTuple):
-    a: gl.shared_memory_descriptor  # a block for each stage and each consumer that shares it
-    b: gl.tuple  # for each accumulator, a block for each stage
-    full: gl.shared_memory_descriptor
-    empty: gl.shared_memory_descriptor
-    turn: gl.shared_memory_descriptor  # whose go it is, when consumers take tiles in turn
 
 
 @gluon.jit
@@ -39,23 +29,16 @@ def gluon_gemm(
     out_narrow: tma.tensor_descriptor,
     out_strided: gl.tuple,
     scratch: gl.tuple,
+    planes: gl.tuple,
     batch: gl.tuple,
     order: gl.tuple,
     shares: gl.tuple,
     design: gl.constexpr,
 ) -> None:
+    """For split float32, `planes` has each tile's route, and the notes on a's and b's lines."""
     b = (b_wide,) if b_narrow is None else (b_wide, b_narrow)
-    ring = Ring(
-        blocks.allocate(a, design.num_stages * design.sharers),
-        [blocks.allocate(piece, design.num_stages) for piece in b],
-        _barriers(design.num_stages, arrivals=1),
-        _barriers(design.num_stages, arrivals=design.sharers),
-        # The compiler would give unused barriers' memory to data, which they could then overwrite.
-        _barriers(2, arrivals=1) if design.turns else (),
-    )
-    hopper.fence_async_shared()  # TMA must see the barriers' first state
-
-    work = (batch, order, shares)
+    ring = allocate(a, b, design)
+    work = (batch, order, shares, () if planes is None else planes)
     out = stores.output(out_wide, out_narrow, out_strided)
     # The first role runs on the launch's own warps, with the registers that the others leave.
     if design.consumers == 1:
@@ -94,7 +77,7 @@ def gluon_gemm(
 def _load(
     ring: Ring, work: gl.tuple, a: tma.tensor_descriptor, b: gl.tuple, design: gl.constexpr
 ) -> None:
-    batch, order, shares = work
+    batch, order, shares, planes = work
     job, position = first_job(shares), 0
     while job < shares.jobs:
         tile, _, first_step, last_step = locate_job(job, shares)
@@ -103,20 +86,25 @@ def _load(
         # the last real block again, and its store drops the result.
         last_row = (blocks.rows(a, design.a_transposed) - 1) // design.rows * design.rows
         await_previous_kernel(True)
+        stages = _stages_per_step(planes, tile)
         gl.assume(first_step < last_step)
         for step in range(first_step, last_step):
-            stage, lap = _place(position, design)
-            full, depth = ring.full.index(stage), step * design.block_k
-            mbarrier.wait(ring.empty.index(stage), lap ^ 1)  # passes at once on the first lap
-            mbarrier.expect(full, design.stage_bytes)
-            for i in gl.static_range(gl.constexpr(design.sharers)):
-                block = ring.a.index(stage * design.sharers + i)
-                corner = (gl.minimum(row + i * design.rows, last_row), depth)
-                blocks.load(a, matrix, corner, design.a_transposed, full, block)
-            for i in gl.static_range(len(b)):
-                corner = (depth, col + i * design.widths[0])
-                blocks.load(b[i], matrix, corner, design.b_transposed, full, ring.b[i].index(stage))
-            position += 1
+            for plane in range(stages):
+                a_matrix, b_matrix = matrix, matrix
+                if len(planes) > 0:
+                    a_matrix = (first_plane(stages) + stages - 1 - plane,) + matrix  # noqa: RUF005
+                    b_matrix = (first_plane(stages) + plane,) + matrix  # noqa: RUF005
+                stage = wait_until_empty(ring, position, design)
+                full, depth = ring.full.index(stage), step * design.block_k
+                mbarrier.expect(full, design.stage_bytes)
+                for i in gl.static_range(gl.constexpr(design.sharers)):
+                    block = ring.a.index(stage * design.sharers + i)
+                    corner = (gl.minimum(row + i * design.rows, last_row), depth)
+                    blocks.load(a, a_matrix, corner, design.a_transposed, full, block)
+                for i in gl.static_range(len(b)):
+                    block, corner = ring.b[i].index(stage), (depth, col + i * design.widths[0])
+                    blocks.load(b[i], b_matrix, corner, design.b_transposed, full, block)
+                position += 1
         job = next_job(job, shares)
 
 
@@ -129,102 +117,45 @@ def _consume(
     design: gl.constexpr,
     consumer: gl.constexpr,
 ) -> None:
-    batch, order, shares = work
+    batch, order, shares, planes = work
     share: gl.constexpr = consumer % design.sharers
     buffers = stores.allocate(out, design)
     job, position, count = first_job(shares), 0, 0
     while job < shares.jobs:
         tile, part, first_step, last_step = locate_job(job, shares)
-        if not design.turns or count % 2 == consumer:
+        steps, stages = last_step - first_step, _stages_per_step(planes, tile)
+        if stages > 0 and (not design.turns or count % 2 == consumer):
             matrix, row, col = _corner(tile, batch, order, design)
             slot = (tile - shares.whole_tiles) * design.sharers + share
             await_previous_kernel(True)
             if scratch is not None:
                 seen = partials.glance(scratch, slot, slot >= 0)
-            sums = _multiply(ring, position, last_step - first_step, count, design, consumer)
+            if len(planes) > 0:
+                sums = products.multiply_planes(ring, position, steps, stages, design, consumer)
+            else:
+                sums = products.multiply(ring, position, steps, count, design, consumer)
             is_last = True
             if scratch is not None and slot >= 0:
                 sums, is_last = _combine(sums, scratch, slot, seen, part, shares.parts, design)
             if is_last:
-                stores.store(out, buffers, matrix, row + share * design.rows, col, sums, design)
-        position += last_step - first_step
+                row += share * design.rows
+                if len(planes) > 0:
+                    sums = products.unscale(sums[0], planes[1:], stages, matrix, (row, col))
+                stores.store(out, buffers, matrix, row, col, sums, design)
+        position += steps * stages
         count += 1
         job = next_job(job, shares)
     stores.finish(buffers)
 
 
 @gluon.jit
-def _multiply(
-    ring: Ring,
-    position: gl.tensor,
-    steps: gl.tensor,
-    count: gl.tensor,
-    design: gl.constexpr,
-    consumer: gl.constexpr,
-) -> gl.tuple:
-    """This consumer's sums for the program's job number `count`, which starts at `position`."""
-    sums = ()
-    for i in gl.static_range(len(design.widths)):
-        sums += (_zeros(design.rows, design.widths[i]),)
-    if design.turns:
-        # A barrier tells only odd laps from even, so we may not look at one before our turn.
-        # Jobs 1 and 2 follow their barriers' lap 0, jobs 3 and 4 lap 1, and job 0 starts at once.
-        mbarrier.wait(ring.turn.index(consumer), ((count + 3) // 2) % 2)
-
-    # A step's products stay in flight while the next is issued, unless they read our registers.
-    # Then the other consumers keep the tensor cores busy.
-    lag: gl.constexpr = 0 if design.a_in_registers else 1
-    gl.assume(steps > 0)
-    for step in range(steps):
-        stage, lap = _place(position + step, design)
-        mbarrier.wait(ring.full.index(stage), lap)
-        a = ring.a.index(stage * design.sharers + consumer % design.sharers)
-        a = blocks.as_matrix(a, design.a_transposed)
-        if design.a_in_registers:
-            a = a.load(gl.DotOperandLayout(0, sums[0].type.layout, 2))
-        issued = ()
-        for i in gl.static_range(len(sums)):
-            if design.a_in_registers:
-                a = gl.convert_layout(a, gl.DotOperandLayout(0, sums[i].type.layout, 2))
-            b = blocks.as_matrix(ring.b[i].index(stage), design.b_transposed)
-            issued += (hopper.warpgroup_mma(a, b, sums[i], use_acc=step > 0, is_async=True),)
-        sums = _wait(lag * len(issued), issued)
-        _release(ring, position + step - lag, step >= lag, design)
-
-    if design.turns:
-        mbarrier.arrive(ring.turn.index(1 - consumer))
-    if lag:
-        sums = _wait(0, sums)
-        _release(ring, position + steps - 1, True, design)
-    return sums
-
-
-@gluon.jit
-def _place(position: gl.tensor, design: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
-    """The stage that a program's step number `position` uses, and whether the lap is odd."""
-    lap = position.to(gl.uint32) // design.num_stages
-    return position - lap.to(gl.int32) * design.num_stages, lap.to(gl.int32) & 1
-
-
-@gluon.jit
-def _release(ring: Ring, position: gl.tensor, valid: gl.tensor, design: gl.constexpr) -> None:
-    stage, _ = _place(position, design)
-    mbarrier.arrive(ring.empty.index(stage), pred=valid)
-
-
-@gluon.jit
-def _wait(pending: gl.constexpr, sums: gl.tuple) -> gl.tuple:
-    ready = hopper.warpgroup_mma_wait(pending, deps=sums)
-    if len(sums) == 1:
-        return (ready,)
+def _stages_per_step(planes: gl.tuple, tile: gl.tensor) -> gl.tensor:
+    """One, or one for each plane of the tile's route: none if the guard has computed the tile."""
+    if len(planes) > 0:
+        await_previous_kernel(True)
+        return gl.load(planes[0] + tile)
     else:
-        return ready[0], ready[1]
-
-
-@gluon.jit
-def _zeros(rows: gl.constexpr, cols: gl.constexpr) -> gl.tensor:
-    layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, cols, 16])
-    return gl.zeros((rows, cols), gl.float32, layout)
+        return 1
 
 
 @gluon.jit
@@ -268,11 +199,3 @@ def _combine(
         total = split.permute(0, 4, 2, 1, 3, 5).reshape(sums[i].shape)
         totals += (gl.convert_layout(total, sums[i].type.layout, assert_trivial=True),)
     return totals, is_last
-
-
-@gluon.jit
-def _barriers(count: gl.constexpr, arrivals: gl.constexpr) -> gl.shared_memory_descriptor:
-    barriers = gl.allocate_shared_memory(gl.int64, [count, 1], mbarrier.MBarrierLayout())
-    for i in gl.static_range(count):
-        mbarrier.init(barriers.index(i), arrivals)
-    return barriers

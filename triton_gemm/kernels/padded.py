@@ -1,0 +1,51 @@
+"""How a copy of an operand lies in scratch memory: in rows or columns that TMA can address."""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from triton_gemm.problem import LINE_BYTES, VECTOR_BYTES, Operand, Problem, TensorSpec
+
+_OPERAND_SHARE, _SPARE_BYTES, _MOST_BYTES = 2.5, 64 * 2**20, 2 * 2**30
+_CUT_TILE_BYTES = 32 * 2**20
+
+
+class Padded(NamedTuple):
+    operand: Operand
+    batch: tuple[int, ...]  # with 1 where the original is broadcast
+    elements: int
+
+    @classmethod
+    def like(
+        cls, original: Operand, batch: tuple[int, ...], dtype: torch.dtype, *, by_columns: bool
+    ) -> "Padded":
+        lines = original.transposed() if by_columns else original
+        # Rows that start on a cache line are the fastest to read; short ones would grow too much.
+        unit = LINE_BYTES if lines.cols * dtype.itemsize >= 4 * LINE_BYTES else VECTOR_BYTES
+        pitch = round_up(lines.cols, unit // dtype.itemsize)
+        batch = tuple(n if step else 1 for n, step in zip(batch, lines.batch_strides, strict=True))
+        whole = TensorSpec.contiguous((*batch, lines.rows, pitch), dtype)
+        steps = tuple(whole.stride(dim) for dim in range(-len(batch) - 2, -2))
+        copy = Operand(dtype, lines.rows, lines.cols, pitch, 1, steps, True, zero_padded=True)
+        return cls(copy.transposed() if by_columns else copy, batch, math.prod(whole.shape))
+
+    @property
+    def bytes(self) -> int:
+        return self.elements * self.operand.dtype.itemsize
+
+
+def float32_room(problem: Problem) -> float:
+    """The bytes that copies of float32 operands may take, beside the sums of cut tiles."""
+    out_bytes = problem.matrices * problem.m * problem.n * problem.out.dtype.itemsize
+    allowed = _OPERAND_SHARE * (problem.bytes_moved - out_bytes) + _SPARE_BYTES
+    return min(allowed, _MOST_BYTES) - _CUT_TILE_BYTES
+
+
+def goes_by_columns(operand: Operand) -> bool:
+    """Whether its elements lie nearer together down a column than along a row."""
+    return operand.cols == 1 or 0 < operand.row_stride < operand.col_stride
+
+
+def round_up(count: int, unit: int) -> int:
+    return -(-count // unit) * unit

@@ -1,0 +1,166 @@
+"""float32 on Hopper's 16-bit tensor cores, as accurate as float32 (docs/precision.md).
+
+Its launches measure the operands and split them into fp16 halves; let the guard choose each tile's
+route; split them into bf16 thirds, if any tile needs those; and multiply. The host waits for none.
+"""
+
+import functools
+from dataclasses import replace
+
+import torch
+
+from triton_gemm.device import HOPPER, Device
+from triton_gemm.kernels import descriptors, gluon
+from triton_gemm.kernels.addressing import strided
+from triton_gemm.kernels.config import Config
+from triton_gemm.kernels.costs import Demands
+from triton_gemm.kernels.family import Family
+from triton_gemm.kernels.gluon.design import Design, with_streams
+from triton_gemm.kernels.launch import Argument, Constant, Launch, Pointer, Slot
+from triton_gemm.kernels.padded import round_up
+from triton_gemm.kernels.planes.guard import guard_tiles
+from triton_gemm.kernels.planes.panels import Panel, panel_sides, panels
+from triton_gemm.kernels.planes.scratch import Layout
+from triton_gemm.kernels.planes.split import HALVES, MEASURE, PLANES, THIRDS, split_planes
+from triton_gemm.kernels.schedule import (
+    MAX_COUNT,
+    Tiling,
+    band_rows,
+    can_start_early,
+    in_each_order,
+)
+from triton_gemm.problem import LINE_BYTES, Problem
+
+# Rows of (block_m, block_n, block_k, num_warps, num_stages). A stage holds one plane of each.
+_SPACE = with_streams(in_each_order("planes", [(128, 128, 64, 8, 6), (128, 64, 64, 8, 8)]))
+_SMALLEST = min(_SPACE, key=lambda config: config.block_m * config.block_n)
+_LEAST_K = 64  # the error bound needs as many terms to absorb the split's own error
+_LEAST_SIDE = 2
+_BATCH_DIMS = 2  # the planes take one of the descriptor's
+_SPLIT_WARPS, _GUARD_WARPS, _GUARD_STAGES = 4, 8, 4
+_THIRDS_PROGRAMS = 6  # for each SM; few, since they usually have nothing to do
+_ROUTE_BYTES = 4
+
+
+class PlanesFamily(Family):
+    name = "planes"
+
+    @property
+    def failure(self) -> str | None:  # type: ignore[override]
+        return gluon.FAMILY.failure
+
+    def refusal(self, problem: Problem, device: Device) -> str | None:
+        if problem.precision != "fp32":
+            return 'takes only float32 at precision "fp32"'
+        if device.capability != HOPPER:
+            return f"needs sm_{HOPPER}, whose rounding its error bound rests on"
+        if problem.a.zero_padded or problem.b.zero_padded:
+            return "needs no repacking"
+        if problem.k < _LEAST_K or min(problem.m, problem.n) < _LEAST_SIDE or not problem.flops:
+            return f"needs a K of {_LEAST_K}, and {_LEAST_SIDE} rows and columns"
+        if cause := gluon.FAMILY.why_unavailable(device):
+            return cause
+        if panel_sides(problem, _scratch_bytes) is None:
+            return "would need too much scratch"
+        return descriptors.why_unloadable(_one_plane(problem), device, _BATCH_DIMS, _SPACE)
+
+    def space(self, problem: Problem, device: Device) -> list[Config]:
+        return _SPACE
+
+    def shared_bytes(self, problem: Problem, device: Device, config: Config) -> int:
+        return Design.of(_one_plane(problem), device, config).shared_bytes
+
+    def demands(self, problem: Problem, device: Device, config: Config) -> Demands:
+        one_plane = gluon.FAMILY.demands(_one_plane(problem), device, config)
+        return one_plane._replace(
+            path="planes",
+            prefetched=config.num_stages // HALVES.value - 1,
+            splits=True,
+            niche=False,
+        )
+
+    def launches(self, problem: Problem, device: Device, config: Config) -> list[Launch]:
+        sides = panel_sides(problem, _scratch_bytes) or []
+        return [x for panel in panels(problem, sides) for x in self._for(panel, device, config)]
+
+    def _for(self, panel: Panel, device: Device, config: Config) -> list[Launch]:
+        problem, (a_offset, b_offset, out_offset) = panel
+        a, b = _layouts(problem)
+        tiling, starts_early = Tiling.of(problem, config), can_start_early(device)
+        a_lines, b_lines = a.argument(Slot.A, a_offset, 0), b.argument(Slot.B, b_offset, a.bytes)
+        needs_thirds = Pointer(Slot.SCRATCH, torch.int32, True, a.bytes + b.bytes)
+        routes = replace(needs_thirds, offset=needs_thirds.offset + LINE_BYTES)
+
+        # What was measured goes first, while L2 still has some of it.
+        (first, first_lines), (second, second_lines) = sorted(
+            ((a, a_lines), (b, b_lines)), key=lambda pair: not pair[0].block.is_cut
+        )
+
+        def split(stage: int, jobs: int, most_programs: int = MAX_COUNT) -> list[Launch]:
+            arguments: dict[str, Argument] = {
+                "first": first_lines,
+                "second": second_lines,
+                "needs_thirds": needs_thirds,
+                "first_jobs": first.jobs,
+                "jobs": jobs,
+                "first_block": Constant(first.block),
+                "second_block": Constant(second.block),
+                "stage": Constant(stage),
+                "starts_early": Constant(starts_early),
+            }
+            programs = min(jobs, most_programs)
+            launch = Launch(split_planes, programs, arguments, _SPLIT_WARPS, 1, starts_early)
+            return [launch] if jobs else []
+
+        guard: dict[str, Argument] = {
+            "a": a_lines,
+            "b": b_lines,
+            "out": strided(Slot.OUT, problem.out, offset=out_offset, wide=False),
+            "routes": routes,
+            "needs_thirds": needs_thirds,
+            "batch": problem.batch,
+            "order": (tiling.tiles_m, tiling.tiles_n, band_rows(tiling, config)),
+            "tiles": tiling.tiles,
+            "block_m": Constant(config.block_m),
+            "block_n": Constant(config.block_n),
+            "starts_early": Constant(starts_early),
+        }
+        stacked = (PLANES, *problem.batch)
+        product = gluon.FAMILY.launch(
+            _one_plane(problem),
+            device,
+            config,
+            a=gluon.Source(Slot.SCRATCH, a.stack, stacked),
+            b=gluon.Source(Slot.SCRATCH, b.stack.transposed(), stacked, a.bytes),
+            out_offset=out_offset,
+            scratch_start=_scratch_bytes(problem),
+            planes=(routes, a_lines.notes, b_lines.notes),
+        )
+        guards = min(tiling.tiles, device.sm_count)
+        return [
+            *split(MEASURE.value, sum(x.jobs for x in (a, b) if x.block.is_cut)),
+            *split(HALVES.value, a.jobs + b.jobs),
+            Launch(guard_tiles, guards, guard, _GUARD_WARPS, _GUARD_STAGES, starts_early),
+            *split(THIRDS.value, a.jobs + b.jobs, _THIRDS_PROGRAMS * device.sm_count),
+            product,
+        ]
+
+
+def _one_plane(problem: Problem) -> Problem:
+    """As the Gluon kernel sees it."""
+    a, b = (layout.plane.operand for layout in _layouts(problem))
+    return Problem(problem.batch, a, b.transposed(), problem.out, None)
+
+
+@functools.lru_cache(maxsize=64)  # planning a call asks several times
+def _layouts(problem: Problem) -> tuple[Layout, Layout]:
+    return Layout.of(problem.a, problem.batch), Layout.of(problem.b.transposed(), problem.batch)
+
+
+def _scratch_bytes(problem: Problem) -> int:
+    """Both operands' planes, a line for `needs_thirds`, and a route for each of the most tiles."""
+    routes = _ROUTE_BYTES * Tiling.of(problem, _SMALLEST).tiles
+    return sum(x.bytes for x in _layouts(problem)) + LINE_BYTES + round_up(routes, LINE_BYTES)
+
+
+FAMILY = PlanesFamily()

@@ -1,0 +1,103 @@
+"""Chooses each tile's route on the device. docs/precision.md derives both tests."""
+
+import triton
+import triton.language as tl
+
+from triton_gemm.kernels.addressing import Strided, inside, pointers_to
+from triton_gemm.kernels.arithmetic import multiply_add
+from triton_gemm.kernels.planes.split import (
+    CEILING,
+    FULL_SAMPLE,
+    HALVES,
+    SAMPLES,
+    THIRDS,
+    UNSPLIT,
+    Lines,
+)
+from triton_gemm.kernels.schedule import await_previous_kernel, locate_tile
+
+_LEAST_OVERLAP = tl.constexpr(4 * FULL_SAMPLE.value**2)
+_LARGEST_SUM = tl.constexpr(2.0**126)
+_PIECE, _PIECE_DEPTH = tl.constexpr(64), tl.constexpr(16)
+
+
+@triton.jit
+def guard_tiles(
+    a: Lines,
+    b: Lines,
+    out: Strided,
+    routes: tl.tensor,
+    needs_thirds: tl.tensor,
+    batch: tl.tuple,
+    order: tl.tuple,
+    tiles: tl.tensor,
+    block_m: tl.constexpr,
+    block_n: tl.constexpr,
+    starts_early: tl.constexpr,
+) -> None:
+    """Refusals have a loop of their own, so that the first has no branch and can be pipelined."""
+    await_previous_kernel(starts_early)
+    sample, refusals = tl.arange(0, SAMPLES)[None, :], 0
+    for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
+        matrix, row, col = _corner(tile, batch, order, block_m, block_n)
+        a_samples = tl.load(pointers_to(a.samples, batch, matrix, _lines(a, row, block_m), sample))
+        b_samples = tl.load(pointers_to(b.samples, batch, matrix, _lines(b, col, block_n), sample))
+        # Where a row and a column are large at the same places, |a||b| dwarfs what halves lose.
+        refused = tl.min(tl.dot(a_samples, b_samples.T, out_dtype=tl.int32)) < _LEAST_OVERLAP
+        tl.store(routes + tile, tl.where(refused, THIRDS, HALVES))
+        refusals += refused.to(tl.int32)
+    if refusals == 0:
+        return
+
+    tl.debug_barrier()  # one thread stored the routes
+    for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
+        if tl.load(routes + tile) == THIRDS:
+            matrix, row, col = _corner(tile, batch, order, block_m, block_n)
+            a_ceiling = _ceiling(a, batch, matrix, _lines(a, row, block_m))
+            b_ceiling = _ceiling(b, batch, matrix, _lines(b, col, block_n))
+            if a_ceiling * b_ceiling * a.source.sizes[1] < _LARGEST_SUM:
+                tl.store(needs_thirds, 1)
+            else:
+                tl.debug_barrier()  # all have read the route
+                tl.store(routes + tile, UNSPLIT)
+                across: tl.constexpr = block_n // _PIECE
+                for piece in range(block_m // _PIECE * across):
+                    corner = row + piece // across * _PIECE, col + piece % across * _PIECE
+                    _multiply_unsplit(a.source, b.source, out, batch, matrix, corner)
+
+
+@triton.jit
+def _corner(
+    tile: tl.tensor, batch: tl.tuple, order: tl.tuple, block_m: tl.constexpr, block_n: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    matrix, tile_m, tile_n = locate_tile(tile, order[0], order[1], order[2], len(batch) > 0)
+    return matrix, tile_m * block_m, tile_n * block_n
+
+
+@triton.jit
+def _lines(x: Lines, first: tl.tensor, count: tl.constexpr) -> tl.tensor:
+    """Past the edge, the last line stands in."""
+    return tl.minimum(first + tl.arange(0, count), x.notes.sizes[0] - 1)[:, None]
+
+
+@triton.jit
+def _ceiling(x: Lines, batch: tl.tuple, matrix: tl.tensor, lines: tl.tensor) -> tl.tensor:
+    return tl.max(tl.load(pointers_to(x.notes, batch, matrix, lines, 0 * lines + CEILING)))
+
+
+@triton.jit
+def _multiply_unsplit(
+    a: Strided, b: Strided, out: Strided, batch: tl.tuple, matrix: tl.tensor, corner: tl.tuple
+) -> None:
+    """In float64, which holds every float32 product. A split would turn infinities into NaNs."""
+    rows = corner[0] + tl.arange(0, _PIECE)[:, None]
+    cols = corner[1] + tl.arange(0, _PIECE)[None, :]
+    sums = tl.zeros((_PIECE, _PIECE), tl.float64)
+    for start in range(0, a.sizes[1], _PIECE_DEPTH):
+        across = start + tl.arange(0, _PIECE_DEPTH)[None, :]
+        down = start + tl.arange(0, _PIECE_DEPTH)[:, None]
+        a_block = tl.load(pointers_to(a, batch, matrix, rows, across), inside(a, rows, across), 0.0)
+        b_block = tl.load(pointers_to(b, batch, matrix, cols, down), inside(b, cols, down), 0.0)
+        sums = multiply_add(a_block, b_block, sums, tf32=False)
+    pointers = pointers_to(out, batch, matrix, rows, cols)
+    tl.store(pointers, sums.to(tl.float32), inside(out, rows, cols))

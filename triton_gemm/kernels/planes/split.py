@@ -1,0 +1,239 @@
+"""Splits float32 lines, the rows of a and the columns of b, into planes of 16-bit numbers.
+
+Each line is first scaled by a power of two of its own. Plane 0 is the line rounded to 16 bits,
+and each further plane is what the planes before it left over.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from triton_gemm.kernels.addressing import Strided, inside, pointers_to
+from triton_gemm.kernels.arithmetic import round_to, widen
+from triton_gemm.kernels.schedule import await_previous_kernel
+
+# The routes that a tile can take, as their numbers of planes. Scratch has room for both kinds.
+HALVES, THIRDS, UNSPLIT = tl.constexpr(2), tl.constexpr(3), tl.constexpr(0)
+PLANES = HALVES.value + THIRDS.value
+
+# The guard sees this many elements of a line, in runs that are spread evenly along K.
+SAMPLES, _RUN = tl.constexpr(128), tl.constexpr(8)
+FULL_SAMPLE, _SAMPLE_GAIN = tl.constexpr(127), tl.constexpr(64)
+
+# A line's notes: a bound on its thirds, then the root of the factor that undoes each route's scale.
+NOTES, CEILING = 3, tl.constexpr(0)
+
+MOST_CUTS = tl.constexpr(16)
+MEASURE = tl.constexpr(1)  # a pass ahead of the two that are named for their routes
+
+_MAGNITUDE, _INFINITY = tl.constexpr(0x7FFF_FFFF), tl.constexpr(0x7F80_0000)
+_FRACTION_BITS, _BIAS = tl.constexpr(23), tl.constexpr(127)
+
+
+class Lines(NamedTuple):
+    """An operand and its scratch, as a kernel's argument. The first five have a row a line."""
+
+    source: Any
+    planes: Any
+    samples: Any
+    notes: Any
+    extremes: Any  # two for each cut
+    plane_stride: Any
+    batch: Any  # with 1 where the operand is broadcast
+    groups: Any  # of lines, in each matrix
+    cuts: Any  # along K
+    steps: Any  # in each cut
+
+
+@triton.jit
+def split_planes(
+    first: Lines,
+    second: Lines,
+    needs_thirds: tl.tensor,
+    first_jobs: tl.tensor,
+    jobs: tl.tensor,
+    first_block: tl.constexpr,
+    second_block: tl.constexpr,
+    stage: tl.constexpr,
+    starts_early: tl.constexpr,
+) -> None:
+    """A job is a group of lines. Those that lie along K are few and whole, so one program finds
+    their scale and reads them again from the cache. The others need wide groups to fill cache
+    lines, and so are cut along K to fill the GPU; a pass beforehand measures each cut."""
+    await_previous_kernel(starts_early)
+    if stage == HALVES:
+        tl.store(needs_thirds, 0, tl.program_id(0) == 0)
+    if stage == THIRDS:
+        jobs *= tl.load(needs_thirds)
+    for turn in range(tl.program_id(0), jobs, tl.num_programs(0)):
+        job = jobs - 1 - turn if stage == MEASURE else turn  # L2 keeps what the next pass starts on
+        if job < first_jobs:
+            _do(first, job, first_block, stage)
+        else:
+            _do(second, job - first_jobs, second_block, stage)
+
+
+@triton.jit
+def first_plane(route: tl.tensor) -> tl.tensor:
+    return (route - HALVES) * HALVES
+
+
+@triton.jit
+def scale_note(route: tl.tensor) -> tl.tensor:
+    return route - 1
+
+
+@triton.jit
+def _do(x: Lines, job: tl.tensor, block: tl.constexpr, stage: tl.constexpr) -> None:
+    block_lines: tl.constexpr = block.lines
+    block_k: tl.constexpr = block.depth
+    matrix, cut = job // x.groups, 0
+    lines = (job - matrix * x.groups) * block_lines + tl.arange(0, block_lines)[:, None]
+    if block.is_cut:
+        matrix, cut = matrix // x.cuts, matrix % x.cuts
+    depth = cut * x.steps * block_k + tl.arange(0, block_k)[None, :]
+
+    if stage == MEASURE:
+        if block.is_cut:
+            largest, smallest = _measure(x, matrix, lines, depth)
+            _save(x.extremes, x, matrix, lines, cut, largest)
+            _save(x.extremes, x, matrix, lines, MOST_CUTS + cut, smallest)
+    elif stage == HALVES:
+        if block.is_cut:
+            largest = tl.max(_measured(x, matrix, lines, 0), 1, keep_dims=True)
+        else:
+            largest, smallest = _measure(x, matrix, lines, depth)
+        # The scale is 4^power: it can pass float32's range, so it is applied as two factors.
+        # Halves have their largest in [2^13, 2^15), just under fp16's limit.
+        power = (_BIAS + 14 - (largest >> _FRACTION_BITS)) >> 1
+        if cut == 0:
+            if block.is_cut:
+                smallest = tl.min(_measured(x, matrix, lines, MOST_CUTS), 1, keep_dims=True)
+            _save_notes(x, matrix, lines, power, largest, smallest)
+        width: tl.constexpr = _RUN if block.is_cut else SAMPLES
+        for first in range(cut * width, SAMPLES, x.cuts * width):
+            sample = first + tl.arange(0, width)[None, :]
+            _save_samples(x, matrix, lines, sample, _two_to(power), largest)
+        _save_planes(x, matrix, lines, depth, _two_to(power), HALVES, tl.float16)
+    else:
+        note = pointers_to(x.notes, x.batch, matrix, lines, 0 * lines + scale_note(THIRDS))
+        undo = tl.load(note, lines < x.notes.sizes[0], 1.0).to(tl.int32, bitcast=True)
+        root = _two_to(_BIAS - (undo >> _FRACTION_BITS))
+        _save_planes(x, matrix, lines, depth, root, THIRDS, tl.bfloat16)
+
+
+@triton.jit
+def _measure(
+    x: Lines, matrix: tl.tensor, lines: tl.tensor, depth: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The bits of each line's largest magnitude, NaN the largest of all, and of its least but 0."""
+    block_k: tl.constexpr = depth.shape[1]
+    largest = tl.zeros((lines.shape[0], block_k // 4), tl.int32)
+    below_smallest = tl.full(largest.shape, _INFINITY, tl.uint32)
+    for step in range(x.steps):
+        values = _load(x, matrix, lines, step * block_k + depth, "")
+        # Folding within each thread saves registers; threads meet only at the end.
+        bits = values.to(tl.int32, bitcast=True).reshape(lines.shape[0], 4, block_k // 4)
+        bits &= _MAGNITUDE
+        largest = tl.maximum(largest, tl.max(bits, 1))
+        below = (bits - 1).to(tl.uint32)  # 0 wraps round to the top
+        below_smallest = tl.minimum(below_smallest, tl.min(below, 1))
+    smallest = tl.min(below_smallest, 1, keep_dims=True).to(tl.int32) + 1
+    return tl.max(largest, 1, keep_dims=True), smallest
+
+
+@triton.jit
+def _measured(x: Lines, matrix: tl.tensor, lines: tl.tensor, first: tl.constexpr) -> tl.tensor:
+    cuts = first + tl.minimum(tl.arange(0, MOST_CUTS), x.cuts - 1)[None, :]
+    pointers = pointers_to(x.extremes, x.batch, matrix, lines, cuts)
+    return tl.load(pointers, inside(x.extremes, lines, cuts), 0)
+
+
+@triton.jit
+def _save_planes(
+    x: Lines,
+    matrix: tl.tensor,
+    lines: tl.tensor,
+    depth: tl.tensor,
+    root: tl.tensor,
+    route: tl.constexpr,
+    dtype: tl.constexpr,
+) -> None:
+    for step in range(x.steps):
+        here = (x.steps - 1 - step) * depth.shape[1] + depth  # the cache has what was read last
+        rest = _load(x, matrix, lines, here, "evict_first") * root * root
+        pointers = pointers_to(x.planes, x.batch, matrix, lines, here)
+        pointers += first_plane(route) * x.plane_stride.to(tl.int64)
+        for _ in tl.static_range(route):
+            plane = round_to(rest, dtype)
+            tl.store(pointers, plane.to(tl.float16, bitcast=True), inside(x.planes, lines, here))
+            rest -= widen(plane)  # exact
+            pointers += x.plane_stride
+
+
+@triton.jit
+def _save_notes(
+    x: Lines,
+    matrix: tl.tensor,
+    lines: tl.tensor,
+    power: tl.tensor,
+    largest: tl.tensor,
+    smallest: tl.tensor,
+) -> None:
+    # bf16 has float32's range, so thirds are only scaled up, to lift last bits out of underflow.
+    lift = tl.maximum(power + 8, 0)
+    last_bit = tl.maximum(smallest >> _FRACTION_BITS, 1) - _FRACTION_BITS + 2 * lift
+    is_exact = (last_bit > 0) & (largest < _INFINITY)
+    ceiling = tl.maximum(largest.to(tl.float32, bitcast=True), 2.0**31)
+    _save(x.notes, x, matrix, lines, CEILING, tl.where(is_exact, ceiling, float("inf")))
+    _save(x.notes, x, matrix, lines, scale_note(HALVES), _two_to(-power))
+    _save(x.notes, x, matrix, lines, scale_note(THIRDS), _two_to(-lift))
+
+
+@triton.jit
+def _save_samples(
+    x: Lines,
+    matrix: tl.tensor,
+    lines: tl.tensor,
+    sample: tl.tensor,
+    root: tl.tensor,
+    largest: tl.tensor,
+) -> None:
+    """Magnitudes as int8, rounded down. One of 1/64 of the line's largest, or more, is full."""
+    spacing = tl.maximum(x.source.sizes[1] // (SAMPLES // _RUN), _RUN)
+    values = _load(x, matrix, lines, sample // _RUN * spacing + sample % _RUN, "")
+    top = largest.to(tl.float32, bitcast=True) * root * root
+    levels = tl.abs(values) * root * root * tl.div_rn(1.0 * FULL_SAMPLE * _SAMPLE_GAIN, top)
+    # A line of zeros loses nothing, and one that is not finite must be refused.
+    levels = tl.where(largest == 0, FULL_SAMPLE, tl.where(largest < _INFINITY, levels, 0))
+    pointers = pointers_to(x.samples, x.batch, matrix, lines, sample)
+    tl.store(
+        pointers, tl.minimum(levels, FULL_SAMPLE).to(tl.int8), inside(x.samples, lines, sample)
+    )
+
+
+@triton.jit
+def _save(
+    table: Strided,
+    x: Lines,
+    matrix: tl.tensor,
+    lines: tl.tensor,
+    column: tl.tensor,
+    values: tl.tensor,
+) -> None:
+    pointers = pointers_to(table, x.batch, matrix, lines, 0 * lines + column)
+    tl.store(pointers, values, lines < table.sizes[0])
+
+
+@triton.jit
+def _load(
+    x: Lines, matrix: tl.tensor, lines: tl.tensor, depth: tl.tensor, eviction: tl.constexpr
+) -> tl.tensor:
+    pointers = pointers_to(x.source, x.batch, matrix, lines, depth)
+    return tl.load(pointers, inside(x.source, lines, depth), 0.0, eviction_policy=eviction)
+
+
+@triton.jit
+def _two_to(power: tl.tensor) -> tl.tensor:
+    return ((power + _BIAS) << _FRACTION_BITS).to(tl.float32, bitcast=True)
