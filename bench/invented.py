@@ -4,16 +4,19 @@ import random
 from itertools import product
 
 from triton_gemm.report.case import Case
+from triton_gemm.report.inputs import KINDS
 from triton_gemm.report.results import (
     BASELINE,
     INDUCTOR,
     OURS,
     RUNG,
+    TORCH_TF32,
     Ceilings,
     Entry,
     Result,
     Run,
     Sweep,
+    Trial,
 )
 
 GPU = "NOT A MEASUREMENT: invented numbers"
@@ -21,10 +24,18 @@ _GB_PER_S = 1000.0
 _TFLOPS = {"bf16": 400.0, "fp16": 400.0, "tf32": 200.0, "fp32": 25.0, "fp64": 20.0}
 _TILES = ["128x256x64", "192x192x64", "128x128x64", "64x144x128", "64x64x64"]
 _SUITES = ["model", "prefill", "decode", "vision"]
+# Each route's typical error and speed.
+_ROUTES = {
+    BASELINE: (4e-7, 1.0),
+    TORCH_TF32: (1e-4, 7.0),
+    "fp32": (8e-8, 3.0),
+    "ieee": (4e-7, 0.8),
+    "tf32": (1e-4, 6.5),
+}
 
 
 def invented_run(shapes: int, seed: int = 0) -> Run:
-    """The first suite has counts, and the last shape has the ladder."""
+    """The first suite has counts, and the last shape has the ladder and the trials."""
     pick, speeds = random.Random(0), random.Random(seed)
     cases = [
         Case(
@@ -45,9 +56,23 @@ def invented_run(shapes: int, seed: int = 0) -> Run:
     results.append(_race(ladder, speeds, [OURS, f"{RUNG}naive", f"{RUNG}padded"]))
     for entry in results[-1].entries:
         entry.counters = {"load_bank_conflicts": speeds.randint(0, 10**6), "registers": 128}
+    results[-1].trials = invented_trials(speeds)
     versions = dict.fromkeys(("triton_gemm", "torch", "triton", "cuda"), "0.0")
     ceilings = Ceilings(_GB_PER_S, dict(_TFLOPS))
     return Run({"gpu": GPU, **versions}, True, "2000-01-01T00:00:00Z", results, {}, ceilings)
+
+
+def invented_trials(speeds: random.Random) -> list[Trial]:
+    trials = []
+    for kind in KINDS:
+        hardness = 10 ** speeds.uniform(-0.5, 0.8)
+        for route, (error, ratio) in _ROUTES.items():
+            if route != BASELINE:
+                slowing = speeds.choice([1, 0.6]) if route == "fp32" else 1
+                ratio = round(ratio * slowing * speeds.uniform(0.93, 1.07), 4)
+            worst = float(f"{error * hardness * speeds.uniform(0.8, 1.2):.3g}")
+            trials.append(Trial(kind, route, True, worst, None, round(5000 / ratio, 2), ratio))
+    return trials
 
 
 def _race(case: Case, speeds: random.Random, names: list[str]) -> Result:

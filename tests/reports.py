@@ -4,7 +4,7 @@ import json
 from dataclasses import replace
 
 from bench.invented import invented_run
-from triton_gemm.report.results import Result, Run
+from triton_gemm.report.results import Result, Run, Trial
 
 # Markup for HTML, SVG, Markdown, Jinja and matplotlib, and characters that no file can hold.
 HOSTILE = (
@@ -27,6 +27,9 @@ def hostile_run(path):
         result.entries[1].config = result.entries[1].source = HOSTILE
     rung = run.results[-1].entries[-1]
     rung.name, rung.counters[HOSTILE] = f"cuda {HOSTILE}", 1.0
+    for trial in run.results[-1].trials[:5]:
+        trial.kind = trial.config = HOSTILE
+    run.results[-1].trials.append(Trial(HOSTILE, HOSTILE, False, None, HOSTILE))
     run.results[1].entries[1].right = False
     run.results.append(Result(replace(result.case, m=1), skipped=HOSTILE))
     run.save(path)

@@ -30,6 +30,7 @@ def test_a_dry_run_prints_the_problems_and_nothing_else(cli, command):
         ("bench 1x1x1 --op=conv", "op is 'conv'"),
         ("bench --suite=huge", "no suite 'huge'; choose from large"),
         ("bench --suite=large --dtype=fp16", "--dtype refines a SHAPE"),
+        ("bench 1x1x1 --accuracy", "--accuracy needs a float32 shape"),
         ("tune --shapes=missing.csv", "cannot read missing.csv"),
         ("tune", "needs a SHAPE"),
         ("explain 1x1x1 --dtype=int8", "no dtype int8"),
@@ -67,21 +68,24 @@ def test_info_says_which_records_are_old(cli, store_path):
 
 
 def test_bench_with_no_gpu_checks_in_the_interpreter_and_times_nothing(tmp_path):
+    (tmp_path / "shapes.csv").write_text("m,n,k,count\n4096,4096,4096,many\n")
     arguments = [
         "-m",
         "triton_gemm",
         "bench",
-        "4096x4096x4096",
+        f"--shapes={tmp_path}/shapes.csv",
         "--suite=grouped",
         "--out",
         tmp_path,
     ]
-    printed = run_python(*arguments, interpret=False, CUDA_VISIBLE_DEVICES="").stdout
+    done = run_python(*arguments, interpret=False, CUDA_VISIBLE_DEVICES="")
+    printed = done.stdout
+    assert done.stderr.count("triton-gemm: warning") == 1
     assert "1 right, 0 wrong" in printed
     assert "Nothing was timed" in printed
     assert "skipped: this release has no op grouped" in printed
     run = Run.load(tmp_path / "results.json")
-    ours = run.results[0].entries[1:]
+    ours = run.results[-1].entries[1:]
     assert not run.timed
     assert {entry.config.split("-")[0] for entry in ours} == {"pointer", "tma"}
     assert all(0 < entry.error < 2**-8 and entry.time_us is None for entry in ours)

@@ -125,7 +125,7 @@ def test_ceilings_are_the_best_rates_and_are_measured_once(fake_timer):
     found = Ceilings(tflops={"fp32": 1.0})
     ceilings.add_ceilings(found, cases, small, CPU)
     peak = round(2 * 1024**3 / 100e-6 / 1e12, 3)
-    assert found == Ceilings(20.0, {"fp32": 1.0, "bf16": peak, "tf32": peak})
+    assert found == Ceilings(20.0, {"fp32": 1.0, "bf16": peak, "tf32": peak, "fp16": peak})
 
 
 @pytest.mark.parametrize("side", [2**31, 2**40])

@@ -17,8 +17,18 @@ from tests.support import ROOT, SAMPLES, run_python
 from triton_gemm.cli import main
 from triton_gemm.report.case import Case
 from triton_gemm.report.changes import Changes
-from triton_gemm.report.results import BASELINE, INDUCTOR, OURS, Ceilings, Entry, Result, Run, Sweep
-from triton_gemm.report.summary import LOSS, TIE, WIN, Saving, Standing, by_suite
+from triton_gemm.report.results import (
+    BASELINE,
+    INDUCTOR,
+    OURS,
+    Ceilings,
+    Entry,
+    Result,
+    Run,
+    Sweep,
+    Trial,
+)
+from triton_gemm.report.summary import LOSS, TIE, WIN, Saving, Standing, by_suite, heats
 
 
 def raced(m, our_us, *, count=None, noise=0.01, suite="s", right=True, torch_us=100.0):
@@ -86,13 +96,14 @@ def test_a_wrong_result_has_no_speed_even_if_its_file_gives_one(report):
 
 
 def test_the_sections_come_in_reading_order_and_are_filled(report):
-    _, page, markdown = report(Run.load(SAMPLES / "results-v2.json"))
+    _, page, markdown = report(Run.load(SAMPLES / "results-v3.json"))
     parts = [
         "Wrong results",
         "Against cuBLAS",
         "Against Inductor",
         "The recorded program",
         "InductorError: an invented failure",
+        "fp32 within its limit",
         "copied memory at 1,000 GB/s",
         "Load conflicts",
         "Each sweep",
@@ -104,6 +115,46 @@ def test_the_sections_come_in_reading_order_and_are_filled(report):
         places = [said.index(part) for part in parts]
         assert places == sorted(places)
         assert "triton-gemm bench" not in said
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours", "k", "limit", "within"),
+    [
+        (1e-6, 2e-6, 16384, 2e-6, True),
+        (1e-6, 2.1e-6, 8, 2e-6, False),
+        (0, 4e-7, 8, 2**-21, True),
+        (1e-6, None, 8, 2e-6, False),
+        (1e-6, 1e-7, 16385, None, False),
+    ],
+)
+def test_fp32s_limit_is_twice_cublass_error_with_a_floor(theirs, ours, k, limit, within):
+    trials = [Trial("relu", BASELINE, True, theirs), Trial("relu", "fp32", bool(ours), ours)]
+    (heat,) = heats(Result(Case.parse_shape(f"8x8x{k}", dtype="fp32"), trials=trials))
+    assert (heat.limit, heat.within_limit) == (limit, within)
+
+
+def test_a_wrong_route_has_no_speed_and_an_error_past_the_limit_is_named(report):
+    run = run_of(replace(raced(1, 50), trials=invented_run(1).results[0].trials))
+    ours = {heat.kind: heat.trials["fp32"] for heat in heats(run.results[0])}
+    ours["relu"].right, ours["relu"].ratio = False, 43.21
+    ours["sparse"].worst, ours["normal"].worst = 1e300, 0
+    terminal, page, markdown = report(run)
+    assert "on 10 of 12 kinds of input, and OUTSIDE it on relu, sparse" in terminal
+    assert "WRONG: fp32 on relu" in terminal
+    assert "Speed against error at 1x8x8" in page
+    for said in (page, markdown):
+        assert "fp32 on relu: WRONG" in said
+        assert "OUTSIDE its limit on 2 inputs" in said
+    assert "43.2" not in terminal + page + markdown
+
+
+def test_fp32_that_passes_the_cuda_cores_ceiling_is_held_to_a_third_of_fp16s(report):
+    result = replace(raced(1, 10), case=Case.parse_shape("8x8x8", dtype="fp32"))
+    _, page, markdown = report(
+        replace(run_of(result), ceilings=Ceilings(1e4, {"fp32": 20, "fp16": 600}))
+    )
+    assert "| fp32 | 20 | 2 | 50% (of 200) | 50% |" in markdown
+    assert "Split into halves, it is 200 TFLOPS" in page
 
 
 def test_the_sweep_compares_stages_with_all_else_equal(report):
@@ -123,7 +174,13 @@ def test_the_sweep_compares_stages_with_all_else_equal(report):
 def test_a_version_1_run_says_how_to_get_what_it_lacks(report):
     for said in report(Run.load(SAMPLES / "results-v1.json"))[1:]:
         assert "0.820" in said
-        for advice in ("--inductor", "tg.record", "has no ceilings", "triton-gemm tune"):
+        for advice in (
+            "--inductor",
+            "--accuracy",
+            "tg.record",
+            "has no ceilings",
+            "triton-gemm tune",
+        ):
             assert advice in said
 
 

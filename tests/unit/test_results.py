@@ -32,11 +32,13 @@ def test_each_version_opens_whole(version, tmp_path):
 def test_version_1_claims_nothing_that_it_did_not_measure():
     run = Run.load(SAMPLES / "results-v1.json")
     assert run.ceilings == Ceilings()
+    assert not any(result.trials for result in run.results)
     assert all(result.sweep is None and result.case.count is None for result in run.results)
 
 
-def test_the_invented_sample_says_so():
-    assert Run.load(SAMPLES / "results-v2.json").environment["gpu"] == GPU
+@pytest.mark.parametrize("version", [2, 3])
+def test_an_invented_sample_says_so(version):
+    assert Run.load(SAMPLES / f"results-v{version}.json").environment["gpu"] == GPU
 
 
 def test_the_file_is_whole_after_each_result_and_is_not_rewritten(tmp_path):

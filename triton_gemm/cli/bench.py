@@ -1,13 +1,14 @@
 """`triton-gemm bench`."""
 
 import argparse
+import io
 import os
 import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stderr
 from pathlib import Path
 
 import torch
@@ -16,7 +17,8 @@ from triton_gemm import runtime
 from triton_gemm.cli import report
 from triton_gemm.cli.cases import add_many, dry_run, read_many
 from triton_gemm.device import INTERPRETER, Device, current_gpu
-from triton_gemm.report import contenders, text
+from triton_gemm.problem import PRECISIONS
+from triton_gemm.report import accuracy, contenders, text
 from triton_gemm.report.case import Case
 from triton_gemm.report.ceilings import add_ceilings
 from triton_gemm.report.measure import measure
@@ -32,28 +34,43 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--cuda", action="store_true", help="add the CUDA ladder to fp32 races")
     parser.add_argument("--counters", action="store_true", help="add Nsight Compute's counters")
     parser.add_argument("--inductor", action="store_true", help="add Inductor's max-autotune")
+    parser.add_argument(
+        "--accuracy",
+        action="store_true",
+        help="add each float32 route's error and speed on every kind of input",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
-    cases = read_many(args)
     if args.dry_run:
-        return dry_run(cases)
+        return dry_run(read_many(args))
     device = INTERPRETER if runtime.INTERPRETING else current_gpu()
     if device is None:
+        with redirect_stderr(io.StringIO()):  # bad input fails here, but the child gives warnings
+            _read_cases(args)
         # Triton chooses the interpreter when it is imported, so that takes a new process.
         print("No NVIDIA GPU of sm_80 or later was found.", flush=True)
         return _run_in_interpreter(args.argv)
 
+    cases = _read_cases(args)
     if device.interpreted:
         cases = list(dict.fromkeys(case.shrunk() for case in cases))
     record = Run(environment(device), timed=not device.interpreted)
     path = (args.out or Path("bench-results", record.date.replace(":", ""))) / "results.json"
     path.parent.mkdir(parents=True, exist_ok=True)  # fail now, not after the first race
     counted, inductor = (cases if asked else () for asked in (args.counters, args.inductor))
+    tried = dict.fromkeys(_float32(cases) if args.accuracy else (), accuracy.EVERYTHING)
     with _interrupted_once():
         try:
             race_all(
-                cases, device, record, path, cuda=args.cuda, counted=counted, inductor=inductor
+                cases,
+                device,
+                record,
+                path,
+                cuda=args.cuda,
+                counted=counted,
+                inductor=inductor,
+                tried=tried,
             )
         finally:
             if record.results:
@@ -72,6 +89,7 @@ def race_all(
     cuda: bool,
     counted: Collection[Case],
     inductor: Collection[Case] = (),
+    tried: Mapping[Case, accuracy.Programme] | None = None,
 ) -> None:
     """Add the cases to `record`, saving it after each. A missing tool costs only its own part."""
     where = torch.device("cpu" if device.interpreted else "cuda")
@@ -95,6 +113,8 @@ def race_all(
             torch.cuda.empty_cache()  # or the last shape's graphs would keep their memory
             rungs = case in with_rungs
             result = measure(case, device, where, cuda=rungs, inductor=case in inductor)
+            if tried and case in tried and not result.skipped:
+                accuracy.add_trials(result, tried[case], device, where)
             if case in counted and not result.skipped:
                 try:
                     add_counters(result, device, cuda=rungs)
@@ -104,6 +124,17 @@ def race_all(
             add(result)
             print(text.rows(result, timed=record.timed), flush=True)
     print(f"\n{text.summary(record)}")
+
+
+def _read_cases(args: argparse.Namespace) -> list[Case]:
+    cases = read_many(args)
+    if args.accuracy and not _float32(cases):
+        raise ValueError("--accuracy needs a float32 shape, as with --dtype fp32 or --suite fp32")
+    return cases
+
+
+def _float32(cases: Sequence[Case]) -> list[Case]:
+    return [case for case in cases if case.dtype in PRECISIONS and not case.unsupported]
 
 
 def _run_in_interpreter(argv: Sequence[str]) -> int:

@@ -21,7 +21,10 @@ def add_ceilings(
     ceilings: Ceilings, cases: Iterable[Case], device: Device, where: torch.device
 ) -> None:
     """Measure those that the cases need and `ceilings` lacks, unless memory is short."""
-    for dtype in dict.fromkeys(case.dtype for case in cases if not case.unsupported):
+    dtypes = dict.fromkeys(case.dtype for case in cases if not case.unsupported)
+    if "fp32" in dtypes:  # it may be split into halves, which fp16's ceiling bounds
+        dtypes["fp16"] = None
+    for dtype in dtypes:
         with suppress(torch.OutOfMemoryError):
             if ceilings.gb_per_s is None:
                 ceilings.gb_per_s = _copy_gb_per_s(device, where)

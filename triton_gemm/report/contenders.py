@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -9,9 +10,9 @@ import torch
 import reference_cuda
 from triton_gemm import api
 from triton_gemm.device import Device
-from triton_gemm.problem import TensorSpec
+from triton_gemm.problem import PRECISIONS, TensorSpec
 from triton_gemm.report.case import Case
-from triton_gemm.report.results import BASELINE, INDUCTOR, OURS, RUNG
+from triton_gemm.report.results import BASELINE, INDUCTOR, OURS, RUNG, TORCH_TF32
 from triton_gemm.tuning import timer
 from triton_gemm.tuning.workbench import Operands
 
@@ -42,10 +43,7 @@ def line_up(
         shared["out_dtype"] = out.dtype
 
     def ours(name: str, config: Any = None) -> Contender:
-        options = shared | {"config": config}
-        chosen = api.explain(api.matmul, a, b, out=out, **options)
-        call = _in_turn(operands, lambda a, b, out: api.matmul(a, b, out=out, **options))
-        return Contender(name, call, str(chosen.config), chosen.source)
+        return _ours(name, operands, config=config, **shared)
 
     multiply = _torch_product(operands[0])
     racers = [Contender(BASELINE, _in_turn(operands, lambda a, b, out: multiply(a, b, out=out)))]
@@ -63,9 +61,23 @@ def line_up(
     return racers
 
 
+def route(name: str, case: Case, operands: Sequence[Operands]) -> Contender:
+    """One of `ROUTES`. Each sets its own precision, so that they can race side by side."""
+    if name in PRECISIONS:
+        return _ours(name, operands, precision=name)
+    torchs_case = replace(case, dtype="tf32" if name == TORCH_TF32 else "ieee")
+
+    def multiply(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
+        with torch_precision(torchs_case):
+            torch.matmul(a, b, out=out)
+
+    return Contender(name, _in_turn(operands, multiply))
+
+
 def our_precision(case: Case, *, cuda: bool) -> str:
-    """Beside the rungs, Triton too keeps to the CUDA cores."""
-    return "ieee" if cuda else case.precision
+    """Beside the rungs, and in their suite even without them, Triton keeps to the CUDA cores."""
+    on_ladder = cuda or (case.suite == LADDER_SUITE and case.dtype == "fp32")
+    return "ieee" if on_ladder else case.precision
 
 
 def compile_inductor(operands: Sequence[Operands]) -> Contender:
@@ -124,6 +136,13 @@ def torch_precision(case: Case) -> Iterator[None]:
         yield
     finally:
         settings.fp32_precision = before
+
+
+def _ours(name: str, operands: Sequence[Operands], **options: Any) -> Contender:
+    a, b, out = operands[0]
+    chosen = api.explain(api.matmul, a, b, out=out, **options)
+    call = _in_turn(operands, lambda a, b, out: api.matmul(a, b, out=out, **options))
+    return Contender(name, call, str(chosen.config), chosen.source)
 
 
 def _torch_product(operands: Operands) -> Callable[..., torch.Tensor]:

@@ -20,8 +20,10 @@ from triton_gemm.tuning.selection import shipped_records
 from triton_gemm.tuning.store import Key, user_store
 from triton_gemm.tuning.workbench import Operands, random_operands
 
+SAMPLE_MS = 10
+NO_ROOM = "it does not fit the GPU's free memory"
+
 _ROUNDS = 15
-_SAMPLE_MS = 10
 _WARM_MS = 400
 _HOST_BURST = 16
 _SLOW = 3  # times the baseline
@@ -43,8 +45,7 @@ def measure(
     result = Result(case, sweep=_find_sweep(case, device, cuda=cuda))
     try:
         with contenders.torch_precision(case):
-            sets = 1 if device.interpreted else timer.input_sets(case.problem().bytes_moved, device)
-            operands = random_operands(case.specs(), sets, where)
+            operands = operand_sets(case, device, where)
             racers = line_up(case, operands, device, cuda=cuda)
             if inductor:
                 try:
@@ -54,10 +55,26 @@ def measure(
                     result.left_out[INDUCTOR] = f"{type(error).__name__}: {first_line}"
             result.entries = _check(case, racers, operands[0])
             if not device.interpreted:
-                _race(result, racers, device, sets)
+                _race(result, racers, device, len(operands))
     except torch.OutOfMemoryError:
-        return Result(case, skipped="it does not fit the GPU's free memory")
+        return Result(case, skipped=NO_ROOM)
     return result
+
+
+def operand_sets(case: Case, device: Device, where: torch.device) -> list[Operands]:
+    sets = 1 if device.interpreted else timer.input_sets(case.problem().bytes_moved, device)
+    return random_operands(case.specs(), sets, where)
+
+
+def outputs_of(racers: Sequence[Contender], first_set: Operands) -> list[torch.Tensor]:
+    """Each one's product, with NaN in whatever it left unwritten."""
+    out = first_set[2]
+    outputs = []
+    for racer in racers:
+        out.fill_(math.nan)
+        returned = racer.call(0)
+        outputs.append((cast(torch.Tensor, returned) if racer.allocates else out).clone())
+    return outputs
 
 
 def _why_too_large(case: Case, where: torch.device) -> str | None:
@@ -88,12 +105,8 @@ def _is_time(us: float) -> bool:
 
 
 def _check(case: Case, racers: Sequence[Contender], operands: Operands) -> list[Entry]:
-    a, b, out = operands
-    outputs = []
-    for racer in racers:
-        out.fill_(math.nan)
-        returned = racer.call(0)
-        outputs.append((cast(torch.Tensor, returned) if racer.allocates else out).clone())
+    a, b, _ = operands
+    outputs = outputs_of(racers, operands)
     verdicts = reference.judge(a, b, outputs, tf32=case.dtype == "tf32", torch_result=outputs[0])
     return [
         Entry(
@@ -106,14 +119,14 @@ def _check(case: Case, racers: Sequence[Contender], operands: Operands) -> list[
 def _race(result: Result, racers: Sequence[Contender], device: Device, sets: int) -> None:
     """Fill in the speeds. The baseline comes first, and runs twice, which shows the noise."""
     baseline = racers[0].call
-    slow_us = max(_SLOW * timer.rough_us(baseline), 1000 * _SAMPLE_MS)
+    slow_us = max(_SLOW * timer.rough_us(baseline), 1000 * SAMPLE_MS)
     fast = [(result.entries[0], baseline)]
     slow: list[tuple[Entry, timer.Call]] = []
     for entry, racer in zip(result.entries[1:], racers[1:], strict=True):
         if entry.right:
             (slow if timer.rough_us(racer.call) > slow_us else fast).append((entry, racer.call))
 
-    race = functools.partial(timer.race, device=device, sample_ms=_SAMPLE_MS, graphs=True)
+    race = functools.partial(timer.race, device=device, sample_ms=SAMPLE_MS, graphs=True)
     calls = [call for _, call in fast]
     *times, twin = race([*calls, baseline], sets=sets, rounds=_ROUNDS, warm_ms=_WARM_MS)
     result.noise = round(abs(statistics.median(times[0]) / statistics.median(twin) - 1), 4)

@@ -13,17 +13,21 @@ import torch
 
 from triton_gemm import runtime
 from triton_gemm.device import Device
+from triton_gemm.problem import PRECISIONS
 from triton_gemm.report.case import Case
 from triton_gemm.report.decoding import Amount, decode
 from triton_gemm.version import __version__
 
 FORMAT = "triton-gemm-results"
-# Version 2 added fields whose defaults say "not measured", so version 1 reads with the same code.
-FORMAT_VERSION = 2
+# Each version added fields whose defaults say "not measured", so all read with the same code.
+FORMAT_VERSION = 3
 BASELINE = "torch"
 OURS = "triton_gemm"
 INDUCTOR = "inductor"
 RUNG = "cuda "  # begins the name of each rung of the ladder
+TORCH_TF32 = "torch tf32"
+# The ways to multiply float32, and what a report calls them. Ours are values of `precision`.
+ROUTES = {BASELINE: "cuBLAS", TORCH_TF32: "cuBLAS TF32"} | {name: name for name in PRECISIONS}
 
 _ENDING = b"\n ]\n}\n"
 
@@ -52,6 +56,23 @@ class Entry:
 
 
 @dataclass
+class Trial:
+    """One float32 route on one kind of input. See accuracy.py."""
+
+    kind: str
+    route: str
+    right: bool
+    worst: float | None  # the largest element of |result - C| / (|A||B|); None if not finite
+    config: str | None = None
+    time_us: Amount | None = None
+    ratio: Amount | None = None  # torch's float32 time over this one, on the same data
+
+    @property
+    def wrong(self) -> bool:
+        return not self.right and self.route not in (BASELINE, TORCH_TF32)
+
+
+@dataclass
 class Sweep:
     """What the tuner measured for a case, at an earlier time."""
 
@@ -68,6 +89,7 @@ class Result:
     skipped: str | None = None
     sweep: Sweep | None = None
     left_out: dict[str, str] = field(default_factory=dict)  # why a contender has no entry
+    trials: list[Trial] = field(default_factory=list)
 
     def timed(self, name: str) -> Entry | None:
         """The contender's entry, if it has a speed that may be shown."""
@@ -80,7 +102,8 @@ class Result:
     @property
     def wrong(self) -> bool:
         """Whether a kernel of this project was wrong."""
-        return any(entry.wrong for entry in self.entries if entry.name != INDUCTOR)
+        ours = [entry for entry in self.entries if entry.name != INDUCTOR]
+        return any(entry.wrong for entry in ours) or any(trial.wrong for trial in self.trials)
 
 
 @dataclass

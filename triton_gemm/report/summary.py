@@ -6,10 +6,14 @@ from statistics import fmean, geometric_mean, median
 from typing import NamedTuple
 
 from triton_gemm.report import formats
-from triton_gemm.report.results import BASELINE, INDUCTOR, OURS, Result, Run
+from triton_gemm.report.results import BASELINE, INDUCTOR, OURS, Result, Run, Trial
 
 WIN, TIE, LOSS = "win", "tie", "loss"
 RIVALS = {BASELINE: "cuBLAS", INDUCTOR: "Inductor"}
+
+# What precision="fp32" promises of its error beside cuBLAS's (docs/precision.md).
+_LEAST_LIMIT = 2.0**-21
+_LONGEST_PROMISED_K = 16384
 
 
 class Duel(NamedTuple):
@@ -148,6 +152,58 @@ class Saving(NamedTuple):
         if self.untimed_calls:
             text += f"; wrong or skipped shapes leave out {self.untimed_calls:,} more"
         return text
+
+
+class Heat(NamedTuple):
+    """The float32 routes on one kind of input, at one shape."""
+
+    kind: str
+    k: int
+    trials: dict[str, Trial]  # by route
+
+    def error(self, route: str) -> float | None:
+        trial = self.trials.get(route)
+        return trial.worst if trial and not trial.wrong else None
+
+    def ratio(self, route: str) -> float | None:
+        trial = self.trials.get(route)
+        return trial.ratio if trial and not trial.wrong else None
+
+    @property
+    def limit(self) -> float | None:
+        """The most error that "fp32" may have, if it ran and anything is promised."""
+        theirs = self.error(BASELINE)
+        if theirs is None or "fp32" not in self.trials or self.k > _LONGEST_PROMISED_K:
+            return None
+        return max(2 * theirs, _LEAST_LIMIT)
+
+    @property
+    def within_limit(self) -> bool:
+        ours, limit = self.error("fp32"), self.limit
+        return ours is not None and limit is not None and ours <= limit
+
+
+def heats(result: Result) -> list[Heat]:
+    by_kind: dict[str, dict[str, Trial]] = {}
+    for trial in result.trials:
+        by_kind.setdefault(trial.kind, {})[trial.route] = trial
+    return [Heat(kind, result.case.k, trials) for kind, trials in by_kind.items()]
+
+
+def accuracy_sentence(found: Sequence[Heat]) -> str:
+    parts = []
+    if timed := sorted((ratio, heat.kind) for heat in found if (ratio := heat.ratio("fp32"))):
+        least, most = (f"{ratio:.2f} ({kind})" for ratio, kind in (timed[0], timed[-1]))
+        parts.append(f"fp32 has from {least} to {most} times cuBLAS's speed.")
+    if limited := [heat for heat in found if heat.limit]:
+        outside = [heat.kind for heat in limited if not heat.within_limit]
+        count = f"{len(limited) - len(outside)} of {formats.counted(len(limited), 'kind')}"
+        others = f", and OUTSIDE it on {', '.join(outside)}" if outside else ""
+        parts.append(f"fp32's error is within its limit on {count} of input{others}.")
+    wrong = [f"{t.route} on {t.kind}" for heat in found for t in heat.trials.values() if t.wrong]
+    if wrong:
+        parts.append(f"WRONG: {', '.join(wrong)}.")
+    return " ".join(parts)
 
 
 class Tally(NamedTuple):

@@ -1,12 +1,22 @@
 """Results as a table for the terminal. It needs no GPU."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 
 from triton_gemm.report import formats
 from triton_gemm.report.changes import Changes
 from triton_gemm.report.counters import HEADINGS
-from triton_gemm.report.results import BASELINE, INDUCTOR, Entry, Result, Run
-from triton_gemm.report.summary import LOSS, TIE, Saving, Standing, Tally, by_suite
+from triton_gemm.report.results import BASELINE, INDUCTOR, ROUTES, Entry, Result, Run, Trial
+from triton_gemm.report.summary import (
+    LOSS,
+    TIE,
+    Heat,
+    Saving,
+    Standing,
+    Tally,
+    accuracy_sentence,
+    by_suite,
+    heats,
+)
 
 _CASE = "{:<34} {:<20}"
 _SPEEDS = "{:>10} {:>7} {:>6} {:>6} {:>6} {:>8}"
@@ -43,6 +53,8 @@ def rows(result: Result, *, timed: bool) -> str:
         for entry in counted:
             values = (entry.counters.get(name) for name in HEADINGS)
             lines.append(_counter_line(entry.name, map(formats.three_digits, values)))
+    if result.trials:
+        lines += _accuracy_table(heats(result))
     return _join(lines)
 
 
@@ -53,6 +65,9 @@ def summary(run: Run) -> str:
         for standing in by_suite(run, rival)
         if standing.duels or standing.wrong
     ]
+    for result in run.results:
+        if sentence := accuracy_sentence(heats(result)):
+            lines.append(f"{result.case}: {sentence}")
     if saving := Saving.of(Standing.of("", run.results)):
         lines.append(f"Weighted by calls: {saving.headline}, {saving.detail}.")
     lines.append(f"Against float64: {Tally.of(run)}.")
@@ -98,6 +113,25 @@ def _line(case: str, name: str, speeds: list[str], error: str, remark: str) -> s
 
 def _counter_line(name: str, cells: Iterable[str]) -> str:
     return _CASE.format("", name) + "".join(f"{cell:>12}" for cell in cells)
+
+
+def _accuracy_table(found: Sequence[Heat]) -> Iterator[str]:
+    def line(name: str, cells: Iterable[str], limit: str) -> str:
+        return f"  {name:<32}{''.join(f'{cell:>16}' for cell in cells)}  {limit}".rstrip()
+
+    routes = [route for route in ROUTES if any(route in heat.trials for heat in found)]
+    yield line("worst error over |A||B|, ratio", routes, "fp32's limit")
+    for heat in found:
+        verdict = "met" if heat.within_limit else "EXCEEDED"
+        limit = f"{formats.error(heat.limit)} {verdict}" if heat.limit else formats.ABSENT
+        yield line(heat.kind, (_trial(heat.trials.get(route)) for route in routes), limit)
+
+
+def _trial(trial: Trial | None) -> str:
+    if trial is None:
+        return formats.ABSENT
+    speed = "WRONG" if trial.wrong else formats.number(trial.ratio, ".3f")
+    return f"{formats.error(trial.worst)} {speed:>5}"
 
 
 def _speeds(entry: Entry, noise: float | None) -> list[str]:

@@ -12,10 +12,18 @@ from markupsafe import Markup
 
 from triton_gemm.report import formats
 from triton_gemm.report.changes import Changes
-from triton_gemm.report.render import comparison, details, ladder, roofline, standings, sweep
+from triton_gemm.report.render import (
+    accuracy,
+    comparison,
+    details,
+    ladder,
+    roofline,
+    standings,
+    sweep,
+)
 from triton_gemm.report.render.blocks import Cell, Note, Section
 from triton_gemm.report.results import Run
-from triton_gemm.report.summary import LOSS, RIVALS, WIN, Saving, Standing, Tally
+from triton_gemm.report.summary import LOSS, RIVALS, WIN, Saving, Standing, Tally, heats
 
 _ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 # Markup, and what GitHub would make a link of. An underscore inside a word is neither.
@@ -64,6 +72,7 @@ def _sections(run: Run, changes: Changes | None) -> list[Section]:
     return [
         *compared,
         Section("suites", "Suites", list(standings.blocks(run))),
+        Section("accuracy", "float32: speed and error", list(accuracy.blocks(run))),
         Section("roofline", "Size and roofline", list(roofline.blocks(run))),
         Section("ladder", "The CUDA ladder", list(ladder.blocks(run))),
         Section("sweep", "Block size and num_stages", list(sweep.blocks(run))),
@@ -76,6 +85,9 @@ def _alerts(run: Run) -> Iterator[Note]:
     if wrong := Tally.of(run).wrong:
         shapes = formats.counted(wrong, "shape")
         yield Note(f"A kernel of ours gave a WRONG result on {shapes}, listed below.", "wrong")
+    if outside := sum(bool(h.limit) and not h.within_limit for r in run.results for h in heats(r)):
+        inputs = formats.counted(outside, "input")
+        yield Note(f"fp32's error is OUTSIDE its limit on {inputs}, shown below.", "wrong")
     if not run.timed:
         yield Note(
             "Nothing was timed. The kernels ran in Triton's interpreter, on shrunken shapes, "

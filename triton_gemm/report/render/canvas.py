@@ -88,8 +88,8 @@ def name_rows(axes: Axes, names: Sequence[str], remarks: Sequence[str] = ()) -> 
         right.spines["right"].set_visible(False)
 
 
-def legend(axes: Axes) -> None:
-    axes.figure.legend(loc="outside upper right", ncols=4)
+def legend(axes: Axes, columns: int = 4) -> None:
+    axes.figure.legend(loc="outside upper right", ncols=columns)
 
 
 def log_ticks(axis: Axis, low: float, high: float, *, base: int = 10) -> None:

@@ -110,8 +110,12 @@ def speeds(
     axis: str,
     peak_tflops: float | None,
     gb_per_s: float | None = None,
+    split_tflops: float | None = None,
 ) -> str:
-    """Each contender's TFLOPS against something else. `gb_per_s` makes it a roofline."""
+    """Each contender's TFLOPS against something else. `gb_per_s` makes it a roofline.
+
+    `split_tflops` is a second and higher ceiling, which is dashed.
+    """
     xs, ys = zip(*(point for found in points.values() for point in found), strict=True)
     left, right = min(xs) / 3, max(xs) * 3
     with canvas(2.9) as axes:
@@ -119,15 +123,17 @@ def speeds(
             if found := points.get(name):
                 size = (7 if name == BASELINE else 5) * (1 if len(found) < 100 else 0.65)
                 _scatter(axes, found, name, RIVALS.get(name, name), marker, size)
-        if peak_tflops and gb_per_s:
-            ridge = 1000 * peak_tflops / gb_per_s
-            left, right = min(left, ridge / 4), max(right, ridge * 4)
-            roof = [left * gb_per_s / 1000, peak_tflops, peak_tflops]
-            axes.plot([left, ridge, right], roof, color=INK, lw=1.2, label="\u2002ceiling")
+        peaks = [peak for peak in (peak_tflops, split_tflops) if peak]
+        if peaks and gb_per_s:
+            ridges = [1000 * peak / gb_per_s for peak in peaks]
+            left, right = min(left, ridges[0] / 4), max(right, ridges[-1] * 4)
+        for peak, style, name in zip(peaks, ("-", "--"), ("\u2002ceiling", ""), strict=False):
+            corners, roof = [left, right], [peak, peak]
+            if gb_per_s:
+                corners.insert(1, 1000 * peak / gb_per_s)
+                roof.insert(0, left * gb_per_s / 1000)
+            axes.plot(corners, roof, style, color=INK, lw=1.2, label=name)
             ys += tuple(roof)
-        elif peak_tflops:
-            axes.axhline(peak_tflops, color=INK, lw=1.2, label="\u2002ceiling")
-            ys += (peak_tflops,)
         margin = 1.15 * (max(ys) / min(ys)) ** 0.04
         low, high = min(min(ys), max(ys) / 3) / margin, max(ys) * margin
         axes.set(xlim=(left, right), xscale="log", xlabel=axis)

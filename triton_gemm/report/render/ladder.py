@@ -1,4 +1,4 @@
-"""The third section: the CUDA ladder beside Triton and cuBLAS, and any hardware counters."""
+"""The section on the CUDA ladder beside Triton and cuBLAS, and any hardware counters."""
 
 from collections.abc import Iterator
 

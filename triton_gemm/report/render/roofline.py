@@ -1,6 +1,6 @@
-"""The second section: speed against size, and the roofline, for each kind of arithmetic."""
+"""The section on speed against size, and the roofline, for each kind of arithmetic."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from statistics import median
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ from triton_gemm.report.render.blocks import (
     NUMBER,
     TEXT,
     Block,
+    Cell,
     Chart,
     Gallery,
     Note,
@@ -21,6 +22,7 @@ from triton_gemm.report.results import BASELINE, OURS, Run
 from triton_gemm.report.summary import RIVALS
 
 _MOST_DTYPES = 10
+_SPLIT_PRODUCTS = 3  # of fp16 halves, for one of float32
 
 
 class _Point(NamedTuple):
@@ -38,8 +40,9 @@ def blocks(run: Run) -> Iterator[Block]:
         yield missing("There are no speeds to draw. They take a run of bench on an NVIDIA GPU.")
         return
     peaks, gb_per_s = run.ceilings.tflops, run.ceilings.gb_per_s
+    splits = {"fp32": _split_ceiling(by_dtype.get("fp32", {}), peaks)}
     rows = [
-        _row(dtype, points, peaks[dtype], gb_per_s)
+        _row(dtype, points, peaks[dtype], splits.get(dtype), gb_per_s)
         for dtype, points in by_dtype.items()
         if gb_per_s and peaks.get(dtype)
     ]
@@ -50,6 +53,12 @@ def blocks(run: Run) -> Iterator[Block]:
             "zeros. Real data draws more power and runs slower. A kernel that only reads, or that "
             "multiplies in a narrower format, can pass a ceiling."
         )
+        if splits["fp32"]:
+            yield Note(
+                "cuBLAS runs fp32 on CUDA cores. We pass that ceiling by splitting operands into "
+                "halves for the tensor cores, which takes three fp16 products. So our share is of "
+                "a third of fp16's ceiling, which the charts show dashed."
+            )
         shares = ("Ours", "cuBLAS")
         numbers = dict.fromkeys(("Ceiling, TFLOPS", "Ridge, FLOPs a byte", *shares), NUMBER)
         yield Table(
@@ -66,13 +75,15 @@ def blocks(run: Run) -> Iterator[Block]:
     for dtype, points in list(by_dtype.items())[:_MOST_DTYPES]:
         sizes = {name: [(p.flops, p.tflops) for p in found] for name, found in points.items()}
         loads = {name: [(p.intensity, p.tflops) for p in found] for name, found in points.items()}
-        peak = peaks.get(dtype)
-        by_size = charts.speeds(sizes, "FLOPs in the product", peak)
-        by_load = charts.speeds(loads, "FLOPs for each byte moved", peak, gb_per_s)
+        peak, split = peaks.get(dtype), splits.get(dtype)
+        by_size = charts.speeds(sizes, "FLOPs in the product", peak, None, split)
+        by_load = charts.speeds(loads, "FLOPs for each byte moved", peak, gb_per_s, split)
         roof, caption = "speed against intensity", ""
         if peak and gb_per_s:
             roof = "roofline"
             caption = f"The roof is {gb_per_s:,.0f} GB/s and {formats.three_digits(peak)} TFLOPS."
+            if split:
+                caption += f" Split into halves, it is {formats.three_digits(split)} TFLOPS."
         drawn += [
             Chart(f"{dtype}: speed against size", by_size),
             Chart(f"{dtype}: {roof}", by_load, caption),
@@ -93,10 +104,18 @@ def _points(run: Run) -> dict[str, _Points]:
     return dict(sorted(by_dtype.items(), key=lambda item: -len(item[1].get(OURS, []))))
 
 
-def _row(dtype: str, points: _Points, peak: float, gb_per_s: float) -> Row:
-    def share(name: str) -> str:
-        found = [p.tflops / min(peak, p.intensity * gb_per_s / 1000) for p in points.get(name, [])]
+def _split_ceiling(points: _Points, peaks: Mapping[str, float]) -> float | None:
+    """fp32's ceiling on the tensor cores, if we passed the one on CUDA cores."""
+    peak, split = peaks.get("fp32"), peaks.get("fp16", 0) / _SPLIT_PRODUCTS
+    passed = peak and split > peak and any(p.tflops > peak for p in points.get(OURS, []))
+    return split if passed else None
+
+
+def _row(dtype: str, points: _Points, peak: float, split: float | None, gb_per_s: float) -> Row:
+    def share(name: str, top: float) -> str:
+        found = [p.tflops / min(top, p.intensity * gb_per_s / 1000) for p in points.get(name, [])]
         return f"{median(found):.0%}" if found else formats.ABSENT
 
     ceilings = map(formats.three_digits, (peak, 1000 * peak / gb_per_s))
-    return [dtype, *ceilings, share(OURS), share(BASELINE)]
+    ours = Cell(share(OURS, split or peak), f"of {formats.three_digits(split)}" if split else "")
+    return [dtype, *ceilings, ours, share(BASELINE, peak)]

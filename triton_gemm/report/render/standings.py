@@ -78,13 +78,15 @@ def _wrong(run: Run) -> Iterator[Block]:
         [
             shape_cell(result.case),
             formats.suite_name(result.case.suite),
-            Cell(f"{entry.name}: WRONG", tone="wrong"),
-            formats.error(entry.error),
-            entry.config or formats.ABSENT,
+            Cell(f"{name}: WRONG", tone="wrong"),
+            formats.error(error),
+            config or formats.ABSENT,
         ]
         for result in run.results
-        for entry in result.entries
-        if entry.wrong
+        for name, error, config in (
+            *((e.name, e.error, e.config) for e in result.entries if e.wrong),
+            *((f"{t.route} on {t.kind}", t.worst, t.config) for t in result.trials if t.wrong),
+        )
     ]
     if rows:
         columns = {"Shape": CODE, "Suite": TEXT, "Contender": TEXT, "Error": NUMBER, "Config": CODE}

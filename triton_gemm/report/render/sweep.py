@@ -1,4 +1,4 @@
-"""The fourth section: what block size and `num_stages` did in the tuner's sweep."""
+"""The section on what block size and `num_stages` did in the tuner's sweep."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence

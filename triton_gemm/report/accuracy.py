@@ -1,0 +1,80 @@
+"""Checks and races the float32 routes on each kind of input, since both depend on the data."""
+
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from triton_gemm import reference
+from triton_gemm.device import Device
+from triton_gemm.report import contenders, inputs, measure
+from triton_gemm.report.case import Case
+from triton_gemm.report.results import BASELINE, ROUTES, TORCH_TF32, Result, Trial
+from triton_gemm.tuning import timer
+from triton_gemm.tuning.workbench import Operands
+
+# For each kind of input, the routes that race. torch's float32 always does.
+Programme = Mapping[str, Sequence[str]]
+EVERYTHING: Programme = dict.fromkeys(inputs.KINDS, tuple(ROUTES))
+
+# The routes that one error rule covers, with torch's first.
+_FLOAT32, _TF32 = (BASELINE, "fp32", "ieee"), (TORCH_TF32, "tf32")
+_ROUNDS = 9
+_WARM_MS = 200
+
+
+def add_trials(result: Result, programme: Programme, device: Device, where: torch.device) -> None:
+    """For a float32 case, in its own layout."""
+    try:
+        operands = measure.operand_sets(result.case, device, where)
+        for kind, routes in programme.items():
+            torch.cuda.empty_cache()  # or the last kind's graphs would keep their memory
+            _fill(operands, kind, result.case)
+            result.trials += _try_routes(kind, routes, result.case, operands, device)
+    except torch.OutOfMemoryError:
+        result.left_out["accuracy"] = measure.NO_ROOM
+
+
+def _fill(operands: Sequence[Operands], kind: str, case: Case) -> None:
+    """Every set, and every matrix of a batch, gets the same values."""
+    values = inputs.operands(kind, case.m, case.n, case.k, device=operands[0][0].device)
+    for a, b, _ in operands:
+        for target, source in zip((a, b), values, strict=True):
+            distinct = tuple(slice(None if stride else 1) for stride in target.stride())
+            target[distinct] = source.expand_as(target)[distinct]
+
+
+def _try_routes(
+    kind: str, routes: Sequence[str], case: Case, operands: Sequence[Operands], device: Device
+) -> list[Trial]:
+    racers = {name: contenders.route(name, case, operands) for name in (BASELINE, *routes)}
+    a, b, _ = operands[0]
+    trials = []
+    for group in (_FLOAT32, _TF32):
+        if entered := [racers[name] for name in group if name in racers]:
+            outputs = measure.outputs_of(entered, operands[0])
+            torchs = outputs[0] if group[0] in racers else None
+            verdicts = reference.judge(a, b, outputs, tf32=group is _TF32, torch_result=torchs)
+            trials += [
+                Trial(
+                    kind, racer.name, right, worst if math.isfinite(worst) else None, racer.config
+                )
+                for racer, (right, _, worst) in zip(entered, verdicts, strict=True)
+            ]
+    if not device.interpreted:
+        timed = [trial for trial in trials if not trial.wrong]
+        calls = [racers[trial.route].call for trial in timed]
+        samples = timer.race(
+            calls,
+            device,
+            sets=len(operands),
+            rounds=_ROUNDS,
+            sample_ms=measure.SAMPLE_MS,
+            warm_ms=_WARM_MS,
+            graphs=True,
+        )
+        times = list(map(statistics.median, samples))
+        for trial, time_us in zip(timed, times, strict=True):
+            trial.time_us, trial.ratio = round(time_us, 2), round(times[0] / time_us, 4)
+    return trials

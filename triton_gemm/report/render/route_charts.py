@@ -1,0 +1,111 @@
+"""Charts of the float32 routes on each kind of input. A wrong result has no mark."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import to_rgba
+from matplotlib.ticker import LogLocator, NullLocator
+
+from triton_gemm.report.render.canvas import COLOURS, INK, canvas, legend, name_rows, svg
+from triton_gemm.report.results import BASELINE, OURS, ROUTES, RUNG, TORCH_TF32
+from triton_gemm.report.summary import WIN, Heat
+
+_ERROR_AXIS = "worst error, over |A||B|"
+_SPEED_AXIS = "speed, with cuBLAS's float32 as 1"
+_LEAST_ERROR, _MOST_ERROR = 1e-12, 1.0  # an axis goes no further
+_MOST_ROWS = 24
+# Each route's marker and colour. cuBLAS's are hollow and larger, so that ours show inside them.
+_MARKS = {
+    BASELINE: ("s", INK),
+    TORCH_TF32: ("D", INK),
+    "ieee": ("s", COLOURS[WIN]),
+    "tf32": ("D", COLOURS[RUNG]),
+    "fp32": ("o", COLOURS[OURS]),
+}
+
+_Place = Callable[[Heat, str], float | None]  # a route's coordinate, if it has one
+
+
+def speed_against_error(heats: Sequence[Heat]) -> str:
+    with canvas(_height(heats)) as axes:
+        _mark(axes, heats, _error_axis(axes, heats), Heat.ratio)
+        axes.set(ylim=_speed_limits(heats), ylabel=_SPEED_AXIS)
+        axes.grid()
+        legend(axes, columns=len(ROUTES))
+        return svg(axes)
+
+
+def errors_by_kind(heats: Sequence[Heat]) -> str:
+    heats = heats[:_MOST_ROWS]
+    with canvas(_height(heats)) as axes:
+        limits = [min(heat.limit or math.nan, _MOST_ERROR) for heat in heats]
+        axes.plot(limits, range(len(heats)), "|", ms=13, mew=1.6, color=COLOURS[OURS])
+        return _rows(axes, heats, _error_axis(axes, heats))
+
+
+def speeds_by_kind(heats: Sequence[Heat]) -> str:
+    heats = heats[:_MOST_ROWS]
+    with canvas(_height(heats)) as axes:
+        axes.set(xlim=_speed_limits(heats), xlabel=_SPEED_AXIS)
+        return _rows(axes, heats, Heat.ratio)
+
+
+def _height(heats: Sequence[Heat]) -> float:
+    return max(3.0, 0.9 + 0.24 * min(len(heats), _MOST_ROWS))
+
+
+def _rows(axes: Axes, heats: Sequence[Heat], x: _Place) -> str:
+    _mark(axes, heats, x, lambda heat, route: heats.index(heat))
+    remarks = list(map(_wrong_routes, heats))
+    name_rows(axes, [heat.kind for heat in heats], remarks if any(remarks) else ())
+    axes.grid()
+    legend(axes, columns=len(ROUTES))
+    return svg(axes)
+
+
+def _wrong_routes(heat: Heat) -> str:
+    wrong = [route for route in ROUTES if route in heat.trials and heat.trials[route].wrong]
+    return f"{wrong[0] if len(wrong) == 1 else len(wrong)} WRONG" if wrong else ""
+
+
+def _mark(axes: Axes, heats: Sequence[Heat], x: _Place, y: _Place) -> None:
+    for route, name in ROUTES.items():
+        # None becomes NaN, which is not drawn.
+        xs, ys = (np.array([place(heat, route) for heat in heats], float) for place in (x, y))
+        marker, colour = _MARKS[route]
+        hollow = colour == INK
+        axes.plot(
+            xs,
+            ys,
+            marker,
+            ms=(7.5 if hollow or route == "fp32" else 5) * (0.85 if marker == "D" else 1),
+            mew=0.9 if hollow else 0,
+            mec=colour,
+            mfc="none" if hollow else to_rgba(colour, 0.8),
+            zorder=3 if route == "fp32" else 2,
+            label=name,
+        )
+
+
+def _error_axis(axes: Axes, heats: Sequence[Heat]) -> _Place:
+    """Make x the logarithm of the error, in whole decades. An exact result goes at its left."""
+    errors = [heat.error(route) for heat in heats for route in ROUTES]
+    inexact = [min(max(error, _LEAST_ERROR), _MOST_ERROR) for error in errors if error]
+    low = 10.0 ** math.floor(math.log10(min([1e-7, *inexact])))
+    high = max([1e-5, *inexact])
+    axes.set(xscale="log", xlim=(low / 1.5, high * 2), xlabel=_ERROR_AXIS)
+    axes.xaxis.set_major_locator(LogLocator(numticks=8))
+    axes.xaxis.set_major_formatter(lambda value, place: f"1e{round(math.log10(value))}")
+    axes.xaxis.set_minor_locator(NullLocator())
+
+    def place(heat: Heat, route: str) -> float | None:
+        error = heat.error(route)
+        return None if error is None else min(max(error, low), high)
+
+    return place
+
+
+def _speed_limits(heats: Sequence[Heat]) -> tuple[float, float]:
+    return 0, 1.06 * max([1.0, *(heat.ratio(route) or 0 for heat in heats for route in ROUTES)])
