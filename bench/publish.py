@@ -1,11 +1,13 @@
 """Writes the recorded run's chart and tables into the README and the manual. It needs no GPU."""
 
 import re
+import textwrap
 from pathlib import Path
 
+from bench.targets import ACCURACY_CASE, FLOAT32_GOALS, Goal
 from triton_gemm.report import formats
 from triton_gemm.report.contenders import LADDER_SUITE
-from triton_gemm.report.render import markdown_text, standings
+from triton_gemm.report.render import accuracy, markdown_text, standings
 from triton_gemm.report.results import BASELINE, INDUCTOR, RUNG, Run
 from triton_gemm.report.summary import LOSS, Standing, by_suite
 
@@ -14,6 +16,7 @@ RECORDED = ROOT / "bench" / "results" / "h100.json"
 CHART = "docs/speed.svg"
 
 _CHART_WIDTH = 7.5  # inches
+_LINE_WIDTH = 100
 _UNLISTED = ("quick", LADDER_SUITE)  # they repeat the others' shapes
 _HOLDS = {
     "large": "large 16-bit products",
@@ -48,8 +51,13 @@ def publications(run: Run) -> dict[str, str]:
     chart = f"![Each shape's speed relative to cuBLAS, by suite]({CHART})"
     return {
         CHART: standings.suites_chart(suites, BASELINE, _CHART_WIDTH),
-        "README.md": _fill("README.md", "speed", f"{chart}\n\n{brief}\n\n{_caption(run)}"),
-        "docs/performance.md": _fill("docs/performance.md", "suites", _table(rows)),
+        "README.md": _fill("README.md", speed=f"{chart}\n\n{brief}\n\n{_caption(run)}"),
+        "docs/performance.md": _fill(
+            "docs/performance.md",
+            suites=_table(rows),
+            float32=_table([_goal_row(goal, run) for goal in FLOAT32_GOALS]),
+            accuracy=_accuracy(run),
+        ),
     }
 
 
@@ -69,6 +77,29 @@ def _row(standing: Standing, inductor: dict[str, Standing]) -> dict[str, str]:
         shapes = f" ({formats.counted(len(raced.duels), 'shape')})" if raced.duels else ""
         row["Against Inductor"] = _mean(raced) + shapes
     return row
+
+
+def _goal_row(goal: Goal, run: Run) -> dict[str, str]:
+    mean, worst = (formats.number(figure, ".2f") for figure in goal.figures(run))
+    precision = "tf32" if goal.suite == "tf32" else goal.route
+    return {
+        "Suite": f"`{goal.suite}`",
+        "Input": ", ".join(goal.kinds or ["normal"]),
+        "`precision=`": f'`"{precision}"`',
+        "Geometric mean": mean,
+        "Worst shape": worst,
+        "Target: mean, worst": f"{goal.mean:.2f}, {goal.worst:.2f}",
+    }
+
+
+def _accuracy(run: Run) -> str:
+    result = next((r for r in run.results if r.case == ACCURACY_CASE and r.trials), None)
+    if result is None:
+        return "The recorded run has no figures by kind of input. `make record` measures them."
+    table = accuracy.table(result)
+    texts = [[f"{c.text} ({c.aside})" if c.aside else c.text for c in row] for row in table.cells]
+    rows = [dict(zip(table.columns, row, strict=True)) for row in texts]
+    return f"{table.title}:\n\n{_table(rows)}\n\n{textwrap.fill(accuracy.LEGEND, _LINE_WIDTH)}"
 
 
 def _mean(standing: Standing) -> str:
@@ -103,13 +134,16 @@ def _caption(run: Run) -> str:
     return "\n".join(lines)
 
 
-def _fill(page: str, marker: str, content: str) -> str:
-    """The page, with `content` between its comments `begin MARKER` and `end MARKER`."""
-    place = rf"(<!-- begin {marker}\b.*?-->\n).*?(<!-- end {marker} -->)"
+def _fill(page: str, **contents: str) -> str:
+    """The page, with each content between the comments `begin NAME` and `end NAME`."""
     text = (ROOT / page).read_text(encoding="utf-8")
-    text, found = re.subn(place, lambda m: f"{m[1]}\n{content}\n\n{m[2]}", text, flags=re.DOTALL)
-    if found != 1:
-        raise ValueError(f"{page} must have one pair of comments that begin and end {marker}")
+    for marker, content in contents.items():
+        place = rf"<!-- begin {marker}\b.*?-->\n(.*?)<!-- end {marker} -->"
+        found = list(re.finditer(place, text, flags=re.DOTALL))
+        if len(found) != 1:
+            raise ValueError(f"{page} must have one pair of comments that begin and end {marker}")
+        start, end = found[0].span(1)
+        text = f"{text[:start]}\n{content}\n\n{text[end:]}"
     return text
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import triton_gemm
 from bench.figures import MEASUREMENTS
-from bench.targets import INDUCTOR_CASES, LADDER_CASE, targets
+from bench.targets import INDUCTOR_CASES, LADDER_CASE, programmes, targets
 from triton_gemm import runtime
 from triton_gemm.cli.bench import race_all
 from triton_gemm.device import current_gpu
@@ -25,6 +25,9 @@ def main() -> int:
     parser.add_argument(
         "--suite", action="append", choices=shapes.suites(), help="default: all, with Inductor"
     )
+    parser.add_argument(
+        "--only-suites", action="store_true", help="leave out host, compiling and tuning times"
+    )
     parser.add_argument("--out", type=Path, default=Path("bench-results/suites.json"))
     parser.add_argument("--show", type=Path, metavar="RESULTS", help="print a saved run; no GPU")
     args = parser.parse_args()
@@ -32,14 +35,19 @@ def main() -> int:
         run = (
             show(args.show)
             if args.show
-            else measure(args.suite or ["all"], args.out, inductor=not args.suite)
+            else measure(
+                args.suite or ["all"],
+                args.out,
+                inductor=not args.suite,
+                figures=not args.only_suites,
+            )
         )
     except ValueError as error:
         parser.error(str(error))
     except KeyboardInterrupt:
         print("\nInterrupted. Run it again to resume.", file=sys.stderr)
         return 130
-    print(f"\n{'':<44}{'target':>10}{'figure':>9}", *targets(run), sep="\n")
+    print(f"\n{'':<48}{'target':>10}{'figure':>9}", *targets(run), sep="\n")
     missed = any(target.status == "MISSED" for target in targets(run))
     return int(not args.show and (missed or any(result.wrong for result in run.results)))
 
@@ -52,7 +60,7 @@ def show(path: Path) -> Run:
     return run
 
 
-def measure(suites: list[str], path: Path, *, inductor: bool) -> Run:
+def measure(suites: list[str], path: Path, *, inductor: bool, figures: bool) -> Run:
     device = current_gpu()
     if device is None or runtime.INTERPRETING:
         raise ValueError("this needs a GPU; --show bench/results/h100.json prints the recorded run")
@@ -64,9 +72,18 @@ def measure(suites: list[str], path: Path, *, inductor: bool) -> Run:
         os.environ["TRITON_GEMM_STORE"] = empty
         left = [case for case in cases if case not in finished]
         rivalled = INDUCTOR_CASES if inductor else []
-        race_all(left, device, run, path, cuda=False, counted=[LADDER_CASE], inductor=rivalled)
+        race_all(
+            left,
+            device,
+            run,
+            path,
+            cuda=False,
+            counted=[LADDER_CASE],
+            inductor=rivalled,
+            tried=programmes(),
+        )
         for prefix, measurement in MEASUREMENTS.items():
-            if not any(name.startswith(prefix) for name in run.figures):
+            if figures and not any(name.startswith(prefix) for name in run.figures):
                 run.figures |= {name: round(value, 2) for name, value in measurement().items()}
                 run.save(path)
     return run

@@ -2,13 +2,15 @@
 
 import operator
 from collections.abc import Iterator
+from itertools import product
 from statistics import geometric_mean
 from typing import NamedTuple
 
 from bench.figures import HOST_CASES
-from triton_gemm.report import shapes
+from triton_gemm.report import accuracy, shapes
+from triton_gemm.report.case import Case
 from triton_gemm.report.results import INDUCTOR, Run
-from triton_gemm.report.summary import Standing
+from triton_gemm.report.summary import Standing, heats
 
 # torch's time over ours: the least for the geometric mean, and for the worst shape.
 _SUITE_TARGETS = {
@@ -25,8 +27,40 @@ _FIGURE_TARGETS = {
     "new M: 99th percentile us": ("<", 1000),
 }
 LADDER_CASE = shapes.suite("ladder")[0]  # 4096 cubed
+ACCURACY_CASE = shapes.suite("fp32")[0]  # likewise
 INDUCTOR_CASES = [shapes.suite(name)[end] for name in _SUITE_TARGETS for end in (0, -1)]
 _COMPARISONS = {">=": operator.ge, "<=": operator.le, "<": operator.lt}
+
+
+class Goal(NamedTuple):
+    """A suite's least ratios. With `kinds`, each kind of input must reach them by `route`."""
+
+    name: str
+    suite: str
+    mean: float
+    worst: float
+    kinds: tuple[str, ...] = ()
+    route: str = "fp32"
+
+    def figures(self, run: Run) -> tuple[float, float] | tuple[None, None]:
+        """The least of the kinds' geometric means, and the worst shape of any."""
+        found = [heat for r in run.results if r.case.suite == self.suite for heat in heats(r)]
+        groups = [
+            [ratio for heat in found if heat.kind == kind and (ratio := heat.ratio(self.route))]
+            for kind in self.kinds
+        ] or [run.ratios(self.suite)]
+        if any(len(ratios) != len(shapes.suite(self.suite)) for ratios in groups):
+            return None, None  # a wrong or skipped shape has no ratio
+        return min(map(geometric_mean, groups)), min(map(min, groups))
+
+
+FLOAT32_GOALS = [
+    Goal("fp32 on normal, uniform, relu", "fp32", 3.0, 2.7, ("normal", "uniform", "relu")),
+    Goal("fp32 on opposed scales", "fp32", 1.6, 1.2, ("opposed scales",)),  # all on the safe route
+    Goal("fp32 as ieee", "fp32", 0.80, 0.75, ("normal",), "ieee"),
+    Goal("fp32-small", "fp32-small", 1.3, 0.95),
+    Goal("tf32", "tf32", 0.95, 0.85),
+]
 
 
 class Target(NamedTuple):
@@ -43,17 +77,25 @@ class Target(NamedTuple):
 
     def __str__(self) -> str:
         figure = "-" if self.figure is None else f"{self.figure:.3f}"
-        return f"{self.name:<44}{self.comparison:>3} {self.limit:<7g}{figure:>8}  {self.status}"
+        return f"{self.name:<48}{self.comparison:>3} {self.limit:<7g}{figure:>8}  {self.status}"
+
+
+def programmes() -> dict[Case, accuracy.Programme]:
+    """The kinds of input and the routes that the targets need, for each case."""
+    needed: dict[Case, dict[str, list[str]]] = {}
+    for goal in FLOAT32_GOALS:
+        for case, kind in product(shapes.suite(goal.suite), goal.kinds):
+            needed.setdefault(case, {}).setdefault(kind, []).append(goal.route)
+    return {**needed, ACCURACY_CASE: accuracy.EVERYTHING}
 
 
 def targets(run: Run) -> Iterator[Target]:
-    for suite, (mean, worst) in _SUITE_TARGETS.items():
-        ratios = run.ratios(suite)
-        whole = len(ratios) == len(shapes.suite(suite))  # a wrong or skipped shape has no ratio
-        yield Target(
-            f"{suite}, geometric mean", ">=", mean, geometric_mean(ratios) if whole else None
-        )
-        yield Target(f"{suite}, worst shape", ">=", worst, min(ratios) if whole else None)
+    goals = [Goal(suite, suite, *limits) for suite, limits in _SUITE_TARGETS.items()]
+    for goal in goals + FLOAT32_GOALS:
+        mean, worst = goal.figures(run)
+        yield Target(f"{goal.name}, geometric mean", ">=", goal.mean, mean)
+        yield Target(f"{goal.name}, worst shape", ">=", goal.worst, worst)
+    yield _accuracy_target(run)
     yield _inductor_target(run)
     yield from _ladder_targets(run)
     for path in HOST_CASES:
@@ -62,6 +104,15 @@ def targets(run: Run) -> Iterator[Target]:
         yield Target(f"host time, {path}: torch's over ours", ">=", 1.0, ratio)
     for name, (comparison, limit) in _FIGURE_TARGETS.items():
         yield Target(name, comparison, limit, run.figures.get(name))
+
+
+def _accuracy_target(run: Run) -> Target:
+    """On every shape and kind of input that was tried."""
+    limited = [heat for result in run.results for heat in heats(result) if heat.limit]
+    whole = {heat.kind for heat in limited} >= accuracy.EVERYTHING.keys()
+    outside = sum(not heat.within_limit for heat in limited)
+    figure = outside if outside or whole else None
+    return Target("fp32: inputs with an error past its limit", "<=", 0, figure)
 
 
 def _inductor_target(run: Run) -> Target:

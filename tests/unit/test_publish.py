@@ -5,6 +5,7 @@ from xml.etree import ElementTree
 
 from bench.invented import invented_run
 from bench.publish import CHART, RECORDED, ROOT, publications
+from bench.targets import ACCURACY_CASE
 from triton_gemm.report.results import OURS, Entry, Run
 
 STALE = "run `python -m bench.publish`"
@@ -28,7 +29,9 @@ def test_the_published_figures_are_those_of_the_recorded_run():
 def test_another_run_changes_every_file_and_shows_inductor_and_wrong_results():
     run = invented_run(12)
     run.results[0].entries[1] = Entry(OURS, False, None)
+    run.results[-1].case = ACCURACY_CASE
     files = publications(run)
+    assert re.search(r"\| softmax \| \S+ \(1.00.\) \|.*\| yes ", files["docs/performance.md"])
     assert drawn(files.pop(CHART)) != drawn((ROOT / CHART).read_text())
     for text in files.values():
         assert "Against Inductor" in text

@@ -1,9 +1,9 @@
 """The script that records the suites: its targets and its resuming."""
 
 from bench.run import resume
-from bench.targets import targets
+from bench.targets import programmes, targets
 from triton_gemm.report import shapes
-from triton_gemm.report.results import OURS, Entry, Result, Run
+from triton_gemm.report.results import BASELINE, OURS, Entry, Result, Run, Trial
 
 
 def run_with(ratios, **figures):
@@ -25,6 +25,30 @@ def test_one_slow_shape_misses_its_target():
 
 def test_a_suite_with_a_wrong_result_meets_no_target():
     assert statuses(run_with([1.1] * 11 + [None]))["large, geometric mean"] == "not measured"
+
+
+def test_the_float32_targets_hold_each_kind_and_need_only_what_is_tried():
+    results = [
+        Result(
+            case,
+            trials=[
+                Trial(kind, route, True, 1e-7, ratio=2.9 if kind == "relu" else 4.0)
+                for kind, routes in programme.items()
+                for route in (BASELINE, *routes)
+            ],
+        )
+        for case, programme in programmes().items()
+    ]
+
+    def unmet():
+        found = statuses(Run({}, timed=True, results=results))
+        names = [name for name in found if name.startswith(("fp32 ", "fp32:"))]
+        return {name: found[name] for name in names if found[name] != "met"}
+
+    assert unmet() == {"fp32 on normal, uniform, relu, geometric mean": "MISSED"}
+    results[-1].trials[-1].right = False
+    assert unmet()["fp32 on opposed scales, worst shape"] == "not measured"
+    assert unmet()["fp32: inputs with an error past its limit"] == "MISSED"
 
 
 def test_host_time_is_held_to_torchs():
