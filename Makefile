@@ -51,8 +51,12 @@ test-gpu: $(SETUP)
 	$(RUN) $(PYTEST) tests/gpu -m own_process
 
 # These two replace files that the project ships, and need an H100.
+# The table holds every suite, and the shapes of the suite fp32 again as "ieee".
 table: $(SETUP)
-	TRITON_GEMM_STORE=bench-results/h100.jsonl $(RUN) -m triton_gemm tune --suite all
+	mkdir -p bench-results
+	sed -n '1p; s/^fp32,mm,fp32,/fp32,mm,ieee,/p' triton_gemm/report/suites.csv > bench-results/ieee.csv
+	TRITON_GEMM_STORE=bench-results/h100.jsonl $(RUN) -m triton_gemm tune --suite all \
+		--shapes bench-results/ieee.csv
 	mv bench-results/h100.jsonl triton_gemm/tuning/tables/h100.jsonl
 
 # A run that misses a target ends with 1, and is published all the same.

@@ -103,7 +103,7 @@ def test_every_shipped_record_is_legal_and_serves_a_suite():
     shipped = selection.shipped_records()
     assert not shipped.complaints
     served = set()
-    for case in RUNNABLE:
+    for case in RUNNABLE + [replace(case, dtype="ieee") for case in shapes.suite("fp32")]:
         lowered = case.problem()
         (record,) = [r for r in shipped.near(Key.of(lowered, H100), lowered.m) if r.m == lowered.m]
         assert kernels.why_illegal(lowered, H100, record.config) is None
