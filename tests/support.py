@@ -105,7 +105,7 @@ def forced(family, a, b, **options):
 
 
 def record_for(a, b, config):
-    lowered = dispatch.describe("matmul", a, b, None, None, None)
+    lowered = dispatch.examine("matmul", a, b, None, None, None, None).problem
     return Record.measured(lowered, runtime.device_for(a.device), Config.parse(config), 1.0)
 
 

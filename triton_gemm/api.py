@@ -2,15 +2,13 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from triton_gemm import dispatch, observer, ops, rules, runtime
-from triton_gemm.device import OLDEST_CAPABILITY, Device
+from triton_gemm import dispatch, observer, ops
 from triton_gemm.explanation import Explanation, explain_fallback, explain_problem
 from triton_gemm.kernels.config import Config
-from triton_gemm.problem import DTYPE_NAMES, Problem
 from triton_gemm.tuning import cost_model
 
 
@@ -98,14 +96,7 @@ def tune(op: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> Config:
         return dispatch.tune(call.problem, call.device, call.where)
 
 
-class _Call(NamedTuple):
-    problem: Problem
-    device: Device
-    where: torch.device
-    config: Config | None
-
-
-def _examine(op: Callable[..., torch.Tensor], args: Any, kwargs: Any) -> _Call | str:
+def _examine(op: Callable[..., torch.Tensor], args: Any, kwargs: Any) -> dispatch.Call | str:
     """The call as the kernels would see it, or the reason why torch would get it."""
     if op not in _PRODUCTS:
         names = ", ".join(f"triton_gemm.{product.__name__}" for product in _PRODUCTS)
@@ -119,11 +110,4 @@ def _examine(op: Callable[..., torch.Tensor], args: Any, kwargs: Any) -> _Call |
     if not all(map(ops.is_dense, ops.check_tensors(op.__name__, a, b, out).values())):
         return "the kernels take dense tensors only"
     a, b = ops.autocast(a, b, out, out_dtype)
-    rules.check_operands(op.__name__, a, b, out, out_dtype)
-    device = runtime.device_for(a.device)
-    if device is None:
-        return f"{a.device} is not an NVIDIA GPU of sm_{OLDEST_CAPABILITY} or later"
-    if a.dtype not in DTYPE_NAMES:
-        return f"the kernels take {', '.join(DTYPE_NAMES.values())}, not {a.dtype}"
-    problem = dispatch.describe(op.__name__, a, b, out, out_dtype, precision)
-    return _Call(problem, device, a.device, None if config is None else Config.parse(config))
+    return dispatch.examine(op.__name__, a, b, out, out_dtype, precision, config)

@@ -5,11 +5,12 @@ import threading
 import warnings
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
 from triton_gemm import modes, rules, runtime
-from triton_gemm.device import Device
+from triton_gemm.device import OLDEST_CAPABILITY, Device
 from triton_gemm.kernels.config import Config
 from triton_gemm.lowering import lower
 from triton_gemm.problem import DTYPE_NAMES, VECTOR_BYTES, Problem, TensorSpec
@@ -20,6 +21,16 @@ from triton_gemm.tuning.store import Key, Records, user_store
 _MAX_PLANS = 4096
 
 
+class Call(NamedTuple):
+    """A call that the kernels take."""
+
+    problem: Problem
+    device: Device
+    where: torch.device
+    shape: tuple[int, ...]  # of the result
+    config: Config | None
+
+
 @dataclass(frozen=True, slots=True)
 class Plan:
     """How to run every call with one key. It holds no tensors."""
@@ -27,7 +38,7 @@ class Plan:
     problem: Problem
     device: Device
     gpu: int | None
-    span_bytes: tuple[int, ...]  # of a, b and out
+    span_bytes: tuple[int, ...]  # of a, b and out, for calls that pass out
     allocate: Callable[[], torch.Tensor]
     run: runtime.Runner
 
@@ -48,7 +59,7 @@ def multiply(
     config: Config | str | None,
 ) -> torch.Tensor:
     """The product of plain strided tensors, with no gradient."""
-    if not (a.is_cuda or runtime.INTERPRETING):
+    if not (a.is_cuda or runtime.INTERPRETING):  # other devices' tensors may have no address
         return multiply_in_torch(op, a, b, out, out_dtype)
     dtype, where = a.dtype, a.device
     if precision is None and dtype is torch.float32:
@@ -65,17 +76,15 @@ def multiply(
     )  # fmt: skip
     plan = _plans.get(key)
     if plan is None:
-        shape, _ = rules.check_operands(op, a, b, out, out_dtype)
-        device = runtime.device_for(where)
-        if device is None or dtype not in DTYPE_NAMES:
+        call = examine(op, a, b, out, out_dtype, precision, config)
+        if isinstance(call, str):
             return multiply_in_torch(op, a, b, out, out_dtype)
-        if out is not None and out.shape != shape:
+        if out is not None and out.shape != call.shape:
             result = multiply(op, a, b, None, out_dtype, precision, config)
             if out.untyped_storage().nbytes():
                 return deliver(result, out)
-            return out.set_(result.untyped_storage(), 0, shape, result.stride())
-        problem = describe(op, a, b, out, out_dtype, precision)
-        plan = _make_plan(key, problem, device, where, shape, config)
+            return out.set_(result.untyped_storage(), 0, call.shape, result.stride())
+        plan = _make_plan(key, call, has_out=out is not None)
 
     if plan.gpu is not None and plan.gpu != torch._C._cuda_getDevice():
         with torch.cuda.device(plan.gpu):
@@ -134,15 +143,36 @@ def deliver(result: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
     return out.copy_(result)
 
 
-def describe(
+def examine(
     op: str,
     a: torch.Tensor,
     b: torch.Tensor,
     out: torch.Tensor | None,
     out_dtype: torch.dtype | None,
     precision: str | None,
-) -> Problem:
+    config: Config | str | None,
+) -> Call | str:
+    """A call on dense tensors as the kernels would see it, or the reason why torch gets it."""
     shape, dtype = rules.check_operands(op, a, b, out, out_dtype)
+    where = a.device
+    device = runtime.device_for(where)
+    if device is None:
+        return f"{where} is not an NVIDIA GPU of sm_{OLDEST_CAPABILITY} or later"
+    if a.dtype not in DTYPE_NAMES:
+        return f"the kernels take {', '.join(DTYPE_NAMES.values())}, not {a.dtype}"
+    problem = describe(a, b, out, shape, dtype, precision)
+    return Call(problem, device, where, shape, None if config is None else Config.parse(config))
+
+
+def describe(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    out: torch.Tensor | None,
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    precision: str | None,
+) -> Problem:
+    """For tensors of which `rules.check_operands` gave the result's `shape` and `dtype`."""
     fits = out is not None and out.shape == shape
     out_spec = (
         TensorSpec.of(out) if out is not None and fits else TensorSpec.contiguous(shape, dtype)
@@ -186,15 +216,8 @@ def current_records() -> Records:
     return records
 
 
-def _make_plan(
-    key: Hashable,
-    problem: Problem,
-    device: Device,
-    where: torch.device,
-    shape: tuple[int, ...],
-    config: Config | str | None,
-) -> Plan:
-    requested = None if config is None else Config.parse(config)
+def _make_plan(key: Hashable, call: Call, *, has_out: bool) -> Plan:
+    problem, device, where, shape, requested = call
     settled = requested is not None or _tune_at_first_sight(problem, device, where)
     records = current_records()
     prepare = functools.partial(runtime.prepare, device=device, where=where)
@@ -203,7 +226,7 @@ def _make_plan(
         problem,
         device,
         where.index if where.type == "cuda" else None,
-        tuple(spec.span * spec.dtype.itemsize for spec in problem.specs()),
+        tuple(spec.span * spec.dtype.itemsize for spec in problem.specs()) if has_out else (),
         runtime.allocator(TensorSpec.contiguous(shape, problem.out.dtype), where),
         run,
     )

@@ -202,8 +202,8 @@ def test_random_views_come_back_as_the_same_problems(path):
             batch = rng.choices((2, 3), k=rng.randrange(4))
             m, n, k = rng.choices((1, 2, 8), k=3)
             a, b = view(batch, m, k), view(batch, k, n)
-            tg.matmul(a, b)
-            expected[dispatch.describe("matmul", a, b, None, None, None)] += 1
+            result = tg.matmul(a, b)
+            expected[dispatch.describe(a, b, None, tuple(result.shape), result.dtype, None)] += 1
     assert {case.problem(): case.count for case in shapes.read_shapes(path)} == expected
 
 

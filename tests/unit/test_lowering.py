@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from triton_gemm import dispatch
+from triton_gemm import dispatch, rules
 
 
 def meta(*shape, dtype=torch.bfloat16):
@@ -9,7 +9,8 @@ def meta(*shape, dtype=torch.bfloat16):
 
 
 def lowered(a, b, out=None, precision=None):
-    return dispatch.describe("matmul", a, b, out, None, precision)
+    shape, dtype = rules.check_operands("matmul", a, b, out, None)
+    return dispatch.describe(a, b, out, shape, dtype, precision)
 
 
 @pytest.mark.parametrize(
