@@ -1,11 +1,15 @@
 """Turns the tensors of any `matmul` into a `Problem`, by strides alone: nothing is copied."""
 
+import functools
 from itertools import permutations
 from typing import NamedTuple
 
 import torch
 
 from triton_gemm.problem import Operand, Problem, TensorSpec
+
+# Many problems have the same b, and what is known of it need then be worked out only once.
+_shared_operand = functools.lru_cache(maxsize=256)(Operand)
 
 
 class _Axis(NamedTuple):
@@ -49,7 +53,7 @@ def lower(a: TensorSpec, b: TensorSpec, out: TensorSpec, precision: str | None) 
     return Problem(
         sizes,
         Operand(a.dtype, rows.size, k, rows.a, a.stride(-1), a_batch, a.base_aligned),
-        Operand(b.dtype, k, cols.size, b.stride(-2), cols.b, b_batch, b.base_aligned),
+        _shared_operand(b.dtype, k, cols.size, b.stride(-2), cols.b, b_batch, b.base_aligned),
         Operand(out.dtype, rows.size, cols.size, rows.out, cols.out, out_batch, out.base_aligned),
         precision if a.dtype == torch.float32 else None,
     )

@@ -124,6 +124,14 @@ class Operand:
             self.alignment // self.dtype.itemsize, 0 if self.zero_padded else contiguous
         )
 
+    @property
+    def kind(self) -> tuple[Hashable, ...]:
+        """All but the sizes."""
+        return (
+            self.dtype, self.layout, self.row_stride == 1, self.col_stride == 1,
+            self.vector, self.pitch_alignment, self.is_far_flung,
+        )  # fmt: skip
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -163,22 +171,7 @@ class Problem:
     @cached_property
     def kind(self) -> Hashable:
         """All but the sizes: dtypes, layouts and alignment."""
-        return (
-            self.precision,
-            bool(self.batch),
-            *(
-                (
-                    x.dtype,
-                    x.layout,
-                    x.row_stride == 1,
-                    x.col_stride == 1,
-                    x.vector,
-                    x.pitch_alignment,
-                    x.is_far_flung,
-                )
-                for x in self.operands
-            ),
-        )
+        return (self.precision, bool(self.batch), *self.a.kind, *self.b.kind, *self.out.kind)
 
     @property
     def flops(self) -> int:

@@ -1,6 +1,7 @@
 """The cost model, against timings from an H100 that it was not fitted to."""
 
 from statistics import geometric_mean
+from unittest import mock
 
 import pytest
 
@@ -9,7 +10,7 @@ from tests.support import H100, problem
 from triton_gemm import kernels
 from triton_gemm.device import PRESETS
 from triton_gemm.report import shapes
-from triton_gemm.tuning import cost_model
+from triton_gemm.tuning import cost_model, formula
 
 
 def test_the_choice_is_near_the_best_on_shapes_that_it_has_not_seen():
@@ -55,3 +56,19 @@ def test_problems_of_one_kind_share_a_table_and_each_gets_its_legal_configs(devi
 def test_extreme_sizes_overflow_nothing(shape, recwarn):
     assert all(0 < us < float("inf") for _, us in cost_model.predictions(problem(shape), H100))
     assert not recwarn
+
+
+@pytest.mark.parametrize(("k", "layout"), [(4096, "nt"), (1003, "nn"), (512, "tn")])
+def test_a_ranking_does_not_depend_on_which_m_came_before(k, layout, monkeypatch):
+    problems = [problem(f"{m}x776x{k}", layout=layout) for m in (40, 1, 7, 31, 129, 255, 3001)]
+    in_turn = [list(cost_model.predictions(lowered, H100)) for lowered in problems]
+    monkeypatch.setattr(cost_model, "_MAX_RANKINGS", 0)  # each is forgotten at the next
+    cost_model._rankings.clear()
+    assert [list(cost_model.predictions(lowered, H100)) for lowered in problems] == in_turn
+
+
+def test_a_sweep_of_m_seldom_evaluates_the_formula():
+    with mock.patch.object(formula, "predict_us", wraps=formula.predict_us) as predict_us:
+        for m in range(2, 4096, 13):
+            next(cost_model.predictions(problem(f"{m}x1048x1064"), H100))
+    assert 0 < predict_us.call_count <= 12

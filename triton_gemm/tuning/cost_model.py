@@ -7,7 +7,7 @@ new size costs one evaluation for all of them.
 import functools
 import json
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,10 @@ from triton_gemm.tuning.traits import Sizes, Traits, stacked
 WEIGHTS = Path(__file__).parent / "tables" / "weights.json"
 _NICHE_MARGIN = 0.04
 _MAX_TABLES = 512
+_MAX_RANKINGS = 4096
+_NARROWEST_SPAN, _WIDEST_SPAN = 32, 1024
+
+_Ranking = tuple[Any, Any]  # the rows of a table, the best first, and their microseconds
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,24 +43,66 @@ class Table:
 
 
 _tables: dict[Hashable, Table] = {}
+_rankings: dict[tuple[Table, Sizes], _Ranking] = {}
+_ranked_spans: dict[Hashable, set[range]] = {}
 
 
 def predictions(problem: Problem, device: Device) -> Iterator[tuple[Config, float]]:
     """Every legal config with its microseconds, the best first. Ties keep the families' order."""
     found = table(problem, device)
-    for row, time_us in zip(*_ranking(found, Sizes.of(problem)), strict=True):
+    for row, time_us in zip(*_ranking(found, problem), strict=True):
         for config in found.designs[row]:
             yield config, float(time_us)
 
 
-@functools.lru_cache(maxsize=1024)
-def _ranking(found: Table, sizes: Sizes) -> tuple[Any, Any]:
-    times = np.zeros(len(found.designs))
-    if sizes.written_bytes:
-        times = formula.predict_us(found.traits, sizes, found.weights, found.device)
-        times *= 1 + _NICHE_MARGIN * found.traits.demands.niche
-    order = np.argsort(times, kind="stable")
-    return order, times[order]
+def _ranking(found: Table, problem: Problem) -> _Ranking:
+    sizes = Sizes.of(problem)
+    if not sizes.written_bytes:
+        return np.arange(len(found.designs)), np.zeros(len(found.designs))
+    if (ranking := _rankings.get((found, sizes))) is not None:
+        return ranking
+    if len(_rankings) >= _MAX_RANKINGS:
+        _rankings.clear()
+        _ranked_spans.clear()
+    # One evaluation serves many M in little more time. That pays once M is seen to vary.
+    wanted, span = [sizes], _span(problem.m)
+    all_but_m = (found, problem.batch, problem.n, problem.k)
+    if (spans := _ranked_spans.get(all_but_m)) is None:
+        _ranked_spans[all_but_m] = set()
+    elif span not in spans:
+        spans.add(span)
+        wanted += _sizes_in(span, problem)
+    rankings = _evaluate(found, wanted)
+    _rankings.update(zip([(found, each) for each in wanted], rankings, strict=True))
+    return rankings[0]
+
+
+def _span(m: int) -> range:
+    """The M between the powers of two around this one, within limits on how many."""
+    count = min(max(1 << (m.bit_length() - 1), _NARROWEST_SPAN), _WIDEST_SPAN)
+    first = m - m % count
+    return range(max(first, 1), first + count)
+
+
+def _sizes_in(span: range, problem: Problem) -> Iterator[Sizes]:
+    m = span.start
+    while m in span:
+        a, out = replace(problem.a, rows=m), replace(problem.out, rows=m)
+        yield (sizes := Sizes.of(replace(problem, a=a, out=out)))
+        m = int(sizes.m) + 1  # all up to there have these sizes
+
+
+def _evaluate(found: Table, wanted: list[Sizes]) -> list[_Ranking]:
+    # What the sizes have in common stays a number, so that it is worked out once.
+    sizes = Sizes._make(
+        values[0] if len(set(values)) == 1 else np.array(values)[:, None]
+        for values in zip(*wanted, strict=True)
+    )
+    times = formula.predict_us(found.traits, sizes, found.weights, found.device)
+    times = times * (1 + _NICHE_MARGIN * found.traits.demands.niche)
+    times = np.broadcast_to(times, (len(wanted), len(found.designs)))
+    orders = np.argsort(times, kind="stable")
+    return [(order, row[order]) for order, row in zip(orders, times, strict=True)]
 
 
 def rank(problem: Problem, device: Device) -> list[Config]:

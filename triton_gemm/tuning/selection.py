@@ -51,9 +51,9 @@ def choices(
 
     for record in legal_records(problem, device, records):
         yield Choice(record.config, "store", record)
-    for record in legal_records(problem, device, shipped_records()):
+    for record in shipped_records().near(Key.of(problem, device), problem.m):
         # For another M the model does better: it sees how that M fills the last wave.
-        if record.m == problem.m:
+        if record.m == problem.m and kernels.why_illegal(problem, device, record.config) is None:
             yield Choice(record.config, "table", record)
     for config, _ in cost_model.predictions(problem, device):
         yield Choice(config, "model")
@@ -84,6 +84,8 @@ def first_that_loads(
 
 
 def legal_records(problem: Problem, device: Device, records: Records) -> list[Record]:
+    if not records.all:  # most stores are empty, and a key takes time to make
+        return []
     return [
         record
         for record in records.near(Key.of(problem, device), problem.m)
