@@ -19,7 +19,7 @@ from tests.support import (
     launches_of,
     nans,
 )
-from triton_gemm.runtime import compiler, direct
+from triton_gemm.runtime import compiler, direct, public
 from triton_gemm.tuning import timer
 
 GIB = 2**30
@@ -29,8 +29,10 @@ GIB = 2**30
 def launcher(request, monkeypatch):
     if request.param == "public":
         monkeypatch.setattr(direct, "available", lambda: False)
-    elif not direct.available():
-        pytest.skip("this Triton's private launcher is not used")
+    elif direct.available():
+        monkeypatch.setattr(public, "runner", None)
+    else:
+        pytest.skip("the direct launcher is not used with this Triton")
 
 
 @pytest.fixture
@@ -93,6 +95,23 @@ def test_a_new_thread_on_a_warm_plan(family, launcher):
     with ThreadPoolExecutor(1) as thread:  # ours is its first use of CUDA
         thread.submit(tg.mm, a, b, out=out, config=config).result()
     assert_exact(out, a, b)
+
+
+@pytest.mark.parametrize("family", ["gluon stream repack", "pointer split"])
+def test_threads_share_a_plan_on_their_own_streams(family):
+    operands = [(integers(24, 4095, seed=seed), integers(4095, 72, seed=seed)) for seed in range(4)]
+    if "repack" not in family:
+        operands = [(a[:, :4088].contiguous(), b[:4088]) for a, b in operands]
+    config = config_of(family, *operands[0])
+    torch.cuda.synchronize()
+
+    def multiply(a, b):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            results = torch.stack([tg.mm(a, b, config=config) for _ in range(200)])
+            assert_exact(results, a.expand(200, -1, -1), b)
+
+    with ThreadPoolExecutor(len(operands)) as threads:
+        list(threads.map(multiply, *zip(*operands, strict=True)))
 
 
 @each_family

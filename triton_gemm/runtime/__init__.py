@@ -37,11 +37,21 @@ def prepare(launches: Sequence[Launch], device: Device, where: torch.device) -> 
     `run` enqueues on the current stream; `where` must be the current device when it is called.
     It raises `torch.OutOfMemoryError`, with nothing written, if it cannot have its scratch.
     """
-    runners = [_prepare_one(launch, device, where) for launch in launches]
+    # torch's allocator keeps each stream's and each graph's memory apart, so every call asks it.
     scratch_bytes = max((launch.scratch_bytes for launch in launches), default=0)
+    if device.interpreted:
+        from triton_gemm.runtime import interpreter  # it imports NumPy and Triton's interpreter
+
+        return _in_turn(list(map(interpreter.runner, launches)), scratch_bytes, where)
+    kernels = [compiler.load(launch, device, where.index) for launch in launches]
+    if run := direct.runner(launches, kernels, scratch_bytes, where.index):
+        return run
+    return _in_turn(list(map(public.runner, launches, kernels)), scratch_bytes, where)
+
+
+def _in_turn(runners: list[Callable[..., None]], scratch_bytes: int, where: torch.device) -> Runner:
     if len(runners) == 1 and not scratch_bytes:
         return runners[0]
-    # torch's allocator keeps each stream's and each graph's memory apart, so every call asks it.
     allocate = allocator(TensorSpec.contiguous((scratch_bytes,), torch.uint8), where)
 
     def run_all(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
@@ -59,14 +69,3 @@ def allocator(spec: TensorSpec, where: torch.device) -> Callable[[], torch.Tenso
     if lean is not None and where.type == "cuda":
         return partial(lean, spec.shape, spec.strides, spec.dtype)
     return partial(torch.empty, spec.shape, dtype=spec.dtype, device=where)
-
-
-def _prepare_one(launch: Launch, device: Device, where: torch.device) -> Callable[..., None]:
-    if device.interpreted:
-        from triton_gemm.runtime import interpreter  # it imports NumPy and Triton's interpreter
-
-        return interpreter.runner(launch)
-    kernel = compiler.load(launch, device, where.index)
-    if direct.supports(kernel):
-        return direct.runner(launch, kernel, where.index)
-    return public.runner(launch, kernel)

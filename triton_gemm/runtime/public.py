@@ -9,6 +9,7 @@ from triton.compiler import CompiledKernel
 from triton_gemm.kernels.gluon import FAMILY
 from triton_gemm.kernels.launch import Descriptor, Launch, Slot
 from triton_gemm.runtime.arguments import bind, in_order, is_gluon
+from triton_gemm.runtime.libcuda import bind_context
 
 
 def runner(launch: Launch, kernel: CompiledKernel) -> Callable[..., None]:
@@ -26,11 +27,3 @@ def runner(launch: Launch, kernel: CompiledKernel) -> Callable[..., None]:
         enqueue(*bind(arguments, tensors, gluon=gluon))
 
     return run
-
-
-def bind_context() -> None:
-    """Give this thread its CUDA context, without which a TMA descriptor cannot be encoded.
-
-    A new thread has none until its first call to the CUDA runtime; this one is legal in capture.
-    """
-    torch.cuda.is_current_stream_capturing()

@@ -1,0 +1,155 @@
+"""What the direct launcher hands to the driver, read back as a driver would read it."""
+
+import ctypes
+import struct
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from triton_gemm.kernels.launch import Constant, Descriptor, Launch, Multiple, Pointer, Slot
+from triton_gemm.runtime import direct, libcuda, tensor_maps
+
+ARGUMENTS = {
+    "job": (7, (Constant(1), Pointer(Slot.B, torch.half, True, 32)), Multiple(2**40, 8)),
+    "tiles": Descriptor(Slot.A, torch.half, (5, 8), (16, 1), (16, 8), 64),
+    "ends": (Pointer(Slot.SCRATCH, torch.half, True, 256), Pointer(Slot.OUT, torch.half, True)),
+}
+FORMATS = ["i", "Q", "q", "128s", "i", "i", "q", "q", "Q", "Q", "Q", "Q"]
+PTX_TYPES = {"i": ".u32 p", "q": ".u64 p", "Q": ".u64 .ptr .global .align 1 p"}
+SCRATCH, FUNCTION = 2**41, 2**42
+
+
+class Kernel:
+    function = FUNCTION
+
+    def __init__(self, formats=FORMATS, **metadata):
+        declared = ",\n".join(f".param {PTX_TYPES.get(x, '.align 64 .b8 p[128]')}" for x in formats)
+        self.asm = {"ptx": f".visible .entry kernel(\n{declared}\n)\n{{ ld.param.b32 %r, [p]; }}"}
+        layout = {"swizzle": 0, "elem_size": 2, "elem_type": 6, "block_size": [16, 8]}
+        usual = {
+            "num_warps": 12, "shared": 4096, "tensordesc_meta": [layout], "num_ctas": 1,
+            "global_scratch_size": 0, "profile_scratch_size": 0, "launch_cooperative_grid": False,
+        }  # fmt: skip
+        self.metadata = SimpleNamespace(**usual | metadata)
+
+
+def read(layout, address):
+    return struct.unpack(layout, ctypes.string_at(address, struct.calcsize(layout)))
+
+
+class Driver:
+    """Stands in for libcuda, Triton's encoder, and torch's streams and allocator."""
+
+    def __init__(self):
+        self.launched, self.held, self.stream, self.status = [], [], 0, 0
+        self.has_context, self.during_launch = True, []
+
+    def cuLaunchKernelEx(self, config, function, table, extra):
+        if self.status or not self.has_context:
+            return self.status or 201
+        while self.during_launch:
+            self.during_launch.pop()()
+        *geometry, stream, attribute, attributes = read("7IPPI", config.value)
+        places = read(f"{len(FORMATS)}P", table.value)
+        values = [read(x, place)[0] for x, place in zip(FORMATS, places, strict=True)]
+        early = attributes == 1 and read("I4xi", attribute) == (6, 1)
+        self.launched.append((function.value, geometry, stream, early, values, list(self.held)))
+        return 0
+
+    def cuCtxGetCurrent(self, context):
+        context._obj.value = int(self.has_context)
+
+    def cuGetErrorString(self, status, cause):
+        cause._obj.value = b"the cause"
+
+    def allocate(self, size, stream):
+        self.held.append((size, stream))
+        return SCRATCH
+
+
+def tensor_map(address):
+    return address.to_bytes(128, "little")
+
+
+@pytest.fixture
+def driver(monkeypatch):
+    def encode(address, fields):
+        owner = ctypes.create_string_buffer(tensor_map(address))
+        return owner, ctypes.addressof(owner)
+
+    driver = Driver()
+    monkeypatch.setattr(direct, "available", lambda: True)
+    monkeypatch.setattr(libcuda, "library", lambda: driver)
+    monkeypatch.setattr(libcuda, "bind_context", lambda: setattr(driver, "has_context", True))
+    monkeypatch.setattr(tensor_maps, "encode", encode)
+    for name, stand_in in {
+        "_cuda_getCurrentRawStream": lambda index: driver.stream,
+        "_cuda_cudaCachingAllocator_raw_alloc": driver.allocate,
+        "_cuda_cudaCachingAllocator_raw_delete": lambda address: driver.held.pop(),
+    }.items():
+        monkeypatch.setattr(torch._C, name, stand_in, raising=False)
+    return driver
+
+
+def runner(*programs, kernel=None):
+    source = SimpleNamespace(arg_names=list(ARGUMENTS))
+    launches = [Launch(source, count, ARGUMENTS, 4, 1, count > 1) for count in programs]
+    return direct.runner(launches, [kernel or Kernel()] * len(launches), 512, 0)
+
+
+def tensors(*addresses):
+    return [SimpleNamespace(data_ptr=lambda address=address: address) for address in addresses]
+
+
+def values(a, b, out):
+    return [7, b + 32, 2**40, tensor_map(a + 64), 5, 8, 16, 1, SCRATCH + 256, out, 0, 0]
+
+
+def test_each_call_has_its_own_addresses_and_stream(driver):
+    run = runner(1, 0, 9)
+    for *addresses, driver.stream in [(16, 32, 0, 0), (48, 32, 64, 0), (48, 2**46, 64, 2**45)]:
+        driver.launched.clear()
+        run(*tensors(*addresses))
+        expected, held = values(*addresses), [(512, driver.stream)]
+        assert driver.launched == [
+            (FUNCTION, [1, 1, 1, 384, 1, 1, 4096], driver.stream, False, expected, held),
+            (FUNCTION, [9, 1, 1, 384, 1, 1, 4096], driver.stream, True, expected, held),
+        ]
+        assert not driver.held
+
+
+def test_a_call_that_overtakes_another_leaves_its_parameters_alone(driver):
+    run = runner(1)
+    run(*tensors(16, 32, 48))
+    driver.during_launch.append(lambda: run(*tensors(64, 80, 96)))
+    run(*tensors(16, 32, 48))
+    assert [launch[4] for launch in driver.launched[1:]] == [values(64, 80, 96), values(16, 32, 48)]
+
+
+def test_a_thread_with_no_context_gets_one(driver):
+    driver.has_context = False
+    runner(1, 2)(*tensors(16, 32, 48))
+    assert [launch[4] for launch in driver.launched] == [values(16, 32, 48)] * 2
+
+
+def test_a_launch_that_fails_raises_and_frees_its_scratch(driver):
+    driver.status = 700
+    with pytest.raises(RuntimeError, match=r"700.*the cause"):
+        runner(1)(*tensors(16, 32, 48))
+    assert not driver.held
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        Kernel([*FORMATS, "Q"]),
+        Kernel(["q", *FORMATS[1:]]),
+        Kernel(tensordesc_meta=None),
+        Kernel(num_ctas=2),
+        Kernel(profile_scratch_size=64),
+    ],
+    ids=["another parameter", "a wider one", "no TMA", "cluster", "instrumented"],
+)
+def test_any_other_kernel_is_left_to_the_public_launcher(driver, kernel):
+    assert runner(1, kernel=kernel) is None

@@ -1,0 +1,48 @@
+"""The CUDA driver's launch call, and the structures that it reads (`cuda.h`)."""
+
+import ctypes
+import functools
+import struct
+
+import torch
+
+_CONFIG = struct.Struct("7I P P I 4x")  # CUlaunchConfig
+STREAM_WORD = 4  # where a config has its stream, in words of 8 bytes
+
+_PROGRAMMATIC_STREAM_SERIALIZATION = 6
+_START_EARLY = (ctypes.c_uint64 * 9)(_PROGRAMMATIC_STREAM_SERIALIZATION, 1)  # CUlaunchAttribute
+
+# The addresses of a config, a function and a table of its parameters; then no `extra`.
+LaunchArguments = tuple[ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p, None]
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def config(programs: int, threads: int, shared_bytes: int, starts_early: bool) -> bytes:
+    """For the default stream."""
+    attributes = ctypes.addressof(_START_EARLY), int(starts_early)
+    return _CONFIG.pack(programs, 1, 1, threads, 1, 1, shared_bytes, 0, *attributes)
+
+
+def recover(status: int, arguments: LaunchArguments) -> None:
+    """After a launch that failed: launch again if the thread only lacked a context, or raise."""
+    context = ctypes.c_void_p()
+    library().cuCtxGetCurrent(ctypes.byref(context))
+    if not context:
+        bind_context()
+        status = library().cuLaunchKernelEx(*arguments)
+    if status:
+        cause = ctypes.c_char_p()
+        library().cuGetErrorString(status, ctypes.byref(cause))
+        raise RuntimeError(f"CUDA error {status} at a launch: {(cause.value or b'').decode()}")
+
+
+def bind_context() -> None:
+    """Give this thread its CUDA context, which launching and encoding a TMA descriptor need.
+
+    A new thread has none until its first call to the CUDA runtime; this one is legal in capture.
+    """
+    torch.cuda.is_current_stream_capturing()

@@ -1,0 +1,143 @@
+"""A plan's launches as the memory that the driver reads, so that a call only fills in addresses.
+
+Every number has a word of 8 bytes, and the driver finds it through a table of pointers. Of a 32-bit
+one it reads the low half. The table's entry for a TMA descriptor points at a tensor map instead.
+
+Thousands of plans are kept, so each has few objects: the garbage collector must visit them all.
+"""
+
+import functools
+import re
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+from ctypes import c_void_p
+from typing import Any, NamedTuple
+
+from triton.compiler import CompiledKernel
+
+from triton_gemm.kernels.launch import Argument, Descriptor, Launch, Multiple, Pointer, Slot
+from triton_gemm.runtime import libcuda, tensor_maps
+from triton_gemm.runtime.arguments import in_order
+
+_WORD = 8
+_STREAM = len(Slot)
+_UNUSED_POINTERS = 2  # every kernel ends with Triton's global and profiling scratch
+
+Addresses = tuple[int, int, int, int, int]  # by `Slot`, and then the stream
+
+
+class _Outline(NamedTuple):
+    """Which word is what. Plans that differ only in their sizes share one."""
+
+    blanks: tuple[tuple[int, ...], ...]  # for each of a call's addresses, the words that take it
+    launches: tuple[tuple[int, int, int], ...]  # the function; where config and parameters start
+
+
+class Template(NamedTuple):
+    outline: _Outline
+    words: Any  # an array; a blank holds the offset to add to its address
+    descriptors: dict[int, tensor_maps.Fields]  # by word
+
+    @classmethod
+    def of(cls, launches: Sequence[Launch], kernels: Sequence[CompiledKernel]) -> "Template | None":
+        """None unless each kernel's PTX declares just the parameters that were laid out."""
+        writer = _Writer()
+        for launch, kernel in zip(launches, kernels, strict=True):
+            if writer.add_launch(launch, kernel) != _declared_sizes(kernel):
+                return None
+        outline = _shared_outline(tuple(map(tuple, writer.blanks)), tuple(writer.launches))
+        return cls(outline, writer.words, writer.descriptors)
+
+
+class Form:
+    """A copy of a template for one call at a time. A launch has read it when it returns."""
+
+    __slots__ = ("_addresses", "_launches", "_maps", "_table", "_template", "_words")
+
+    def __init__(self, template: Template) -> None:
+        self._template, self._words = template, template.words[:]
+        words, count = self._words.buffer_info()
+        self._table = array("q", range(words, words + count * _WORD, _WORD))
+        table, _ = self._table.buffer_info()
+        self._launches = [
+            (
+                c_void_p(words + config * _WORD),
+                _handle(function),
+                c_void_p(table + at * _WORD),
+                None,
+            )
+            for function, config, at in template.outline.launches
+        ]
+        self._addresses: Addresses = (-1, -1, -1, -1, -1)
+        self._maps: dict[int, object] = {}  # keeps alive those that the table points at
+
+    def filled(self, addresses: Addresses) -> list[libcuda.LaunchArguments]:
+        """Rewrites only what has moved since the last call. If it raises, drop the form."""
+        before, words = self._addresses, self._words
+        outline, offsets, descriptors = self._template
+        for slot, address in enumerate(addresses):
+            if address != before[slot]:
+                for word in outline.blanks[slot]:
+                    if word in descriptors:
+                        encoded = tensor_maps.encode(address + offsets[word], descriptors[word])
+                        self._maps[word], self._table[word] = encoded
+                    else:
+                        words[word] = address + offsets[word]
+        self._addresses = addresses
+        return self._launches
+
+
+class _Writer:
+    def __init__(self) -> None:
+        self.words = array("q")
+        self.blanks: list[list[int]] = [[] for _ in range(_STREAM + 1)]
+        self.launches: list[tuple[int, int, int]] = []
+        self.descriptors: dict[int, tensor_maps.Fields] = {}
+
+    def add_launch(self, launch: Launch, kernel: CompiledKernel) -> list[int]:
+        """Returns the bytes of each parameter."""
+        metadata, words, config = kernel.metadata, self.words, len(self.words)
+        threads = 32 * metadata.num_warps  # with those of every specialised warp
+        words.frombytes(
+            libcuda.config(launch.programs, threads, metadata.shared, launch.starts_early)
+        )
+        self.blanks[_STREAM].append(config + libcuda.STREAM_WORD)
+        if launch.programs:
+            self.launches.append((kernel.function, config, len(words)))
+        sizes: list[int] = []
+        self._add_arguments(in_order(launch), iter(metadata.tensordesc_meta or ()), sizes)
+        words.extend([0] * _UNUSED_POINTERS)
+        return sizes + [8] * _UNUSED_POINTERS
+
+    def _add_arguments(
+        self, arguments: Iterable[Argument], layouts: Iterator[dict[str, Any]], sizes: list[int]
+    ) -> None:
+        words = self.words
+        for argument in arguments:
+            value = argument.value if isinstance(argument, Multiple) else argument
+            if isinstance(value, int):
+                words.append(value)
+                sizes.append(4 if value < 2**31 else 8)
+            elif isinstance(value, tuple):
+                self._add_arguments(value, layouts, sizes)
+            elif isinstance(value, Pointer):
+                self.blanks[value.slot].append(len(words))
+                words.append(value.offset)
+                sizes.append(8)
+            # One that was not compiled to TMA is left out, and then the PTX does not match.
+            elif isinstance(value, Descriptor) and (layout := next(layouts, None)):
+                self.blanks[value.slot].append(len(words))
+                self.descriptors[len(words)] = tensor_maps.fields_of(value, layout)
+                words.extend((value.offset, *value.shape, *value.strides))
+                sizes += [tensor_maps.BYTES, *[4] * len(value.shape), *[8] * len(value.strides)]
+
+
+_shared_outline = functools.lru_cache(maxsize=1024)(_Outline)
+_handle = functools.cache(c_void_p)
+
+
+@functools.cache
+def _declared_sizes(kernel: CompiledKernel) -> list[int]:
+    entry = kernel.asm["ptx"].partition(".entry")[2].partition(")")[0]
+    declared = re.findall(r"\.param\s+(?:\.align \d+ )?\.[a-z](\d+)[^,\[]*(?:\[(\d+)\])?", entry)
+    return [int(bits) // 8 * int(count or 1) for bits, count in declared]
