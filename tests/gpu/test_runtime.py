@@ -114,6 +114,17 @@ def test_threads_share_a_plan_on_their_own_streams(family):
         list(threads.map(multiply, *zip(*operands, strict=True)))
 
 
+def test_queued_calls_that_share_a_graph_keep_their_own_operands():
+    b = integers(1003, 1001)
+    operands = [integers(1000 - seed // 8, 1003, seed=seed) for seed in range(32)]
+    config = config_of("gluon repack", operands[0], b)
+    tg.mm(operands[0], b, config=config)
+    torch.cuda._sleep(10**8)
+    results = [tg.mm(a, b, config=config) for a in operands]
+    for a, result in zip(operands, results, strict=True):
+        assert_exact(result, a, b)
+
+
 @each_family
 def test_tritons_allocator_is_neither_used_nor_replaced(family):
     def allocator(size, alignment, stream):

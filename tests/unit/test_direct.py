@@ -1,6 +1,8 @@
 """What the direct launcher hands to the driver, read back as a driver would read it."""
 
 import ctypes
+import functools
+import random
 import struct
 from types import SimpleNamespace
 
@@ -8,7 +10,7 @@ import pytest
 import torch
 
 from triton_gemm.kernels.launch import Constant, Descriptor, Launch, Multiple, Pointer, Slot
-from triton_gemm.runtime import direct, libcuda, tensor_maps
+from triton_gemm.runtime import direct, graphs, libcuda, tensor_maps
 
 ARGUMENTS = {
     "job": (7, (Constant(1), Pointer(Slot.B, torch.half, True, 32)), Multiple(2**40, 8)),
@@ -38,12 +40,18 @@ def read(layout, address):
     return struct.unpack(layout, ctypes.string_at(address, struct.calcsize(layout)))
 
 
+def parameters(table):
+    places = read(f"{len(FORMATS)}P", table)
+    return [read(x, place)[0] for x, place in zip(FORMATS, places, strict=True)]
+
+
 class Driver:
     """Stands in for libcuda, Triton's encoder, and torch's streams and allocator."""
 
     def __init__(self):
         self.launched, self.held, self.stream, self.status = [], [], 0, 0
         self.has_context, self.during_launch = True, []
+        self.graphs, self.graph_status, self.capturing = [], 0, False
 
     def cuLaunchKernelEx(self, config, function, table, extra):
         if self.status or not self.has_context:
@@ -51,11 +59,43 @@ class Driver:
         while self.during_launch:
             self.during_launch.pop()()
         *geometry, stream, attribute, attributes = read("7IPPI", config.value)
-        places = read(f"{len(FORMATS)}P", table.value)
-        values = [read(x, place)[0] for x, place in zip(FORMATS, places, strict=True)]
         early = attributes == 1 and read("I4xi", attribute) == (6, 1)
+        values = parameters(table.value)
         self.launched.append((function.value, geometry, stream, early, values, list(self.held)))
         return 0
+
+    def cuGraphCreate(self, graph, flags):
+        self.graphs.append({})
+        graph._obj.value = len(self.graphs)
+        return self.graph_status
+
+    def cuGraphAddKernelNode_v2(self, node, graph, dependencies, count, described):
+        nodes = self.graphs[graph.value - 1]
+        node._obj.value = len(nodes) + 1
+        nodes[node._obj.value] = SimpleNamespace(early=False, after=0)
+        return self.cuGraphExecKernelNodeSetParams_v2(graph, node._obj, described)
+
+    def cuGraphAddDependencies_v2(self, graph, first, second, edge, count):
+        node = self.graphs[graph.value - 1][second._obj.value]
+        node.after, node.early = first._obj.value, edge == bytes([1, 0, 1, 0, 0, 0, 0, 0])
+        return 0
+
+    def cuGraphInstantiateWithFlags(self, executable, graph, flags):
+        executable._obj.value = graph.value
+        return 0
+
+    def cuGraphExecKernelNodeSetParams_v2(self, graph, handle, described):
+        node = self.graphs[graph.value - 1][handle.value]
+        node.function, *node.geometry, table = read("P7IP", described.value)
+        node.values = parameters(table)
+        return 0
+
+    def cuGraphLaunch(self, graph, stream):
+        for number, x in self.graphs[graph.value - 1].items():
+            assert x.after == number - 1
+            launch = (x.function, x.geometry, stream.value or 0, x.early, x.values, list(self.held))
+            self.launched.append(launch)
+        return self.status
 
     def cuCtxGetCurrent(self, context):
         context._obj.value = int(self.has_context)
@@ -82,9 +122,11 @@ def driver(monkeypatch):
     monkeypatch.setattr(direct, "available", lambda: True)
     monkeypatch.setattr(libcuda, "library", lambda: driver)
     monkeypatch.setattr(libcuda, "bind_context", lambda: setattr(driver, "has_context", True))
+    monkeypatch.setattr(graphs, "of", functools.cache(graphs.of.__wrapped__))
     monkeypatch.setattr(tensor_maps, "encode", encode)
     for name, stand_in in {
         "_cuda_getCurrentRawStream": lambda index: driver.stream,
+        "_cuda_isCurrentStreamCapturing": lambda: driver.capturing,
         "_cuda_cudaCachingAllocator_raw_alloc": driver.allocate,
         "_cuda_cudaCachingAllocator_raw_delete": lambda address: driver.held.pop(),
     }.items():
@@ -106,7 +148,13 @@ def values(a, b, out):
     return [7, b + 32, 2**40, tensor_map(a + 64), 5, 8, 16, 1, SCRATCH + 256, out, 0, 0]
 
 
-def test_each_call_has_its_own_addresses_and_stream(driver):
+@pytest.mark.parametrize(
+    ("capturing", "graph_status", "graphs_made"),
+    [(False, 0, 2), (True, 0, 0), (False, 2, 1)],
+    ids=["as a graph", "in a capture", "graph refused"],
+)
+def test_each_call_has_its_own_addresses_and_stream(driver, capturing, graph_status, graphs_made):
+    driver.capturing, driver.graph_status = capturing, graph_status
     run = runner(1, 0, 9)
     for *addresses, driver.stream in [(16, 32, 0, 0), (48, 32, 64, 0), (48, 2**46, 64, 2**45)]:
         driver.launched.clear()
@@ -117,6 +165,17 @@ def test_each_call_has_its_own_addresses_and_stream(driver):
             (FUNCTION, [9, 1, 1, 384, 1, 1, 4096], driver.stream, True, expected, held),
         ]
         assert not driver.held
+    assert len(driver.graphs) == graphs_made
+
+
+def test_plans_that_share_a_graph_take_turns_with_captures_between(driver):
+    runs, choose = {size: runner(size, size) for size in (2, 3)}, random.Random(0).choice
+    for _ in range(200):
+        size, addresses = choose([2, 2, 3]), [choose([16, 16, 32]) for _ in range(3)]
+        driver.capturing, driver.launched = choose([False, False, True]), []
+        runs[size](*tensors(*addresses))
+        assert [(x[1][0], x[4]) for x in driver.launched] == [(size, values(*addresses))] * 2
+    assert len(driver.graphs) == 1
 
 
 def test_a_call_that_overtakes_another_leaves_its_parameters_alone(driver):
@@ -129,14 +188,15 @@ def test_a_call_that_overtakes_another_leaves_its_parameters_alone(driver):
 
 def test_a_thread_with_no_context_gets_one(driver):
     driver.has_context = False
-    runner(1, 2)(*tensors(16, 32, 48))
-    assert [launch[4] for launch in driver.launched] == [values(16, 32, 48)] * 2
+    runner(1)(*tensors(16, 32, 48))
+    assert [launch[4] for launch in driver.launched] == [values(16, 32, 48)]
 
 
-def test_a_launch_that_fails_raises_and_frees_its_scratch(driver):
+@pytest.mark.parametrize("programs", [(1,), (1, 1)])
+def test_a_launch_that_fails_raises_and_frees_its_scratch(driver, programs):
     driver.status = 700
     with pytest.raises(RuntimeError, match=r"700.*the cause"):
-        runner(1)(*tensors(16, 32, 48))
+        runner(*programs)(*tensors(16, 32, 48))
     assert not driver.held
 
 

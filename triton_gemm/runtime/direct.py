@@ -15,11 +15,12 @@ from torch import Tensor
 from triton.compiler import CompiledKernel
 
 from triton_gemm.kernels.launch import Launch
-from triton_gemm.runtime import libcuda
+from triton_gemm.runtime import graphs, libcuda
 from triton_gemm.runtime.parameters import Form, Template
 
 TESTED_VERSIONS = ("3.6.0", "3.8.0", "3.9.0")
 
+_FEWEST_IN_A_GRAPH = 2  # launches
 _MAX_SHARED_BYTES = 228 * 1024  # more takes a launch attribute
 
 
@@ -61,12 +62,16 @@ def _is_ordinary(kernel: CompiledKernel) -> bool:
 class _Runner:
     """Not a closure, whose cells would each be one more object for the garbage collector."""
 
-    __slots__ = ("_enqueue", "_idle_forms", "_index", "_scratch_bytes", "_template")
+    __slots__ = ("_enqueue", "_graphs", "_idle_forms", "_index", "_scratch_bytes", "_template")
 
     def __init__(self, template: Template, scratch_bytes: int, index: int) -> None:
         self._template, self._scratch_bytes, self._index = template, scratch_bytes, index
         self._enqueue = libcuda.library().cuLaunchKernelEx
         self._idle_forms: list[Form] = []
+        self._graphs = None
+        if len(steps := template.outline.steps) >= _FEWEST_IN_A_GRAPH:
+            functions, starts_early, *_ = zip(*steps, strict=True)
+            self._graphs = graphs.of(functions, starts_early)
 
     def run(self, a: Tensor, b: Tensor, out: Tensor) -> None:
         try:
@@ -78,9 +83,15 @@ class _Runner:
             if self._scratch_bytes:  # from torch's allocator, with no tensor to make and destroy
                 scratch = torch._C._cuda_cudaCachingAllocator_raw_alloc(self._scratch_bytes, stream)
             addresses = a.data_ptr(), b.data_ptr(), out.data_ptr(), scratch, stream
-            for arguments in form.filled(addresses):
-                if status := self._enqueue(*arguments):
-                    libcuda.recover(status, arguments)
+            launches = form.filled(addresses)
+            if (
+                self._graphs is None
+                or torch._C._cuda_isCurrentStreamCapturing()  # it also binds a thread's context
+                or not self._graphs.replay(form, stream)
+            ):
+                for arguments in launches:
+                    if status := self._enqueue(*arguments):
+                        libcuda.recover(status, arguments)
         finally:
             if scratch:
                 torch._C._cuda_cudaCachingAllocator_raw_delete(scratch)

@@ -1,4 +1,4 @@
-"""The CUDA driver's launch call, and the structures that it reads (`cuda.h`)."""
+"""The CUDA driver's library, and the structures that its launches read (`cuda.h`)."""
 
 import ctypes
 import functools
@@ -8,6 +8,9 @@ import torch
 
 _CONFIG = struct.Struct("7I P P I 4x")  # CUlaunchConfig
 STREAM_WORD = 4  # where a config has its stream, in words of 8 bytes
+
+_NODE = struct.Struct("P 7I 4P")  # CUDA_KERNEL_NODE_PARAMS_v2
+TABLE_WORD = 5  # where a node has the address of its table of parameters
 
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6
 _START_EARLY = (ctypes.c_uint64 * 9)(_PROGRAMMATIC_STREAM_SERIALIZATION, 1)  # CUlaunchAttribute
@@ -27,6 +30,17 @@ def config(programs: int, threads: int, shared_bytes: int, starts_early: bool) -
     return _CONFIG.pack(programs, 1, 1, threads, 1, 1, shared_bytes, 0, *attributes)
 
 
+def node(function: int, programs: int, threads: int, shared_bytes: int) -> bytes:
+    """A launch as a node of a graph, with no parameters yet."""
+    return _NODE.pack(function, programs, 1, 1, threads, 1, 1, shared_bytes, 0, 0, 0, 0)
+
+
+def edge(starts_early: bool) -> bytes:
+    """The CUgraphEdgeData that leads to a node: the two ports and the type."""
+    programmatic = int(starts_early)
+    return struct.pack("3B 5x", programmatic, 0, programmatic)
+
+
 def recover(status: int, arguments: LaunchArguments) -> None:
     """After a launch that failed: launch again if the thread only lacked a context, or raise."""
     context = ctypes.c_void_p()
@@ -34,6 +48,10 @@ def recover(status: int, arguments: LaunchArguments) -> None:
     if not context:
         bind_context()
         status = library().cuLaunchKernelEx(*arguments)
+    check(status)
+
+
+def check(status: int) -> None:
     if status:
         cause = ctypes.c_char_p()
         library().cuGetErrorString(status, ctypes.byref(cause))

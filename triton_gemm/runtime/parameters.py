@@ -26,11 +26,22 @@ _UNUSED_POINTERS = 2  # every kernel ends with Triton's global and profiling scr
 Addresses = tuple[int, int, int, int, int]  # by `Slot`, and then the stream
 
 
+class Step(NamedTuple):
+    """A launch, and where its parts start in a form: in bytes, and for parameters in its table."""
+
+    function: int
+    starts_early: bool
+    config: int
+    node: int
+    parameters: int
+    uses: int  # a bit for each of the call's addresses that it takes
+
+
 class _Outline(NamedTuple):
     """Which word is what. Plans that differ only in their sizes share one."""
 
     blanks: tuple[tuple[int, ...], ...]  # for each of a call's addresses, the words that take it
-    launches: tuple[tuple[int, int, int], ...]  # the function; where config and parameters start
+    steps: tuple[Step, ...]
 
 
 class Template(NamedTuple):
@@ -45,45 +56,46 @@ class Template(NamedTuple):
         for launch, kernel in zip(launches, kernels, strict=True):
             if writer.add_launch(launch, kernel) != _declared_sizes(kernel):
                 return None
-        outline = _shared_outline(tuple(map(tuple, writer.blanks)), tuple(writer.launches))
+        outline = _shared_outline(tuple(map(tuple, writer.blanks)), tuple(writer.steps))
         return cls(outline, writer.words, writer.descriptors)
 
 
 class Form:
     """A copy of a template for one call at a time. A launch has read it when it returns."""
 
-    __slots__ = ("_addresses", "_launches", "_maps", "_table", "_template", "_words")
+    __slots__ = (
+        "_launches", "_maps", "_table", "_template", "_words",
+        "addresses", "earlier_addresses", "moved", "start", "steps",
+    )  # fmt: skip
 
     def __init__(self, template: Template) -> None:
         self._template, self._words = template, template.words[:]
-        words, count = self._words.buffer_info()
-        self._table = array("q", range(words, words + count * _WORD, _WORD))
-        table, _ = self._table.buffer_info()
-        self._launches = [
-            (
-                c_void_p(words + config * _WORD),
-                _handle(function),
-                c_void_p(table + at * _WORD),
-                None,
-            )
-            for function, config, at in template.outline.launches
-        ]
-        self._addresses: Addresses = (-1, -1, -1, -1, -1)
+        self.steps = template.outline.steps
+        self.start, count = self._words.buffer_info()
+        self._table = array("q", range(self.start, self.start + count * _WORD, _WORD))
+        self._launches: list[libcuda.LaunchArguments] = []
+        for step in self.steps:
+            config, table = self.start + step.config, self._table.buffer_info()[0] + step.parameters
+            self._words[step.node // _WORD + libcuda.TABLE_WORD] = table
+            self._launches.append((c_void_p(config), _handle(step.function), c_void_p(table), None))
         self._maps: dict[int, object] = {}  # keeps alive those that the table points at
+        self.addresses = self.earlier_addresses = (-1, -1, -1, -1, -1)
+        self.moved = 0  # a bit for each address in which those two differ
 
     def filled(self, addresses: Addresses) -> list[libcuda.LaunchArguments]:
         """Rewrites only what has moved since the last call. If it raises, drop the form."""
-        before, words = self._addresses, self._words
+        before, words, moved = self.addresses, self._words, 0
         outline, offsets, descriptors = self._template
         for slot, address in enumerate(addresses):
             if address != before[slot]:
+                moved |= 1 << slot
                 for word in outline.blanks[slot]:
                     if word in descriptors:
                         encoded = tensor_maps.encode(address + offsets[word], descriptors[word])
                         self._maps[word], self._table[word] = encoded
                     else:
                         words[word] = address + offsets[word]
-        self._addresses = addresses
+        self.earlier_addresses, self.addresses, self.moved = before, addresses, moved
         return self._launches
 
 
@@ -91,22 +103,25 @@ class _Writer:
     def __init__(self) -> None:
         self.words = array("q")
         self.blanks: list[list[int]] = [[] for _ in range(_STREAM + 1)]
-        self.launches: list[tuple[int, int, int]] = []
+        self.steps: list[Step] = []
         self.descriptors: dict[int, tensor_maps.Fields] = {}
 
     def add_launch(self, launch: Launch, kernel: CompiledKernel) -> list[int]:
         """Returns the bytes of each parameter."""
         metadata, words, config = kernel.metadata, self.words, len(self.words)
         threads = 32 * metadata.num_warps  # with those of every specialised warp
-        words.frombytes(
-            libcuda.config(launch.programs, threads, metadata.shared, launch.starts_early)
-        )
+        geometry = launch.programs, threads, metadata.shared
+        words.frombytes(libcuda.config(*geometry, launch.starts_early))
         self.blanks[_STREAM].append(config + libcuda.STREAM_WORD)
-        if launch.programs:
-            self.launches.append((kernel.function, config, len(words)))
+        node = len(words)
+        words.frombytes(libcuda.node(kernel.function, *geometry))
+        starts = config * _WORD, node * _WORD, len(words) * _WORD
         sizes: list[int] = []
         self._add_arguments(in_order(launch), iter(metadata.tensordesc_meta or ()), sizes)
         words.extend([0] * _UNUSED_POINTERS)
+        if launch.programs:
+            uses = sum([1 << i for i, at in enumerate(self.blanks) if at and at[-1] > config])
+            self.steps.append(Step(kernel.function, launch.starts_early, *starts, uses))
         return sizes + [8] * _UNUSED_POINTERS
 
     def _add_arguments(

@@ -1,0 +1,85 @@
+"""Enqueues a plan's launches as one CUDA graph, whose nodes are updated to suit each call.
+
+A launch costs the host about twice as much as a whole graph does, and four times as much as an
+update. An update does not affect the replays that are already enqueued.
+"""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from ctypes import byref, c_size_t, c_uint64, c_void_p
+
+from triton_gemm.runtime import libcuda
+from triton_gemm.runtime.parameters import Form
+
+_MAX_STREAMS = 64
+
+
+class Graphs:
+    """Those for one sequence of kernels, which plans of any size share.
+
+    Each stream has its own, since replays of one graph wait for each other. None is destroyed:
+    that would be an error during a capture.
+    """
+
+    def __init__(self, starts_early: Sequence[bool]) -> None:
+        self._starts_early = starts_early
+        self._idle: dict[int, list[_Graph]] = {}
+        self._refused = False
+
+    def replay(self, form: Form, stream: int) -> bool:
+        """For a stream that is not being captured. False, with nothing enqueued, if it cannot."""
+        try:
+            graph = self._idle[stream].pop()
+        except LookupError:  # the stream's first call, or other threads have them all
+            if self._refused or (stream not in self._idle and len(self._idle) >= _MAX_STREAMS):
+                return False
+            try:
+                graph = _Graph(form, self._starts_early, stream)
+            except (AttributeError, RuntimeError):  # an older driver, or no memory
+                self._refused = True
+                return False
+            self._idle.setdefault(stream, [])
+        graph.replay(form)
+        self._idle[stream].append(graph)
+        return True
+
+
+@functools.cache
+def of(functions: tuple[int, ...], starts_early: tuple[bool, ...]) -> Graphs:
+    return Graphs(starts_early)
+
+
+class _Graph:
+    def __init__(self, form: Form, starts_early: Sequence[bool], stream: int) -> None:
+        driver, graph = libcuda.library(), c_void_p()
+        self._update, self._launch = driver.cuGraphExecKernelNodeSetParams_v2, driver.cuGraphLaunch
+        self._stream, self._executable, self._cursor = c_void_p(stream), c_void_p(), c_void_p()
+        self._nodes = [c_void_p() for _ in form.steps]
+        self._addresses: object = None  # those of the last call
+
+        libcuda.check(driver.cuGraphCreate(byref(graph), 0))
+        for node, step in zip(self._nodes, form.steps, strict=True):
+            described = c_void_p(form.start + step.node)
+            libcuda.check(
+                driver.cuGraphAddKernelNode_v2(byref(node), graph, None, c_size_t(0), described)
+            )
+        for pair, early in zip(itertools.pairwise(self._nodes), starts_early[1:], strict=True):
+            ends, edge = map(byref, pair), libcuda.edge(early)
+            libcuda.check(driver.cuGraphAddDependencies_v2(graph, *ends, edge, c_size_t(1)))
+        libcuda.check(
+            driver.cuGraphInstantiateWithFlags(byref(self._executable), graph, c_uint64(0))
+        )
+
+    def replay(self, form: Form) -> None:
+        # Each call makes its own tuple, so this asks whether both last served the same call.
+        moved = form.moved if form.earlier_addresses is self._addresses else ~0
+        self._addresses = form.addresses
+        executable, cursor = self._executable, self._cursor
+        for node, step in zip(self._nodes, form.steps):  # noqa: B905 (strict takes time)
+            if step.uses & moved:
+                cursor.value = form.start + step.node
+                if status := self._update(executable, node, cursor):
+                    libcuda.check(status)
+        if status := self._launch(executable, self._stream):
+            libcuda.check(status)
