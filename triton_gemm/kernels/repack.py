@@ -88,6 +88,7 @@ class _Copy(NamedTuple):
         return math.prod(self.padded.batch + self.grid)
 
 
+@functools.lru_cache(maxsize=8)
 def _copies(problem: Problem) -> dict[Slot, _Copy]:
     turn_b = problem.precision is not None and _lies_the_wrong_way(problem)
     aligned = min(problem.a.alignment, problem.b.alignment) == VECTOR_BYTES
@@ -118,6 +119,7 @@ def _repeats_elements(operand: Operand) -> bool:
     return matrix.span < operand.rows * operand.cols
 
 
+@functools.lru_cache(maxsize=8)
 def repacked(problem: Problem) -> Problem | None:
     """The problem that is left after the copy; None if there is nothing to copy."""
     if not (copies := _copies(problem)):

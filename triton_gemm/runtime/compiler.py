@@ -123,26 +123,7 @@ def _compile(source_type: type, launch: Launch, device: Device) -> CompiledKerne
 def _variant(launch: Launch) -> _Variant:
     constants: list[tuple[_Path, object]] = []
     factors: list[tuple[_Path, int]] = []
-
-    def type_of(argument: Argument, path: _Path) -> Any:
-        match argument:
-            case int():
-                return "i32" if argument < 2**31 else "i64"
-            case Constant(value=value):
-                constants.append((path, value))
-                return "constexpr"
-            case Multiple(value=value, factor=factor):
-                factors.append((path, factor))
-                return type_of(value, path)
-            case Pointer(dtype=dtype, aligned=aligned):
-                factors.append((path, VECTOR_BYTES if aligned else dtype.itemsize))
-                return f"*{_TYPE_NAMES[dtype]}"
-            case Descriptor(dtype=dtype, block=block):
-                layout = f",{shared_layout(dtype, block)!r}" if is_gluon(launch) else ""
-                return f"tensordesc<{_TYPE_NAMES[dtype]}{list(block)}{layout}>"
-        return like(argument, [type_of(item, (*path, i)) for i, item in enumerate(argument)])
-
-    types = type_of(tuple(in_order(launch)), ())
+    types = _types(tuple(in_order(launch)), (), is_gluon(launch), constants, factors)
     options = (
         ("num_warps", launch.num_warps),
         ("num_stages", launch.num_stages),
@@ -151,3 +132,38 @@ def _variant(launch: Launch) -> _Variant:
         ("enable_fp_fusion", True),  # its default changes after Triton 3.9
     )
     return _Variant(launch.kernel.fn, types, tuple(constants), tuple(factors), options)
+
+
+def _types(
+    arguments: tuple[Argument, ...],
+    path: _Path,
+    gluon: bool,
+    constants: list[tuple[_Path, object]],
+    factors: list[tuple[_Path, int]],
+) -> tuple[Any, ...]:
+    """Adds to the two lists. A nested function would be a cycle, which keeps the collector busy."""
+    types: list[Any] = []
+    for i, argument in enumerate(arguments):
+        if isinstance(argument, Multiple):
+            factors.append(((*path, i), argument.factor))
+            argument = argument.value
+        if isinstance(argument, int):
+            types.append("i32" if argument < 2**31 else "i64")
+        elif isinstance(argument, tuple):
+            types.append(_types(argument, (*path, i), gluon, constants, factors))
+        elif isinstance(argument, Constant):
+            constants.append(((*path, i), argument.value))
+            types.append("constexpr")
+        elif isinstance(argument, Pointer):
+            factor = VECTOR_BYTES if argument.aligned else argument.dtype.itemsize
+            factors.append(((*path, i), factor))
+            types.append(f"*{_TYPE_NAMES[argument.dtype]}")
+        else:
+            types.append(_descriptor_type(argument.dtype, argument.block, gluon))
+    return like(arguments, types)
+
+
+@functools.cache
+def _descriptor_type(dtype: torch.dtype, block: tuple[int, ...], gluon: bool) -> str:
+    layout = f",{shared_layout(dtype, block)!r}" if gluon else ""
+    return f"tensordesc<{_TYPE_NAMES[dtype]}{list(block)}{layout}>"

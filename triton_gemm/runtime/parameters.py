@@ -153,6 +153,7 @@ _handle = functools.cache(c_void_p)
 
 @functools.cache
 def _declared_sizes(kernel: CompiledKernel) -> list[int]:
-    entry = kernel.asm["ptx"].partition(".entry")[2].partition(")")[0]
+    """None are known if Triton was told to keep only binaries."""
+    entry = kernel.asm.get("ptx", "").partition(".entry")[2].partition(")")[0]
     declared = re.findall(r"\.param\s+(?:\.align \d+ )?\.[a-z](\d+)[^,\[]*(?:\[(\d+)\])?", entry)
     return [int(bits) // 8 * int(count or 1) for bits, count in declared]

@@ -16,6 +16,7 @@ from triton_gemm.kernels.costs import Demands
 from triton_gemm.problem import LINE_BYTES, Operand, Problem
 
 _SECTOR_BYTES = 32
+_LARGEST_UNIT = 64
 
 
 class Sizes(NamedTuple):
@@ -31,9 +32,11 @@ class Sizes(NamedTuple):
     @classmethod
     def of(cls, problem: Problem) -> "Sizes":
         """M is rounded up to five significant bits or to 64, so that most new M cost a lookup."""
-        unit = min(64, 1 << max(0, problem.m.bit_length() - 5))
+        unit = min(_LARGEST_UNIT, 1 << max(0, problem.m.bit_length() - 5))
         if short := -problem.m % unit:
             a, out = (replace(x, rows=problem.m + short) for x in (problem.a, problem.out))
+            if a.row_stride == 1 and a.col_stride:  # longer columns must not seem to overlap
+                a = replace(a, col_stride=a.col_stride + _LARGEST_UNIT)
             problem = Problem(problem.batch, a, problem.b, out, problem.precision)
         written = problem.matrices * problem.m * problem.n * problem.out.dtype.itemsize
         sizes = (problem.m, problem.n, max(problem.k, 1), problem.matrices)
