@@ -34,6 +34,7 @@ HOST_CASES = {
     "pointer": Case.parse_shape("64x63x65"),
     "repacked": Case.parse_shape("1000x1001x1003", layout="nn"),
     "float32": Case.parse_shape("64x64x64", dtype="fp32"),
+    "split float32": Case.parse_shape("1024x1024x1024", dtype="fp32", layout="nn"),
 }
 
 

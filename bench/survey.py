@@ -51,6 +51,11 @@ def held_out_cases() -> Iterator[Case]:
 
 
 def fitting_cases() -> Iterator[Case]:
+    held_out = {(case.m, case.n, case.k) for case in held_out_cases()}
+    return (case for case in _drawn_for_fitting() if (case.m, case.n, case.k) not in held_out)
+
+
+def _drawn_for_fitting() -> Iterator[Case]:
     draw = random.Random(1)
 
     def sides() -> list[int]:

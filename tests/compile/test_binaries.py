@@ -1,6 +1,7 @@
 """Each family builds for each GPU, fits it, and uses the instructions that it is meant to."""
 
 import re
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -14,7 +15,7 @@ from triton_gemm.kernels import descriptors, repack
 from triton_gemm.kernels.config import Config
 from triton_gemm.tuning import cost_model
 
-ARITHMETICS = ["bf16", "fp32", "tf32", "fp64"]
+ARITHMETICS = ["bf16", "fp32", "ieee", "tf32", "fp64"]
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +24,7 @@ def build():
 
     def checked(lowered, device, config, *, known_to_spill=False):
         *copies, product = compile_all(lowered, device, config)
-        seen = repack.repacked(lowered) if copies else lowered
+        seen = repack.repacked(lowered) if config.option("repack") else lowered
         bound = kernels.FAMILIES[config.kernel].shared_bytes(seen, device, config)
         assert product.shared_bytes <= bound <= device.shared_bytes
         for binary in (*copies, product):
@@ -33,10 +34,12 @@ def build():
                 assert not accesses_before_waiting(binary.ptx)
         # ptxas spills a few addresses in some tiles; which ones changes by version.
         by_pointers = config.kernel == "pointer" or descriptors.why_unstorable(lowered.out)
-        spilled, allowed = (
-            sum(x.spilled_bytes for x in (*copies, product)),
-            32 if by_pointers else 0,
-        )
+        spilled, allowed = product.spilled_bytes, 32 if by_pointers else 0
+        assert not any(copy.spilled_bytes for copy in copies)
+        if config.kernel == "planes":  # three accumulators push out what is used once a tile
+            allowed = 256
+        elif config.kernel == "pointer" and lowered.precision == "fp32":
+            known_to_spill |= config.block_m * config.block_n > 64 * 64  # kept for pinned configs
         if known_to_spill and allowed < spilled <= 64:
             pytest.xfail(f"this Triton spills {spilled} bytes")
         assert spilled <= allowed
@@ -100,7 +103,13 @@ def pytest_generate_tests(metafunc):
 
 
 def test_aligned_problems(build, device, lowered, config):
-    ptx = build(lowered, device, config).ptx
+    tight = lowered.precision == "tf32" and config.block_m == 192
+    ptx = build(lowered, device, config, known_to_spill=tight).ptx
+    if config.kernel == "planes":
+        products = re.findall(r"wgmma\.mma_async\S*k16\.f32\.(\w+)", ptx)
+        each = 4 * config.num_warps // 4  # instructions in a step, by consumers
+        assert Counter(products) == {"f16": 3 * each, "bf16": 6 * each}
+        return
     if config.kernel in ("tma", "gluon"):
         assert "cp.async.bulk.tensor.2d.shared" in ptx
         assert "cp.async.bulk.tensor.2d.global" in ptx
@@ -111,7 +120,8 @@ def test_aligned_problems(build, device, lowered, config):
 
     tensor_core = re.search(r"wgmma\.mma_async|tcgen05\.mma|mma\.sync", ptx)
     if lowered.arithmetic == "fp32":
-        assert not tensor_core
+        narrow = re.search(r"wgmma\.mma_async|tcgen05\.mma|mma\.sync(?!\S*f64)", ptx)
+        assert not (tensor_core if lowered.precision == "ieee" else narrow)
         assert "tf32" not in re.sub(r"//.*|\.loc.*", "", ptx)
     elif lowered.arithmetic != "fp64":
         newest = (
@@ -147,6 +157,13 @@ def test_gluon_in_other_layouts(build, layout, batch, out_dtype, size):
     assert bool(re.search(r"cp\.async\.bulk\.tensor\.\dd\.global", ptx)) == (size == 4096)
 
 
+def test_gluon_reads_tf32_from_shared_memory_where_both_lie_along_k(build):
+    config = Config.parse("gluon-64x64x64-warps4-stages6-group8")
+    for layout, through_registers in (("nt", False), ("tt", True)):
+        ptx = build(problem("4096x4096x4096", dtype="tf32", layout=layout), H100, config).ptx
+        assert bool(re.search(r"k8\.f32\.tf32\.tf32 \{[^}]*\}, \{", ptx)) == through_registers
+
+
 @pytest.mark.parametrize(("turns", "barriers"), [(0, 0), (1, 2)])
 def test_gluon_sets_up_no_barrier_that_it_does_not_use(build, turns, barriers):
     """Its memory would be shared with data, and the kernel could hang or store wrong values."""
@@ -179,7 +196,7 @@ def test_loads_are_as_wide_as_the_alignment_allows(build, size, copy_bytes):
 def test_the_choice_for_an_unaligned_problem(build, device, dtype):
     lowered = problem("4095x4095x4095", dtype=dtype)
     config = cost_model.rank(lowered, device)[0]
-    build(lowered, device, config, known_to_spill=(device, dtype) == (H100, "fp32"))
+    build(lowered, device, config, known_to_spill=(device, dtype) == (H100, "ieee"))
 
 
 def test_sizes_past_32_bits(build):

@@ -5,6 +5,7 @@ import torch
 
 import triton_gemm as tg
 from tests.support import among_nans, assert_only_wrote, assert_right, nans, normal
+from triton_gemm.problem import PRECISIONS
 from triton_gemm.report.case import LAYOUTS
 
 PARTS = 3  # so that parallel workers share the compiling
@@ -12,6 +13,7 @@ DTYPES = {
     "fp16": torch.float16,
     "bf16": torch.bfloat16,
     "fp32": torch.float32,
+    "ieee": torch.float32,
     "tf32": torch.float32,
     "fp64": torch.float64,
 }
@@ -39,18 +41,18 @@ def test_aligned(name, layout, part):
     m, n, k, dtype = 2312, 2120, 1352, DTYPES[name]
     a = among_nans(normal(m, k, dtype=dtype), layout[0])
     b = among_nans(normal(k, n, dtype=dtype), layout[1])
-    precision = "tf32" if name == "tf32" else None
+    precision = name if name in PRECISIONS else None
     check_every_config(part, a, b, among_nans(nans(m, n, dtype=dtype)), precision=precision)
 
 
 @pytest.mark.parametrize("part", range(PARTS))
-@pytest.mark.parametrize("name", ["bf16", "fp32", "tf32", "fp64"])
+@pytest.mark.parametrize("name", ["bf16", "fp32", "ieee", "tf32", "fp64"])
 def test_unaligned(name, part):
     m, n, k, dtype = 301, 267, 523, DTYPES[name]
     a = among_nans(normal(m, k, dtype=dtype), "t", pad=3, offset=1)
     b = among_nans(normal(k, n, dtype=dtype), "n", pad=1)
     out = among_nans(nans(m, n, dtype=dtype), pad=1, offset=1)
-    check_every_config(part, a, b, out, precision="tf32" if name == "tf32" else None)
+    check_every_config(part, a, b, out, precision=name if name in PRECISIONS else None)
 
 
 @pytest.mark.parametrize("part", range(PARTS))

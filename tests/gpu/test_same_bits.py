@@ -18,6 +18,7 @@ CASES = {
     "three consumers": ("gluon stream", (192, 192), (760, 1500, 4096)),
     "in turn": ("gluon stream", (128, 128), (2560, 2560, 2560)),
     "repacked": ("gluon stream repack", (64, 64), (101, 203, 9999)),
+    "planes": ("planes stream", (128, 128), (640, 520, 4096)),
     "pointer": ("pointer split", (16, 64), (15, 1001, 4099)),
 }
 
@@ -26,7 +27,8 @@ CASES = {
 def product(request):
     """A function that multiplies, and the result that it must always give."""
     family, tile, (m, n, k) = request.param
-    a, b = normal(m, k), normal(n, k, seed=1).T
+    dtype = torch.float32 if "planes" in family else torch.float16
+    a, b = normal(m, k, dtype=dtype), normal(n, k, dtype=dtype, seed=1).T
     fitting = [c for c in configs_of(family, a, b) if (c.block_m, c.block_n) == tile]
     config = min(fitting, key=lambda config: config.block_k)  # the least shared memory
     if torch.cuda.get_device_properties().multi_processor_count == 132:

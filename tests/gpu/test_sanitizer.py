@@ -22,6 +22,7 @@ WORKLOADS = {
     "unaligned": lambda: (integers(131, 67), integers(67, 45)),
     "thin": lambda: (integers(3, 1, 133), integers(3, 7, 133).mT),
     "float32": lambda: (integers(2, 1, 35, 19).float(), integers(3, 19, 79).float()),
+    "planes": lambda: (integers(2, 133, 70).float(), integers(2, 70, 77).float().triu()),
     "float64": lambda: (integers(35, 18).double(), integers(78, 18).double().T),
 }
 
@@ -68,6 +69,8 @@ def run_every_binary(a, b):
     configs = {c.unordered: c for c in tg.configs(tg.matmul, a, b)}.values()
     for config in configs:
         assert_exact(tg.matmul(a, b, config=config).cpu(), a.cpu(), b.cpu())
+        if config.kernel == "planes":  # the guard's own product
+            assert tg.matmul(a * torch.nan, b, config=config).isnan().all()
 
 
 def run_every_rung():

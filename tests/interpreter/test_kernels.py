@@ -186,6 +186,6 @@ def test_offsets_past_32_bits(family, far):
 
 
 def test_more_tiles_than_one_grid_holds(monkeypatch):
-    monkeypatch.setattr(pointer, "_MAX_PROGRAMS", 4)
+    monkeypatch.setattr(pointer, "MAX_COUNT", 4)
     a, b = integers(11, 5, 7), integers(11, 7, 3)
     assert_exact(tg.bmm(a, b, out=nans(11, 5, 3), config=config_of("pointer", a, b)), a, b)

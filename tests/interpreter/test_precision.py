@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import triton_gemm as tg
-from tests.support import DEVICE, assert_right, normal
+from tests.support import DEVICE, assert_right, forced, normal
+from triton_gemm import runtime
 
 
 def times_identity(value, **options):
@@ -57,6 +58,15 @@ def test_tf32_keeps_every_nan_and_infinity():
 def test_tf32_meets_its_error_rule():
     a, b = normal(40, 100, dtype=torch.float32), normal(100, 24, dtype=torch.float32)
     assert_right(tg.mm(a, b, precision="tf32"), a, b, tf32=True)
+
+
+@pytest.mark.parametrize("family", ["pointer", "pointer split", "vector"])
+def test_fp32_rounds_once_where_float64_is_fast(family):
+    a = torch.full((1, 2049), 2.0**-25, device=DEVICE)
+    a[0, 0], b = 1, torch.ones(3, 2049, device=DEVICE).T
+    if runtime.device_for(a.device).flops_per_clock("fp64") < 128:
+        pytest.skip("float64 is slow here")
+    assert forced(family, a, b, precision="fp32").unique().item() == 1 + 2**-14
 
 
 def test_precision_leaves_other_dtypes_alone():

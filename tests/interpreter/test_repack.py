@@ -13,7 +13,9 @@ from tests.support import (
     integers,
     launches_of,
     nans,
+    problem,
 )
+from triton_gemm.kernels import repack
 from triton_gemm.report.case import LAYOUTS
 
 each_family = pytest.mark.parametrize("family", ["pointer repack", "tma repack", "gluon repack"])
@@ -64,11 +66,25 @@ def test_a_broadcast_operand_is_copied_once(family):
     assert_exact(tg.matmul(a, b, config=config), a, b)
 
 
-def test_aligned_and_wide_operands_are_not_repacked():
+def test_aligned_and_float64_operands_are_not_repacked():
     config = config_of("pointer repack", integers(16, 17), integers(17, 16))
-    for a in (integers(16, 16), integers(17, 17, dtype=torch.float32)):
-        with pytest.raises(ValueError, match="repacking is for 16-bit operands"):
+    for a in (integers(16, 16), integers(17, 17, dtype=torch.float64)):
+        with pytest.raises(ValueError, match="none is repacked"):
             tg.mm(a, a, config=config)
+
+
+@pytest.mark.parametrize(
+    ("precision", "layouts", "turned"),
+    [("ieee", "nt", "nn"), ("ieee", "tt", "tn"), ("tf32", "tn", "tt")],
+)
+def test_a_float32_b_is_turned_where_it_lies_the_wrong_way(precision, layouts, turned):
+    a = among_nans(integers(3, 21, 70, dtype=torch.float32), layouts[0])
+    b = among_nans(integers(3, 70, 67, dtype=torch.float32), layouts[1])
+    config = config_of("pointer repack", a, b, precision=precision)
+    assert_exact(tg.bmm(a, b, config=config, precision=precision), a, b)
+    seen = repack.repacked(problem("20x68x72", dtype=precision, layout=layouts))
+    assert seen.a.layout + seen.b.layout == turned
+    assert repack.repacked(problem("20x68x72", dtype=precision, layout=turned)) is None
 
 
 def test_nor_is_a_matrix_that_repeats_its_elements():

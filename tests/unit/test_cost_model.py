@@ -11,6 +11,7 @@ from triton_gemm import kernels
 from triton_gemm.device import PRESETS
 from triton_gemm.report import shapes
 from triton_gemm.tuning import cost_model, formula
+from triton_gemm.tuning.traits import Sizes
 
 
 def test_the_choice_is_near_the_best_on_shapes_that_it_has_not_seen():
@@ -65,6 +66,13 @@ def test_a_ranking_does_not_depend_on_which_m_came_before(k, layout, monkeypatch
     monkeypatch.setattr(cost_model, "_MAX_RANKINGS", 0)  # each is forgotten at the next
     cost_model._rankings.clear()
     assert [list(cost_model.predictions(lowered, H100)) for lowered in problems] == in_turn
+
+
+@pytest.mark.parametrize("layout", ["nn", "tn"])
+def test_rounding_m_up_keeps_the_cost_of_a_copy(layout):
+    sizes = Sizes.of(problem("1001x8x1001", layout=layout))
+    assert sizes.m == 1024
+    assert sizes.copied_bytes == 2 * 2 * 1024 * (1024 if layout == "nn" else 1001)
 
 
 def test_a_sweep_of_m_seldom_evaluates_the_formula():

@@ -75,8 +75,8 @@ def test_the_order_of_first_calls_does_not_change_what_is_cached(tmp_path):
 import sys
 from tests.support import *
 from triton_gemm.runtime import compiler
-lowered = problem("8x8x512")
 for name in sys.argv[1:]:
+    lowered = problem("8x8x512", dtype="fp32" if name == "planes" else "bf16")
     configs = [c for c in kernels.legal_configs(lowered, H100) if c.kernel == name]
     config = min(configs, key=lambda c: c.block_m * c.block_n)
     list(compiler.build_in_parallel(kernels.launches(lowered, H100, config), H100))
@@ -84,4 +84,4 @@ for name in sys.argv[1:]:
     cache, names = tmp_path / "cache", list(kernels.FAMILIES)
     for order in (names, names[::-1]):
         run_python("-c", script, *order, interpret=False, TRITON_CACHE_DIR=str(cache))
-        assert len(list(cache.rglob("*.cubin"))) == len(names)
+        assert len(list(cache.rglob("*.cubin"))) == len(names) + 3  # planes has four launches
