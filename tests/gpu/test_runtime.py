@@ -114,6 +114,24 @@ def test_threads_share_a_plan_on_their_own_streams(family):
         list(threads.map(multiply, *zip(*operands, strict=True)))
 
 
+def test_a_first_call_on_a_stream_leaves_another_threads_capture_alone():
+    a, b = integers(1000, 1003), integers(1003, 1001)
+    config, stream = config_of("gluon repack", a, b), torch.cuda.Stream(priority=-1)
+    out, count = tg.mm(a, b, config=config).fill_(torch.nan), torch.zeros(1, device="cuda")
+
+    def multiply():
+        with torch.cuda.stream(stream):
+            tg.mm(a, b, out=out, config=config)
+
+    with ThreadPoolExecutor(1) as thread, torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        count += 1
+        thread.submit(multiply).result()
+    graph.replay()
+    torch.cuda.synchronize()
+    assert count.item() == 1
+    assert_exact(out, a, b)
+
+
 def test_queued_calls_that_share_a_graph_keep_their_own_operands():
     b = integers(1003, 1001)
     operands = [integers(1000 - seed // 8, 1003, seed=seed) for seed in range(32)]

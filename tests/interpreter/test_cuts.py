@@ -18,7 +18,6 @@ from tests.support import (
     normal,
 )
 from triton_gemm import runtime
-from triton_gemm.runtime import direct
 
 each_cutting_family = pytest.mark.parametrize("family", ["pointer split", "gluon stream"])
 
@@ -30,13 +29,7 @@ def cutting_config(family, a, b, **options):
 
 
 @pytest.fixture
-def scratch_tensors(monkeypatch):
-    """The direct launcher's scratch is a bare address, which a test could not fill."""
-    monkeypatch.setattr(direct, "available", lambda: False)
-
-
-@pytest.fixture
-def leftovers(monkeypatch, scratch_tensors):
+def leftovers(monkeypatch):
     """Scratch comes filled with the byte that this list holds, or not at all if that is None."""
     byte, allocator = [0], runtime.allocator
 
@@ -66,7 +59,7 @@ def test_whatever_scratch_held_before(family, batch, leftovers):
 
 
 @each_cutting_family
-def test_the_next_call_may_have_the_same_scratch(family, monkeypatch, scratch_tensors):
+def test_the_next_call_may_have_the_same_scratch(family, monkeypatch):
     a, b = integers(8, 2048), integers(2048, 16)
     config = cutting_config(family, a, b)
     memory = torch.empty(2**22, dtype=torch.uint8, device=DEVICE)

@@ -64,7 +64,7 @@ def test_tf32_meets_its_error_rule():
 def test_fp32_rounds_once_where_float64_is_fast(family):
     a = torch.full((1, 2049), 2.0**-25, device=DEVICE)
     a[0, 0], b = 1, torch.ones(3, 2049, device=DEVICE).T
-    if runtime.device_for(a.device).flops_per_clock("fp64") < 128:
+    if runtime.device_for(a.device).capability not in (80, 90):
         pytest.skip("float64 is slow here")
     assert forced(family, a, b, precision="fp32").unique().item() == 1 + 2**-14
 

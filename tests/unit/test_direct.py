@@ -49,7 +49,7 @@ class Driver:
     """Stands in for libcuda, Triton's encoder, and torch's streams and allocator."""
 
     def __init__(self):
-        self.launched, self.held, self.stream, self.status = [], [], 0, 0
+        self.launched, self.stream, self.status = [], 0, 0
         self.has_context, self.during_launch = True, []
         self.graphs, self.graph_status, self.capturing = [], 0, False
 
@@ -61,7 +61,7 @@ class Driver:
         *geometry, stream, attribute, attributes = read("7IPPI", config.value)
         early = attributes == 1 and read("I4xi", attribute) == (6, 1)
         values = parameters(table.value)
-        self.launched.append((function.value, geometry, stream, early, values, list(self.held)))
+        self.launched.append((function.value, geometry, stream, early, values))
         return 0
 
     def cuGraphCreate(self, graph, flags):
@@ -93,7 +93,7 @@ class Driver:
     def cuGraphLaunch(self, graph, stream):
         for number, x in self.graphs[graph.value - 1].items():
             assert x.after == number - 1
-            launch = (x.function, x.geometry, stream.value or 0, x.early, x.values, list(self.held))
+            launch = (x.function, x.geometry, stream.value or 0, x.early, x.values)
             self.launched.append(launch)
         return self.status
 
@@ -102,10 +102,6 @@ class Driver:
 
     def cuGetErrorString(self, status, cause):
         cause._obj.value = b"the cause"
-
-    def allocate(self, size, stream):
-        self.held.append((size, stream))
-        return SCRATCH
 
 
 def tensor_map(address):
@@ -127,8 +123,6 @@ def driver(monkeypatch):
     for name, stand_in in {
         "_cuda_getCurrentRawStream": lambda index: driver.stream,
         "_cuda_isCurrentStreamCapturing": lambda: driver.capturing,
-        "_cuda_cudaCachingAllocator_raw_alloc": driver.allocate,
-        "_cuda_cudaCachingAllocator_raw_delete": lambda address: driver.held.pop(),
     }.items():
         monkeypatch.setattr(torch._C, name, stand_in, raising=False)
     return driver
@@ -137,7 +131,9 @@ def driver(monkeypatch):
 def runner(*programs, kernel=None):
     source = SimpleNamespace(arg_names=list(ARGUMENTS))
     launches = [Launch(source, count, ARGUMENTS, 4, 1, count > 1) for count in programs]
-    return direct.runner(launches, [kernel or Kernel()] * len(launches), 512, 0)
+    return direct.runner(
+        launches, [kernel or Kernel()] * len(launches), lambda: tensors(SCRATCH)[0], 0
+    )
 
 
 def tensors(*addresses):
@@ -159,12 +155,11 @@ def test_each_call_has_its_own_addresses_and_stream(driver, capturing, graph_sta
     for *addresses, driver.stream in [(16, 32, 0, 0), (48, 32, 64, 0), (48, 2**46, 64, 2**45)]:
         driver.launched.clear()
         run(*tensors(*addresses))
-        expected, held = values(*addresses), [(512, driver.stream)]
+        expected = values(*addresses)
         assert driver.launched == [
-            (FUNCTION, [1, 1, 1, 384, 1, 1, 4096], driver.stream, False, expected, held),
-            (FUNCTION, [9, 1, 1, 384, 1, 1, 4096], driver.stream, True, expected, held),
+            (FUNCTION, [1, 1, 1, 384, 1, 1, 4096], driver.stream, False, expected),
+            (FUNCTION, [9, 1, 1, 384, 1, 1, 4096], driver.stream, True, expected),
         ]
-        assert not driver.held
     assert len(driver.graphs) == graphs_made
 
 
@@ -193,11 +188,10 @@ def test_a_thread_with_no_context_gets_one(driver):
 
 
 @pytest.mark.parametrize("programs", [(1,), (1, 1)])
-def test_a_launch_that_fails_raises_and_frees_its_scratch(driver, programs):
+def test_a_launch_that_fails_raises(driver, programs):
     driver.status = 700
     with pytest.raises(RuntimeError, match=r"700.*the cause"):
         runner(*programs)(*tensors(16, 32, 48))
-    assert not driver.held
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from triton_gemm.kernels.launch import Constant, Multiple, Pointer, Slot
+from triton_gemm.kernels.padded import round_up
 from triton_gemm.problem import Operand
 
 
@@ -29,7 +30,7 @@ def strided(slot: Slot, operand: Operand, *, offset: int = 0, wide: bool = True)
 
     def side(size: int, stride: int) -> Multiple:
         factor = vector if stride == 1 else 1
-        size = -(-size // factor) * factor if operand.zero_padded else size
+        size = round_up(size, factor) if operand.zero_padded else size
         return Multiple(size, math.gcd(size, factor))
 
     return Strided(

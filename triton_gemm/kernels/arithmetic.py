@@ -12,8 +12,8 @@ _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 def sums_dtype(problem: Problem, device: Device) -> torch.dtype:
-    """Precision "fp32" takes float64 where it is about as fast, so that K adds no error."""
-    is_cheap = 2 * device.flops_per_clock("fp64") >= device.flops_per_clock("fp32")
+    """Precision "fp32" takes float64 where it is as fast, so that K adds no error."""
+    is_cheap = device.flops_per_clock("fp64") >= device.flops_per_clock("fp32")
     widened = problem.precision == "fp32" and is_cheap
     return torch.float64 if widened or problem.a.dtype == torch.float64 else torch.float32
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from triton_gemm.device import HOPPER, Device
 from triton_gemm.kernels.config import Config
 from triton_gemm.kernels.launch import Descriptor, Slot
+from triton_gemm.kernels.padded import round_up
 from triton_gemm.kernels.schedule import MAX_COUNT
 from triton_gemm.problem import VECTOR_BYTES, Operand, Problem
 
@@ -43,7 +44,7 @@ def describe(
     if operand.layout == "t":
         shape, block, pitch = shape[::-1], block[::-1], operand.col_stride
     # A lone row has no stride, but the descriptor wants a valid one.
-    pitch = pitch or -(-shape[1] // VECTOR_BYTES) * VECTOR_BYTES
+    pitch = pitch or round_up(shape[1], VECTOR_BYTES)
     if not any(operand.batch_strides):
         return Descriptor(slot, operand.dtype, shape, (pitch, 1), block)
     sizes = (size if step else 1 for size, step in zip(batch, operand.batch_strides, strict=True))

@@ -54,7 +54,7 @@ class Constant:
 
 
 # Nothing is assumed of a bare int, so a new value never costs a compile.
-# In a tuple, whatever holds a pointer comes first, and there is no descriptor.
+# A tuple holds no descriptor.
 Argument = int | Multiple | Constant | Pointer | Descriptor | tuple["Argument", ...]
 
 

@@ -37,8 +37,11 @@ class Padded(NamedTuple):
 
 def float32_room(problem: Problem) -> float:
     """The bytes that copies of float32 operands may take, beside the sums of cut tiles."""
-    out_bytes = problem.matrices * problem.m * problem.n * problem.out.dtype.itemsize
-    allowed = _OPERAND_SHARE * (problem.bytes_moved - out_bytes) + _SPARE_BYTES
+    elements = 0
+    for spec in problem.specs()[:2]:
+        distinct = math.prod(n for n, step in zip(spec.shape, spec.strides, strict=True) if step)
+        elements += min(distinct, spec.span)  # an unfolded matrix's elements overlap
+    allowed = _OPERAND_SHARE * elements * torch.float32.itemsize + _SPARE_BYTES
     return min(allowed, _MOST_BYTES) - _CUT_TILE_BYTES
 
 

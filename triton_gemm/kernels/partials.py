@@ -29,7 +29,7 @@ _LOADS_IN_FLIGHT = tl.constexpr(64)  # sums for each thread
 def scratch(
     shares: Shares, sharers: int, size: int, dtype: torch.dtype, start: int = 0
 ) -> tuple[tuple[Pointer, ...], int]:
-    """The `scratch` argument and its last byte. A cut tile has `sharers` slots of `size` sums."""
+    """The `scratch` argument and where it ends. A cut tile has `sharers` slots of `size` sums."""
     slots = shares.cut_tiles * sharers if shares.parts > 1 else 0
     counters = Pointer(Slot.SCRATCH, torch.int64, True, start)
     sums = Pointer(Slot.SCRATCH, dtype, True, start + round_up(slots * _COUNTER_BYTES, _ALIGNMENT))

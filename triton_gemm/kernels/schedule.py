@@ -46,6 +46,11 @@ def band_rows(tiling: Tiling, config: Config) -> int:
     return min(config.option("group"), tiling.tiles_m)
 
 
+def tile_order(tiling: Tiling, config: Config) -> tuple[int, int, int]:
+    """`tile_corner`'s `order`."""
+    return tiling.tiles_m, tiling.tiles_n, band_rows(tiling, config)
+
+
 def even_programs(tiles: int, programs: int) -> int:
     """The fewest programs that need no more waves: equal shares keep them in step in L2."""
     return -(-tiles // -(-tiles // programs))
@@ -79,6 +84,15 @@ def locate_tile(
     column = in_band // height
     tile_m = band * group + in_band - column * height
     return matrix, tile_m, tl.where(band % 2 == 0, column, tiles_n - 1 - column)
+
+
+@triton.jit
+def tile_corner(
+    tile: tl.tensor, batch: tl.tuple, order: tl.tuple, block_m: tl.constexpr, block_n: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The matrix, first row and first column of tile number `tile`."""
+    matrix, tile_m, tile_n = locate_tile(tile, order[0], order[1], order[2], len(batch) > 0)
+    return matrix, tile_m * block_m, tile_n * block_n
 
 
 @triton.jit

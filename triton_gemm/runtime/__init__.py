@@ -39,25 +39,23 @@ def prepare(launches: Sequence[Launch], device: Device, where: torch.device) -> 
     """
     # torch's allocator keeps each stream's and each graph's memory apart, so every call asks it.
     scratch_bytes = max((launch.scratch_bytes for launch in launches), default=0)
+    spec = TensorSpec.contiguous((scratch_bytes,), torch.uint8)
+    allocate = allocator(spec, where) if scratch_bytes else None
     if device.interpreted:
         from triton_gemm.runtime import interpreter  # it imports NumPy and Triton's interpreter
 
-        return _in_turn(list(map(interpreter.runner, launches)), scratch_bytes, where)
+        return _in_turn(list(map(interpreter.runner, launches)), allocate)
     kernels = [compiler.load(launch, device, where.index) for launch in launches]
-    if run := direct.runner(launches, kernels, scratch_bytes, where.index):
+    if run := direct.runner(launches, kernels, allocate, where.index):
         return run
-    return _in_turn(list(map(public.runner, launches, kernels)), scratch_bytes, where)
+    return _in_turn(list(map(public.runner, launches, kernels)), allocate)
 
 
-def _in_turn(runners: list[Callable[..., None]], scratch_bytes: int, where: torch.device) -> Runner:
-    if len(runners) == 1 and not scratch_bytes:
-        return runners[0]
-    allocate = allocator(TensorSpec.contiguous((scratch_bytes,), torch.uint8), where)
-
+def _in_turn(runners: list[Callable[..., None]], allocate: direct.Allocate | None) -> Runner:
     def run_all(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
-        scratch = allocate()
+        tensors = (a, b, out) if allocate is None else (a, b, out, allocate())
         for runner in runners:
-            runner(a, b, out, scratch)
+            runner(*tensors)
 
     return run_all
 

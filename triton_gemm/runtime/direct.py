@@ -18,9 +18,11 @@ from triton_gemm.kernels.launch import Launch
 from triton_gemm.runtime import graphs, libcuda
 from triton_gemm.runtime.parameters import Form, Template
 
+Allocate = Callable[[], Tensor]  # for scratch
+
 TESTED_VERSIONS = ("3.6.0", "3.8.0", "3.9.0")
 
-_FEWEST_IN_A_GRAPH = 2  # launches
+_GRAPHED_LAUNCHES = range(2, 9)  # more are panels, which take long and come in any number
 _MAX_SHARED_BYTES = 228 * 1024  # more takes a launch attribute
 
 
@@ -35,7 +37,10 @@ def available() -> bool:
 
 
 def runner(
-    launches: Sequence[Launch], kernels: Sequence[CompiledKernel], scratch_bytes: int, index: int
+    launches: Sequence[Launch],
+    kernels: Sequence[CompiledKernel],
+    allocate: Allocate | None,
+    index: int,
 ) -> Callable[[Tensor, Tensor, Tensor], None] | None:
     """None if a kernel needs the public launcher."""
     if (
@@ -43,7 +48,7 @@ def runner(
         and all(map(_is_ordinary, kernels))
         and (known := Template.of(launches, kernels))
     ):
-        return _Runner(known, scratch_bytes, index).run
+        return _Runner(known, allocate, index).run
     return None
 
 
@@ -62,14 +67,14 @@ def _is_ordinary(kernel: CompiledKernel) -> bool:
 class _Runner:
     """Not a closure, whose cells would each be one more object for the garbage collector."""
 
-    __slots__ = ("_enqueue", "_graphs", "_idle_forms", "_index", "_scratch_bytes", "_template")
+    __slots__ = ("_allocate", "_enqueue", "_graphs", "_idle_forms", "_index", "_template")
 
-    def __init__(self, template: Template, scratch_bytes: int, index: int) -> None:
-        self._template, self._scratch_bytes, self._index = template, scratch_bytes, index
+    def __init__(self, template: Template, allocate: Allocate | None, index: int) -> None:
+        self._template, self._allocate, self._index = template, allocate, index
         self._enqueue = libcuda.library().cuLaunchKernelEx
         self._idle_forms: list[Form] = []
         self._graphs = None
-        if len(steps := template.outline.steps) >= _FEWEST_IN_A_GRAPH:
+        if len(steps := template.outline.steps) in _GRAPHED_LAUNCHES:
             functions, starts_early, *_ = zip(*steps, strict=True)
             self._graphs = graphs.of(functions, starts_early)
 
@@ -78,21 +83,16 @@ class _Runner:
             form = self._idle_forms.pop()
         except IndexError:  # the first call, or other threads have them all
             form = Form(self._template)
-        stream, scratch = torch._C._cuda_getCurrentRawStream(self._index), 0
-        try:
-            if self._scratch_bytes:  # from torch's allocator, with no tensor to make and destroy
-                scratch = torch._C._cuda_cudaCachingAllocator_raw_alloc(self._scratch_bytes, stream)
-            addresses = a.data_ptr(), b.data_ptr(), out.data_ptr(), scratch, stream
-            launches = form.filled(addresses)
-            if (
-                self._graphs is None
-                or torch._C._cuda_isCurrentStreamCapturing()  # it also binds a thread's context
-                or not self._graphs.replay(form, stream)
-            ):
-                for arguments in launches:
-                    if status := self._enqueue(*arguments):
-                        libcuda.recover(status, arguments)
-        finally:
-            if scratch:
-                torch._C._cuda_cudaCachingAllocator_raw_delete(scratch)
+        stream = torch._C._cuda_getCurrentRawStream(self._index)
+        scratch = out if self._allocate is None else self._allocate()
+        addresses = a.data_ptr(), b.data_ptr(), out.data_ptr(), scratch.data_ptr(), stream
+        launches = form.filled(addresses)
+        if (
+            self._graphs is None
+            or torch._C._cuda_isCurrentStreamCapturing()  # it also binds a thread's context
+            or not self._graphs.replay(form, stream)
+        ):
+            for arguments in launches:
+                if status := self._enqueue(*arguments):
+                    libcuda.recover(status, arguments)
         self._idle_forms.append(form)

@@ -21,7 +21,7 @@ from triton_gemm.kernels.costs import Demands
 from triton_gemm.kernels.family import Family, FamilyUnavailable
 from triton_gemm.kernels.gluon.design import WARPGROUP, Design, can_stream, with_streams
 from triton_gemm.kernels.launch import Argument, Constant, Launch, Slot
-from triton_gemm.kernels.schedule import Tiling, band_rows, even_programs, in_each_order
+from triton_gemm.kernels.schedule import Tiling, even_programs, in_each_order, tile_order
 from triton_gemm.kernels.shares import Shares
 from triton_gemm.problem import Operand, Problem
 
@@ -183,7 +183,7 @@ class GluonFamily(Family):
             "scratch": scratch if can_stream(config) else absent,
             "planes": planes or absent,
             "batch": problem.batch,
-            "order": (tiling.tiles_m, tiling.tiles_n, band_rows(tiling, config)),
+            "order": tile_order(tiling, config),
             "shares": shares,
             "design": Constant(design),
         }

@@ -16,7 +16,7 @@ from triton_gemm.kernels.addressing import unravel
 from triton_gemm.kernels.gluon import blocks, products, stores
 from triton_gemm.kernels.gluon.ring import Ring, allocate, wait_until_empty
 from triton_gemm.kernels.planes.split import first_plane
-from triton_gemm.kernels.schedule import await_previous_kernel, locate_tile
+from triton_gemm.kernels.schedule import await_previous_kernel, tile_corner
 from triton_gemm.kernels.shares import first_job, locate_job, next_job
 
 
@@ -150,7 +150,7 @@ def _consume(
 
 @gluon.jit
 def _stages_per_step(planes: gl.tuple, tile: gl.tensor) -> gl.tensor:
-    """One, or one for each plane of the tile's route: none if the guard has computed the tile."""
+    """One, or the tile's route, which is its number of planes: 0 if the guard has computed it."""
     if len(planes) > 0:
         await_previous_kernel(True)
         return gl.load(planes[0] + tile)
@@ -163,8 +163,8 @@ def _corner(
     tile: gl.tensor, batch: gl.tuple, order: gl.tuple, design: gl.constexpr
 ) -> tuple[gl.tuple, gl.tensor, gl.tensor]:
     """The tile's index in each batch dimension, and its first row and column."""
-    number, tile_m, tile_n = locate_tile(tile, order[0], order[1], order[2], len(batch) > 0)
-    return unravel(number, batch), _now(tile_m * design.block_m), _now(tile_n * design.block_n)
+    number, row, col = tile_corner(tile, batch, order, design.block_m, design.block_n)
+    return unravel(number, batch), _now(row), _now(col)
 
 
 @gluon.jit

@@ -25,9 +25,9 @@ from triton_gemm.kernels.planes.split import HALVES, MEASURE, PLANES, THIRDS, sp
 from triton_gemm.kernels.schedule import (
     MAX_COUNT,
     Tiling,
-    band_rows,
     can_start_early,
     in_each_order,
+    tile_order,
 )
 from triton_gemm.problem import LINE_BYTES, Problem
 
@@ -80,8 +80,10 @@ class PlanesFamily(Family):
         )
 
     def launches(self, problem: Problem, device: Device, config: Config) -> list[Launch]:
-        sides = panel_sides(problem, _scratch_bytes) or []
-        return [x for panel in panels(problem, sides) for x in self._for(panel, device, config)]
+        parts = panels(problem, panel_sides(problem, _scratch_bytes) or [])
+        if len(parts) > 1:  # the choice was made for the whole, and a panel may have few tiles
+            config = config.with_option("stream", 1)
+        return [launch for panel in parts for launch in self._for(panel, device, config)]
 
     def _for(self, panel: Panel, device: Device, config: Config) -> list[Launch]:
         problem, (a_offset, b_offset, out_offset) = panel
@@ -93,10 +95,10 @@ class PlanesFamily(Family):
 
         # What was measured goes first, while L2 still has some of it.
         (first, first_lines), (second, second_lines) = sorted(
-            ((a, a_lines), (b, b_lines)), key=lambda pair: not pair[0].block.is_cut
+            ((a, a_lines), (b, b_lines)), key=lambda pair: not pair[0].block.across
         )
 
-        def split(stage: int, jobs: int, most_programs: int = MAX_COUNT) -> list[Launch]:
+        def split(phase: int, jobs: int, most_programs: int = MAX_COUNT) -> list[Launch]:
             arguments: dict[str, Argument] = {
                 "first": first_lines,
                 "second": second_lines,
@@ -105,7 +107,7 @@ class PlanesFamily(Family):
                 "jobs": jobs,
                 "first_block": Constant(first.block),
                 "second_block": Constant(second.block),
-                "stage": Constant(stage),
+                "phase": Constant(phase),
                 "starts_early": Constant(starts_early),
             }
             programs = min(jobs, most_programs)
@@ -119,7 +121,7 @@ class PlanesFamily(Family):
             "routes": routes,
             "needs_thirds": needs_thirds,
             "batch": problem.batch,
-            "order": (tiling.tiles_m, tiling.tiles_n, band_rows(tiling, config)),
+            "order": tile_order(tiling, config),
             "tiles": tiling.tiles,
             "block_m": Constant(config.block_m),
             "block_n": Constant(config.block_n),
@@ -138,7 +140,7 @@ class PlanesFamily(Family):
         )
         guards = min(tiling.tiles, device.sm_count)
         return [
-            *split(MEASURE.value, sum(x.jobs for x in (a, b) if x.block.is_cut)),
+            *split(MEASURE.value, sum(x.jobs for x in (a, b) if x.block.across)),
             *split(HALVES.value, a.jobs + b.jobs),
             Launch(guard_tiles, guards, guard, _GUARD_WARPS, _GUARD_STAGES, starts_early),
             *split(THIRDS.value, a.jobs + b.jobs, _THIRDS_PROGRAMS * device.sm_count),

@@ -1,4 +1,7 @@
-"""Chooses each tile's route on the device. docs/precision.md derives both tests."""
+"""Chooses each tile's route on the device, and computes the tiles that no split can serve.
+
+docs/precision.md derives both tests.
+"""
 
 import triton
 import triton.language as tl
@@ -14,7 +17,7 @@ from triton_gemm.kernels.planes.split import (
     UNSPLIT,
     Lines,
 )
-from triton_gemm.kernels.schedule import await_previous_kernel, locate_tile
+from triton_gemm.kernels.schedule import await_previous_kernel, tile_corner
 
 _LEAST_OVERLAP = tl.constexpr(4 * FULL_SAMPLE.value**2)
 _LARGEST_SUM = tl.constexpr(2.0**126)
@@ -39,7 +42,7 @@ def guard_tiles(
     await_previous_kernel(starts_early)
     sample, refusals = tl.arange(0, SAMPLES)[None, :], 0
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
-        matrix, row, col = _corner(tile, batch, order, block_m, block_n)
+        matrix, row, col = tile_corner(tile, batch, order, block_m, block_n)
         a_samples = tl.load(pointers_to(a.samples, batch, matrix, _lines(a, row, block_m), sample))
         b_samples = tl.load(pointers_to(b.samples, batch, matrix, _lines(b, col, block_n), sample))
         # Where a row and a column are large at the same places, |a||b| dwarfs what halves lose.
@@ -52,7 +55,7 @@ def guard_tiles(
     tl.debug_barrier()  # one thread stored the routes
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
         if tl.load(routes + tile) == THIRDS:
-            matrix, row, col = _corner(tile, batch, order, block_m, block_n)
+            matrix, row, col = tile_corner(tile, batch, order, block_m, block_n)
             a_ceiling = _ceiling(a, batch, matrix, _lines(a, row, block_m))
             b_ceiling = _ceiling(b, batch, matrix, _lines(b, col, block_n))
             if a_ceiling * b_ceiling * a.source.sizes[1] < _LARGEST_SUM:
@@ -64,14 +67,6 @@ def guard_tiles(
                 for piece in range(block_m // _PIECE * across):
                     corner = row + piece // across * _PIECE, col + piece % across * _PIECE
                     _multiply_unsplit(a.source, b.source, out, batch, matrix, corner)
-
-
-@triton.jit
-def _corner(
-    tile: tl.tensor, batch: tl.tuple, order: tl.tuple, block_m: tl.constexpr, block_n: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    matrix, tile_m, tile_n = locate_tile(tile, order[0], order[1], order[2], len(batch) > 0)
-    return matrix, tile_m * block_m, tile_n * block_n
 
 
 @triton.jit

@@ -11,6 +11,7 @@ from triton_gemm.problem import VECTOR_BYTES, Operand, Problem
 
 _LINE_UNIT = 128
 _MOST_PANELS = 512
+_LEAST_PANEL_SIDE = 1024  # or splitting again for each panel would take longer than multiplying
 
 
 class Panel(NamedTuple):
@@ -19,17 +20,16 @@ class Panel(NamedTuple):
 
 
 def panel_sides(problem: Problem, scratch_bytes: Callable[[Problem], int]) -> list[int] | None:
-    """A panel's extent along each batch dimension, M and N. None if K is too long for any."""
+    """A panel's extent along each batch dimension, M and N. None if K is too long for them."""
     whole, limit = _sides(problem), float32_room(problem)
     sides, origin = whole.copy(), [0] * len(whole)
     while scratch_bytes(_panel(problem, origin, sides).problem) > limit:
-        # Halving a batch is free. Halving M or N means splitting the other operand twice.
+        # Batches go first: halving M or N means splitting the other operand twice.
         batch_dims = [dim for dim in range(len(problem.batch)) if sides[dim] > 1]
         dim = batch_dims[0] if batch_dims else max(-2, -1, key=sides.__getitem__)
-        unit = 1 if batch_dims else _LINE_UNIT
-        if sides[dim] <= unit:
+        sides[dim] = round_up(-(-sides[dim] // 2), 1 if batch_dims else _LINE_UNIT)
+        if not batch_dims and sides[dim] < _LEAST_PANEL_SIDE:
             return None
-        sides[dim] = round_up(-(-sides[dim] // 2), unit)
     count = math.prod(-(-size // side) for size, side in zip(whole, sides, strict=True))
     return sides if count <= _MOST_PANELS else None
 

@@ -9,7 +9,7 @@ import torch
 from triton_gemm.kernels.addressing import Strided, strided
 from triton_gemm.kernels.launch import Multiple, Slot
 from triton_gemm.kernels.padded import Padded, goes_by_columns, round_up
-from triton_gemm.kernels.planes.split import MOST_CUTS, NOTES, PLANES, SAMPLES, Lines
+from triton_gemm.kernels.planes.split import MOST_SPANS, NOTES, PLANES, SAMPLES, Lines
 from triton_gemm.problem import LINE_BYTES, VECTOR_BYTES, Operand
 
 _BLOCK_ELEMENTS = 4096
@@ -23,7 +23,7 @@ class Block:
 
     lines: int
     depth: int
-    is_cut: bool
+    across: bool  # whether neighbours in memory belong to different lines
 
 
 class Layout(NamedTuple):
@@ -38,26 +38,26 @@ class Layout(NamedTuple):
         def table(cols: int, dtype: torch.dtype, by_columns: bool) -> Padded:
             return Padded.like(replace(source, cols=cols), batch, dtype, by_columns=by_columns)
 
-        is_cut = goes_by_columns(source)
+        across = goes_by_columns(source)
         return cls(
             source,
-            table(source.cols, torch.float16, is_cut),
+            table(source.cols, torch.float16, across),
             table(SAMPLES.value, torch.int8, False),
             table(NOTES, torch.float32, True),
-            table(2 * MOST_CUTS.value * is_cut, torch.int32, True),
+            table(2 * MOST_SPANS.value * across, torch.int32, True),
         )
 
     @property
     def block(self) -> Block:
         if goes_by_columns(self.source):
-            return Block(_LINES_ACROSS, _BLOCK_ELEMENTS // _LINES_ACROSS, is_cut=True)
+            return Block(_LINES_ACROSS, _BLOCK_ELEMENTS // _LINES_ACROSS, across=True)
         depth = next((depth for depth in _DEPTHS if self.source.cols <= 2 * depth), _DEPTHS[-1])
-        return Block(_BLOCK_ELEMENTS // depth, depth, is_cut=False)
+        return Block(_BLOCK_ELEMENTS // depth, depth, across=False)
 
     @property
     def jobs(self) -> int:
-        groups, cuts, _ = self._grid
-        return math.prod(self.plane.batch) * groups * cuts
+        groups, spans, _ = self._grid
+        return math.prod(self.plane.batch) * groups * spans
 
     @property
     def bytes(self) -> int:
@@ -89,11 +89,11 @@ class Layout(NamedTuple):
 
     @property
     def _grid(self) -> tuple[int, int, int]:
-        """A matrix's groups of lines, their cuts, and the steps in each."""
+        """A matrix's groups of lines, their spans, and the steps in each."""
         block = self.block
         steps = -(-self.source.cols // block.depth)
-        cut_steps = -(-steps // MOST_CUTS.value) if block.is_cut else steps
-        return -(-self.source.rows // block.lines), -(-steps // cut_steps), cut_steps
+        span_steps = -(-steps // MOST_SPANS.value) if block.across else steps
+        return -(-self.source.rows // block.lines), -(-steps // span_steps), span_steps
 
     @property
     def _sizes(self) -> list[int]:

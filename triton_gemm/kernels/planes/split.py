@@ -24,8 +24,8 @@ FULL_SAMPLE, _SAMPLE_GAIN = tl.constexpr(127), tl.constexpr(64)
 # A line's notes: a bound on its thirds, then the root of the factor that undoes each route's scale.
 NOTES, CEILING = 3, tl.constexpr(0)
 
-MOST_CUTS = tl.constexpr(16)
-MEASURE = tl.constexpr(1)  # a pass ahead of the two that are named for their routes
+MOST_SPANS = tl.constexpr(16)
+MEASURE = tl.constexpr(1)  # a phase ahead of the two that are named for their routes
 
 _MAGNITUDE, _INFINITY = tl.constexpr(0x7FFF_FFFF), tl.constexpr(0x7F80_0000)
 _FRACTION_BITS, _BIAS = tl.constexpr(23), tl.constexpr(127)
@@ -38,12 +38,12 @@ class Lines(NamedTuple):
     planes: Any
     samples: Any
     notes: Any
-    extremes: Any  # two for each cut
+    extremes: Any  # two for each span
     plane_stride: Any
     batch: Any  # with 1 where the operand is broadcast
     groups: Any  # of lines, in each matrix
-    cuts: Any  # along K
-    steps: Any  # in each cut
+    spans: Any  # along K
+    steps: Any  # in each span
 
 
 @triton.jit
@@ -55,64 +55,66 @@ def split_planes(
     jobs: tl.tensor,
     first_block: tl.constexpr,
     second_block: tl.constexpr,
-    stage: tl.constexpr,
+    phase: tl.constexpr,
     starts_early: tl.constexpr,
 ) -> None:
-    """A job is a group of lines. Those that lie along K are few and whole, so one program finds
-    their scale and reads them again from the cache. The others need wide groups to fill cache
-    lines, and so are cut along K to fill the GPU; a pass beforehand measures each cut."""
+    """A job is a group of lines. Those that lie along K go a few at a time, so one program finds
+    their scale and reads them again from the cache. Those that lie across K go 64 at a time, to
+    fill cache lines, and in spans of K, to fill the GPU; an earlier phase measures each span."""
     await_previous_kernel(starts_early)
-    if stage == HALVES:
+    if phase == HALVES:
         tl.store(needs_thirds, 0, tl.program_id(0) == 0)
-    if stage == THIRDS:
+    if phase == THIRDS:
         jobs *= tl.load(needs_thirds)
     for turn in range(tl.program_id(0), jobs, tl.num_programs(0)):
-        job = jobs - 1 - turn if stage == MEASURE else turn  # L2 keeps what the next pass starts on
+        job = jobs - 1 - turn if phase == MEASURE else turn  # L2 keeps what the next pass starts on
         if job < first_jobs:
-            _do(first, job, first_block, stage)
+            _split_job(first, job, first_block, phase)
         else:
-            _do(second, job - first_jobs, second_block, stage)
+            _split_job(second, job - first_jobs, second_block, phase)
 
 
 @triton.jit
 def first_plane(route: tl.tensor) -> tl.tensor:
+    """Planes 0 and 1 are halves. Planes 2 to 4 are thirds, whose bits are stored as fp16."""
     return (route - HALVES) * HALVES
 
 
 @triton.jit
 def scale_note(route: tl.tensor) -> tl.tensor:
+    """Note 1 is for halves, and note 2 for thirds."""
     return route - 1
 
 
 @triton.jit
-def _do(x: Lines, job: tl.tensor, block: tl.constexpr, stage: tl.constexpr) -> None:
+def _split_job(x: Lines, job: tl.tensor, block: tl.constexpr, phase: tl.constexpr) -> None:
     block_lines: tl.constexpr = block.lines
     block_k: tl.constexpr = block.depth
-    matrix, cut = job // x.groups, 0
+    matrix, span = job // x.groups, 0
     lines = (job - matrix * x.groups) * block_lines + tl.arange(0, block_lines)[:, None]
-    if block.is_cut:
-        matrix, cut = matrix // x.cuts, matrix % x.cuts
-    depth = cut * x.steps * block_k + tl.arange(0, block_k)[None, :]
+    if block.across:
+        matrix, span = matrix // x.spans, matrix % x.spans
+    depth = span * x.steps * block_k + tl.arange(0, block_k)[None, :]
 
-    if stage == MEASURE:
-        if block.is_cut:
+    if phase == MEASURE:
+        if block.across:
             largest, smallest = _measure(x, matrix, lines, depth)
-            _save(x.extremes, x, matrix, lines, cut, largest)
-            _save(x.extremes, x, matrix, lines, MOST_CUTS + cut, smallest)
-    elif stage == HALVES:
-        if block.is_cut:
+            _save(x.extremes, x, matrix, lines, span, largest)
+            _save(x.extremes, x, matrix, lines, MOST_SPANS + span, smallest)
+    elif phase == HALVES:
+        if block.across:
             largest = tl.max(_measured(x, matrix, lines, 0), 1, keep_dims=True)
         else:
             largest, smallest = _measure(x, matrix, lines, depth)
         # The scale is 4^power: it can pass float32's range, so it is applied as two factors.
         # Halves have their largest in [2^13, 2^15), just under fp16's limit.
         power = (_BIAS + 14 - (largest >> _FRACTION_BITS)) >> 1
-        if cut == 0:
-            if block.is_cut:
-                smallest = tl.min(_measured(x, matrix, lines, MOST_CUTS), 1, keep_dims=True)
+        if span == 0:
+            if block.across:
+                smallest = tl.min(_measured(x, matrix, lines, MOST_SPANS), 1, keep_dims=True)
             _save_notes(x, matrix, lines, power, largest, smallest)
-        width: tl.constexpr = _RUN if block.is_cut else SAMPLES
-        for first in range(cut * width, SAMPLES, x.cuts * width):
+        width: tl.constexpr = _RUN if block.across else SAMPLES
+        for first in range(span * width, SAMPLES, x.spans * width):
             sample = first + tl.arange(0, width)[None, :]
             _save_samples(x, matrix, lines, sample, _two_to(power), largest)
         _save_planes(x, matrix, lines, depth, _two_to(power), HALVES, tl.float16)
@@ -145,9 +147,9 @@ def _measure(
 
 @triton.jit
 def _measured(x: Lines, matrix: tl.tensor, lines: tl.tensor, first: tl.constexpr) -> tl.tensor:
-    cuts = first + tl.minimum(tl.arange(0, MOST_CUTS), x.cuts - 1)[None, :]
-    pointers = pointers_to(x.extremes, x.batch, matrix, lines, cuts)
-    return tl.load(pointers, inside(x.extremes, lines, cuts), 0)
+    spans = first + tl.minimum(tl.arange(0, MOST_SPANS), x.spans - 1)[None, :]
+    pointers = pointers_to(x.extremes, x.batch, matrix, lines, spans)
+    return tl.load(pointers, inside(x.extremes, lines, spans), 0)
 
 
 @triton.jit
@@ -182,7 +184,7 @@ def _save_notes(
     smallest: tl.tensor,
 ) -> None:
     # bf16 has float32's range, so thirds are only scaled up, to lift last bits out of underflow.
-    lift = tl.maximum(power + 8, 0)
+    lift = tl.maximum(power + 8, 0)  # the largest is then 2^29 or more, and under 2^31 if lifted
     last_bit = tl.maximum(smallest >> _FRACTION_BITS, 1) - _FRACTION_BITS + 2 * lift
     is_exact = (last_bit > 0) & (largest < _INFINITY)
     ceiling = tl.maximum(largest.to(tl.float32, bitcast=True), 2.0**31)
