@@ -1,0 +1,169 @@
+"""The contract of precision "fp32" (docs/precision.md), as checks of any `multiply(a, b)`."""
+
+import math
+from importlib import import_module
+
+import numpy as np
+import torch
+
+from tests.planes_model import HALVES, THIRDS, UNSPLIT
+from tests.support import DEVICE
+from triton_gemm import reference
+from triton_gemm.report import inputs
+
+UNIT = 2.0**-24
+FLOOR = 2.0**-21  # an error that is allowed however well cuBLAS does
+LARGEST = torch.finfo(torch.float32).max
+OUTLIERS = {HALVES: 0, THIRDS: 2.0**27, UNSPLIT: 2.0**120}
+
+
+def operands(kind, shape, seed=0):
+    return inputs.operands(kind, *shape, device=DEVICE, seed=seed)
+
+
+def steered(a, b, routes):
+    """Copies whose bands of 128 rows take `routes` in turn, by outliers that meet zeros."""
+    a, b = a.clone(), b.clone()
+    b[..., -1, :] = 0
+    for band, rows in enumerate(a.split(128, -2)):
+        rows[..., -1] = OUTLIERS[routes[band % len(routes)]]
+    return a, b
+
+
+def limit_scratch(monkeypatch, size):
+    """So that a small product is cut into panels."""
+    panels = import_module("triton_gemm.kernels.planes.panels")  # a function hides its name
+    monkeypatch.setattr(panels, "float32_room", lambda problem: size)
+
+
+def worst(result, a, b):
+    return reference.judge(a, b, [result])[0].worst
+
+
+def bound(k):
+    """For every input."""
+    return (k + 16) * UNIT
+
+
+def assert_same(result, expected):
+    torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def assert_within(share, result, a, b):
+    """Of |A||B|, but for the result's own underflow. What is not finite must match."""
+    exact, magnitude = a.double() @ b.double(), a.double().abs() @ b.double().abs()
+    finite = exact.float().isfinite()
+    assert_same(result[~finite], exact.float()[~finite])
+    assert ((result - exact).abs() <= share * magnitude + 2.0**-149)[finite].all()
+
+
+def assert_accurate_on(kinds, multiply, rival, shape):
+    """`rival` is cuBLAS or its stand-in. Every miss is reported, in units of 2^-24."""
+    misses = {}
+    for kind in kinds:
+        a, b = operands(kind, shape)
+        ours, theirs = (x.worst for x in reference.judge(a, b, [multiply(a, b), rival(a, b)]))
+        assert theirs <= bound(shape[2]), "the rival is not float32"
+        if not ours <= min(bound(shape[2]), max(2 * theirs, FLOOR)):
+            misses[kind] = f"{ours / UNIT:.1f} against {theirs / UNIT:.1f}"
+    assert not misses
+
+
+def assert_long_sums_beat_a_sequential_one(multiply, side):
+    a, b = operands("all-positive", (side, side, 10**6))
+    columns = b.T.contiguous().cpu().numpy()
+    sums = np.array([np.cumsum(row * columns, 1)[:, -1] for row in a.cpu().numpy()])
+    ours = worst(multiply(a, b), a, b)
+    assert ours <= worst(torch.from_numpy(sums).to(DEVICE), a, b)
+    assert ours <= FLOOR  # K adds no error
+
+
+def _draw(low, high, shape, seed=0):
+    """Both ends included."""
+    generator = torch.Generator(DEVICE).manual_seed(seed)
+    return torch.randint(low, high + 1, shape, generator=generator, device=DEVICE)
+
+
+def _any_bits(shape, exponents):
+    """Random signs and fractions, with stored exponents in the given range."""
+    bits = _draw(*exponents, shape) << 23 | _draw(0, 2**23 - 1, shape, seed=1)
+    return bits.int().view(torch.float32) * (2 * _draw(0, 1, shape, seed=2) - 1)
+
+
+def selections_are_exact(multiply, shape):
+    m, n, k = shape
+
+    def selections(count):
+        """Rows of an identity, a permutation and a one-hot matrix."""
+        in_order = torch.arange(count, device=DEVICE) % k
+        for picks in (in_order, _draw(0, 2**30, (k,)).argsort()[in_order], _draw(0, 9, (count,))):
+            yield picks, torch.nn.functional.one_hot(picks, k).float()
+
+    for exponents in ((126, 127), (70, 180), (0, 1), (253, 254), (0, 254)):
+        a, b = _any_bits((m, k), exponents), _any_bits((k, n), exponents)
+        for picks, ones in selections(m):
+            assert_same(multiply(ones, b), b[picks])
+        for picks, ones in selections(n):
+            assert_same(multiply(a, ones.T.contiguous()), a[:, picks])
+
+
+def small_integers_are_exact(multiply, shape):
+    """Up to 2048, with |A||B| under 2^24."""
+    m, n, k = shape
+    most = (2**24 - 1) // k
+    large, middling = min(2048, most), math.isqrt(most)
+    for a_top, b_top in ((large, most // large), (most // large, large), (middling, middling)):
+        for signed in (True, False):
+            a, b = (
+                _draw(-top if signed else top - top // 8, top, size, seed).float()
+                for seed, (top, size) in enumerate(((a_top, (m, k)), (b_top, (k, n))))
+            )
+            for route in (HALVES, THIRDS):
+                x, y = steered(a, b, [route])
+                assert_same(multiply(x, y).double(), x.double() @ y.double())
+
+
+def infinities_and_nans_stay_in_place(multiply, shape):
+    k = shape[2]
+    for value in (math.inf, -math.inf, math.nan):
+        for side in range(2):
+            a, b = operands("relu", shape)  # half of what the value meets is zero
+            a[-1], b[:, -1] = 0, 0
+            (a, b.T)[side][0, k - 1] = value
+            assert_within(bound(k), multiply(a, b), a, b)
+    a, b = operands("normal", shape)
+    a[0, 0], a[0, k // 2], b[0, 0] = math.inf, -math.inf, math.inf
+    assert_within(bound(k), multiply(a, b), a, b)
+
+
+def only_sums_that_are_too_large_overflow(multiply, shape):
+    for route in (HALVES, UNSPLIT):
+        a, b = operands("all-positive", shape)
+        a[0] *= 2.0**80
+        b[:, 0] *= -(2.0**80)
+        a, b = steered(a, b, [route])
+        result = multiply(a, b)
+        assert result[0, 0] == -math.inf
+        assert_within(bound(shape[2]), result, a, b)
+
+
+def the_ends_of_the_range_lose_nothing(multiply, shape):
+    """The floor holds, as it does for the same values near 1."""
+    ends = (LARGEST, 2.0**-127), (2.0**-132, 2.0**120), (2.0**-126, 2.0**60), (2.0**-70, 2.0**-70)
+    for scales in (*ends, *(pair[::-1] for pair in ends[:3])):
+        a, b = operands("uniform", shape)
+        b[0, 0] = -1
+        for rest in (1, 2.0**-12):  # the guard refuses the second
+            x, y = a * rest, b.clone()
+            x[:, -1], y[-1] = 1, 0
+            x, y = ((z.double() * scale).float() for z, scale in zip((x, y), scales, strict=True))
+            assert_within(FLOOR, multiply(x, y), x, y)
+
+
+CLAUSES = [
+    selections_are_exact,
+    small_integers_are_exact,
+    infinities_and_nans_stay_in_place,
+    only_sums_that_are_too_large_overflow,
+    the_ends_of_the_range_lose_nothing,
+]

@@ -1,0 +1,195 @@
+"""The `planes` launches that are plain Triton, against the model. The last one is Gluon, so
+the tests read scratch through its arguments, and stand in for it."""
+
+import itertools
+import math
+
+import pytest
+import torch
+import triton.language as tl
+
+from tests import planes_model as model
+from tests.float32 import FLOOR, assert_same, assert_within, limit_scratch
+from tests.planes_model import HALVES, THIRDS, UNSPLIT
+from tests.support import among_nans, assert_only_wrote, nans, normal
+from triton_gemm import dispatch, runtime
+from triton_gemm.device import INTERPRETER
+from triton_gemm.kernels.config import Config
+from triton_gemm.kernels.launch import Descriptor
+from triton_gemm.kernels.planes import FAMILY
+from triton_gemm.runtime import interpreter
+from triton_gemm.runtime.arguments import bind
+
+pytestmark = pytest.mark.skipif(not runtime.INTERPRETING, reason="a GPU runs the whole family")
+
+SQUARE = Config.parse("planes-128x128x64-warps8-stages6-group8")
+NARROW = Config.parse("planes-128x64x64-warps8-stages8-group4-stream1")
+JUNK, MARGIN = 0x7F, 256  # as a sample it is full, and as fp16 NaN
+
+
+@pytest.fixture(autouse=True)
+def _constants_as_compiled(monkeypatch):
+    """The interpreter makes a constant of `constant + tensor`, and lacks `int % constant`."""
+
+    def deferring(operator):
+        return lambda x, y: NotImplemented if isinstance(y, tl.tensor) else operator(x, y)
+
+    for name in ("__add__", "__sub__"):
+        monkeypatch.setattr(tl.constexpr, name, deferring(getattr(tl.constexpr, name)))
+    monkeypatch.setattr(tl.constexpr, "__rmod__", lambda x, y: y % x.value, raising=False)
+
+
+def floats(*shape, seed=0):
+    return normal(*shape, dtype=torch.float32, seed=seed)
+
+
+def view(argument, batch, tensors):
+    """The matrices that a `Strided` or a `Descriptor` stands for."""
+    if isinstance(argument, Descriptor):
+        described = bind(argument, tensors)
+        return described.base.as_strided(described.shape, described.strides)
+    start, sizes, strides = bind(argument, tensors)
+    return start.as_strided((*batch, *sizes), strides)
+
+
+def tiles_in_order(batch, order):
+    tiles_m, tiles_n, group = order
+    for matrix in itertools.product(*map(range, batch)):
+        for band, top in enumerate(range(0, tiles_m, group)):
+            for col in range(tiles_n)[:: -1 if band % 2 else 1]:
+                yield from ((matrix, row, col) for row in range(top, min(top + group, tiles_m)))
+
+
+def checked_lines(lines, stack, notes, samples, routes):
+    """Holds one matrix's scratch to the model. Gives what each route's planes add up to."""
+    finite = lines.isfinite().all(1)
+    assert_same(samples.float(), model.samples(lines))
+    assert_same(notes[:, 0], model.ceilings(lines))
+    joined = {}
+    for route, planes in ((HALVES, stack[:2]), (THIRDS, stack[2:].view(torch.bfloat16))):
+        undo = notes[:, route - 1, None].double() ** 2
+        assert_same(undo, model.two_to(-model.shifts(lines, route)))
+        if route == HALVES or THIRDS in routes:
+            assert_same(planes[:, finite], torch.stack(model.planes(lines, route))[:, finite])
+            joined[route] = planes.double().sum(0) * undo
+    return joined
+
+
+def finish_panel(guard, product, tensors):
+    """Checks what the launches before `product` left, and does its work. Gives the routes."""
+    batch, design = product["batch"], product["design"].value
+    route_table, *notes = product["planes"]
+    tiles = list(tiles_in_order(batch, product["order"]))
+    routes = bind(route_table, tensors)[: len(tiles)].tolist()
+    assert bind(guard["needs_thirds"], tensors)[0] == (THIRDS in routes)
+
+    def operand(name, blocks, turned, notes):
+        stack = view(product[blocks], batch, tensors)
+        stack = (stack.mT if turned else stack).movedim(0, -3)
+        lines = view(guard[name].source, batch, tensors)
+        tables = (view(x, batch, tensors) for x in (notes, guard[name].samples))
+        parts = lines, stack.expand(*batch, -1, -1, -1), *tables
+        return lines, {
+            matrix: checked_lines(*(part[matrix] for part in parts), routes)
+            for matrix in itertools.product(*map(range, batch))
+        }
+
+    a, a_joined = operand("a", "a", design.a_transposed, notes[0])
+    b, b_joined = operand("b", "b_wide", not design.b_transposed, notes[1])
+    out = view(product["out_wide" if design.store_buffers else "out_strided"], batch, tensors)
+    out = out.mT if design.store_buffers and design.out_transposed else out
+    out = out.view(*batch, *out.shape[-2:])
+    for (matrix, row, col), route in zip(tiles, routes, strict=True):
+        rows = slice(row * design.block_m, (row + 1) * design.block_m)
+        cols = slice(col * design.block_n, (col + 1) * design.block_n)
+        assert route == model.route_of(a[matrix][rows], b[matrix][cols].T)
+        if route != UNSPLIT:
+            assert out[matrix][rows, cols].isnan().all()
+            joined = a_joined[matrix][route][rows] @ b_joined[matrix][route][cols].T
+            out[matrix][rows, cols] = joined
+        else:
+            expected = model.multiply(a[matrix][rows], b[matrix][cols].T, UNSPLIT)
+            assert_same(out[matrix][rows, cols], expected)
+    return routes
+
+
+def routes_of(a, b, config=SQUARE, out=None):
+    """Runs and checks a product. Gives the routes of each panel's tiles."""
+    out = among_nans(nans(*(a @ b).shape, dtype=torch.float32)) if out is None else out
+    problem = dispatch.examine("matmul", a, b, out, None, "fp32", None).problem
+    launches = FAMILY.launches(problem, INTERPRETER, config)
+    size = max(launch.scratch_bytes for launch in launches)
+    memory = torch.full((size + 2 * MARGIN,), JUNK, dtype=torch.uint8)
+    tensors, routes = (a, b, out, memory[MARGIN:-MARGIN]), []
+    for launch in launches:
+        if "routes" in launch.arguments:
+            guard = launch.arguments
+        if "design" in launch.arguments:
+            routes.append(finish_panel(guard, launch.arguments, tensors))
+        else:
+            interpreter.runner(launch)(*tensors)
+    assert (torch.cat([memory[:MARGIN], memory[-MARGIN:]]) == JUNK).all()
+
+    assert_within(FLOOR, out, a, b)
+    assert_only_wrote(out.nan_to_num_())
+    return routes
+
+
+@pytest.mark.parametrize("layout", ["nn", "tt"])
+def test_every_route_on_ragged_unaligned_operands(layout):
+    a, b = floats(131, 67), floats(67, 70)
+    a[130, 5], b[66, 69] = 1e9, math.inf
+    a, b = among_nans(a, layout[0], pad=1, offset=1), among_nans(b, layout[1], pad=3)
+    assert routes_of(a, b, NARROW) == [[HALVES, THIRDS, UNSPLIT, UNSPLIT]]
+
+
+def test_lines_that_take_several_steps_and_cuts():
+    """Their extremes lie at either end."""
+    a, b = floats(3, 1100), floats(1100, 4)
+    a[0, -1], a[1, 0], b[-1, 0], b[0, 1] = 40, 40, 40, 40
+    a[2, -1], b[-1, 2], b[0, 3] = 1e-44, 1e-44, 1e-44
+    assert routes_of(among_nans(a), among_nans(b)) == [[HALVES]]
+
+
+def test_lines_at_the_ends_of_the_range():
+    scales = torch.tensor([0, 2.0**-149, 2.0**-130, 2.0**-126, 1, 2.0**126])
+    a, b = floats(6, 64).clamp(-3.9, 3.9) * scales[:, None], floats(2, 64).T / 64
+    assert routes_of(a, b) == [[HALVES]]
+    assert routes_of(a[:5].T.contiguous().T, torch.eye(64, 2)) == [[THIRDS]]
+
+
+def test_either_side_of_each_of_the_guards_limits():
+    """The samples' overlap, the last bit that thirds hold, and the largest sum."""
+    cases = [
+        ([1, 1, 1, 1], HALVES),
+        ([1, 1, 1, 0.999 / 64], THIRDS),
+        ([2.0**31, 2.0**-103], THIRDS),
+        ([2.0**31, 2.0**-104], UNSPLIT),
+        ([0.999 * 2.0**89], THIRDS),
+        ([2.0**89], UNSPLIT),
+    ]
+    a = torch.tensor([[start + [0] * (64 - len(start))] * 2 for start, _ in cases])
+    b = torch.ones(len(cases), 2, 64).mT
+    assert routes_of(a, b) == [[route for _, route in cases]]
+
+
+def test_broadcast_batches_with_any_strides():
+    a, b = floats(2, 1, 130, 3)[..., ::2, :].mT, floats(1, 2, 65, 10)[..., ::2]
+    a[1, 0, 2, 64], b[0, 1, 0, 0] = 1e9, math.nan
+    out = among_nans(nans(2, 2, 3, 5, dtype=torch.float32), "t", pad=3, offset=1)
+    assert routes_of(a, b, out=out) == [[HALVES, UNSPLIT, THIRDS, UNSPLIT]]
+
+
+def test_panels_take_the_same_scratch_in_turn(monkeypatch):
+    """The second has one row, and must not inherit the first's need for thirds."""
+    limit_scratch(monkeypatch, 102_400)
+    a, b = floats(129, 64), floats(2, 64).T
+    a[0, 0] = 1e9
+    assert routes_of(a, b) == [[THIRDS], [HALVES]]
+
+
+def test_panels_of_a_batch(monkeypatch):
+    limit_scratch(monkeypatch, 8000)
+    a, b = floats(3, 2, 64), floats(3, 2, 64, seed=1).mT
+    a[0, 0, 0], b[2, 0, 0] = 1e9, -math.inf
+    assert routes_of(a, b) == [[THIRDS, HALVES], [UNSPLIT]]

@@ -1,0 +1,119 @@
+"""The contract of precision "fp32", through the model of the `planes` kernels."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from tests import float32
+from tests import planes_model as model
+from tests.float32 import CLAUSES, assert_accurate_on, bound, operands, steered, worst
+from tests.planes_model import HALVES, THIRDS, UNSPLIT
+from triton_gemm.report.inputs import KINDS
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _one_thread():
+    """The model's tensors are too small for more to pay."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
+def multiply(a, b):
+    return model.product(a, b)[0]
+
+
+def sequential(a, b):
+    """Stands in for cuBLAS: one running sum of float32 multiply-adds."""
+    sums = np.zeros((len(a), b.shape[1]), np.float32)
+    for products in (a.T[:, :, None].double() * b[:, None]).cpu().numpy():
+        sums = (sums + products).astype(np.float32)
+    return torch.from_numpy(sums).to(a.device)
+
+
+@pytest.mark.parametrize("shape", [(64, 64, 64), (24, 24, 127), (12, 12, 1100), (3, 3, 16384)])
+def test_every_kind_is_as_accurate_as_float32(shape):
+    assert_accurate_on(KINDS, multiply, sequential, shape)
+
+
+@pytest.mark.parametrize("clause", CLAUSES)
+@pytest.mark.parametrize("shape", [(8, 8, 65), (3, 4, 600)])
+def test_the_other_clauses(clause, shape):
+    clause(multiply, shape)
+
+
+def test_a_k_of_a_million():
+    float32.assert_long_sums_beat_a_sequential_one(multiply, 2)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_the_bound_holds_on_random_blends(seed):
+    """Of two kinds, with scales that are opposed along K and others for each line."""
+    draw, generator = random.Random(seed), torch.Generator().manual_seed(seed)
+    m, n, k = shape = 6, 6, draw.choice([64, 65, 127, 200, 700])
+    kinds = [kind for kind in KINDS if kind != "far exponents"]  # scaled again, it overflows
+    (a, _), (_, b) = (operands(draw.choice(kinds), shape, seed) for _ in range(2))
+
+    def scales(size, octaves):
+        return (octaves * (2 * torch.rand(size, generator=generator) - 1)).exp2().to(a.device)
+
+    opposed = scales(k, draw.choice([0, 1, 2, 3, 10]))
+    a, b = a * opposed * scales((m, 1), 20), b / opposed[:, None] * scales(n, 20)
+    float32.assert_within(bound(k), multiply(a, b), a, b)
+
+
+@pytest.mark.parametrize("k", [128, 1024, 16384])
+@pytest.mark.parametrize(
+    ("kind", "route"),
+    [
+        *((kind, HALVES) for kind in ("normal", "uniform", "relu", "all-positive")),
+        *((kind, HALVES) for kind in ("cancellation", "far exponents")),
+        *((kind, THIRDS) for kind in ("opposed scales", "heavy tails", "outliers on zeros")),
+        *((kind, THIRDS) for kind in ("sparse", "triangular")),
+    ],
+)
+def test_the_route_of_each_kind(kind, route, k):
+    side = 16 if k > 1024 else 128
+    assert model.route_of(*operands(kind, (side, side, k))) == route
+
+
+@pytest.mark.parametrize("route", [HALVES, THIRDS, UNSPLIT])
+def test_operands_can_be_steered_to_each_route(route):
+    assert model.route_of(*steered(*operands("normal", (8, 8, 100)), [route])) == route
+
+
+def built_around_the_samples(large, k=1024):
+    """`large` samples are just full, and all else in a lies below what halves can hold."""
+    a, b = torch.full((2, k), 0.99 * 2.0**-39), torch.ones(k, 2)
+    a[:, 0], b[0] = 1, 0
+    a[:, 1 : 1 + large], b[1 : 1 + large] = 1 / 63, 1 / 63
+    return a, b
+
+
+def test_the_bound_holds_on_the_least_that_the_guard_accepts():
+    assert model.route_of(*built_around_the_samples(3)) == THIRDS
+    a, b = built_around_the_samples(4)
+    assert model.route_of(a, b) == HALVES
+    assert float32.FLOOR < worst(multiply(a, b), a, b) <= bound(len(b))
+
+
+@pytest.mark.parametrize("kind", ["opposed scales", "outliers on zeros"])
+def test_halves_would_break_the_bound_where_the_guard_refuses_them(kind):
+    a, b = operands(kind, (8, 8, 64))
+    assert worst(multiply(a, b), a, b) <= bound(64) < worst(model.multiply(a, b, HALVES), a, b)
+
+
+def test_halves_would_not_select_exactly():
+    with pytest.raises(AssertionError, match="not equal"):
+        float32.selections_are_exact(lambda a, b: model.multiply(a, b, HALVES), (8, 8, 64))
+
+
+@pytest.mark.parametrize(
+    "clause", [float32.selections_are_exact, float32.infinities_and_nans_stay_in_place]
+)
+def test_thirds_would_not_do_for_everything(clause):
+    with pytest.raises(AssertionError, match="not equal"):
+        clause(lambda a, b: model.multiply(a, b, THIRDS), (8, 8, 64))
