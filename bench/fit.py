@@ -46,7 +46,7 @@ def fit() -> dict[str, Weights]:
         return log_us - best[shape]
 
     defaults, importance = np.log(Weights()), np.exp(-behind_the_best(whole.log_us))
-    by_tma = np.array([path.startswith(("tma", "gluon")) for path in paths])
+    by_tma = np.array([path.startswith(("tma", "gluon", "planes")) for path in paths])
     kin = stacked([timing for timing, wanted in zip(timings, by_tma, strict=True) if wanted])
     kin_logs = _solve(kin, kin.log_us, importance[by_tma], defaults, defaults, _PULL)
     anchors = {

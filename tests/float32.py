@@ -1,7 +1,6 @@
 """The contract of precision "fp32" (docs/precision.md), as checks of any `multiply(a, b)`."""
 
 import math
-from importlib import import_module
 
 import numpy as np
 import torch
@@ -9,6 +8,7 @@ import torch
 from tests.planes_model import HALVES, THIRDS, UNSPLIT
 from tests.support import DEVICE
 from triton_gemm import reference
+from triton_gemm.kernels.planes import panels
 from triton_gemm.report import inputs
 
 UNIT = 2.0**-24
@@ -32,8 +32,8 @@ def steered(a, b, routes):
 
 def limit_scratch(monkeypatch, size):
     """So that a small product is cut into panels."""
-    panels = import_module("triton_gemm.kernels.planes.panels")  # a function hides its name
     monkeypatch.setattr(panels, "float32_room", lambda problem: size)
+    monkeypatch.setattr(panels, "_LEAST_PANEL_SIDE", 128)
 
 
 def worst(result, a, b):

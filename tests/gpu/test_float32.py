@@ -92,7 +92,7 @@ def assert_contract(multiply, shape):
 @each_width
 @pytest.mark.parametrize(
     "shape",
-    [(1024, 1024, 64), (72, 40, 128), (260, 136, 1100), (16, 1024, 4096), (256, 256, 16384)],
+    [(1024, 1024, 128), (72, 40, 256), (260, 136, 1100), (16, 1024, 4096), (256, 256, 16384)],
 )
 def test_the_contract_with_each_planes_config(shape, width):
     for family in ("planes", "planes stream"):
@@ -135,14 +135,14 @@ def test_the_bits_are_the_models(width):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_layout(layout):
-    assert_every_route_works(floats(260, 200), floats(200, 136), layout, out_for(260, 136))
+    assert_every_route_works(floats(260, 264), floats(264, 136), layout, out_for(260, 136))
 
 
 @pytest.mark.parametrize(("layout", "out_layout", "width"), [("nn", "n", 128), ("tt", "t", 64)])
 def test_unaligned_sizes_and_addresses(layout, out_layout, width):
     out = out_for(257, 131, layout=out_layout, pad=3, offset=1)
     assert_every_route_works(
-        floats(257, 127), floats(127, 131), layout, out, width, pad=1, offset=3
+        floats(257, 259), floats(259, 131), layout, out, width, pad=1, offset=3
     )
 
 
@@ -150,7 +150,7 @@ def test_operands_and_an_output_with_no_unit_stride():
     def spread(x):
         return nans(2 * len(x), 3 * x.shape[1], dtype=x.dtype)[::2, ::3].copy_(x)
 
-    a, b = map(spread, steered(floats(260, 65), floats(65, 70), ROUTES))
+    a, b = map(spread, steered(floats(260, 257), floats(257, 70), ROUTES))
     out = spread(nans(260, 70, dtype=torch.float32))
     ours(a, b, out=out, config=planes_config(a, b))
     assert assert_as_modelled(out, a, b, 128) == set(ROUTES)
@@ -162,13 +162,13 @@ def test_operands_and_an_output_with_no_unit_stride():
 )
 def test_batches(a_batch, b_batch):
     out = out_for(*torch.broadcast_shapes(a_batch, b_batch), 260, 72)
-    assert_every_route_works(floats(*a_batch, 260, 200), floats(*b_batch, 200, 72), "nt", out)
+    assert_every_route_works(floats(*a_batch, 260, 264), floats(*b_batch, 264, 72), "nt", out)
 
 
 @pytest.mark.parametrize("batch", [(), (2,)])
 def test_panels(batch, monkeypatch):
-    float32.limit_scratch(monkeypatch, 700_000)
-    a, b = floats(*batch, 260, 200), floats(*batch, 200, 264)
+    float32.limit_scratch(monkeypatch, 1_000_000)
+    a, b = floats(*batch, 260, 264), floats(*batch, 264, 264)
     launches = launches_of(planes_config(a, b), a, b, precision="fp32")
     assert sum("design" in launch.arguments for launch in launches) == 9 * math.prod(batch)
     assert_every_route_works(a, b, "nt", out_for(*batch, 260, 264))

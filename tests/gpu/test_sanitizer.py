@@ -22,7 +22,7 @@ WORKLOADS = {
     "unaligned": lambda: (integers(131, 67), integers(67, 45)),
     "thin": lambda: (integers(3, 1, 133), integers(3, 7, 133).mT),
     "float32": lambda: (integers(2, 1, 35, 19).float(), integers(3, 19, 79).float()),
-    "planes": lambda: (integers(2, 133, 70).float(), integers(2, 70, 77).float().triu()),
+    "planes": lambda: (integers(2, 133, 262).float(), integers(2, 262, 77).float().triu()),
     "float64": lambda: (integers(35, 18).double(), integers(78, 18).double().T),
 }
 

@@ -8,7 +8,7 @@ import torch
 from tests.support import H100, problem
 from triton_gemm import kernels
 from triton_gemm.kernels.planes import _scratch_bytes
-from triton_gemm.kernels.planes.panels import panel_sides, panels
+from triton_gemm.kernels.planes.panels import cut_into_panels, panel_sides
 from triton_gemm.lowering import lower
 from triton_gemm.problem import TensorSpec
 
@@ -19,14 +19,14 @@ CASES = [
     ("32768x32768x32768", 1),
     ("20001x30003x10007", 1),
     ("3000000x129x257", 1),
-    ("2x5000000x65", 1),
-    ("60000x60000x64", 1),
+    ("2x5000000x257", 1),
+    ("60000x60000x128", 1),
     ("130x130x1000000", 1),
     ("9x9x3000001", 1),
-    ("1500x1500x65", 1),
+    ("1500x1500x257", 1),
     ("3000000x3x5", 1),
     ("2049x2049x2049", 100),
-    ("3x3x65", 100000),
+    ("3x3x257", 100000),
 ]
 
 
@@ -71,7 +71,9 @@ def test_panels_cover_the_output_once(a_shape, b_shape):
     specs = (TensorSpec.contiguous(x, torch.float32) for x in (a_shape, b_shape, shape))
     whole = lower(*specs, "fp32")
     sides, boxes = (*whole.batch, whole.m, whole.n), []
-    for part, (a_offset, b_offset, out_offset) in panels(whole, panel_sides(whole, _scratch_bytes)):
+    for part, (a_offset, b_offset, out_offset) in cut_into_panels(
+        whole, panel_sides(whole, _scratch_bytes)
+    ):
         corner = [out_offset // 4 // x % n for x, n in zip(whole.out.strides, sides, strict=True)]
         *matrix, row, col = corner
         for offset, x, index in ((a_offset, whole.a, (row, 0)), (b_offset, whole.b, (0, col))):
@@ -88,3 +90,15 @@ def test_panels_cover_the_output_once(a_shape, b_shape):
     for spans, side in zip(cuts, sides, strict=True):
         starts, ends = zip(*spans, strict=True)
         assert (*starts, side) == (0, *ends)
+
+
+@pytest.mark.parametrize("shape", ["1536x1408x524288", "8x8x128", "4096x4096x64"])
+def test_planes_are_refused_where_panels_would_be_small_or_sums_short(shape):
+    assert kernels.FAMILIES["planes"].refusal(problem(shape, dtype="fp32"), H100)
+
+
+def test_an_unfolded_operand_gets_scratch_for_the_memory_that_it_has():
+    a = TensorSpec((200_000, 1024), (1, 1), torch.float32)
+    b, out = (TensorSpec.contiguous((rows, 128), torch.float32) for rows in (1024, 200_000))
+    limit = 2.5 * 4 * (a.span + b.span) + 64 * MIB
+    assert most_scratch(lower(a, b, out, "fp32"))["planes"] <= limit

@@ -19,7 +19,7 @@ from triton_gemm.kernels.gluon.design import Design, with_streams
 from triton_gemm.kernels.launch import Argument, Constant, Launch, Pointer, Slot
 from triton_gemm.kernels.padded import round_up
 from triton_gemm.kernels.planes.guard import guard_tiles
-from triton_gemm.kernels.planes.panels import Panel, panel_sides, panels
+from triton_gemm.kernels.planes.panels import Panel, cut_into_panels, panel_sides
 from triton_gemm.kernels.planes.scratch import Layout
 from triton_gemm.kernels.planes.split import HALVES, MEASURE, PLANES, THIRDS, split_planes
 from triton_gemm.kernels.schedule import (
@@ -34,8 +34,9 @@ from triton_gemm.problem import LINE_BYTES, Problem
 # Rows of (block_m, block_n, block_k, num_warps, num_stages). A stage holds one plane of each.
 _SPACE = with_streams(in_each_order("planes", [(128, 128, 64, 8, 6), (128, 64, 64, 8, 8)]))
 _SMALLEST = min(_SPACE, key=lambda config: config.block_m * config.block_n)
-_LEAST_K = 64  # the error bound needs as many terms to absorb the split's own error
-_LEAST_SIDE = 2
+# What tensor cores drop does not grow with K. In a short sum it can be twice float32's error, and
+# the fewer the results, the likelier that it is so for the worst of them.
+_LEAST_K, _LEAST_K_FOR_MANY, _MANY_RESULTS = 256, 128, 2**16
 _BATCH_DIMS = 2  # the planes take one of the descriptor's
 _SPLIT_WARPS, _GUARD_WARPS, _GUARD_STAGES = 4, 8, 4
 _THIRDS_PROGRAMS = 6  # for each SM; few, since they usually have nothing to do
@@ -56,8 +57,9 @@ class PlanesFamily(Family):
             return f"needs sm_{HOPPER}, whose rounding its error bound rests on"
         if problem.a.zero_padded or problem.b.zero_padded:
             return "needs no repacking"
-        if problem.k < _LEAST_K or min(problem.m, problem.n) < _LEAST_SIDE or not problem.flops:
-            return f"needs a K of {_LEAST_K}, and {_LEAST_SIDE} rows and columns"
+        least_k = _LEAST_K_FOR_MANY if problem.m * problem.n >= _MANY_RESULTS else _LEAST_K
+        if problem.k < least_k or min(problem.m, problem.n) < 2 or not problem.flops:
+            return f"needs two rows, two columns and a K of {least_k}"
         if cause := gluon.FAMILY.why_unavailable(device):
             return cause
         if panel_sides(problem, _scratch_bytes) is None:
@@ -75,12 +77,14 @@ class PlanesFamily(Family):
         return one_plane._replace(
             path="planes",
             prefetched=config.num_stages // HALVES.value - 1,
+            feed=3 * one_plane.feed,
+            loads=2 * one_plane.loads,
             splits=True,
             niche=False,
         )
 
     def launches(self, problem: Problem, device: Device, config: Config) -> list[Launch]:
-        parts = panels(problem, panel_sides(problem, _scratch_bytes) or [])
+        parts = cut_into_panels(problem, panel_sides(problem, _scratch_bytes) or [])
         if len(parts) > 1:  # the choice was made for the whole, and a panel may have few tiles
             config = config.with_option("stream", 1)
         return [launch for panel in parts for launch in self._for(panel, device, config)]

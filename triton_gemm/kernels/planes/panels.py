@@ -34,7 +34,7 @@ def panel_sides(problem: Problem, scratch_bytes: Callable[[Problem], int]) -> li
     return sides if count <= _MOST_PANELS else None
 
 
-def panels(problem: Problem, sides: list[int]) -> list[Panel]:
+def cut_into_panels(problem: Problem, sides: list[int]) -> list[Panel]:
     starts = (range(0, size, side) for size, side in zip(_sides(problem), sides, strict=True))
     return [_panel(problem, list(start), sides) for start in itertools.product(*starts)]
 
