@@ -123,9 +123,17 @@ def test_a_first_call_on_a_stream_leaves_another_threads_capture_alone():
         with torch.cuda.stream(stream):
             tg.mm(a, b, out=out, config=config)
 
-    with ThreadPoolExecutor(1) as thread, torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        count += 1
-        thread.submit(multiply).result()
+    with torch.cuda.stream(stream):  # torch could not get memory from CUDA during the capture
+        torch.empty(2**26, device="cuda")
+    graph = torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with ThreadPoolExecutor(1) as thread, torch.cuda.stream(torch.cuda.Stream()):
+        graph.capture_begin()
+        try:
+            count += 1
+            thread.submit(multiply).result()
+        finally:
+            graph.capture_end()
     graph.replay()
     torch.cuda.synchronize()
     assert count.item() == 1

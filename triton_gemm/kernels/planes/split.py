@@ -98,14 +98,14 @@ def _split_job(x: Lines, job: tl.tensor, block: tl.constexpr, phase: tl.constexp
 
     if phase == MEASURE:
         if block.across:
-            largest, smallest = _measure(x, matrix, lines, depth)
+            largest, smallest = _measure(x, matrix, lines, depth, across=True)
             _save(x.extremes, x, matrix, lines, span, largest)
             _save(x.extremes, x, matrix, lines, MOST_SPANS + span, smallest)
     elif phase == HALVES:
         if block.across:
             largest = tl.max(_measured(x, matrix, lines, 0), 1, keep_dims=True)
         else:
-            largest, smallest = _measure(x, matrix, lines, depth)
+            largest, smallest = _measure(x, matrix, lines, depth, across=False)
         # The scale is 4^power: it can pass float32's range, so it is applied as two factors.
         # Halves have their largest in [2^13, 2^15), just under fp16's limit.
         power = (_BIAS + 14 - (largest >> _FRACTION_BITS)) >> 1
@@ -127,16 +127,18 @@ def _split_job(x: Lines, job: tl.tensor, block: tl.constexpr, phase: tl.constexp
 
 @triton.jit
 def _measure(
-    x: Lines, matrix: tl.tensor, lines: tl.tensor, depth: tl.tensor
+    x: Lines, matrix: tl.tensor, lines: tl.tensor, depth: tl.tensor, across: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The bits of each line's largest magnitude, NaN the largest of all, and of its least but 0."""
     block_k: tl.constexpr = depth.shape[1]
-    largest = tl.zeros((lines.shape[0], block_k // 4), tl.int32)
+    # Where lines lie across K, a thread holds every eighth element of its own. So it folds those,
+    # and threads meet only at the end.
+    kept: tl.constexpr = 8 if across else 1
+    largest = tl.zeros((lines.shape[0], kept), tl.int32)
     below_smallest = tl.full(largest.shape, _INFINITY, tl.uint32)
     for step in range(x.steps):
         values = _load(x, matrix, lines, step * block_k + depth, "")
-        # Folding within each thread saves registers; threads meet only at the end.
-        bits = values.to(tl.int32, bitcast=True).reshape(lines.shape[0], 4, block_k // 4)
+        bits = values.to(tl.int32, bitcast=True).reshape(lines.shape[0], block_k // kept, kept)
         bits &= _MAGNITUDE
         largest = tl.maximum(largest, tl.max(bits, 1))
         below = (bits - 1).to(tl.uint32)  # 0 wraps round to the top
