@@ -29,16 +29,12 @@ TIMINGS = Path(__file__).parent / "timings"
 _H100 = PRESETS["h100"]
 _LONGEST_SIDE = 16384
 _HOPELESS = 2.0  # times the best prediction
-_MOST_DESIGNS = {
-    "gluon": 16,
-    "tma": 4,
-    "pointer": 6,
-    "vector": 3,
-    "planes": 4,
-}  # direct, and again repacked
+# Direct, and again repacked.
+_MOST_DESIGNS = {"gluon": 16, "tma": 4, "pointer": 6, "vector": 3, "planes": 4}
 _MOST_REPACKED = 2  # of a family that can also run without
 _COMMON_LAYOUTS = ("nn", "nt", "nt", "tn")
 _FINALISTS = 4
+_THROTTLED_US = 150  # longer products meet the power limit, which makes rough times noisy
 _CALLS_IN_A_SAMPLE = 24
 
 
@@ -62,15 +58,24 @@ def _drawn_for_fitting() -> Iterator[Case]:
         kinds = draw.choices([_logarithmic, _uniform, _round], [5, 3, 2], k=3)
         return [kind(draw, 6144 if kind is _uniform else _LONGEST_SIDE) for kind in kinds]
 
+    def thin() -> list[int]:
+        return draw.sample([_logarithmic(draw, most) for most in (96, *[_LONGEST_SIDE] * 2)], 3)
+
+    def any_size() -> list[int]:
+        return [_logarithmic(draw, _LONGEST_SIDE) for _ in "mnk"]
+
+    def batched(layouts: Sequence[str]) -> Case:
+        m, n, k = (_logarithmic(draw, draw.choice([8, 512, 1024])) for _ in "mnk")
+        batch = 1 + _logarithmic(draw, min(2**17, 2**27 // (m * n + m * k + k * n)))
+        return _case(draw, [m, n, k], "bf16", layouts, batch)
+
     for _ in range(470):
         yield _case(draw, sides(), "bf16", LAYOUTS)
     for _ in range(24):
         row = [1, _logarithmic(draw, _LONGEST_SIDE), _uniform(draw, _LONGEST_SIDE)]
         yield _case(draw, row, "bf16", ["nt", "nt", "nn"])
     for _ in range(70):
-        m, n, k = (_logarithmic(draw, draw.choice([8, 512, 1024])) for _ in "mnk")
-        batch = 1 + _logarithmic(draw, min(2**17, 2**27 // (m * n + m * k + k * n)))
-        yield _case(draw, [m, n, k], "bf16", ["nn", "nt"], batch)
+        yield batched(["nn", "nt"])
     for dtype, count in (("fp32", 130), ("ieee", 60), ("tf32", 100), ("fp64", 24)):
         for _ in range(count):
             yield _case(draw, [min(side, 4096) for side in sides()], dtype, _COMMON_LAYOUTS)
@@ -79,13 +84,16 @@ def _drawn_for_fitting() -> Iterator[Case]:
         crossing.append(64 * _logarithmic(draw, 256))
         batch = draw.choice([1, 1, 1, 16]) if math.prod(crossing) < 2**28 else 1
         yield _case(draw, crossing, "fp32", _COMMON_LAYOUTS, batch)
-    for _ in range(300):  # thin ones, on which the model errs most
-        thin = [_logarithmic(draw, most) for most in (96, _LONGEST_SIDE, _LONGEST_SIDE)]
-        yield _case(draw, draw.sample(thin, 3), "bf16", LAYOUTS)
+    for _ in range(300):
+        yield _case(draw, thin(), "bf16", LAYOUTS)
     for _ in range(200):
-        yield _case(draw, [_logarithmic(draw, _LONGEST_SIDE) for _ in "mnk"], "bf16", LAYOUTS)
+        yield _case(draw, any_size(), "bf16", LAYOUTS)
     for _ in range(30):
         yield _case(draw, [_uniform(draw, 12288) for _ in "mnk"], "bf16", LAYOUTS)
+    for _ in range(200):
+        for kind in (sides, sides, sides, thin, thin, any_size, any_size, any_size):
+            yield _case(draw, kind(), "bf16", LAYOUTS)
+        yield batched(LAYOUTS)
 
 
 SETS = {"fitting": fitting_cases, "held-out": held_out_cases}
@@ -124,7 +132,8 @@ def plausible(problem: Problem, device: Device) -> list[Config]:
     return configs
 
 
-def measure(problem: Problem, device: Device) -> Record:
+def measure(problem: Problem, device: Device, *, rough: bool) -> Record:
+    """A fit gains more from many `rough` shapes than from few exact ones. A score does not."""
     where = torch.device("cuda", torch.cuda.current_device())
     bench = Workbench(problem, device, where)
     launches = {c: kernels.launches(problem, device, c) for c in plausible(problem, device)}
@@ -137,13 +146,14 @@ def measure(problem: Problem, device: Device) -> Record:
         samples = timer.race(racing, device, sets=sets, warm_ms=0, graphs=True, **schedule)
         return dict(zip(configs, map(statistics.median, samples), strict=True))
 
-    # The least of many rough times is too low by chance, so the leaders race again, with the
-    # model's favourites.
-    heats = race(list(calls), rounds=3, sample_ms=0.25)
-    leaders = [*sorted(heats, key=heats.__getitem__)[:_FINALISTS], *list(heats)[: _FINALISTS // 2]]
-    final = race(list(dict.fromkeys(leaders)), rounds=7, sample_ms=1)
-    scale = statistics.median(final[config] / heats[config] for config in final)
-    times = {config: us * scale for config, us in heats.items()} | final
+    times = race(list(calls), rounds=3, sample_ms=0.25)
+    if not rough or min(times.values()) > _THROTTLED_US:
+        # The least of many rough times is too low by chance, so the leaders race again, with the
+        # model's favourites.
+        leaders = sorted(times, key=times.__getitem__)[:_FINALISTS] + list(times)[: _FINALISTS // 2]
+        final = race(list(dict.fromkeys(leaders)), rounds=7, sample_ms=1)
+        scale = statistics.median(final[config] / times[config] for config in final)
+        times = {config: us * scale for config, us in times.items()} | final
     winner = min(times, key=times.__getitem__)
     return Record.measured(problem, device, winner, times[winner], times)
 
@@ -164,7 +174,7 @@ def main() -> int:
     for _ in compiler.build_in_parallel((x for group in launches for x in group), device):
         pass
     for number, problem in enumerate(problems, 1):
-        store.save(record := measure(problem, device))
+        store.save(record := measure(problem, device, rough=args.name == "fitting"))
         print(f"[{number}/{len(problems)}] {problem}: {record.config}", flush=True)
     return 0
 
