@@ -36,6 +36,7 @@ _COMMON_LAYOUTS = ("nn", "nt", "nt", "tn")
 _FINALISTS = 4
 _THROTTLED_US = 150  # longer products meet the power limit, which makes rough times noisy
 _CALLS_IN_A_SAMPLE = 24
+_MOST_CACHED_BYTES = 2**35
 
 
 def held_out_cases() -> Iterator[Case]:
@@ -135,6 +136,8 @@ def plausible(problem: Problem, device: Device) -> list[Config]:
 def measure(problem: Problem, device: Device, *, rough: bool) -> Record:
     """A fit gains more from many `rough` shapes than from few exact ones. A score does not."""
     where = torch.device("cuda", torch.cuda.current_device())
+    if torch.cuda.memory_reserved() > _MOST_CACHED_BYTES:
+        torch.cuda.empty_cache()  # earlier graphs' pools, which a capture could not free
     bench = Workbench(problem, device, where)
     launches = {c: kernels.launches(problem, device, c) for c in plausible(problem, device)}
     calls, rejected = search.check(launches, bench, device, where)
