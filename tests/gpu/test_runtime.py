@@ -9,6 +9,7 @@ import triton
 from triton.runtime import _allocation
 
 import triton_gemm as tg
+from tests import float32
 from tests.support import (
     SMALL_CONFIG,
     assert_exact,
@@ -114,14 +115,16 @@ def test_threads_share_a_plan_on_their_own_streams(family):
         list(threads.map(multiply, *zip(*operands, strict=True)))
 
 
-def test_a_first_call_on_a_stream_leaves_another_threads_capture_alone():
+def test_calls_on_a_new_stream_leave_another_threads_capture_alone():
     a, b = integers(1000, 1003), integers(1003, 1001)
     config, stream = config_of("gluon repack", a, b), torch.cuda.Stream(priority=-1)
     out, count = tg.mm(a, b, config=config).fill_(torch.nan), torch.zeros(1, device="cuda")
+    spare = torch.empty_like(out)
 
     def multiply():
         with torch.cuda.stream(stream):
-            tg.mm(a, b, out=out, config=config)
+            tg.mm(a, b, out=spare, config=config)  # makes a graph
+            tg.mm(a, b, out=out, config=config)  # updates it
 
     with torch.cuda.stream(stream):  # torch could not get memory from CUDA during the capture
         torch.empty(2**26, device="cuda")
@@ -223,6 +226,14 @@ def test_a_product_runs_when_there_is_room_for_its_output_alone():
 def test_scratch_reaches_either_launcher(family, launcher):
     a, b = integers(24, 4095 if "repack" in family else 4096), integers(4096, 72)
     assert_exact(forced(family, a, b[: a.shape[1]]), a, b[: a.shape[1]])
+
+
+@pytest.mark.parametrize("in_panels", [False, True])
+def test_planes_run_through_either_launcher(in_panels, launcher, monkeypatch):
+    if in_panels:
+        float32.limit_scratch(monkeypatch, 1_000_000)
+    a, b = integers(260, 264).float(), integers(264, 264).float().T.triu()
+    assert_exact(forced("planes", a, b), a, b)
 
 
 @pytest.mark.parametrize("shared", ["none", "a", "b"])

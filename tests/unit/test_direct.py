@@ -52,6 +52,7 @@ class Driver:
         self.launched, self.stream, self.status = [], 0, 0
         self.has_context, self.during_launch = True, []
         self.graphs, self.graph_status, self.capturing = [], 0, False
+        self.capture_mode = 0
 
     def cuLaunchKernelEx(self, config, function, table, extra):
         if self.status or not self.has_context:
@@ -80,7 +81,12 @@ class Driver:
         node.after, node.early = first._obj.value, edge == bytes([1, 0, 1, 0, 0, 0, 0, 0])
         return 0
 
+    def cuThreadExchangeStreamCaptureMode(self, mode):
+        self.capture_mode, mode._obj.value = mode._obj.value, self.capture_mode
+        return 0
+
     def cuGraphInstantiateWithFlags(self, executable, graph, flags):
+        assert self.capture_mode == 2  # or another thread's capture would fail
         executable._obj.value = graph.value
         return 0
 
@@ -161,6 +167,7 @@ def test_each_call_has_its_own_addresses_and_stream(driver, capturing, graph_sta
             (FUNCTION, [9, 1, 1, 384, 1, 1, 4096], driver.stream, True, expected),
         ]
     assert len(driver.graphs) == graphs_made
+    assert driver.capture_mode == 0
 
 
 def test_plans_that_share_a_graph_take_turns_with_captures_between(driver):

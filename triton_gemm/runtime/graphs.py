@@ -32,16 +32,22 @@ class Graphs:
         try:
             graph = self._idle[stream].pop()
         except LookupError:  # the stream's first call, or other threads have them all
-            if self._refused or (stream not in self._idle and len(self._idle) >= _MAX_STREAMS):
-                return False
+            return self._replay_a_new_one(form, stream)
+        graph.replay(form)
+        self._idle[stream].append(graph)
+        return True
+
+    def _replay_a_new_one(self, form: Form, stream: int) -> bool:
+        if self._refused or (stream not in self._idle and len(self._idle) >= _MAX_STREAMS):
+            return False
+        with libcuda.sparing_captures():
             try:
                 graph = _Graph(form, self._starts_early, stream)
             except (AttributeError, RuntimeError):  # an older driver, or no memory
                 self._refused = True
                 return False
-            self._idle.setdefault(stream, [])
-        graph.replay(form)
-        self._idle[stream].append(graph)
+            graph.replay(form)  # which uploads it
+        self._idle.setdefault(stream, []).append(graph)
         return True
 
 

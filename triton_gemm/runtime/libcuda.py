@@ -3,6 +3,8 @@
 import ctypes
 import functools
 import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -14,6 +16,8 @@ TABLE_WORD = 5  # where a node has the address of its table of parameters
 
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6
 _START_EARLY = (ctypes.c_uint64 * 9)(_PROGRAMMATIC_STREAM_SERIALIZATION, 1)  # CUlaunchAttribute
+
+_RELAXED = 2  # CUstreamCaptureMode
 
 # The addresses of a config, a function and a table of its parameters; then no `extra`.
 LaunchArguments = tuple[ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p, None]
@@ -56,6 +60,17 @@ def check(status: int) -> None:
         cause = ctypes.c_char_p()
         library().cuGetErrorString(status, ctypes.byref(cause))
         raise RuntimeError(f"CUDA error {status} at a launch: {(cause.value or b'').decode()}")
+
+
+@contextmanager
+def sparing_captures() -> Iterator[None]:
+    """For calls that may allocate. By default, those ruin a capture that any thread has begun."""
+    mode = ctypes.c_int(_RELAXED)
+    check(library().cuThreadExchangeStreamCaptureMode(ctypes.byref(mode)))
+    try:
+        yield
+    finally:
+        library().cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
 
 
 def bind_context() -> None:

@@ -20,7 +20,8 @@ def runner(launch: Launch, kernel: CompiledKernel) -> Callable[..., None]:
         # Gluon's descriptors may have changed. Find out now, while another kernel can be chosen.
         with FAMILY.giving_up_on_error():
             first = next(argument for argument in arguments if isinstance(argument, Descriptor))
-            bind(replace(first, slot=Slot.A), [torch.empty(0, dtype=first.dtype)], gluon=True)
+            trial = replace(first, slot=Slot.A, offset=0)
+            bind(trial, [torch.empty(0, dtype=first.dtype)], gluon=True)
 
     def run(*tensors: torch.Tensor) -> None:
         bind_context()
