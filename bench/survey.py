@@ -91,7 +91,7 @@ def _drawn_for_fitting() -> Iterator[Case]:
         yield _case(draw, any_size(), "bf16", LAYOUTS)
     for _ in range(30):
         yield _case(draw, [_uniform(draw, 12288) for _ in "mnk"], "bf16", LAYOUTS)
-    for _ in range(200):
+    for _ in range(146):
         for kind in (sides, sides, sides, thin, thin, any_size, any_size, any_size):
             yield _case(draw, kind(), "bf16", LAYOUTS)
         yield batched(LAYOUTS)
