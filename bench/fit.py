@@ -1,4 +1,4 @@
-"""Fits the cost model's weights to measured timings, and scores its choices. Needs no GPU."""
+"""Fits the cost model to measured timings, and scores its choices. Needs no GPU."""
 
 import json
 from collections.abc import Iterator
@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bench import survey
+from bench import survey, train
 from triton_gemm.device import PRESETS
 from triton_gemm.report import shapes
-from triton_gemm.tuning import cost_model, formula, selection
+from triton_gemm.tuning import correction, cost_model, formula, selection
 from triton_gemm.tuning.formula import Weights
 from triton_gemm.tuning.store import Records
 from triton_gemm.tuning.traits import Sizes, Traits, stacked
@@ -34,18 +34,12 @@ class _Timing(NamedTuple):
     log_us: Any
 
 
-def fit() -> dict[str, Weights]:
-    timings = list(_timings())
+def fit_formula(timings: list[_Timing]) -> dict[str, Weights]:
     whole = stacked(timings)
     shape, paths = whole.shape.astype(int), whole.traits.demands.path
     batches = {p: stacked([t for t in timings if t.traits.demands.path == p]) for p in set(paths)}
 
-    def behind_the_best(log_us: Any) -> Any:
-        best = np.full(shape.max() + 1, np.inf)
-        np.minimum.at(best, shape, log_us)
-        return log_us - best[shape]
-
-    defaults, importance = np.log(Weights()), np.exp(-behind_the_best(whole.log_us))
+    defaults, importance = np.log(Weights()), np.exp(-_behind_the_best(whole.log_us, shape))
     by_tma = np.array([path.startswith(("tma", "gluon", "planes")) for path in paths])
     kin = stacked([timing for timing, wanted in zip(timings, by_tma, strict=True) if wanted])
     kin_logs = _solve(kin, kin.log_us, importance[by_tma], defaults, defaults, _PULL)
@@ -62,12 +56,35 @@ def fit() -> dict[str, Weights]:
             target = batch.log_us + _FORGIVEN * shared[rows]
             logs[path] = _solve(batch, target, importance[rows], start, *anchors[path])
             predicted[rows] = _log_predictions(batch, logs[path])
-        # A config matters if it is near the best, or if the model believes so.
-        behind = np.minimum(behind_the_best(whole.log_us), behind_the_best(predicted))
-        importance = np.exp(-_FOCUS * behind)
+        importance = _contention(whole, predicted) ** _FOCUS
         errors = np.bincount(shape, (predicted - whole.log_us) * importance)
         shared = (errors / np.bincount(shape, importance))[shape]
     return {path: Weights(*(float(f"{x:.3g}") for x in np.exp(logs[path]))) for path in logs}
+
+
+def fit_correction(timings: list[_Timing], weights: dict[str, Weights]) -> correction.Network:
+    whole, paths = stacked(timings), list(weights)
+    own_weights = stacked([weights[path] for path in whole.traits.demands.path])
+    estimate = formula.estimate(whole.traits, whole.sizes, own_weights, _H100)
+    of_designs = correction.design_features(whole.traits, paths)
+    features = np.hstack([of_designs, correction.estimate_features(whole.sizes, estimate)])
+    predicted = np.log(estimate.us)
+    importance = whole.weight * _contention(whole, predicted)
+    return train.train(
+        paths, features, whole.log_us - predicted, whole.shape.astype(int), importance
+    )
+
+
+def _contention(whole: _Timing, predicted: Any) -> Any:
+    """A config matters if it is near the best, or if the model believes so."""
+    behind = [_behind_the_best(x, whole.shape.astype(int)) for x in (whole.log_us, predicted)]
+    return np.exp(-np.min(behind, axis=0))
+
+
+def _behind_the_best(log_us: Any, shape: Any) -> Any:
+    best = np.full(shape.max() + 1, np.inf)
+    np.minimum.at(best, shape, log_us)
+    return log_us - best[shape]
 
 
 def _timings() -> Iterator[_Timing]:
@@ -102,17 +119,19 @@ def _solve(
 
 
 def _log_predictions(batch: _Timing, logs: Any) -> Any:
-    return np.log(formula.predict_us(batch.traits, batch.sizes, Weights(*np.exp(logs)), _H100))
+    return np.log(formula.estimate(batch.traits, batch.sizes, Weights(*np.exp(logs)), _H100).us)
 
 
 def save(weights: dict[str, Weights]) -> None:
     lines = (f"{json.dumps(path)}: {json.dumps(row._asdict())}" for path, row in weights.items())
     cost_model.WEIGHTS.write_text("{\n" + ",\n".join(lines) + "\n}\n")
-    cost_model.forget()
 
 
 def main() -> None:
-    save(fit())
+    timings = list(_timings())
+    save(weights := fit_formula(timings))
+    train.save(fit_correction(timings, weights))
+    cost_model.forget()
     scores = survey.scores("held-out")
     mean, worst = geometric_mean(scores), min(scores)
     print(f"On held-out shapes the choice has {mean:.3f} of the best speed, at worst {worst:.3f}.")

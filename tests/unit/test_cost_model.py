@@ -76,7 +76,7 @@ def test_rounding_m_up_keeps_the_cost_of_a_copy(layout):
 
 
 def test_a_sweep_of_m_seldom_evaluates_the_formula():
-    with mock.patch.object(formula, "predict_us", wraps=formula.predict_us) as predict_us:
+    with mock.patch.object(formula, "estimate", wraps=formula.estimate) as estimate:
         for m in range(2, 4096, 13):
             next(cost_model.predictions(problem(f"{m}x1048x1064"), H100))
-    assert 0 < predict_us.call_count <= 12
+    assert 0 < estimate.call_count <= 12

@@ -228,14 +228,16 @@ class PointerFamily(Family):
         shared_bytes = self.shared_bytes(problem, device, config)
         resident = costs.resident_programs(device, config, shared_bytes, registers)
         pipelined = min(a.vector, b.vector) * a.dtype.itemsize >= _NARROWEST_ASYNC_COPY
+        math_path = _math_path(problem, config, widths.arithmetic)
         return Demands(
-            path=f"pointer, {_math_path(problem, config, widths.arithmetic)}",
+            path=f"pointer, {math_path}",
             resident=resident,
             prefetched=config.num_stages - 1 if pipelined else 0,
             feed=costs.feed_clocks(problem, config, side, side),
             loads=widths.loads(config),
             stores=results / out.vector,
             cut_programs=config.option("split") * min(resident, _MAX_CUT_PROGRAMS),
+            niche=math_path == "wgmma",  # beside the Gluon kernel
         )
 
     def launches(self, problem: Problem, device: Device, config: Config) -> list[Launch]:

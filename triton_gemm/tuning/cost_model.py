@@ -1,5 +1,6 @@
-"""Ranks a problem's configs by predicted time, on any device. `formula` does the predicting.
+"""Ranks a problem's configs by predicted time, on any device.
 
+`formula` estimates every design, and on Hopper `correction` adjusts the leaders.
 What depends only on a problem's kind is kept as arrays with a row for each design, so that a
 new size costs one evaluation for all of them.
 """
@@ -14,21 +15,20 @@ from typing import Any
 import numpy as np
 
 from triton_gemm import kernels
-from triton_gemm.device import Device
+from triton_gemm.device import HOPPER, Device
 from triton_gemm.kernels import Route
 from triton_gemm.kernels.config import Config
 from triton_gemm.problem import Problem
-from triton_gemm.tuning import formula
-from triton_gemm.tuning.formula import Weights
+from triton_gemm.tuning import correction, formula
+from triton_gemm.tuning.formula import Estimate, Weights
 from triton_gemm.tuning.traits import Sizes, Traits, stacked
 
 WEIGHTS = Path(__file__).parent / "tables" / "weights.json"
 _NICHE_MARGIN = 0.04
+_LEADERS = 24
 _MAX_TABLES = 512
 _MAX_RANKINGS = 4096
 _NARROWEST_SPAN, _WIDEST_SPAN = 32, 1024
-
-_Ranking = tuple[Any, Any]  # the rows of a table, the best first, and their microseconds
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +41,33 @@ class Table:
     weights: Weights
     device: Device
 
+    @functools.cached_property
+    def features(self) -> Any:
+        return correction.design_features(self.traits, correction.network().paths)
+
+
+@dataclass
+class _Ranking:
+    """The correction waits until it is wanted, since a whole span of M is estimated at once."""
+
+    table: Table
+    sizes: Sizes
+    times: Any  # the formula's, for each design
+    leaders: Any  # as rows of the table
+    estimates: Any  # of the leaders, with a row for each field
+
+    @functools.cached_property
+    def best_first(self) -> tuple[Any, Any]:
+        """Rows of the table, and their microseconds."""
+        times = self.times
+        if self.table.device.capability == HOPPER:
+            features = correction.estimate_features(self.sizes, Estimate(*self.estimates))
+            factors = correction.network().factors(self.table.features[self.leaders], features)
+            times = self.times * np.sort(factors)[len(factors) // 2]  # so no other comes first
+            times[self.leaders] = self.times[self.leaders] * factors
+        order = np.argsort(times, kind="stable")
+        return order, times[order]
+
 
 _tables: dict[Hashable, Table] = {}
 _rankings: dict[tuple[Table, Sizes], _Ranking] = {}
@@ -50,17 +77,17 @@ _ranked_spans: dict[Hashable, set[range]] = {}
 def predictions(problem: Problem, device: Device) -> Iterator[tuple[Config, float]]:
     """Every legal config with its microseconds, the best first. Ties keep the families' order."""
     found = table(problem, device)
-    for row, time_us in zip(*_ranking(found, problem), strict=True):
+    for row, time_us in zip(*_best_first(found, problem), strict=True):
         for config in found.designs[row]:
             yield config, float(time_us)
 
 
-def _ranking(found: Table, problem: Problem) -> _Ranking:
+def _best_first(found: Table, problem: Problem) -> tuple[Any, Any]:
     sizes = Sizes.of(problem)
     if not sizes.written_bytes:
         return np.arange(len(found.designs)), np.zeros(len(found.designs))
     if (ranking := _rankings.get((found, sizes))) is not None:
-        return ranking
+        return ranking.best_first
     if len(_rankings) >= _MAX_RANKINGS:
         _rankings.clear()
         _ranked_spans.clear()
@@ -74,7 +101,7 @@ def _ranking(found: Table, problem: Problem) -> _Ranking:
         wanted += _sizes_in(span, problem)
     rankings = _evaluate(found, wanted)
     _rankings.update(zip([(found, each) for each in wanted], rankings, strict=True))
-    return rankings[0]
+    return rankings[0].best_first
 
 
 def _span(m: int) -> range:
@@ -98,11 +125,14 @@ def _evaluate(found: Table, wanted: list[Sizes]) -> list[_Ranking]:
         values[0] if len(set(values)) == 1 else np.array(values)[:, None]
         for values in zip(*wanted, strict=True)
     )
-    times = formula.predict_us(found.traits, sizes, found.weights, found.device)
-    times = times * (1 + _NICHE_MARGIN * found.traits.demands.niche)
-    times = np.broadcast_to(times, (len(wanted), len(found.designs)))
-    orders = np.argsort(times, kind="stable")
-    return [(order, row[order]) for order, row in zip(orders, times, strict=True)]
+    estimate = formula.estimate(found.traits, sizes, found.weights, found.device)
+    shape = len(wanted), len(found.designs)
+    times = np.broadcast_to(estimate.us * (1 + _NICHE_MARGIN * found.traits.demands.niche), shape)
+    leaders = np.argsort(times, kind="stable")[:, :_LEADERS].copy()
+    each = np.arange(len(wanted))[:, None]
+    fields = [field[each, leaders] if field.ndim == 2 else field[leaders] for field in estimate]
+    rows = zip(wanted, times, leaders, np.array(fields).swapaxes(0, 1), strict=True)
+    return [_Ranking(found, *row) for row in rows]
 
 
 def rank(problem: Problem, device: Device) -> list[Config]:
@@ -131,8 +161,9 @@ def fitted_weights() -> dict[str, Weights]:
 
 
 def forget() -> None:
-    """Read the weights again."""
+    """Read the weights and the network again."""
     fitted_weights.cache_clear()
+    correction.network.cache_clear()
     _tables.clear()
 
 

@@ -73,6 +73,25 @@ class Weights(NamedTuple):
     split_cut: Any = 3.0  # the same, where lines are cut
 
 
+class Estimate(NamedTuple):
+    """A time, and the steps toward it that `correction` reads."""
+
+    us: Any
+    sm_us: Any
+    shared_us: Any
+    dram_us: Any
+    combine_us: Any
+    copy_us: Any
+    waves: Any
+    parts: Any  # of a cut tile, or 1
+    row_blocks: Any
+    col_blocks: Any
+    steps: Any
+    rows_inside: Any
+    cols_inside: Any
+    depth_inside: Any
+
+
 class _Side(NamedTuple):
     """One side of the problem, cut into blocks."""
 
@@ -113,7 +132,7 @@ class _Fetch(NamedTuple):
         return cls(clocks, size, block.lines - lines, at_edge, crowded)
 
 
-def predict_us(t: Traits, s: Sizes, w: Weights, device: Device) -> Any:
+def estimate(t: Traits, s: Sizes, w: Weights, device: Device) -> Estimate:
     rows, cols, depth = _Side.of(s.m, t.block_m), _Side.of(s.n, t.block_n), _Side.of(s.k, t.block_k)
     tiles, steps = np.ceil(s.matrices / t.block_batch) * rows.blocks * cols.blocks, depth.blocks
     waves, demands = tiles / device.sm_count, t.demands
@@ -170,15 +189,19 @@ def predict_us(t: Traits, s: Sizes, w: Weights, device: Device) -> Any:
 
     on_chip = _overlapped(sm, shared)
     on_chip *= 1 + w.throttle * np.minimum(waves, 1) * on_chip / (on_chip + w.throttle_clocks)
-    clocks = _overlapped(on_chip, dram / bytes_per_clock)
-    clocks += combine + w.last_store * tile_busy
-    time_us = w.launch_us + clocks / device.clock_mhz
+    dram /= bytes_per_clock
+    clocks = _overlapped(on_chip, dram) + combine + w.last_store * tile_busy
     copy = w.copy * (s.copied_bytes / bytes_per_clock)
     copy = _overlapped(copy, w.copy_block * (s.copied_blocks / device.sm_count))
-    time_us += t.repacks * (w.copy_us + copy / device.clock_mhz)
+    copy_us = t.repacks * (w.copy_us + copy / device.clock_mhz)
     if np.any(demands.splits):
-        time_us += demands.splits * _split_us(t, s, w, bytes_per_clock, device)
-    return time_us
+        copy_us = copy_us + demands.splits * _split_us(t, s, w, bytes_per_clock, device)
+    return Estimate._make((
+        w.launch_us + clocks / device.clock_mhz + copy_us,
+        *(part / device.clock_mhz for part in (sm, shared, dram, combine)), copy_us,
+        waves, np.where(is_cut, cuts.parts, 1),
+        rows.blocks, cols.blocks, steps, rows.inside, cols.inside, depth.inside,
+    ))  # fmt: skip
 
 
 def _split_us(t: Traits, s: Sizes, w: Weights, bytes_per_clock: float, device: Device) -> Any:

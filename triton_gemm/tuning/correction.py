@@ -1,0 +1,67 @@
+"""A small network that corrects the formula's estimates by what it missed in measured timings.
+
+The formula is smooth, and hardware has steps that it does not know. The network only sees designs
+that the formula ranks high, and can at most double or halve a time.
+"""
+
+import functools
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from triton_gemm.tuning.formula import Estimate
+from triton_gemm.tuning.traits import Sizes, Traits
+
+NETWORK = Path(__file__).parent / "tables" / "correction.json"
+LIMIT = np.log(2)
+
+
+class Network(NamedTuple):
+    """Several, trained from different seeds and averaged: each layer has a leading axis of them."""
+
+    paths: list[str]  # those that it has seen
+    least: Any  # of each feature in training, so that it never extrapolates
+    most: Any
+    layers: list[tuple[Any, Any]]  # weights and biases
+
+    def factors(self, of_designs: Any, of_estimates: Any) -> Any:
+        features = np.concatenate([of_designs, of_estimates], axis=1)
+        values = np.minimum(np.maximum(features, self.least), self.most)
+        for weights, biases in self.layers[:-1]:
+            values = np.maximum(values @ weights + biases, 0)
+        weights, biases = self.layers[-1]
+        logs = LIMIT * np.tanh((values @ weights + biases)[..., 0] / LIMIT).mean(axis=0)
+        seen = of_designs[:, : len(self.paths)].any(axis=1)
+        # Rounded, so that equal designs stay equal whichever way BLAS adds.
+        return np.exp(logs * seen).round(4)
+
+
+@functools.cache
+def network() -> Network:
+    """`python -m bench.fit` writes it."""
+    saved = json.loads(NETWORK.read_text())
+    layers = [(np.array(weights), np.array(biases)) for weights, biases in saved["layers"]]
+    return Network(saved["paths"], np.array(saved["least"]), np.array(saved["most"]), layers)
+
+
+def design_features(t: Traits, paths: Sequence[str]) -> Any:
+    """A row for each design. The first columns say which of `paths` it takes."""
+    d = t.demands
+    counts = [t.block_batch, t.block_m, t.block_n, t.block_k, t.warps, t.math, t.element_bytes]
+    counts += [d.resident, 1 + d.prefetched, 1 + d.loads, 1 + d.stores]
+    layouts = [x for block in (t.a, t.b) for x in (block.along_k, block.off_line, block.off_sector)]
+    flags = [t.out_off_line, t.out_off_sector, t.repacks, t.turns]
+    return np.array([*(d.path == path for path in paths), *np.log(counts), *layouts, *flags]).T
+
+
+def estimate_features(s: Sizes, e: Estimate) -> Any:
+    """A row for each design."""
+    sides = np.log([s.matrices, s.m, s.n, s.k]).reshape(4, -1) + np.zeros_like(e.us)
+    counts = np.log([e.us, e.waves, e.steps, e.parts])
+    fills = [e.waves / np.ceil(e.waves), e.rows_inside, e.cols_inside, e.depth_inside]
+    fewness = 1 / np.array([e.row_blocks, e.col_blocks, e.steps, e.parts])
+    shares = np.array([e.sm_us, e.shared_us, e.dram_us, e.combine_us, e.copy_us]) / e.us
+    return np.concatenate([sides, counts, fills, fewness, shares]).T
