@@ -14,7 +14,7 @@ from triton_gemm.tuning import correction, cost_model, search
 @pytest.fixture
 def switch_off(monkeypatch):
     def switch():
-        monkeypatch.setattr(correction.Network, "factors", lambda _, rows, __: np.ones(len(rows)))
+        monkeypatch.setattr(cost_model, "_corrections", lambda *_: 1)
         monkeypatch.setattr(cost_model, "_rankings", {})
 
     return switch

@@ -28,13 +28,14 @@ class Network(NamedTuple):
     layers: list[tuple[Any, Any]]  # weights and biases
 
     def factors(self, of_designs: Any, of_estimates: Any) -> Any:
-        features = np.concatenate([of_designs, of_estimates], axis=1)
-        values = np.minimum(np.maximum(features, self.least), self.most)
+        """Features lie along the last axis, and designs along the one before it."""
+        features = np.concatenate([of_designs, of_estimates], axis=-1)
+        values = np.clip(features, self.least, self.most)[..., None, :, :]
         for weights, biases in self.layers[:-1]:
             values = np.maximum(values @ weights + biases, 0)
         weights, biases = self.layers[-1]
-        logs = LIMIT * np.tanh((values @ weights + biases)[..., 0] / LIMIT).mean(axis=0)
-        seen = of_designs[:, : len(self.paths)].any(axis=1)
+        logs = LIMIT * np.tanh((values @ weights + biases)[..., 0] / LIMIT).mean(axis=-2)
+        seen = of_designs[..., : len(self.paths)].any(axis=-1)
         # Rounded, so that equal designs stay equal whichever way BLAS adds.
         return np.exp(logs * seen).round(4)
 
@@ -58,10 +59,10 @@ def design_features(t: Traits, paths: Sequence[str]) -> Any:
 
 
 def estimate_features(s: Sizes, e: Estimate) -> Any:
-    """A row for each design."""
-    sides = np.log([s.matrices, s.m, s.n, s.k]).reshape(4, -1) + np.zeros_like(e.us)
-    counts = np.log([e.us, e.waves, e.steps, e.parts])
+    """Along a new last axis."""
+    sides = np.log(np.broadcast_arrays(s.matrices, s.m, s.n, s.k, e.us))
+    counts = np.log([e.waves, e.steps, e.parts])
     fills = [e.waves / np.ceil(e.waves), e.rows_inside, e.cols_inside, e.depth_inside]
     fewness = 1 / np.array([e.row_blocks, e.col_blocks, e.steps, e.parts])
     shares = np.array([e.sm_us, e.shared_us, e.dram_us, e.combine_us, e.copy_us]) / e.us
-    return np.concatenate([sides, counts, fills, fewness, shares]).T
+    return np.moveaxis(np.concatenate([sides, counts, fills, fewness, shares]), 0, -1)

@@ -30,6 +30,8 @@ _MAX_TABLES = 512
 _MAX_RANKINGS = 4096
 _NARROWEST_SPAN, _WIDEST_SPAN = 32, 1024
 
+_Ranking = tuple[Any, Any]  # the rows of a table, the best first, and their microseconds
+
 
 @dataclass(frozen=True, eq=False)
 class Table:
@@ -46,29 +48,6 @@ class Table:
         return correction.design_features(self.traits, correction.network().paths)
 
 
-@dataclass
-class _Ranking:
-    """The correction waits until it is wanted, since a whole span of M is estimated at once."""
-
-    table: Table
-    sizes: Sizes
-    times: Any  # the formula's, for each design
-    leaders: Any  # as rows of the table
-    estimates: Any  # of the leaders, with a row for each field
-
-    @functools.cached_property
-    def best_first(self) -> tuple[Any, Any]:
-        """Rows of the table, and their microseconds."""
-        times = self.times
-        if self.table.device.capability == HOPPER:
-            features = correction.estimate_features(self.sizes, Estimate(*self.estimates))
-            factors = correction.network().factors(self.table.features[self.leaders], features)
-            times = self.times * np.sort(factors)[len(factors) // 2]  # so no other comes first
-            times[self.leaders] = self.times[self.leaders] * factors
-        order = np.argsort(times, kind="stable")
-        return order, times[order]
-
-
 _tables: dict[Hashable, Table] = {}
 _rankings: dict[tuple[Table, Sizes], _Ranking] = {}
 _ranked_spans: dict[Hashable, set[range]] = {}
@@ -77,17 +56,17 @@ _ranked_spans: dict[Hashable, set[range]] = {}
 def predictions(problem: Problem, device: Device) -> Iterator[tuple[Config, float]]:
     """Every legal config with its microseconds, the best first. Ties keep the families' order."""
     found = table(problem, device)
-    for row, time_us in zip(*_best_first(found, problem), strict=True):
+    for row, time_us in zip(*_ranking(found, problem), strict=True):
         for config in found.designs[row]:
             yield config, float(time_us)
 
 
-def _best_first(found: Table, problem: Problem) -> tuple[Any, Any]:
+def _ranking(found: Table, problem: Problem) -> _Ranking:
     sizes = Sizes.of(problem)
     if not sizes.written_bytes:
         return np.arange(len(found.designs)), np.zeros(len(found.designs))
     if (ranking := _rankings.get((found, sizes))) is not None:
-        return ranking.best_first
+        return ranking
     if len(_rankings) >= _MAX_RANKINGS:
         _rankings.clear()
         _ranked_spans.clear()
@@ -101,7 +80,7 @@ def _best_first(found: Table, problem: Problem) -> tuple[Any, Any]:
         wanted += _sizes_in(span, problem)
     rankings = _evaluate(found, wanted)
     _rankings.update(zip([(found, each) for each in wanted], rankings, strict=True))
-    return rankings[0].best_first
+    return rankings[0]
 
 
 def _span(m: int) -> range:
@@ -128,11 +107,22 @@ def _evaluate(found: Table, wanted: list[Sizes]) -> list[_Ranking]:
     estimate = formula.estimate(found.traits, sizes, found.weights, found.device)
     shape = len(wanted), len(found.designs)
     times = np.broadcast_to(estimate.us * (1 + _NICHE_MARGIN * found.traits.demands.niche), shape)
-    leaders = np.argsort(times, kind="stable")[:, :_LEADERS].copy()
-    each = np.arange(len(wanted))[:, None]
-    fields = [field[each, leaders] if field.ndim == 2 else field[leaders] for field in estimate]
-    rows = zip(wanted, times, leaders, np.array(fields).swapaxes(0, 1), strict=True)
-    return [_Ranking(found, *row) for row in rows]
+    if found.device.capability == HOPPER:
+        times = times * _corrections(found, sizes, estimate, times)
+    orders = np.argsort(times, kind="stable")
+    return [(order, row[order]) for order, row in zip(orders, times, strict=True)]
+
+
+def _corrections(found: Table, sizes: Sizes, estimate: Estimate, times: Any) -> Any:
+    """A factor for each of `times`, which has a row for each size and a column for each design."""
+    each, leaders = np.arange(len(times))[:, None], np.argsort(times, kind="stable")[:, :_LEADERS]
+    leading = Estimate._make(x[each, leaders] if x.ndim == 2 else x[leaders] for x in estimate)
+    features = found.features[leaders], correction.estimate_features(sizes, leading)
+    of_leaders = correction.network().factors(*features)
+    # The other designs get the median, so none of them comes first.
+    factors = np.ones_like(times) * np.sort(of_leaders)[:, leaders.shape[1] // 2, None]
+    factors[each, leaders] = of_leaders
+    return factors
 
 
 def rank(problem: Problem, device: Device) -> list[Config]:
