@@ -23,8 +23,7 @@ def switch_off(monkeypatch):
 def test_it_improves_the_choice_on_shapes_that_it_has_not_seen(switch_off):
     corrected = geometric_mean(survey.scores("held-out"))
     switch_off()
-    timed = [score for score in survey.scores("held-out") if score > 0.01]
-    assert corrected > geometric_mean(timed)
+    assert corrected > geometric_mean(survey.scores("held-out")) > 0.9
 
 
 @pytest.mark.parametrize("gpu", ["h100", "a100"])
