@@ -36,11 +36,13 @@ def build():
         by_pointers = config.kernel == "pointer" or descriptors.why_unstorable(lowered.out)
         spilled, allowed = product.spilled_bytes, 32 if by_pointers else 0
         assert not any(copy.spilled_bytes for copy in copies)
+        known = 64 * known_to_spill
         if config.kernel == "planes":  # three accumulators push out what is used once a tile
             allowed = 256
         elif config.kernel == "pointer" and lowered.precision == "fp32":
-            known_to_spill |= config.block_m * config.block_n > 64 * 64  # kept for pinned configs
-        if known_to_spill and allowed < spilled <= 64:
+            # Float64 sums crowd the largest tiles, which stay for programs that pinned them.
+            known = 96 if config.block_m * config.block_n > 64 * 64 else known
+        if allowed < spilled <= known:
             pytest.xfail(f"this Triton spills {spilled} bytes")
         assert spilled <= allowed
         return product
