@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from pathlib import Path
 from statistics import geometric_mean
 from typing import Any, NamedTuple
 
@@ -39,7 +40,7 @@ def fit_formula(timings: list[_Timing]) -> dict[str, Weights]:
     shape, paths = whole.shape.astype(int), whole.traits.demands.path
     batches = {p: stacked([t for t in timings if t.traits.demands.path == p]) for p in set(paths)}
 
-    defaults, importance = np.log(Weights()), np.exp(-_behind_the_best(whole.log_us, shape))
+    defaults, importance = np.log(Weights()), _contention(whole, whole.log_us)
     by_tma = np.array([path.startswith(("tma", "gluon", "planes")) for path in paths])
     kin = stacked([timing for timing, wanted in zip(timings, by_tma, strict=True) if wanted])
     kin_logs = _solve(kin, kin.log_us, importance[by_tma], defaults, defaults, _PULL)
@@ -77,14 +78,10 @@ def fit_correction(timings: list[_Timing], weights: dict[str, Weights]) -> corre
 
 def _contention(whole: _Timing, predicted: Any) -> Any:
     """A config matters if it is near the best, or if the model believes so."""
-    behind = [_behind_the_best(x, whole.shape.astype(int)) for x in (whole.log_us, predicted)]
-    return np.exp(-np.min(behind, axis=0))
-
-
-def _behind_the_best(log_us: Any, shape: Any) -> Any:
-    best = np.full(shape.max() + 1, np.inf)
+    shape, log_us = whole.shape.astype(int), np.stack([whole.log_us, predicted], axis=1)
+    best = np.full((shape.max() + 1, 2), np.inf)
     np.minimum.at(best, shape, log_us)
-    return log_us - best[shape]
+    return np.exp(-np.min(log_us - best[shape], axis=1))
 
 
 def _timings() -> Iterator[_Timing]:
@@ -122,15 +119,24 @@ def _log_predictions(batch: _Timing, logs: Any) -> Any:
     return np.log(formula.estimate(batch.traits, batch.sizes, Weights(*np.exp(logs)), _H100).us)
 
 
-def save(weights: dict[str, Weights]) -> None:
-    lines = (f"{json.dumps(path)}: {json.dumps(row._asdict())}" for path, row in weights.items())
-    cost_model.WEIGHTS.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+def save(file: Path, entries: dict[str, Any]) -> None:
+    """As JSON with an entry on each line."""
+
+    def numbers(array: Any) -> Any:
+        return np.round(array, 4).tolist()
+
+    lines = (
+        f"{json.dumps(name)}: {json.dumps(value, default=numbers, separators=(',', ':'))}"
+        for name, value in entries.items()
+    )
+    file.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 def main() -> None:
     timings = list(_timings())
-    save(weights := fit_formula(timings))
-    train.save(fit_correction(timings, weights))
+    weights = fit_formula(timings)
+    save(cost_model.WEIGHTS, {path: row._asdict() for path, row in weights.items()})
+    save(correction.NETWORK, fit_correction(timings, weights)._asdict())
     cost_model.forget()
     scores = survey.scores("held-out")
     mean, worst = geometric_mean(scores), min(scores)

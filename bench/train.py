@@ -1,13 +1,11 @@
 """Trains the network that corrects the cost model's formula."""
 
-import json
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
 
-from triton_gemm.tuning import correction
 from triton_gemm.tuning.correction import LIMIT, Network
 
 # Chosen by the score on a third of the fitting shapes, with the training on the rest.
@@ -60,14 +58,3 @@ def _member(
         optimizer.step()
         schedule.step()
     return layers
-
-
-def save(network: Network) -> None:
-    def numbers(array: Any) -> Any:
-        return np.round(array, 4).tolist()
-
-    fields = (
-        f"{json.dumps(name)}: {json.dumps(value, default=numbers, separators=(',', ':'))}"
-        for name, value in network._asdict().items()
-    )
-    correction.NETWORK.write_text("{\n" + ",\n".join(fields) + "\n}\n")

@@ -5,7 +5,7 @@ from statistics import geometric_mean
 import numpy as np
 import pytest
 
-from bench import survey, train
+from bench import fit, survey, train
 from tests.support import H100, problem
 from triton_gemm.device import PRESETS
 from triton_gemm.tuning import correction, cost_model, search
@@ -49,7 +49,8 @@ def test_a_saved_network_gives_what_it_learnt(tmp_path, monkeypatch, request):
     monkeypatch.setattr(correction, "NETWORK", tmp_path / "network.json")
     monkeypatch.setattr(train, "_STEPS", 200)
     request.addfinalizer(cost_model.forget)
-    train.save(train.train(["a path"], features, missed, np.arange(64) % 2, np.ones(64)))
+    network = train.train(["a path"], features, missed, np.arange(64) % 2, np.ones(64))
+    fit.save(correction.NETWORK, network._asdict())
     cost_model.forget()
 
     factors = correction.network().factors(features[:, :1], features[:, 1:])

@@ -196,12 +196,22 @@ def estimate(t: Traits, s: Sizes, w: Weights, device: Device) -> Estimate:
     copy_us = t.repacks * (w.copy_us + copy / device.clock_mhz)
     if np.any(demands.splits):
         copy_us = copy_us + demands.splits * _split_us(t, s, w, bytes_per_clock, device)
-    return Estimate._make((
-        w.launch_us + clocks / device.clock_mhz + copy_us,
-        *(part / device.clock_mhz for part in (sm, shared, dram, combine)), copy_us,
-        waves, np.where(is_cut, cuts.parts, 1),
-        rows.blocks, cols.blocks, steps, rows.inside, cols.inside, depth.inside,
-    ))  # fmt: skip
+    return Estimate(
+        us=w.launch_us + clocks / device.clock_mhz + copy_us,
+        sm_us=sm / device.clock_mhz,
+        shared_us=shared / device.clock_mhz,
+        dram_us=dram / device.clock_mhz,
+        combine_us=combine / device.clock_mhz,
+        copy_us=copy_us,
+        waves=waves,
+        parts=np.where(is_cut, cuts.parts, 1),
+        row_blocks=rows.blocks,
+        col_blocks=cols.blocks,
+        steps=steps,
+        rows_inside=rows.inside,
+        cols_inside=cols.inside,
+        depth_inside=depth.inside,
+    )
 
 
 def _split_us(t: Traits, s: Sizes, w: Weights, bytes_per_clock: float, device: Device) -> Any:
