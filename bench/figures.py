@@ -1,5 +1,6 @@
 """The figures that belong to no suite: host time, the cost of a new M, and tuning time."""
 
+import functools
 import multiprocessing
 import os
 import statistics
@@ -7,6 +8,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from typing import Any
 from unittest import mock
 
 import torch
@@ -33,6 +35,7 @@ HOST_CASES = {
     "split-K": Case.parse_shape("16x1024x4096"),
     "pointer": Case.parse_shape("64x63x65"),
     "repacked": Case.parse_shape("1000x1001x1003", layout="nn"),
+    "bias": Case.parse_shape("1024x1024x1024", op="linear+bias"),
     "float32": Case.parse_shape("64x64x64", dtype="fp32"),
     "split float32": Case.parse_shape("1024x1024x1024", dtype="fp32", layout="nn"),
 }
@@ -44,12 +47,20 @@ def host_time() -> dict[str, float]:
     for label, case in HOST_CASES.items():
         operands = random_operands(case.specs(), 256, _GPU)
 
-        def call(multiply: Callable[..., object], operands: list = operands) -> timer.Call:
-            return lambda turn: multiply(operands[turn][0], operands[turn][1])
+        pair: list[Callable[..., object]] = [torch.matmul, tg.matmul]
+        arguments: list[tuple[torch.Tensor, ...]] = [(a, b) for a, b, _ in operands]
+        if case.fusion():
+            pair = [torch.nn.functional.linear, tg.linear]
+            arguments = [(a, b.mT, out[0]) for a, b, out in operands]
 
-        times = timer.host_us([call(torch.matmul), call(tg.matmul)], rounds=31, burst=len(operands))
+        calls = [functools.partial(_call_in_turn, multiply, arguments) for multiply in pair]
+        times = timer.host_us(calls, rounds=31, burst=len(operands))
         figures[f"host us, {label}, torch"], figures[f"host us, {label}, ours"] = times
     return figures
+
+
+def _call_in_turn(multiply: Callable[..., object], arguments: list[Any], turn: int) -> None:
+    multiply(*arguments[turn])
 
 
 def new_m_time() -> dict[str, float]:

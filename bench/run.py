@@ -12,7 +12,7 @@ from pathlib import Path
 
 import triton_gemm
 from bench.figures import MEASUREMENTS
-from bench.targets import INDUCTOR_CASES, LADDER_CASE, programmes, targets
+from bench.targets import INDUCTOR_CASES, INVARIANT_CASES, LADDER_CASE, programmes, targets
 from triton_gemm import runtime
 from triton_gemm.cli.bench import race_all
 from triton_gemm.device import current_gpu
@@ -80,6 +80,7 @@ def measure(suites: list[str], path: Path, *, inductor: bool, figures: bool) -> 
             cuda=False,
             counted=[LADDER_CASE],
             inductor=rivalled,
+            invariant=INVARIANT_CASES,
             tried=programmes(),
         )
         for prefix, measurement in MEASUREMENTS.items():

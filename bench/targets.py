@@ -9,7 +9,7 @@ from typing import NamedTuple
 from bench.figures import HOST_CASES
 from triton_gemm.report import accuracy, shapes
 from triton_gemm.report.case import Case
-from triton_gemm.report.results import INDUCTOR, Run
+from triton_gemm.report.results import INDUCTOR, INVARIANT, Run
 from triton_gemm.report.summary import Standing, heats
 
 # torch's time over ours: the least for the geometric mean, and for the worst shape.
@@ -20,6 +20,8 @@ _SUITE_TARGETS = {
     "odd": (3.5, 1.8),
     "batched": (1.3, 0.95),
 }
+_FUSED_TARGETS = (1.25, 1.05)
+INVARIANT_TARGETS = {"decode": 0.90, "large": 0.95}  # in geometric mean
 _FIGURE_TARGETS = {
     "seconds to tune, empty compile cache": ("<", 20.0),
     "seconds to tune, warm compile cache": ("<", 3.0),
@@ -29,6 +31,7 @@ _FIGURE_TARGETS = {
 LADDER_CASE = shapes.suite("ladder")[0]  # 4096 cubed
 ACCURACY_CASE = shapes.suite("fp32")[0]  # likewise
 INDUCTOR_CASES = [shapes.suite(name)[end] for name in _SUITE_TARGETS for end in (0, -1)]
+INVARIANT_CASES = [case for name in INVARIANT_TARGETS for case in shapes.suite(name)]
 _COMPARISONS = {">=": operator.ge, "<=": operator.le, "<": operator.lt}
 
 
@@ -91,12 +94,16 @@ def programmes() -> dict[Case, accuracy.Programme]:
 
 def targets(run: Run) -> Iterator[Target]:
     goals = [Goal(suite, suite, *limits) for suite, limits in _SUITE_TARGETS.items()]
-    for goal in goals + FLOAT32_GOALS:
+    for goal in (*goals, Goal("fused", "fused", *_FUSED_TARGETS), *FLOAT32_GOALS):
         mean, worst = goal.figures(run)
         yield Target(f"{goal.name}, geometric mean", ">=", goal.mean, mean)
         yield Target(f"{goal.name}, worst shape", ">=", goal.worst, worst)
     yield _accuracy_target(run)
     yield _inductor_target(run)
+    for suite, least in INVARIANT_TARGETS.items():
+        ratios = invariant_ratios(run, suite)
+        mean = geometric_mean(ratios) if ratios else None
+        yield Target(f"batch-invariant {suite}, geometric mean", ">=", least, mean)
     yield from _ladder_targets(run)
     for path in HOST_CASES:
         theirs, ours = (run.figures.get(f"host us, {path}, {who}") for who in ("torch", "ours"))
@@ -104,6 +111,13 @@ def targets(run: Run) -> Iterator[Target]:
         yield Target(f"host time, {path}: torch's over ours", ">=", 1.0, ratio)
     for name, (comparison, limit) in _FIGURE_TARGETS.items():
         yield Target(name, comparison, limit, run.figures.get(name))
+
+
+def invariant_ratios(run: Run, suite: str) -> list[float]:
+    """For every shape of the suite, or for none."""
+    entries = [result.timed(INVARIANT) for result in run.results if result.case.suite == suite]
+    ratios = [entry.ratio for entry in entries if entry and entry.ratio]
+    return ratios if len(ratios) == len(shapes.suite(suite)) else []
 
 
 def _accuracy_target(run: Run) -> Target:

@@ -29,6 +29,18 @@ def store_path(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def no_fallback(monkeypatch):
+    """Fails the test if a product goes to torch."""
+    from triton_gemm import fallback
+
+    def only_for_meta(op, a, *rest, multiply=fallback.multiply):
+        assert a.is_meta, "torch got a product"
+        return multiply(op, a, *rest)
+
+    monkeypatch.setattr(fallback, "multiply", only_for_meta)
+
+
+@pytest.fixture
 def matmul_settings():
     """torch's float32 settings, restored afterwards."""
     settings = torch.backends.cuda.matmul

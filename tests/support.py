@@ -80,22 +80,27 @@ def assert_right(result, a, b, *, tf32=False):
     assert verdict.right, f"the error in norm is {verdict.error}"
 
 
-def configs_of(family, a, b, **options):
-    """Best first. On Hopper the family must have some, and so in the interpreter, Gluon aside."""
+def of_family(family, configs):
+    """On Hopper the family must have some, and so in the interpreter, Gluon aside."""
     kernel, *wanted = family.split()
     ranked = [
         config
-        for config in tg.configs(tg.matmul, a, b, **options)
+        for config in configs
         if config.kernel == kernel
         and all(config.option(name) == (name in wanted) for name in ("split", "stream", "repack"))
     ]
-    device = runtime.device_for(a.device)
+    device = runtime.device_for(torch.empty(0, device=DEVICE).device)
     if not ranked and (
         device.capability != HOPPER or (device.interpreted and kernel in ("gluon", "planes"))
     ):
         pytest.skip(f"the {kernel} kernel does not run here")
-    assert ranked, tg.explain(tg.matmul, a, b, **options)
+    assert ranked, f"none of {configs} is of {family}"
     return ranked
+
+
+def configs_of(family, a, b, **options):
+    """Best first."""
+    return of_family(family, tg.configs(tg.matmul, a, b, **options))
 
 
 def config_of(family, a, b, **options):

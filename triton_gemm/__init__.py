@@ -1,11 +1,40 @@
 """Autotuned matrix products for PyTorch, written in Triton.
 
-The names in `__all__` are the public interface. The submodules are not.
+The names in `__all__` are the public interface. Other submodules are not.
 """
 
-from triton_gemm.api import bmm, configs, explain, matmul, mm, tune
-from triton_gemm.modes import autotune
+from triton_gemm import nn
+from triton_gemm.api import (
+    addmm,
+    baddbmm,
+    bmm,
+    configs,
+    explain,
+    gated_linear,
+    linear,
+    matmul,
+    mm,
+    tune,
+)
+from triton_gemm.modes import autotune, batch_invariant
+from triton_gemm.nn import convert
 from triton_gemm.report.recording import record
 from triton_gemm.version import __version__ as __version__
 
-__all__ = ["autotune", "bmm", "configs", "explain", "matmul", "mm", "record", "tune"]
+__all__ = [
+    "addmm",
+    "autotune",
+    "baddbmm",
+    "batch_invariant",
+    "bmm",
+    "configs",
+    "convert",
+    "explain",
+    "gated_linear",
+    "linear",
+    "matmul",
+    "mm",
+    "nn",
+    "record",
+    "tune",
+]

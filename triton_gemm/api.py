@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
-from triton_gemm import dispatch, observer, ops
+from triton_gemm import dispatch, modes, observer, ops, rules
 from triton_gemm.explanation import Explanation, explain_fallback, explain_problem
+from triton_gemm.fusion import Fusion
 from triton_gemm.kernels.config import Config
 from triton_gemm.tuning import cost_model
 
@@ -60,7 +61,111 @@ def bmm(
     return ops.product("bmm", a, b, out, out_dtype, precision, config)
 
 
-_PRODUCTS = (matmul, mm, bmm)
+def addmm(
+    c: torch.Tensor,
+    a: torch.Tensor,
+    b: torch.Tensor,
+    *,
+    beta: float = 1,
+    alpha: float = 1,
+    out: torch.Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    precision: str | None = None,
+    config: Config | str | None = None,
+) -> torch.Tensor:
+    """`torch.addmm`: `beta * c + alpha * a @ b`, for any `c` that broadcasts to (M, N).
+
+    With `beta=0`, `c` is not read. `out=c` updates it in place, and a float32 `c` can take the
+    sums of 16-bit operands that way. The other options are those of `matmul`.
+    """
+    out_dtype, fusion = _update("addmm", c, a, beta, alpha, out, out_dtype)
+    return ops.product("addmm", a, b, out, out_dtype, precision, config, fusion)
+
+
+def baddbmm(
+    c: torch.Tensor,
+    a: torch.Tensor,
+    b: torch.Tensor,
+    *,
+    beta: float = 1,
+    alpha: float = 1,
+    out: torch.Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    precision: str | None = None,
+    config: Config | str | None = None,
+) -> torch.Tensor:
+    """`torch.baddbmm`: `addmm` for (B, M, K) times (B, K, N)."""
+    out_dtype, fusion = _update("baddbmm", c, a, beta, alpha, out, out_dtype)
+    return ops.product("baddbmm", a, b, out, out_dtype, precision, config, fusion)
+
+
+def linear(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    *,
+    activation: str | None = None,
+    residual: torch.Tensor | None = None,
+    precision: str | None = None,
+    config: Config | str | None = None,
+) -> torch.Tensor:
+    """`activation(F.linear(x, weight, bias)) + residual`, in one kernel and rounded once.
+
+    Args:
+        activation: `"relu"`, `"gelu"`, `"gelu_tanh"` or `"silu"`.
+        residual: Any shape that broadcasts to the result's. A float32 one makes the result
+            float32, as adding it would.
+    """
+    fusion = _layer(bias, activation, residual)
+    return ops.product("linear", x, weight, None, None, precision, config, fusion)
+
+
+def gated_linear(
+    x: torch.Tensor,
+    gate_weight: torch.Tensor,
+    up_weight: torch.Tensor,
+    gate_bias: torch.Tensor | None = None,
+    up_bias: torch.Tensor | None = None,
+    *,
+    activation: str | None = "silu",
+    precision: str | None = None,
+    config: Config | str | None = None,
+) -> torch.Tensor:
+    """`activation(F.linear(x, gate_weight, gate_bias)) * F.linear(x, up_weight, up_bias)`.
+
+    The result is rounded once. The options are those of `linear`.
+    """
+    fusion = _gate(up_weight, gate_bias, up_bias, activation)
+    return ops.product("gated_linear", x, gate_weight, None, None, precision, config, fusion)
+
+
+def _update(
+    op: str, c: Any, a: Any, beta: Any, alpha: Any, out: Any, out_dtype: torch.dtype | None
+) -> tuple[torch.dtype | None, Fusion]:
+    if c is None:
+        raise rules.not_a_tensor(op, "c", c)
+    if out is not None and out_dtype is None and rules.accumulates(c, a, out):
+        out_dtype = torch.float32
+    alpha, beta = rules.number(op, "alpha", alpha), rules.number(op, "beta", beta)
+    return out_dtype, Fusion(c, None, None, None, None, alpha, beta)
+
+
+def _layer(bias: Any, activation: str | None, residual: Any) -> Fusion | None:
+    if activation is not None:
+        rules.check_activation(activation)
+    elif bias is None and residual is None:
+        return None
+    return Fusion(bias, residual, None, None, activation)
+
+
+def _gate(up_weight: Any, gate_bias: Any, up_bias: Any, activation: str | None) -> Fusion:
+    if up_weight is None:
+        raise rules.not_a_tensor("gated_linear", "up_weight", up_weight)
+    rules.check_activation(activation)
+    return Fusion(gate_bias, None, up_weight, up_bias, activation)
+
+
+_PRODUCTS = (matmul, mm, bmm, addmm, baddbmm, linear, gated_linear)
 
 
 def explain(op: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> Explanation:
@@ -104,10 +209,22 @@ def _examine(op: Callable[..., torch.Tensor], args: Any, kwargs: Any) -> dispatc
         raise TypeError(f"the first argument must be one of {names}, but got {got}")
     bound = inspect.signature(op).bind(*args, **kwargs)
     bound.apply_defaults()
-    a, b, out, out_dtype, precision, config = bound.arguments.values()
+    *given, precision, config = bound.arguments.values()
+    name, out, out_dtype, fusion = op.__name__, None, None, None
+    if op is linear:
+        a, b, *rest = given
+        fusion = _layer(*rest)
+    elif op is gated_linear:
+        a, b, *rest = given
+        fusion = _gate(*rest)
+    elif name in rules.UPDATES:
+        c, a, b, beta, alpha, out, out_dtype = given
+        out_dtype, fusion = _update(name, c, a, beta, alpha, out, out_dtype)
+    else:
+        a, b, out, out_dtype = given
 
     ops.check_options(precision, config)
-    if not all(map(ops.is_dense, ops.check_tensors(op.__name__, a, b, out).values())):
+    if not all(map(ops.is_dense, ops.check_tensors(name, a, b, out, fusion).values())):
         return "the kernels take dense tensors only"
-    a, b = ops.autocast(a, b, out, out_dtype)
-    return dispatch.examine(op.__name__, a, b, out, out_dtype, precision, config)
+    a, b, fusion = ops.autocast(a, b, out, out_dtype, fusion)
+    return dispatch.examine(name, a, b, out, out_dtype, precision, config, fusion, modes.active)

@@ -1,6 +1,7 @@
 """A GPU as a plain value, so that choosing and compiling a kernel need no GPU."""
 
 import functools
+import os
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -31,6 +32,7 @@ class Device:
     clock_mhz: int
     memory_gb_per_s: int
     interpreted: bool = False
+    limited: bool = False  # `sm_count` is fewer than it has
 
     def flops_per_clock(self, arithmetic: str) -> int:
         """One SM's peak for a `Problem.arithmetic`."""
@@ -50,9 +52,28 @@ PRESETS = {
 INTERPRETER = replace(PRESETS["h100"], name="Triton interpreter", sm_count=4, interpreted=True)
 
 
-@functools.cache
 def probe_gpu(index: int) -> Device | None:
     """The GPU that torch calls `cuda:index`, or None if the kernels cannot run on it."""
+    device = _whole_gpu(index)
+    return device and within_limit(device)
+
+
+def within_limit(device: Device) -> Device:
+    """With no more SMs than `TRITON_GEMM_SM_LIMIT`, and then a name, and so records, of its own."""
+    text = os.environ.get("TRITON_GEMM_SM_LIMIT", "").strip()
+    if not text:
+        return device
+    if not text.isdecimal() or (limit := int(text)) < 1:
+        raise ValueError(
+            f"TRITON_GEMM_SM_LIMIT is {text!r}, but must be the number of SMs to use, 1 or more"
+        )
+    if limit >= device.sm_count:
+        return device
+    return replace(device, name=f"{device.name} on {limit} SMs", sm_count=limit, limited=True)
+
+
+@functools.cache
+def _whole_gpu(index: int) -> Device | None:
     properties: Any = torch.cuda.get_device_properties(index)
     capability = 10 * properties.major + properties.minor
     if torch.version.hip or capability < OLDEST_CAPABILITY:

@@ -9,14 +9,15 @@ from typing import NamedTuple
 
 import torch
 
-from triton_gemm import modes, rules, runtime
+from triton_gemm import fallback, modes, rules, runtime
 from triton_gemm.device import OLDEST_CAPABILITY, Device
+from triton_gemm.fusion import Fusion
 from triton_gemm.kernels.config import Config
 from triton_gemm.lowering import lower
 from triton_gemm.problem import DTYPE_NAMES, VECTOR_BYTES, Problem, TensorSpec
 from triton_gemm.tuning import selection
 from triton_gemm.tuning.search import TuningError, search
-from triton_gemm.tuning.store import Key, Records, user_store
+from triton_gemm.tuning.store import Records, user_store
 
 _MAX_PLANS = 4096
 
@@ -38,7 +39,8 @@ class Plan:
     problem: Problem
     device: Device
     gpu: int | None
-    span_bytes: tuple[int, ...]  # of a, b and out, for calls that pass out
+    span_bytes: tuple[int, ...]  # of a, b, out and the addend, for calls that pass out
+    updates_in_place: bool  # if the addend starts where out does
     allocate: Callable[[], torch.Tensor]
     run: runtime.Runner
 
@@ -57,10 +59,12 @@ def multiply(
     out_dtype: torch.dtype | None,
     precision: str | None,
     config: Config | str | None,
+    fusion: Fusion | None,
+    mode: int,
 ) -> torch.Tensor:
     """The product of plain strided tensors, with no gradient."""
     if not (a.is_cuda or runtime.INTERPRETING):  # other devices' tensors may have no address
-        return multiply_in_torch(op, a, b, out, out_dtype)
+        return fallback.multiply(op, a, b, out, out_dtype, fusion)
     dtype, where = a.dtype, a.device
     if precision is None and dtype is torch.float32:
         precision = modes.default_precision()
@@ -68,7 +72,7 @@ def multiply(
     out_start = 0 if out is None else out.data_ptr()
     key = (
         op, out_dtype, precision, config,
-        modes.autotune_blocks > 0, torch._C._get_deterministic_algorithms(),
+        mode, torch._C._get_deterministic_algorithms(), fusion and _fusion_key(fusion),
         a.shape, a.stride(), dtype, where, a_start % VECTOR_BYTES == 0,
         b.shape, b.stride(), b.dtype, b.device, b_start % VECTOR_BYTES == 0,
         None if out is None else (out.shape, out.stride(), out.dtype, out.device),
@@ -76,71 +80,74 @@ def multiply(
     )  # fmt: skip
     plan = _plans.get(key)
     if plan is None:
-        call = examine(op, a, b, out, out_dtype, precision, config)
+        call = examine(op, a, b, out, out_dtype, precision, config, fusion, mode)
         if isinstance(call, str):
-            return multiply_in_torch(op, a, b, out, out_dtype)
+            return fallback.multiply(op, a, b, out, out_dtype, fusion)
         if out is not None and out.shape != call.shape:
-            result = multiply(op, a, b, None, out_dtype, precision, config)
+            result = multiply(op, a, b, None, out_dtype, precision, config, fusion, mode)
             if out.untyped_storage().nbytes():
-                return deliver(result, out)
+                return fallback.deliver(result, out)
             return out.set_(result.untyped_storage(), 0, call.shape, result.stride())
-        plan = _make_plan(key, call, has_out=out is not None)
+        plan = _make_plan(key, call, mode, has_out=out is not None)
 
     if plan.gpu is not None and plan.gpu != torch._C._cuda_getDevice():
         with torch.cuda.device(plan.gpu):
-            return multiply(op, a, b, out, out_dtype, precision, config)
+            return multiply(op, a, b, out, out_dtype, precision, config, fusion, mode)
     if out is None:
         out = plan.allocate()
     else:
-        a_bytes, b_bytes, out_bytes = plan.span_bytes
-        if (a_start < out_start + out_bytes and out_start < a_start + a_bytes) or (
-            b_start < out_start + out_bytes and out_start < b_start + b_bytes
+        a_bytes, b_bytes, out_bytes, addend_bytes = plan.span_bytes
+        if (
+            (a_start < out_start + out_bytes and out_start < a_start + a_bytes)
+            or (b_start < out_start + out_bytes and out_start < b_start + b_bytes)
+            or (addend_bytes and fusion and _overlaps_addend(plan, out_start, fusion.addend))
         ):
             # One program would overwrite what another has yet to read.
-            return deliver(multiply(op, a, b, None, out_dtype, precision, config), out)
+            return fallback.deliver(
+                multiply(op, a, b, None, out_dtype, precision, config, fusion, mode), out
+            )
         if out.is_inference() and not torch.is_inference_mode_enabled():
             raise RuntimeError("out was made in inference mode, so it cannot be written outside it")
         torch.autograd.graph.increment_version(out)
     try:
-        plan.run(a, b, out)
+        plan.run(a, b, out, fusion)
     except torch.OutOfMemoryError:
-        if torch.are_deterministic_algorithms_enabled():  # another route would give other bits
-            raise
+        if mode & modes.INVARIANT or torch.are_deterministic_algorithms_enabled():
+            raise  # another route might give other bits
         if config is not None:
             warnings.warn(
                 f"config {config} has no room for its scratch; another runs", stacklevel=2
             )
-        _without_scratch(plan.problem, plan.device, where)(a, b, out)
+        _without_scratch(plan.problem, plan.device, where)(a, b, out, fusion)
     return out
 
 
-def multiply_in_torch(
-    op: str,
-    a: torch.Tensor,
-    b: torch.Tensor,
-    out: torch.Tensor | None,
-    out_dtype: torch.dtype | None,
-) -> torch.Tensor:
-    """For the devices, dtypes and layouts that the kernels do not take."""
-    if a.is_nested or b.is_nested:  # they have no one shape to check
-        dtype = rules.result_dtype(op, a.dtype, b.dtype, out_dtype)
-    else:
-        _, dtype = rules.check_operands(op, a, b, out, out_dtype)
-    if out_dtype is None and out is None:
-        return getattr(torch, op)(a, b)
-    with torch._C._DisableAutocast():  # torch has `out_dtype` on CUDA alone, so widen instead
-        result = getattr(torch, op)(a.to(dtype), b.to(dtype))
-    return result if out is None else deliver(result, out)
+def _fusion_key(fusion: Fusion) -> tuple[object, ...]:
+    """The values of alpha and beta are left to each call."""
+    alpha, beta = fusion.alpha, fusion.beta
+    key: list[object] = [
+        fusion.activation,
+        alpha == 1,
+        beta == 1,
+        beta == 0,
+        type(alpha + beta),
+        not fusion.kept,
+    ]
+    for x in fusion[:4]:
+        if x is None:
+            key.append(None)
+        else:
+            key += x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % VECTOR_BYTES == 0
+    return tuple(key)
 
 
-def deliver(result: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
-    """Give `out` a result that was computed elsewhere."""
-    if out.shape != result.shape:
-        if out.numel():
-            message = f"out had shape {tuple(out.shape)} and is resized to {tuple(result.shape)}"
-            warnings.warn(f"{message}; as in torch, only an empty one should be", stacklevel=2)
-        out.resize_(result.shape)
-    return out.copy_(result)
+def _overlaps_addend(plan: Plan, out_start: int, addend: torch.Tensor) -> bool:
+    """An addend that is out itself is safe: whoever writes an element has read it."""
+    _, _, out_bytes, addend_bytes = plan.span_bytes
+    start = addend.data_ptr()
+    if start == out_start and plan.updates_in_place:
+        return False
+    return start < out_start + out_bytes and out_start < start + addend_bytes
 
 
 def examine(
@@ -151,16 +158,21 @@ def examine(
     out_dtype: torch.dtype | None,
     precision: str | None,
     config: Config | str | None,
+    fusion: Fusion | None = None,
+    mode: int = 0,
 ) -> Call | str:
     """A call on dense tensors as the kernels would see it, or the reason why torch gets it."""
-    shape, dtype = rules.check_operands(op, a, b, out, out_dtype)
+    shape, dtype = rules.check_operands(op, a, b, out, out_dtype, fusion)
     where = a.device
     device = runtime.device_for(where)
     if device is None:
         return f"{where} is not an NVIDIA GPU of sm_{OLDEST_CAPABILITY} or later"
     if a.dtype not in DTYPE_NAMES:
         return f"the kernels take {', '.join(DTYPE_NAMES.values())}, not {a.dtype}"
-    problem = describe(a, b, out, shape, dtype, precision)
+    b, fusion = rules.as_matmul(op, b, fusion or Fusion())
+    problem = describe(
+        a, b, out, shape, dtype, precision, None if fusion.is_plain else fusion, mode
+    )
     return Call(problem, device, where, shape, None if config is None else Config.parse(config))
 
 
@@ -171,6 +183,8 @@ def describe(
     shape: tuple[int, ...],
     dtype: torch.dtype,
     precision: str | None,
+    fusion: Fusion | None = None,
+    mode: int = 0,
 ) -> Problem:
     """For tensors of which `rules.check_operands` gave the result's `shape` and `dtype`."""
     fits = out is not None and out.shape == shape
@@ -178,7 +192,12 @@ def describe(
         TensorSpec.of(out) if out is not None and fits else TensorSpec.contiguous(shape, dtype)
     )
     return lower(
-        TensorSpec.of(a), TensorSpec.of(b), out_spec, precision or modes.default_precision()
+        TensorSpec.of(a),
+        TensorSpec.of(b),
+        out_spec,
+        precision or modes.default_precision(),
+        fusion and fusion.map(TensorSpec.of),
+        invariant=bool(mode & modes.INVARIANT),
     )
 
 
@@ -206,8 +225,9 @@ def current_records() -> Records:
         if records is before:
             return records
         for key, plan in list(_plans.items()):
-            wanted = Key.of(plan.problem, plan.device), plan.problem.m
-            if records.near(*wanted) != before.near(*wanted):
+            if records.serving(plan.problem, plan.device) != before.serving(
+                plan.problem, plan.device
+            ):
                 del _plans[key]
         _planned_from = records
     if records.complaints and records.complaints != before.complaints:
@@ -216,9 +236,9 @@ def current_records() -> Records:
     return records
 
 
-def _make_plan(key: Hashable, call: Call, *, has_out: bool) -> Plan:
+def _make_plan(key: Hashable, call: Call, mode: int, *, has_out: bool) -> Plan:
     problem, device, where, shape, requested = call
-    settled = requested is not None or _tune_at_first_sight(problem, device, where)
+    settled = requested is not None or _tune_at_first_sight(problem, device, where, mode)
     records = current_records()
     prepare = functools.partial(runtime.prepare, device=device, where=where)
     run = selection.first_that_loads(problem, device, records, prepare, requested)
@@ -226,7 +246,8 @@ def _make_plan(key: Hashable, call: Call, *, has_out: bool) -> Plan:
         problem,
         device,
         where.index if where.type == "cuda" else None,
-        tuple(spec.span * spec.dtype.itemsize for spec in problem.specs()) if has_out else (),
+        _span_bytes(problem) if has_out else (),
+        problem.epilogue.addend == problem.out,
         runtime.allocator(TensorSpec.contiguous(shape, problem.out.dtype), where),
         run,
     )
@@ -238,19 +259,24 @@ def _make_plan(key: Hashable, call: Call, *, has_out: bool) -> Plan:
     return plan
 
 
+def _span_bytes(problem: Problem) -> tuple[int, ...]:
+    specs = (*problem.specs(), (problem.fusion() or Fusion()).addend)
+    return tuple(spec.span * spec.dtype.itemsize if spec else 0 for spec in specs)
+
+
 @functools.lru_cache(maxsize=64)
 def _without_scratch(problem: Problem, device: Device, where: torch.device) -> runtime.Runner:
     prepare = functools.partial(runtime.prepare, device=device, where=where)
     return selection.first_that_loads(problem, device, Records(), prepare, scratch=False)
 
 
-def _tune_at_first_sight(problem: Problem, device: Device, where: torch.device) -> bool:
+def _tune_at_first_sight(problem: Problem, device: Device, where: torch.device, mode: int) -> bool:
     """Tune if the user asked and no record serves. False if that must wait for a later call."""
 
     def has_record() -> bool:
         return bool(selection.legal_records(problem, device, current_records()))
 
-    if not modes.autotuning() or device.interpreted or problem.flops == 0 or has_record():
+    if not modes.autotuning(mode) or device.interpreted or problem.flops == 0 or has_record():
         return True
     with torch.cuda.device(where):
         if torch.cuda.is_current_stream_capturing():

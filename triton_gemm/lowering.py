@@ -2,69 +2,112 @@
 
 import functools
 from itertools import permutations
-from typing import NamedTuple
 
 import torch
 
-from triton_gemm.problem import Operand, Problem, TensorSpec
+from triton_gemm.fusion import Fusion
+from triton_gemm.problem import PLAIN, Epilogue, Operand, Problem, TensorSpec
 
 # Many problems have the same b, and what is known of it need then be worked out only once.
 _shared_operand = functools.lru_cache(maxsize=256)(Operand)
 
+# One dimension of the output: its size, and then the step that each tensor takes along it.
+_Axis = tuple[int, ...]
 
-class _Axis(NamedTuple):
-    """One dimension of the output, and the step that each tensor takes along it."""
-
-    size: int
-    a: int
-    b: int
-    out: int
+_LEAST_RUN, _RUN_PER_COLUMN, _FEWEST_RUNS, _MOST_RUNS = 1024, 16, 4, 64
 
 
-def lower(a: TensorSpec, b: TensorSpec, out: TensorSpec, precision: str | None) -> Problem:
-    """The problem for tensors that passed `rules.check_operands`."""
+def lower(
+    a: TensorSpec,
+    b: TensorSpec,
+    out: TensorSpec,
+    precision: str | None,
+    fusion: Fusion | None = None,
+    *,
+    invariant: bool = False,
+) -> Problem:
+    """The problem for tensors that passed `rules.check_operands`. `fusion` holds specs too."""
+    if fusion is not None and fusion.beta == 0:
+        fusion = fusion._replace(addend=None)  # a NaN in it must not reach the result
+    addend, residual, up, up_addend = (None,) * 4 if fusion is None else fusion.terms
+    rights = [x for x in (b, up) if x is not None]
+    results = [x for x in (out, addend, residual, up_addend) if x is not None]
     if len(b.shape) == 1:
-        b, out = b.with_unit_dim(1), out.with_unit_dim(len(out.shape))
+        rights = [x.with_unit_dim(1) for x in rights]
+        results = [x.with_unit_dim(len(x.shape)) for x in results]
     if len(a.shape) == 1:
-        a, out = a.with_unit_dim(0), out.with_unit_dim(len(out.shape) - 1)
+        a, results = a.with_unit_dim(0), [x.with_unit_dim(-1) for x in results]
+    tensors, shape = (a, *rights, *results), results[0].shape
 
-    rows = _Axis(a.shape[-2], a.stride(-2), 0, out.stride(-2))
-    cols = _Axis(b.shape[-1], 0, b.stride(-1), out.stride(-1))
+    rows = (shape[-2], a.stride(-2), *[0] * len(rights), *[x.stride(-2) for x in results])
+    cols = (shape[-1], 0, *[x.stride(-1) for x in tensors[1:]])
     batch = _merge_all(
         [
-            _Axis(out.shape[dim], a.stride(dim), b.stride(dim), out.stride(dim))
-            for dim in range(-len(out.shape), -2)
-            if out.shape[dim] != 1
+            (shape[dim], *[x.stride(dim) for x in tensors])
+            for dim in range(-len(shape), -2)
+            if shape[dim] != 1
         ]
     )
     # A batch that shares one b is only more rows, and one that shares an a more columns.
     # One tall product fills its tiles; many short ones do not.
     for axis in batch[::-1]:
-        if axis.b == 0 and (taller := _merge(axis, rows) or _merge(rows, axis)):
+        shares_a, shares_b = axis[1] == 0, not any(axis[2 : 2 + len(rights)])
+        if shares_b and (taller := _merge(axis, rows) or _merge(rows, axis)):
             rows = taller
-        elif axis.a == 0 and (wider := _merge(axis, cols) or _merge(cols, axis)):
+        elif shares_a and (wider := _merge(axis, cols) or _merge(cols, axis)):
             cols = wider
         else:
             continue
         batch.remove(axis)
 
-    k = a.shape[-1]
-    sizes, a_batch, b_batch, out_batch = zip(*batch, strict=True) if batch else ((),) * 4
+    (m, *down), (n, *across), k = rows, cols, a.shape[-1]
+    sizes, *steps = zip(*batch, strict=True) if batch else ((),) * len(rows)
+    left = Operand(a.dtype, m, k, down[0], a.stride(-1), steps[0], a.base_aligned)
+    right, *ups = [
+        _shared_operand(x.dtype, k, n, x.stride(-2), across[i], steps[i], x.base_aligned)
+        for i, x in enumerate(rights, 1)
+    ]
+    result, *terms = [
+        Operand(x.dtype, m, n, down[i], across[i], steps[i], x.base_aligned)
+        for i, x in enumerate(results, 1 + len(rights))
+    ]
     return Problem(
         sizes,
-        Operand(a.dtype, rows.size, k, rows.a, a.stride(-1), a_batch, a.base_aligned),
-        _shared_operand(b.dtype, k, cols.size, b.stride(-2), cols.b, b_batch, b.base_aligned),
-        Operand(out.dtype, rows.size, cols.size, rows.out, cols.out, out_batch, out.base_aligned),
+        left,
+        right,
+        result,
         precision if a.dtype == torch.float32 else None,
+        PLAIN if fusion is None else _epilogue(fusion, ups, terms),
+        _run_length(shape[-1], k) if invariant else 0,
     )
+
+
+def _epilogue(fusion: Fusion, ups: list[Operand], terms: list[Operand]) -> Epilogue:
+    addend, residual, up, up_addend = (
+        None if spec is None else lowered.pop(0)
+        for spec, lowered in zip(fusion.terms, (terms, terms, ups, terms), strict=True)
+    )
+    scaled = fusion.alpha != 1 or (addend is not None and fusion.beta != 1)
+    return Epilogue(addend, residual, up, up_addend, fusion.activation, scaled, bool(fusion.kept))
+
+
+def _run_length(n: int, k: int) -> int:
+    """`Problem.run_length`. Few rows and few columns would leave most SMs idle if K stayed whole.
+
+    Runs are long enough that their float32 sums take an eighth of a 16-bit a's bytes.
+    """
+    least = max(_LEAST_RUN, _RUN_PER_COLUMN * n, -(-k // _MOST_RUNS))
+    length = -(-least // _LEAST_RUN) * _LEAST_RUN
+    return length if k >= _FEWEST_RUNS * length else max(k, 1)
 
 
 def _merge(outer: _Axis, inner: _Axis) -> _Axis | None:
     """One axis for both, if in every tensor a step of `outer` is a whole run of `inner`."""
-    if inner.size == 1:
+    size, *steps = inner
+    if size == 1:
         return outer
-    if all(far == inner.size * near for far, near in zip(outer[1:], inner[1:], strict=True)):
-        return inner._replace(size=outer.size * inner.size)
+    if all(far == size * near for far, near in zip(outer[1:], steps, strict=True)):
+        return (outer[0] * size, *steps)
     return None
 
 

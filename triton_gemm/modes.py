@@ -2,14 +2,20 @@
 
 import os
 import threading
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 
-# A count, not a saved value: blocks in different threads may end in any order.
-autotune_blocks = 0
-_count_lock = threading.Lock()
+AUTOTUNE, INVARIANT = 1, 2
+
+# A bit for each mode that is on. It is a plain int, so that Dynamo guards on it.
+active = 0
+
+# Counts, not saved values: blocks in different threads may end in any order.
+_open_blocks: Counter[int] = Counter()
+_lock = threading.Lock()
 
 
 @contextmanager
@@ -19,18 +25,39 @@ def autotune() -> Iterator[None]:
     One record serves all M up to the same power of two. Nothing is tuned during CUDA-graph
     capture or under `torch.use_deterministic_algorithms`.
     """
-    global autotune_blocks
-    with _count_lock:
-        autotune_blocks += 1
+    with _switched_on(AUTOTUNE):
+        yield
+
+
+@contextmanager
+def batch_invariant() -> Iterator[None]:
+    """Make each row of a result the same, bit for bit, whatever else is in the batch.
+
+    Its bits depend on neither the number of rows, its position, the other rows nor the tuning.
+    This holds in every thread of the process.
+    """
+    with _switched_on(INVARIANT):
+        yield
+
+
+@contextmanager
+def _switched_on(mode: int) -> Iterator[None]:
+    _count(mode, 1)
     try:
         yield
     finally:
-        with _count_lock:
-            autotune_blocks -= 1
+        _count(mode, -1)
 
 
-def autotuning() -> bool:
-    asked = autotune_blocks > 0 or os.environ.get("TRITON_GEMM_AUTOTUNE") == "1"
+def _count(mode: int, change: int) -> None:
+    global active
+    with _lock:
+        _open_blocks[mode] += change
+        active = sum(bit for bit, blocks in _open_blocks.items() if blocks)
+
+
+def autotuning(mode: int) -> bool:
+    asked = bool(mode & AUTOTUNE) or os.environ.get("TRITON_GEMM_AUTOTUNE") == "1"
     return asked and not torch.are_deterministic_algorithms_enabled()
 
 

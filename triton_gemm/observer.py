@@ -17,6 +17,7 @@ from torch._guards import TracingContext
 from torch._subclasses import FakeTensor
 
 from triton_gemm import modes, rules
+from triton_gemm.fusion import Fusion
 from triton_gemm.lowering import lower
 from triton_gemm.problem import DTYPE_NAMES, VECTOR_BYTES, Problem, TensorSpec
 
@@ -35,13 +36,14 @@ class Call(NamedTuple):
     out: TensorSpec | None
     out_dtype: torch.dtype
     precision: str
+    fusion: Fusion | None
 
     def problem(self) -> Problem:
         shape = rules.result_shape("matmul", self.a.shape, self.b.shape)
         out = self.out
         if out is None or out.shape != shape:
             out = TensorSpec.contiguous(shape, self.out_dtype)
-        return lower(self.a, self.b, out, self.precision)
+        return lower(self.a, self.b, out, self.precision, self.fusion)
 
 
 Seen = Call | str  # a string names a kind of product that the kernels do not take
@@ -112,6 +114,7 @@ def counting(
     out: torch.Tensor | None,
     out_dtype: torch.dtype | None,
     precision: str | None,
+    fusion: Fusion | None = None,
     *,
     foreign: str | None = None,
 ) -> Iterator[None]:
@@ -121,7 +124,7 @@ def counting(
         yield
         return
     with torch._C.DisableTorchFunction():
-        seen = foreign or _describe(a, b, out, out_dtype, precision)
+        seen = foreign or _describe(a, b, out, out_dtype, precision, fusion)
     with paused():
         yield
     for tally in tallies.values():
@@ -138,17 +141,23 @@ def _describe(
     out: torch.Tensor | None,
     out_dtype: torch.dtype | None,
     precision: str | None,
+    fusion: Fusion | None,
 ) -> Seen:
     if not all(is_dense(tensor) for tensor in (a, b, out) if tensor is not None):
         return "sparse or nested tensors"
     if a.dtype not in DTYPE_NAMES:
         return str(a.dtype)
+    if fusion is not None:
+        fusion = fusion.map(_spec)._replace(alpha=1.0, beta=float(fusion.beta != 0), kept=())
+        if fusion.residual is not None:
+            out_dtype = torch.promote_types(a.dtype, fusion.residual.dtype)
     return Call(
         _spec(a),
         _spec(b),
         None if out is None else _spec(out),
         out_dtype or a.dtype,
         precision or modes.default_precision(),
+        fusion,
     )
 
 

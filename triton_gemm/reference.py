@@ -6,9 +6,13 @@ from typing import NamedTuple
 
 import torch
 
+from triton_gemm.fusion import ACTIVATIONS, Fusion
+
 # The oracle works in pieces, so that checking needs little memory beside the operands.
 _PIECE_ELEMENTS = 2**24
 _PIECE_DEPTH = 4096
+_STEPS = 3  # the product, the bias and the activation
+_STEEPEST = 1.13  # no activation's slope is more
 
 
 class Verdict(NamedTuple):
@@ -22,12 +26,15 @@ def judge(
     b: torch.Tensor,
     results: Sequence[torch.Tensor],
     *,
+    fusion: Fusion | None = None,
+    stepwise: bool = False,
     tf32: bool = False,
     torch_result: torch.Tensor | None = None,
 ) -> list[Verdict]:
     """Hold each result to the error rule for `a @ b`, both of two or more dimensions.
 
-    With `torch_result`, twice its error in norm also passes.
+    With `torch_result`, twice its error in norm also passes. `stepwise` allows for eager code,
+    which rounds after each step of the `fusion`.
     """
     entries = [*results] if torch_result is None else [*results, torch_result]
     batch, k = entries[0].shape[:-2], a.shape[-1]
@@ -37,18 +44,24 @@ def judge(
     # A whole ulp for each addition, because tensor cores round toward zero.
     sum_rounding = 2.0**-52 if a.dtype == torch.float64 else 2.0**-23
     input_rounding = 2.0**-10 + 2.0**-22 if tf32 else 0.0
+    step_rounding = _STEPS * torch.finfo(a.dtype).eps / 2 if stepwise else 0.0
 
-    exact_squares = magnitude_squares = 0.0
+    exact_squares = drift_squares = magnitude_squares = 0.0
+    each_rounding = (k + 16) * sum_rounding + input_rounding
     error_squares = [0.0] * len(entries)
     elements_right = [True] * len(entries)
     worst = a.new_zeros(len(entries), dtype=torch.float64)
     a, b = a.expand(*batch, -1, -1), b.expand(*batch, -1, -1)
-    for a_piece, b_piece, pieces in _pieces(a, b, entries):
-        exact, magnitude = _exact_and_magnitude(a_piece, b_piece)
+    fusion = fusion or Fusion()
+    up = None if fusion.up is None else fusion.up.expand(*batch, -1, -1)
+    fusion = fusion._replace(up=None, kept=()).map(lambda term: term.expand_as(entries[0]))
+    for a_piece, b_piece, fused, pieces in _pieces(a, b, fusion._replace(up=up), entries):
+        exact, drift, magnitude = _exact_and_scales(a_piece, b_piece, fused, each_rounding)
+        drift_squares += drift.square().sum().item()
         exact_squares += exact.square().sum().item()
         magnitude_squares += magnitude.square().sum().item()
         bound = output_rounding * exact.abs() + underflow
-        bound += ((k + 16) * sum_rounding + input_rounding) * magnitude
+        bound += each_rounding * magnitude + step_rounding * drift.abs()
         for i, piece in enumerate(pieces):
             error = (piece.double() - exact).abs()
             error_squares[i] += error.square().sum().item()
@@ -59,7 +72,8 @@ def judge(
     exact_norm, magnitude_norm = math.sqrt(exact_squares), math.sqrt(magnitude_squares)
     errors = [math.sqrt(squares) for squares in error_squares]
     norm_bound = (
-        (output_rounding + math.sqrt(k) * sum_rounding + input_rounding) * exact_norm
+        output_rounding * exact_norm
+        + (math.sqrt(k) * sum_rounding + input_rounding + step_rounding) * math.sqrt(drift_squares)
         + (2 * sum_rounding + input_rounding / math.sqrt(max(k, 1))) * magnitude_norm
         + underflow * math.sqrt(entries[0].numel())
     )
@@ -72,22 +86,58 @@ def judge(
 
 
 def _pieces(
-    a: torch.Tensor, b: torch.Tensor, results: Sequence[torch.Tensor]
-) -> Iterator[tuple[torch.Tensor, torch.Tensor, Sequence[torch.Tensor]]]:
+    a: torch.Tensor, b: torch.Tensor, fusion: Fusion, results: Sequence[torch.Tensor]
+) -> Iterator[tuple[torch.Tensor, torch.Tensor, Fusion, Sequence[torch.Tensor]]]:
     """Halve the output's longest side until the float64 copies are small."""
     shape = results[0].shape
     *batch, m, n = shape
     depth = min(a.shape[-1], _PIECE_DEPTH)
     if math.prod(batch) * max(m * n, m * depth, depth * n) <= _PIECE_ELEMENTS:
-        yield a, b, results
+        yield a, b, fusion, results
         return
     dim = max(range(-len(shape), 0), key=lambda d: shape[d])
     for half in range(2):
-        yield from _pieces(
-            a if dim == -1 else a.tensor_split(2, dim)[half],
-            b if dim == -2 else b.tensor_split(2, dim)[half],
-            [result.tensor_split(2, dim)[half] for result in results],
-        )
+
+        def cut(tensor: torch.Tensor, half: int = half) -> torch.Tensor:
+            return tensor.tensor_split(2, dim)[half]
+
+        fused = fusion.map(cut)
+        if dim == -2:  # there b and up have K
+            yield from _pieces(cut(a), b, fused._replace(up=fusion.up), [*map(cut, results)])
+        else:
+            yield from _pieces(a if dim == -1 else cut(a), cut(b), fused, [*map(cut, results)])
+
+
+def _exact_and_scales(
+    a: torch.Tensor, b: torch.Tensor, fusion: Fusion, rounding: float
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The result, and how far it moves for each unit of relative error in AB, and in |A||B|.
+
+    `rounding` is the most of the latter that there can be.
+    """
+    sums, magnitude = _exact_and_magnitude(a, b)
+    if fusion.is_plain:
+        return sums, sums, magnitude
+    up_sums, up_magnitude = (
+        (None, None) if fusion.up is None else _exact_and_magnitude(a, fusion.up)
+    )
+    fusion = fusion._replace(up=None).map(torch.Tensor.double)
+    x = Fusion(fusion.addend, alpha=fusion.alpha, beta=fusion.beta).finish(sums, None)
+    activated = x if fusion.activation is None else ACTIVATIONS[fusion.activation](x)
+
+    def plus(scale: torch.Tensor, term: torch.Tensor | None, factor: float = 1) -> torch.Tensor:
+        return scale if term is None or factor == 0 else scale + (factor * term).abs()
+
+    def carried(scale: torch.Tensor, up_scale: torch.Tensor | None) -> torch.Tensor:
+        scale = plus((fusion.alpha * scale).abs(), fusion.addend, fusion.beta)
+        scale = scale if fusion.activation is None else _STEEPEST * scale
+        if up_sums is not None and up_scale is not None:
+            up = up_sums if fusion.up_addend is None else up_sums + fusion.up_addend
+            up_scale = plus(up_scale.abs(), fusion.up_addend)
+            scale = scale * (up.abs() + rounding * up_scale) + activated.abs() * up_scale
+        return plus(scale, fusion.residual)
+
+    return fusion.finish(sums, up_sums), carried(sums, up_sums), carried(magnitude, up_magnitude)
 
 
 def _exact_and_magnitude(a: torch.Tensor, b: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -2,12 +2,36 @@
 
 from collections.abc import Sequence
 from itertools import zip_longest
+from typing import Any
 
 import torch
 
+from triton_gemm.fusion import ACTIVATIONS, Fusion
 from triton_gemm.problem import PRECISIONS
 
-_RANKS = {"mm": 2, "bmm": 3}
+UPDATES = ("addmm", "baddbmm")
+LAYERS = ("linear", "gated_linear")  # their b is a weight, of shape (N, K)
+
+_RANKS = {"mm": 2, "bmm": 3, "addmm": 2, "baddbmm": 3}
+_HALVES = (torch.float16, torch.bfloat16)
+_NAMES = {
+    "linear": ("x", "weight", "out", "bias", "residual", "", ""),
+    "gated_linear": ("x", "gate_weight", "out", "gate_bias", "", "up_weight", "up_bias"),
+}
+
+
+def names(op: str) -> tuple[str, ...]:
+    """What the function calls a, b, out and a `Fusion`'s terms."""
+    return _NAMES.get(op, ("a", "b", "out", "c", "residual", "up", "up_addend"))
+
+
+def as_matmul(op: str, b: torch.Tensor, fusion: Fusion) -> tuple[torch.Tensor, Fusion]:
+    """With any weights transposed."""
+    if op not in LAYERS or b.dim() != 2:
+        return b, fusion
+    if fusion.up is not None and fusion.up.dim() == 2:
+        fusion = fusion._replace(up=fusion.up.t())
+    return b.t(), fusion
 
 
 def result_shape(op: str, a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]:
@@ -20,11 +44,17 @@ def result_shape(op: str, a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]
         raise refuse(f"both must have {_RANKS[op]} dimensions; matmul takes any number")
     if not a or not b:
         raise refuse("both need at least one dimension")
+    if op in LAYERS:
+        if len(b) > 2:
+            raise refuse("a weight has at most 2 dimensions")
+        if a[-1] != b[-1]:
+            raise refuse(f"the last sizes {a[-1]} and {b[-1]} differ")
+        return (*a[:-1], *b[:-1])
     b_rows = b[-2] if len(b) > 1 else b[0]
     if a[-1] != b_rows:
         raise refuse(f"the inner sizes {a[-1]} and {b_rows} differ")
-    if op == "bmm" and a[0] != b[0]:
-        raise refuse(f"the batch sizes {a[0]} and {b[0]} differ; matmul broadcasts, bmm does not")
+    if _RANKS.get(op) == 3 and a[0] != b[0]:
+        raise refuse(f"the batch sizes {a[0]} and {b[0]} differ; matmul broadcasts, {op} does not")
 
     batch = []
     for a_size, b_size in zip_longest(a[-3::-1], b[-3::-1], fillvalue=1):
@@ -41,7 +71,7 @@ def result_dtype(
         raise RuntimeError(f"{op} needs operands of one dtype, but got {a} and {b}")
     if out_dtype is None:
         return a
-    allowed = (a, torch.float32) if a in (torch.float16, torch.bfloat16) else (a,)
+    allowed = (a, torch.float32) if a in _HALVES else (a,)
     if out_dtype not in allowed:
         raise RuntimeError(
             f"{op} on {a} operands takes out_dtype {' or '.join(map(str, allowed))}, "
@@ -55,18 +85,47 @@ def check_precision(precision: object) -> None:
         raise ValueError(f"precision must be None or one of {PRECISIONS}, but got {precision!r}")
 
 
+def check_activation(activation: object) -> None:
+    if activation is not None and not (isinstance(activation, str) and activation in ACTIVATIONS):
+        raise ValueError(
+            f"activation must be None or one of {tuple(ACTIVATIONS)}, but got {activation!r}"
+        )
+
+
+def not_a_tensor(op: str, name: str, value: object) -> TypeError:
+    return TypeError(f"{op} needs a tensor for {name}, but got {type(value).__name__}")
+
+
+def number(op: str, name: str, value: Any) -> Any:
+    """alpha or beta as a Python number. torch also takes a tensor with no dimensions."""
+    if isinstance(value, (int, float, complex, torch.SymInt, torch.SymFloat)):
+        return value
+    if getattr(value, "ndim", None) == 0 and not getattr(value, "requires_grad", False):
+        return value.item()
+    raise TypeError(f"{op} needs a number for {name}, but got {type(value).__name__}")
+
+
+def accumulates(c: object, a: object, out: object) -> bool:
+    """Whether an update adds 16-bit products to a float32 buffer."""
+    c_dtype, a_dtype, out_dtype = (getattr(x, "dtype", None) for x in (c, a, out))
+    return a_dtype in _HALVES and c_dtype == out_dtype == torch.float32
+
+
 def check_operands(
     op: str,
     a: torch.Tensor,
     b: torch.Tensor,
     out: torch.Tensor | None,
     out_dtype: torch.dtype | None,
+    fusion: Fusion | None = None,
 ) -> tuple[tuple[int, ...], torch.dtype]:
     """Raise where torch would; otherwise return the result's shape and dtype."""
     shape = result_shape(op, a.shape, b.shape)
     dtype = result_dtype(op, a.dtype, b.dtype, out_dtype)
     if a.device != b.device:
         raise RuntimeError(f"{op} needs operands on one device, but got {a.device} and {b.device}")
+    if fusion is not None:
+        dtype = _check_fusion(op, a, b, fusion, shape, dtype)
     if out is None:
         return shape, dtype
     if out.device != a.device:
@@ -81,3 +140,49 @@ def check_operands(
                 "several of its elements share one memory location"
             )
     return shape, dtype
+
+
+def _check_fusion(
+    op: str,
+    a: torch.Tensor,
+    b: torch.Tensor,
+    fusion: Fusion,
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+) -> torch.dtype:
+    """Returns the result's dtype, which a residual may widen."""
+    for name, value in (("alpha", fusion.alpha), ("beta", fusion.beta)):
+        if isinstance(value, complex) and not a.is_complex():
+            raise RuntimeError(f"{op} on {a.dtype} operands needs a real {name}, but got {value}")
+    own = (a.dtype,) if dtype == a.dtype else (a.dtype, dtype)
+    mixed = (torch.float32,) if a.dtype in _HALVES else _HALVES if a.dtype == torch.float32 else ()
+    _, b_name, _, *term_names = names(op)
+    for role, name, term in zip(Fusion._fields, term_names, fusion.terms, strict=False):
+        if term is None:
+            continue
+        allowed = (a.dtype, *mixed) if role == "residual" else (a.dtype,) if role == "up" else own
+        if term.dtype not in allowed:
+            raise RuntimeError(
+                f"{op} on {a.dtype} operands needs {name} to be {' or '.join(map(str, allowed))}, "
+                f"but got {term.dtype}"
+            )
+        if term.device != a.device:
+            raise RuntimeError(f"{op} has operands on {a.device}, but {name} is on {term.device}")
+        if role == "up":
+            if term.shape != b.shape:
+                raise RuntimeError(
+                    f"{op} needs {b_name} and {name} of one shape, "
+                    f"but got {tuple(b.shape)} and {tuple(term.shape)}"
+                )
+        elif not _broadcasts(term.shape, shape):
+            raise RuntimeError(
+                f"{op} gives shape {tuple(shape)} here, "
+                f"to which {name} of shape {tuple(term.shape)} does not broadcast"
+            )
+    widens = fusion.residual is not None and fusion.residual.dtype == torch.float32
+    return torch.float32 if widens else dtype
+
+
+def _broadcasts(sizes: Sequence[int], shape: Sequence[int]) -> bool:
+    pairs = zip(sizes[::-1], shape[::-1], strict=False)
+    return len(sizes) <= len(shape) and all(size == full or size == 1 for size, full in pairs)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.support import DEVICE, H100
-from triton_gemm import api, runtime
+from triton_gemm import dispatch, runtime
 from triton_gemm.report import accuracy, contenders, inputs, measure
 from triton_gemm.report.case import Case
 from triton_gemm.report.results import BASELINE, ROUTES, TORCH_TF32, Result, Run
@@ -98,7 +98,7 @@ def test_a_lack_of_memory_costs_only_the_trials_that_are_left(monkeypatch):
 
 def test_the_ladders_suite_keeps_to_cuda_cores_without_its_rungs():
     case = Case.parse_shape("128x128x32", dtype="fp32", layout="nn", suite="ladder")
-    with mock.patch.object(api, "explain", wraps=api.explain) as explain:
+    with mock.patch.object(dispatch, "examine", wraps=dispatch.examine) as examine:
         racers = contenders.line_up(case, measure.operand_sets(case, HERE, WHERE), H100, cuda=False)
     assert racers[-1].name == "triton stages_4"
-    assert {call.kwargs["precision"] for call in explain.call_args_list} == {"ieee"}
+    assert {call.args[5] for call in examine.call_args_list} == {"ieee"}

@@ -15,7 +15,7 @@ from triton_gemm.report.results import BASELINE, OURS
 
 
 def race(shape, multiply=None, **fields):
-    def line_up(case, operands, device, cuda):
+    def line_up(case, operands, device, **_):
         return [
             Contender(name, lambda turn, product=product: product(*operands[0]))
             for name, product in {BASELINE: torch_mm, OURS: multiply}.items()

@@ -1,21 +1,11 @@
-"""Autograd, autocast, tracers and unusual tensors: a right result or a clear error."""
+"""Autocast, tracers and unusual tensors: a right result or a clear error."""
 
 import pytest
 import torch
-from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import triton_gemm as tg
 from tests.support import DEVICE, assert_exact, integers, nans, run_python
-
-
-@pytest.mark.parametrize("name", ["a", "b", "out"])
-def test_a_needed_gradient_is_an_error(name):
-    tensors = {"a": integers(4, 6), "b": integers(6, 3), "out": nans(4, 3)}
-    tg.mm(**tensors)
-    tensors[name].requires_grad_()
-    with pytest.raises(NotImplementedError, match=f"no gradients yet, but {name} requires grad"):
-        tg.mm(**tensors)
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
@@ -24,16 +14,6 @@ def test_parameters_work_where_no_gradient_is_needed(mode):
     with mode():
         assert_exact(tg.mm(x, weight.T, out=nans(4, 3)), x, weight.T)
         assert_exact(tg.mm(weight, x.T), weight, x.T)
-
-
-def test_forward_mode_and_functional_gradients_are_errors_too():
-    a, b = integers(4, 6), integers(6, 3)
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="a has a forward-mode"):
-        tg.mm(forward_ad.make_dual(a, a), b)
-    with pytest.raises(NotImplementedError, match="no gradients"):
-        torch.func.grad(lambda x: tg.mm(x, b).sum())(a)
-    with pytest.raises(NotImplementedError, match="no gradients"):
-        torch.func.jvp(lambda x: tg.mm(x, b), (a,), (a,))
 
 
 def test_autocast_gives_torchs_dtypes():
@@ -77,12 +57,6 @@ def test_a_traced_program_still_multiplies(trace):
     assert_exact(traced(a, b), a, b)
     a = integers(2, 9, 6, seed=1)
     assert_exact(traced(a, b), a, b)
-
-
-@pytest.mark.filterwarnings("ignore")
-def test_vmap():
-    a, b = integers(2, 5, 6), integers(6, 3)
-    assert_exact(torch.vmap(lambda x: tg.mm(x, b))(a), a, b)
 
 
 @pytest.mark.filterwarnings("ignore")

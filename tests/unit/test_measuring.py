@@ -25,7 +25,7 @@ CASE = Case.parse_shape("48x40x32")
 CPU = torch.device("cpu")
 
 
-def torch_twice(case, operands, device, cuda):
+def torch_twice(case, operands, device, **_):
     a, b, out = operands[0]
     return [Contender(name, lambda turn: torch.mm(a, b, out=out)) for name in (BASELINE, OURS)]
 

@@ -7,7 +7,11 @@ from tests.support import ROOT, run_python
 
 
 def test_the_public_names():
-    assert tg.__all__ == ["autotune", "bmm", "configs", "explain", "matmul", "mm", "record", "tune"]
+    assert tg.__all__ == [
+        "addmm", "autotune", "baddbmm", "batch_invariant", "bmm", "configs", "convert", "explain",
+        "gated_linear", "linear", "matmul", "mm", "nn", "record", "tune",
+    ]  # fmt: skip
+    assert tg.nn.__all__ == ["Linear"]
 
 
 def test_the_wheel_works_outside_the_checkout(tmp_path):

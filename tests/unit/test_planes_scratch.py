@@ -7,6 +7,7 @@ import torch
 
 from tests.support import H100, problem
 from triton_gemm import kernels
+from triton_gemm.kernels.launch import Slot
 from triton_gemm.kernels.planes import _scratch_bytes
 from triton_gemm.kernels.planes.panels import cut_into_panels, panel_sides
 from triton_gemm.lowering import lower
@@ -71,9 +72,8 @@ def test_panels_cover_the_output_once(a_shape, b_shape):
     specs = (TensorSpec.contiguous(x, torch.float32) for x in (a_shape, b_shape, shape))
     whole = lower(*specs, "fp32")
     sides, boxes = (*whole.batch, whole.m, whole.n), []
-    for part, (a_offset, b_offset, out_offset) in cut_into_panels(
-        whole, panel_sides(whole, _scratch_bytes)
-    ):
+    for part, offsets in cut_into_panels(whole, panel_sides(whole, _scratch_bytes)):
+        a_offset, b_offset, out_offset = offsets[Slot.A], offsets[Slot.B], offsets[Slot.OUT]
         corner = [out_offset // 4 // x % n for x, n in zip(whole.out.strides, sides, strict=True)]
         *matrix, row, col = corner
         for offset, x, index in ((a_offset, whole.a, (row, 0)), (b_offset, whole.b, (0, col))):

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.support import H100, problem
+from triton_gemm.fallback import eager
 from triton_gemm.tuning.workbench import Workbench
 
 
@@ -13,10 +14,22 @@ from triton_gemm.tuning.workbench import Workbench
 def test_only_a_whole_and_right_result_passes(shape, batch):
     bench = Workbench(problem(shape, dtype="fp32", batch=batch), H100, torch.device("cpu"))
     runners = [
-        lambda a, b, out: out.copy_(a @ b),
-        lambda a, b, out: None,
-        lambda a, b, out: out[..., :-1, :].copy_(a[..., :-1, :] @ b),
-        lambda a, b, out: out.copy_(a @ b)[..., -1, -1].add_(1),
+        lambda a, b, out, _: out.copy_(a @ b),
+        lambda a, b, out, _: None,
+        lambda a, b, out, _: out[..., :-1, :].copy_(a[..., :-1, :] @ b),
+        lambda a, b, out, _: out.copy_(a @ b)[..., -1, -1].add_(1),
     ]
     verdicts = bench.judge([bench.try_out(run) for run in runners])
     assert [verdict.right for verdict in verdicts] == [True, False, False, False]
+
+
+@pytest.mark.parametrize("op", ["linear+bias+gelu+residual", "gated+bias+silu"])
+def test_an_epilogue_is_checked_too(op):
+    bench = Workbench(problem("33x17x64", dtype="fp32", op=op), H100, torch.device("cpu"))
+
+    def runner(**mistake):
+        return lambda a, b, out, f: out.copy_(eager("matmul", a, b, f._replace(**mistake)))
+
+    runners = [runner(), runner(addend=None), runner(activation="gelu_tanh")]
+    verdicts = bench.judge([bench.try_out(run) for run in runners])
+    assert [verdict.right for verdict in verdicts] == [True, False, False]

@@ -89,6 +89,7 @@ def race_all(
     cuda: bool,
     counted: Collection[Case],
     inductor: Collection[Case] = (),
+    invariant: Collection[Case] = (),
     tried: Mapping[Case, accuracy.Programme] | None = None,
 ) -> None:
     """Add the cases to `record`, saving it after each. A missing tool costs only its own part."""
@@ -100,10 +101,11 @@ def race_all(
     if with_rungs and (missing := contenders.what_the_rungs_lack(device)):
         print(f"The CUDA ladder is left out: {missing}.")
         with_rungs.clear()
+    inductor = {*inductor, *(case for case in cases if case.suite == contenders.FUSED_SUITE)}
     if inductor and device.interpreted:
         print("Inductor is left out: it needs a GPU.")
         inductor = ()
-    counted, inductor = set(counted), set(inductor)
+    counted = set(counted)
     if record.timed:
         add_ceilings(record.ceilings, cases, device, where)
 
@@ -112,7 +114,14 @@ def race_all(
         for case in cases:
             torch.cuda.empty_cache()  # or the last shape's graphs would keep their memory
             rungs = case in with_rungs
-            result = measure(case, device, where, cuda=rungs, inductor=case in inductor)
+            result = measure(
+                case,
+                device,
+                where,
+                cuda=rungs,
+                inductor=case in inductor,
+                invariant=case in invariant,
+            )
             if tried and case in tried and not result.skipped:
                 accuracy.add_trials(result, tried[case], device, where)
             if case in counted and not result.skipped:
@@ -134,7 +143,11 @@ def _read_cases(args: argparse.Namespace) -> list[Case]:
 
 
 def _float32(cases: Sequence[Case]) -> list[Case]:
-    return [case for case in cases if case.dtype in PRECISIONS and not case.unsupported]
+    return [
+        case
+        for case in cases
+        if case.dtype in PRECISIONS and not (case.unsupported or case.fusion())
+    ]
 
 
 def _run_in_interpreter(argv: Sequence[str]) -> int:

@@ -67,7 +67,9 @@ def _add_fields(parser: argparse.ArgumentParser) -> None:
         "--layout", help="a then b, each n (row-major) or t (transposed); default nt"
     )
     parser.add_argument("--batch", help="the number of matrices; default 1")
-    parser.add_argument("--op", help="mm (default) or bmm")
+    parser.add_argument(
+        "--op", help="mm (default), bmm, or such as linear+bias+gelu and gated+silu"
+    )
 
 
 def _given_fields(args: argparse.Namespace) -> dict[str, str]:

@@ -21,7 +21,7 @@ def run(args: argparse.Namespace) -> int:
     records = store.records()
     lines = environment(device) | {
         "gpu": _describe_gpu(device),
-        "autotune": "on" if modes.autotuning() else "off",
+        "autotune": "on" if modes.autotuning(modes.active) else "off",
         "store": str(store.path),
         "records": _count(records),
         "shipped": _count(shipped_records()),

@@ -1,6 +1,7 @@
 """The registry of kernel families, and which of their configs are legal for a problem."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from importlib import import_module
 from typing import NamedTuple, TypeVar
 
@@ -37,7 +38,7 @@ class Route(NamedTuple):
     def configs(self, device: Device) -> list[Config]:
         return [
             config.with_option("repack", self.repacks)
-            for config in self.family.space(self.problem, device)
+            for config in self.family.space_in_mode(self.problem, device)
             if self.family.shared_bytes(self.problem, device, config) <= device.shared_bytes
         ]
 
@@ -73,11 +74,19 @@ def why_illegal(problem: Problem, device: Device, config: Config) -> str | None:
         problem, config = padded, config.with_option("repack", 0)
     if refusal := family.refusal(problem, device):
         return f"the {family.name} kernel {refusal}"
-    if config not in family.space(problem, device):
+    if config not in family.space_in_mode(problem, device):
+        if problem.run_length:
+            return "it is not batch-invariant; tg.configs lists those that are, inside that mode"
         return f"it is not one of the {family.name} kernel's configs, which tg.configs lists"
     if (needed := family.shared_bytes(problem, device, config)) > device.shared_bytes:
         return f"it needs {needed} bytes of shared memory, and there are {device.shared_bytes}"
     return None
+
+
+def give_same_bits(problem: Problem, device: Device, first: Config, second: Config) -> bool:
+    """Whether that is certain of two legal configs."""
+    invariant = replace(problem, run_length=problem.run_length or max(problem.k, 1))
+    return first == second or not any(why_illegal(invariant, device, c) for c in (first, second))
 
 
 def launches(problem: Problem, device: Device, config: Config) -> list[Launch]:

@@ -54,16 +54,21 @@ def unravel(matrix: tl.tensor, batch: tl.tuple) -> tl.tuple:
 def pointers_to(
     operand: Strided, batch: tl.tuple, matrix: tl.tensor, rows: tl.tensor, cols: tl.tensor
 ) -> tl.tensor:
+    return pointers_at(operand, unravel(matrix, batch), rows, cols)
+
+
+@triton.jit
+def pointers_at(operand: Strided, matrix: tl.tuple, rows: tl.tensor, cols: tl.tensor) -> tl.tensor:
     """Offsets take 64 bits: a small view can have strides that overflow 32."""
     pointer, _, strides = operand
     start = tl.cast(0, tl.int64)
-    indices = unravel(matrix, batch)
-    for dim in tl.static_range(len(batch)):
-        start += indices[dim].to(tl.int64) * strides[dim]
-    row_offsets = start + rows.to(tl.int64) * strides[len(batch)]
-    return pointer + (row_offsets + cols.to(tl.int64) * strides[len(batch) + 1])
+    for dim in tl.static_range(len(matrix)):
+        start += matrix[dim].to(tl.int64) * strides[dim]
+    row_offsets = start + rows.to(tl.int64) * strides[len(matrix)]
+    return pointer + (row_offsets + cols.to(tl.int64) * strides[len(matrix) + 1])
 
 
 @triton.jit
 def inside(operand: Strided, rows: tl.tensor, cols: tl.tensor) -> tl.tensor:
-    return (rows < operand.sizes[0]) & (cols < operand.sizes[1])
+    _, sizes, _ = operand
+    return (rows < sizes[0]) & (cols < sizes[1])

@@ -4,11 +4,11 @@ import torch
 import triton
 import triton.language as tl
 
-from triton_gemm.device import Device
+from triton_gemm.device import HOPPER, Device
 from triton_gemm.problem import Problem
 
 # Triton's interpreter holds bf16 as integers: its dot multiplies those, and its casts truncate.
-_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 def sums_dtype(problem: Problem, device: Device) -> torch.dtype:
@@ -18,11 +18,16 @@ def sums_dtype(problem: Problem, device: Device) -> torch.dtype:
     return torch.float64 if widened or problem.a.dtype == torch.float64 else torch.float32
 
 
+def adds_in_one_order(problem: Problem, device: Device) -> bool:
+    """16-bit wgmma adds K's elements 16 at a time, in order, whatever the tile and the layouts."""
+    return device.capability == HOPPER and not device.interpreted and problem.a.dtype.itemsize == 2
+
+
 @triton.jit
 def multiply_add(a: tl.tensor, b: tl.tensor, sums: tl.tensor, tf32: tl.constexpr) -> tl.tensor:
     if sums.dtype == tl.float64:
         a, b = a.to(tl.float64), b.to(tl.float64)
-    if _INTERPRETED and a.dtype == tl.bfloat16:
+    if INTERPRETED and a.dtype == tl.bfloat16:
         a, b = widen(a), widen(b)
     if tf32:
         # Tensor cores ignore the low 13 bits, which would bias every product toward zero.
@@ -33,7 +38,7 @@ def multiply_add(a: tl.tensor, b: tl.tensor, sums: tl.tensor, tf32: tl.constexpr
 @triton.jit
 def round_to(sums: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """The result's one rounding."""
-    if _INTERPRETED and dtype == tl.bfloat16:
+    if INTERPRETED and dtype == tl.bfloat16:
         bits = _round_off_bits(sums, 16).to(tl.uint32, bitcast=True)
         return (bits >> 16).to(tl.uint16).to(dtype, bitcast=True)
     else:
@@ -43,7 +48,7 @@ def round_to(sums: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 @triton.jit
 def widen(x: tl.tensor) -> tl.tensor:
     """An operand in the dtype of its sums."""
-    if _INTERPRETED and x.dtype == tl.bfloat16:
+    if INTERPRETED and x.dtype == tl.bfloat16:
         return (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
     else:
         return x if x.dtype == tl.float64 else x.to(tl.float32)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from triton_gemm.device import Device
 from triton_gemm.kernels.config import Config
-from triton_gemm.problem import Problem
+from triton_gemm.problem import PLAIN, Problem
 
 # Shared memory beside the blocks: the pipeline's barriers, and padding.
 BARRIER_BYTES = 1024
@@ -29,6 +29,11 @@ class Demands(NamedTuple):
 def stage_bytes(problem: Problem, config: Config) -> int:
     """The blocks of a and b that one step reads."""
     return (config.block_m + config.block_n) * config.block_k * problem.a.dtype.itemsize
+
+
+def regrouped_bytes(problem: Problem) -> int:
+    """For each result that Triton moves between threads. An epilogue's are not yet rounded."""
+    return max(problem.out.dtype.itemsize, 0 if problem.epilogue == PLAIN else 4)
 
 
 def results_per_thread(config: Config) -> float:

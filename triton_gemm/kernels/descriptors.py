@@ -24,7 +24,11 @@ def why_unloadable(
         return "takes no empty operand"
     if _overflows(problem, device, space):
         return "counts in 32 bits, and this product is too large"
-    return _why_unaddressable("a", problem.a) or _why_unaddressable("b", problem.b)
+    if cause := _why_unaddressable("a", problem.a) or _why_unaddressable("b", problem.b):
+        return cause
+    if (up := problem.epilogue.up) and up.layout != problem.b.layout:
+        return "needs both weights in one layout"
+    return _why_unaddressable("the second weight", up) if up else None
 
 
 def why_unstorable(out: Operand) -> str | None:
@@ -54,7 +58,7 @@ def describe(
 
 def _overflows(problem: Problem, device: Device, space: Sequence[Config]) -> bool:
     """Whether a side, the tiles, or the steps of all of one program's tiles pass the limit."""
-    m, n, k = problem.m, problem.n, problem.k
+    (m, n), k = problem.sides, problem.k
     # No block has a side under 16, so most products need no closer look.
     if problem.matrices * (m // 16 + 1) * (n // 16 + 1) * (k // 16 + 1) < MAX_COUNT // 16:
         return False

@@ -28,6 +28,13 @@ class Family(ABC):
     def space(self, problem: Problem, device: Device) -> Sequence[Config]:
         """The configs for a problem that is not refused, whether or not they fit."""
 
+    def invariant_space(self, problem: Problem, device: Device) -> Sequence[Config]:
+        """The configs for batch-invariant mode. Those of all families must give the same bits."""
+        return ()
+
+    def space_in_mode(self, problem: Problem, device: Device) -> Sequence[Config]:
+        return (self.invariant_space if problem.run_length else self.space)(problem, device)
+
     @abstractmethod
     def shared_bytes(self, problem: Problem, device: Device, config: Config) -> int:
         """An upper bound on one program's shared memory; the compile tests hold it to that."""

@@ -1,7 +1,7 @@
 """A kernel launch as data. The runtime compiles it, runs it or interprets it."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any
 
@@ -9,12 +9,21 @@ import torch
 
 
 class Slot(IntEnum):
-    """Which of a call's tensors an argument stands for."""
+    """What a call supplies. Those from `ADDEND` on come with a `Fusion`."""
 
     A = 0
     B = 1
     OUT = 2
     SCRATCH = 3  # bytes that the runtime allocates for each call, and does not clear
+    STREAM = 4
+    ADDEND = 5
+    RESIDUAL = 6
+    UP = 7
+    UP_ADDEND = 8
+    KEPT = 9
+    KEPT_UP = 10
+    ALPHA = 11
+    BETA = 12
 
 
 @dataclass(frozen=True)
@@ -39,6 +48,13 @@ class Descriptor:
 
 
 @dataclass(frozen=True)
+class Scalar:
+    """The bits of a float64, as an int64. A new value costs neither a compile nor a plan."""
+
+    slot: Slot
+
+
+@dataclass(frozen=True)
 class Multiple:
     """A run-time integer of which the compiler knows one factor, and so can widen accesses."""
 
@@ -55,7 +71,7 @@ class Constant:
 
 # Nothing is assumed of a bare int, so a new value never costs a compile.
 # A tuple holds no descriptor.
-Argument = int | Multiple | Constant | Pointer | Descriptor | tuple["Argument", ...]
+Argument = int | Multiple | Constant | Scalar | Pointer | Descriptor | tuple["Argument", ...]
 
 
 @dataclass(frozen=True)
@@ -69,3 +85,19 @@ class Launch:
     starts_early: bool = False
     scratch_bytes: int = 0  # the launches of one product share their scratch
     max_registers: int | None = None  # for each thread
+
+    def redirected(self, change: Callable[[Any], Argument]) -> "Launch":
+        """With `change` of each `Pointer` and `Descriptor`."""
+        arguments = {name: _changed(x, change) for name, x in self.arguments.items()}
+        return replace(self, arguments=arguments)
+
+
+def _changed(argument: Argument, change: Callable[[Any], Argument]) -> Argument:
+    if isinstance(argument, tuple):
+        return like(argument, [_changed(item, change) for item in argument])
+    return change(argument) if isinstance(argument, (Pointer, Descriptor)) else argument
+
+
+def like(model: tuple[Any, ...], items: list[Any]) -> tuple[Any, ...]:
+    """A tuple of `items`, with the field names of `model` if it has any."""
+    return type(model)(*items) if hasattr(model, "_fields") else tuple(items)

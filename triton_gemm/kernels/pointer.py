@@ -13,9 +13,9 @@ import triton
 import triton.language as tl
 
 from triton_gemm.device import HOPPER, Device
-from triton_gemm.kernels import costs, partials
-from triton_gemm.kernels.addressing import Strided, inside, pointers_to, strided
-from triton_gemm.kernels.arithmetic import multiply_add, round_to, sums_dtype
+from triton_gemm.kernels import costs, epilogue, names, partials
+from triton_gemm.kernels.addressing import Strided, inside, pointers_to, strided, unravel
+from triton_gemm.kernels.arithmetic import adds_in_one_order, multiply_add, round_to, sums_dtype
 from triton_gemm.kernels.config import Config
 from triton_gemm.kernels.costs import Demands
 from triton_gemm.kernels.family import Family
@@ -33,11 +33,13 @@ from triton_gemm.kernels.shares import Shares, locate_job
 from triton_gemm.problem import VECTOR_BYTES, Problem
 
 
-@triton.jit
+@triton.jit(repr=names.labelled("pointer_gemm"))
 def pointer_gemm(
     a: Strided,
     b: Strided,
+    up: Strided,
     out: Strided,
+    terms: epilogue.Terms,
     scratch: tl.tuple,
     batch: tl.tuple,
     first_tile: tl.tensor,
@@ -53,7 +55,11 @@ def pointer_gemm(
     tf32: tl.constexpr,
     wide_sums: tl.constexpr,
     starts_early: tl.constexpr,
+    recipe: tl.constexpr,
+    label: tl.constexpr,
 ) -> None:
+    """With `up`, the tile has two sums for each result, and so half as many columns."""
+    width: tl.constexpr = block_n if up is None else block_n // 2
     tile, first_step, last_step = first_tile + tl.program_id(0), 0, shares.steps
     if scratch is not None:
         tile, part, first_step, last_step = locate_job(tile, shares)
@@ -61,7 +67,7 @@ def pointer_gemm(
         tile, tiles_m, tiles_n = tile.to(tl.int64), tiles_m.to(tl.int64), tiles_n.to(tl.int64)
     matrix, tile_m, tile_n = locate_tile(tile, tiles_m, tiles_n, group, len(batch) > 0)
     rows = tile_m.to(tl.int64) * block_m + tl.arange(0, block_m)[:, None]
-    cols = tile_n.to(tl.int64) * block_n + tl.arange(0, block_n)[None, :]
+    cols = tile_n.to(tl.int64) * width + tl.arange(0, width)[None, :]
     depth = tl.arange(0, block_k)
 
     start = tl.cast(first_step, tl.int64) * block_k
@@ -69,35 +75,50 @@ def pointer_gemm(
     b_pointers = pointers_to(b, batch, matrix, start + depth[:, None], cols)
     a_step = tl.cast(a.strides[len(batch) + 1], tl.int64) * block_k
     b_step = tl.cast(b.strides[len(batch)], tl.int64) * block_k
+    if up is not None:
+        up_pointers = pointers_to(up, batch, matrix, start + depth[:, None], cols)
     m, a_k = a.sizes
-    b_k, n = b.sizes
 
     await_previous_kernel(starts_early)
     if scratch is not None:
         slot = tile - shares.whole_tiles
         seen = partials.glance(scratch, slot, slot >= 0)
-    sums = tl.zeros((block_m, block_n), tl.float64 if wide_sums else tl.float32)
+    sums = tl.zeros((block_m, width), tl.float64 if wide_sums else tl.float32)
+    up_sums = sums
     tl.assume(first_step < last_step)  # or ptxas may serialise wgmma
     for step in range(first_step, last_step):
         # Past K both blocks must read as zero: zero times a stray NaN would still be NaN.
         done = tl.cast(step, a_k.dtype) * block_k
         a_block = tl.load(a_pointers, (rows < m) & (depth < a_k - done)[None, :], 0.0)
-        b_block = tl.load(b_pointers, (depth < b_k - done)[:, None] & (cols < n), 0.0)
-        sums = multiply_add(a_block, b_block, sums, tf32)
+        sums = multiply_add(a_block, _load(b_pointers, b, done, depth, cols), sums, tf32)
         a_pointers += a_step
         b_pointers += b_step
+        if up is not None:
+            up_sums = multiply_add(
+                a_block, _load(up_pointers, up, done, depth, cols), up_sums, tf32
+            )
+            up_pointers += tl.cast(up.strides[len(batch)], tl.int64) * block_k
 
-    is_last = True
+    totals, is_last = (sums,) if up is None else (sums, up_sums), True
     if scratch is not None and slot >= 0:
-        offsets = tl.arange(0, block_m)[:, None] * block_n + tl.arange(0, block_n)[None, :]
+        places = tl.arange(0, block_m)[:, None] * width + tl.arange(0, width)[None, :]
+        offsets = (places,) if up is None else (places, places + block_m * width)
         totals, is_last = partials.combine(
-            (sums,), (offsets,), scratch, slot, seen, part, shares.parts, sums_per_thread
+            totals, offsets, scratch, slot, seen, part, shares.parts, sums_per_thread
         )
-        sums = totals[0]
-    results = round_to(sums, out.pointer.dtype.element_ty)
+    results = epilogue.finish(totals, terms, recipe, unravel(matrix, batch), rows, cols, is_last)
+    results = round_to(results, out.pointer.dtype.element_ty)
     tl.store(
         pointers_to(out, batch, matrix, rows, cols), results, inside(out, rows, cols) & is_last
     )
+
+
+@triton.jit
+def _load(
+    pointers: tl.tensor, b: Strided, done: tl.tensor, depth: tl.tensor, cols: tl.tensor
+) -> tl.tensor:
+    k, n = b.sizes
+    return tl.load(pointers, (depth < k - done)[:, None] & (cols < n), 0.0)
 
 
 _WIDENED = "fp32 in fp64"
@@ -183,11 +204,18 @@ _SPLIT_TILES = {
     "fp64": _WIDE_SPLIT_TILES[1:],
 }
 
+# Elsewhere than in 16-bit wgmma, only one tile for every M makes sure of one order of summation.
+# With fewer than 64 rows, TF32 takes the same instruction in every layout.
+_INVARIANT_TILE = (64, 64, 32, 4, 3)
+_INVARIANT_TILES = {"tf32": (32, 64, 32, 4, 3), "fp64": (64, 64, 16, 4, 3)}
+_WGMMA_ROWS = 64
+
 # How many of a thread's 255 registers may go to sums and addresses before it spills. Operands
 # wider than 16 bits pass through registers too, and more of them outside Hopper.
 _REGISTERS_HALF, _REGISTERS_WIDE_ON_HOPPER, _REGISTERS_WIDE = 210, 180, 130
 
 _NARROWEST_ASYNC_COPY = 4  # bytes
+_NARROWEST_DOT = 16  # columns
 
 _MAX_CUT_PROGRAMS = 4  # for each SM
 _OTHER_REGISTERS = 48
@@ -201,21 +229,32 @@ class PointerFamily(Family):
 
     def space(self, problem: Problem, device: Device) -> list[Config]:
         wide = _REGISTERS_WIDE_ON_HOPPER if device.capability == HOPPER else _REGISTERS_WIDE
-        return _space(
-            _Widths.of(problem, device), _REGISTERS_HALF if problem.a.dtype.itemsize == 2 else wide
-        )
+        registers = _REGISTERS_HALF if problem.a.dtype.itemsize == 2 else wide
+        configs = _space(_Widths.of(problem, device), registers)
+        return [c for c in configs if c.block_n >= _NARROWEST_DOT * problem.epilogue.ways]
+
+    def invariant_space(self, problem: Problem, device: Device) -> list[Config]:
+        cut = problem.has_several_runs
+        if adds_in_one_order(problem, device):
+            return [
+                c
+                for c in self.space(problem, device)
+                if c.block_m >= _WGMMA_ROWS and c.option("split") == cut
+            ]
+        tile = _INVARIANT_TILES.get(problem.arithmetic, _INVARIANT_TILE)
+        return [config.with_option("split", cut) for config in in_each_order("pointer", [tile])]
 
     def shared_bytes(self, problem: Problem, device: Device, config: Config) -> int:
         # Hopper's and Blackwell's tensor cores read a stage in place; others copy it to registers
         # first, which frees its buffer.
         in_place = (
             HOPPER <= device.capability < 120
-            and config.block_m >= 64
+            and config.block_m >= _WGMMA_ROWS
             and problem.arithmetic in ("fp16", "bf16", "tf32")
         )
         buffers = config.num_stages if in_place else max(1, config.num_stages - 1)
         # Afterwards the same memory regroups the tile, so that its stores are wide.
-        tile_bytes = config.block_m * config.block_n * problem.out.dtype.itemsize
+        tile_bytes = config.block_m * config.block_n * costs.regrouped_bytes(problem)
         return max(buffers * costs.stage_bytes(problem, config), tile_bytes) + costs.BARRIER_BYTES
 
     def demands(self, problem: Problem, device: Device, config: Config) -> Demands:
@@ -244,16 +283,19 @@ class PointerFamily(Family):
         tiling = Tiling.of(problem, config)
         starts_early, dtype = can_start_early(device), sums_dtype(problem, device)
         scratch: Argument = Constant(None)
-        shares, scratch_bytes = Shares.of(tiling, config, programs=0), 0
+        shares, scratch_bytes, up = Shares.of(tiling, config, programs=0), 0, problem.epilogue.up
         if config.option("split") and tiling.tiles <= MAX_COUNT // 2:
             programs = device.sm_count * self.demands(problem, device, config).cut_programs
-            shares = Shares.of(tiling, config, programs)
+            shares = Shares.for_problem(problem, config, programs)
             size = config.block_m * config.block_n
             scratch, scratch_bytes = partials.scratch(shares, 1, size, dtype)
         arguments: dict[str, Argument] = {
             "a": strided(Slot.A, problem.a),
             "b": strided(Slot.B, problem.b),
+            "up": strided(Slot.UP, up) if up else Constant(None),
             "out": strided(Slot.OUT, problem.out),
+            **epilogue.arguments(problem),
+            "label": names.label(problem, config),
             "scratch": scratch,
             "batch": problem.batch,
             "tiles_m": tiling.tiles_m,
@@ -296,7 +338,8 @@ class _Widths(NamedTuple):
         a, b, out = problem.operands
         narrow_stores = out.vector * out.dtype.itemsize < VECTOR_BYTES
         widened = a.dtype == torch.float32 and sums_dtype(problem, device) == torch.float64
-        return cls(_WIDENED if widened else problem.arithmetic, a.vector, b.vector, narrow_stores)
+        b_vector = min(b.vector, (problem.epilogue.up or b).vector)
+        return cls(_WIDENED if widened else problem.arithmetic, a.vector, b_vector, narrow_stores)
 
     def loads(self, config: Config) -> float:
         """For each thread and step."""
@@ -321,7 +364,7 @@ def _space(widths: _Widths, max_registers: int) -> list[Config]:
 
 def _math_path(problem: Problem, config: Config, arithmetic: str) -> str:
     if problem.a.dtype.itemsize == 2:
-        instruction = "wgmma" if config.block_m >= 64 else "mma"
+        instruction = "wgmma" if config.block_m >= _WGMMA_ROWS else "mma"
         narrowest = min(problem.a.vector, problem.b.vector)
         return instruction + {8: "", 1: ", unaligned"}.get(narrowest, ", narrow copies")
     if arithmetic == "fp32" and problem.b.layout == "t":

@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 
 from triton_gemm.device import Device
-from triton_gemm.kernels.addressing import Strided, inside, pointers_to, strided
+from triton_gemm.kernels.addressing import inside, pointers_to, strided
 from triton_gemm.kernels.launch import Argument, Constant, Descriptor, Launch, Pointer, Slot
 from triton_gemm.kernels.padded import Padded, float32_room, goes_by_columns, round_up
 from triton_gemm.kernels.schedule import MAX_COUNT, await_previous_kernel, can_start_early
@@ -87,16 +87,26 @@ class _Copy(NamedTuple):
     def blocks(self) -> int:
         return math.prod(self.padded.batch + self.grid)
 
+    def job(self, slot: Slot, start: int) -> Argument:
+        target = strided(Slot.SCRATCH, self.padded.operand, offset=start)
+        return strided(slot, self.source, wide=False), target, self.padded.batch, *self.grid
+
 
 @functools.lru_cache(maxsize=8)
 def _copies(problem: Problem) -> dict[Slot, _Copy]:
     turn_b = problem.precision is not None and _lies_the_wrong_way(problem)
-    aligned = min(problem.a.alignment, problem.b.alignment) == VECTOR_BYTES
+    inputs = {Slot.A: problem.a, Slot.B: problem.b}
+    if problem.epilogue.up is not None:
+        inputs[Slot.UP] = problem.epilogue.up
+    aligned = min(operand.alignment for operand in inputs.values()) == VECTOR_BYTES
     if (aligned and not turn_b) or problem.a.dtype.itemsize > 4 or problem.flops == 0:
+        return {}
+    if problem.precision and problem.run_length:  # a turned b might change the order of summation
         return {}
     copies = {
         slot: _Copy.of(operand, problem.batch, turned)
-        for slot, operand, turned in ((Slot.A, problem.a, False), (Slot.B, problem.b, turn_b))
+        for slot, operand in inputs.items()
+        for turned in [turn_b and slot is not Slot.A]
         if (turned or operand.alignment < VECTOR_BYTES) and not _repeats_elements(operand)
     }
     if problem.precision and sum(c.padded.bytes for c in copies.values()) > float32_room(problem):
@@ -125,7 +135,10 @@ def repacked(problem: Problem) -> Problem | None:
     if not (copies := _copies(problem)):
         return None
     a, b = (copies[s].result if s in copies else problem.operands[s] for s in (Slot.A, Slot.B))
-    return Problem(problem.batch, a, b, problem.out, problem.precision)
+    epilogue = problem.epilogue
+    if Slot.UP in copies:
+        epilogue = epilogue._replace(up=copies[Slot.UP].result)
+    return replace(problem, a=a, b=b, epilogue=epilogue)
 
 
 def traffic(problem: Problem) -> tuple[int, int]:
@@ -138,36 +151,28 @@ def ahead_of(launches: Sequence[Launch], problem: Problem, device: Device) -> li
     """The copy, and then `launches`, which are for `repacked(problem)`, reading from it."""
     copies, end = _copies(problem), max(launch.scratch_bytes for launch in launches)
     starts: dict[Slot, int] = {}
-    jobs: list[Argument] = []
     for slot, copy in copies.items():
         starts[slot] = round_up(end, LINE_BYTES)
         end = starts[slot] + copy.padded.bytes
-        target = strided(Slot.SCRATCH, copy.padded.operand, offset=starts[slot])
-        jobs.append((strided(slot, copy.source, wide=False), target, copy.padded.batch, *copy.grid))
 
-    starts_early, blocks = can_start_early(device), [copy.blocks for copy in copies.values()]
-    block_cols = [Constant(copy.block[1]) for copy in copies.values()]
-    arguments: dict[str, Argument] = {
-        "first": jobs[0],
-        "second": jobs[1] if len(jobs) > 1 else Constant(None),
-        "first_blocks": blocks[0],
-        "first_block_cols": block_cols[0],
-        "second_block_cols": block_cols[-1],
-        "starts_early": Constant(starts_early),
-    }
-    return [
-        Launch(repack, sum(blocks), arguments, _NUM_WARPS, 1, starts_early, end),
-        *(
-            replace(launch, arguments={k: _moved(x, starts) for k, x in launch.arguments.items()})
-            for launch in launches
-        ),
-    ]
+    def copying(slots: list[Slot]) -> Launch:
+        jobs = [copies[slot].job(slot, starts[slot]) for slot in slots]
+        first, last = copies[slots[0]], copies[slots[-1]]
+        arguments: dict[str, Argument] = {
+            "first": jobs[0],
+            "second": jobs[1] if len(jobs) > 1 else Constant(None),
+            "first_blocks": first.blocks,
+            "first_block_cols": Constant(first.block[1]),
+            "second_block_cols": Constant(last.block[1]),
+            "starts_early": Constant(can_start_early(device)),
+        }
+        blocks = sum(copies[slot].blocks for slot in slots)
+        return Launch(repack, blocks, arguments, _NUM_WARPS, 1, can_start_early(device), end)
 
-
-def _moved(argument: Argument, starts: dict[Slot, int]) -> Argument:
-    """The argument, pointing at the copies."""
-    if isinstance(argument, (Pointer, Descriptor)) and argument.slot in starts:
+    def moved(argument: Pointer | Descriptor) -> Argument:
+        if argument.slot not in starts:
+            return argument
         return replace(argument, slot=Slot.SCRATCH, offset=starts[argument.slot])
-    if isinstance(argument, Strided):
-        return argument._replace(pointer=_moved(argument.pointer, starts))
-    return argument
+
+    pairs = (list(copies)[first : first + 2] for first in range(0, len(copies), 2))
+    return [*map(copying, pairs), *(launch.redirected(moved) for launch in launches)]

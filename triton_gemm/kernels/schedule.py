@@ -27,7 +27,8 @@ class Tiling(NamedTuple):
 
     @classmethod
     def of(cls, problem: Problem, config: Config) -> "Tiling":
-        tiles_m, tiles_n = -(-problem.m // config.block_m), -(-problem.n // config.block_n)
+        m, n = problem.sides
+        tiles_m, tiles_n = -(-m // config.block_m), -(-n // config.block_n)
         tiles = -(-problem.matrices // config.block_batch) * tiles_m * tiles_n
         return cls(tiles_m, tiles_n, tiles, max(1, -(-problem.k // config.block_k)))
 
@@ -57,7 +58,8 @@ def even_programs(tiles: int, programs: int) -> int:
 
 
 def can_start_early(device: Device) -> bool:
-    return device.capability >= HOPPER and not device.interpreted
+    """Not under a limit on SMs: the early kernel would wait on those that should stay free."""
+    return device.capability >= HOPPER and not (device.interpreted or device.limited)
 
 
 @triton.jit

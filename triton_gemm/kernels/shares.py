@@ -14,6 +14,7 @@ import triton.language as tl
 
 from triton_gemm.kernels.config import Config
 from triton_gemm.kernels.schedule import Tiling
+from triton_gemm.problem import Problem
 
 _MAX_PARTS = 256  # `partials` counts them in 12 bits
 
@@ -78,6 +79,16 @@ class Shares(NamedTuple):
         whole = waves * programs
         jobs, first_tail = whole + parts * cut_tiles, whole + heads * cut_tiles
         return cls(jobs, whole, cut_tiles, tiling.steps, head_steps, parts, first_tail)
+
+    @classmethod
+    def for_problem(cls, problem: Problem, config: Config, programs: int) -> "Shares":
+        """In batch-invariant mode every tile is cut into the problem's runs, all as tails."""
+        tiling = Tiling.of(problem, config)
+        if not (problem.has_several_runs and tiling.tiles):
+            return cls.of(tiling, config, 0 if problem.run_length else programs)
+        run_steps = problem.run_length // config.block_k
+        parts = -(-tiling.steps // run_steps)
+        return cls(parts * tiling.tiles, 0, tiling.tiles, tiling.steps, run_steps, parts, 0)
 
 
 @triton.jit

@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 
 from triton_gemm.device import Device
-from triton_gemm.kernels import costs, descriptors
-from triton_gemm.kernels.arithmetic import halves, multiply_add, round_to
+from triton_gemm.kernels import costs, descriptors, epilogue, names
+from triton_gemm.kernels.arithmetic import adds_in_one_order, halves, multiply_add, round_to
 from triton_gemm.kernels.config import Config
 from triton_gemm.kernels.costs import Demands
 from triton_gemm.kernels.family import Family
@@ -27,11 +27,13 @@ from triton_gemm.kernels.schedule import (
 from triton_gemm.problem import Problem
 
 
-@triton.jit
+@triton.jit(repr=names.labelled("tma_gemm"))
 def tma_gemm(
     a: tl.tensor_descriptor,
     b: tl.tensor_descriptor,
+    up: tl.tensor_descriptor,
     out: tl.tensor_descriptor,
+    terms: epilogue.Terms,
     tiles: tl.tensor,
     tiles_m: tl.tensor,
     tiles_n: tl.tensor,
@@ -45,22 +47,30 @@ def tma_gemm(
     b_transposed: tl.constexpr,
     out_transposed: tl.constexpr,
     starts_early: tl.constexpr,
+    recipe: tl.constexpr,
+    label: tl.constexpr,
 ) -> None:
+    width: tl.constexpr = block_n if up is None else block_n // 2
     batched: tl.constexpr = len(out.block_shape) == 3
     tl.assume(steps > 0)  # or flattening emits a second copy of the stores, for an empty K
     await_previous_kernel(starts_early)
 
     # Flattening makes the two loops one pipeline: a tile's first loads run under the stores of
-    # the tile before.
-    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
+    # the tile before. With two accumulators, ptxas would then serialise wgmma.
+    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=up is None):
         matrix, tile_m, tile_n = locate_tile(tile, tiles_m, tiles_n, group, batched)
-        row, col = tile_m * block_m, tile_n * block_n
-        sums = tl.zeros((block_m, block_n), tl.float32)
+        row, col = tile_m * block_m, tile_n * width
+        sums = tl.zeros((block_m, width), tl.float32)
+        up_sums = sums
         for step in range(steps):
             a_block = _load(a, matrix, row, step * block_k, a_transposed)
             b_block = _load(b, matrix, step * block_k, col, b_transposed)
             sums = multiply_add(a_block, b_block, sums, tf32=False)
-        _store(out, matrix, row, col, sums, store_n, out_transposed)
+            if up is not None:
+                up_block = _load(up, matrix, step * block_k, col, b_transposed)
+                up_sums = multiply_add(a_block, up_block, up_sums, tf32=False)
+        totals = (sums,) if up is None else (sums, up_sums)
+        _store(out, matrix, row, col, totals, terms, recipe, store_n, out_transposed)
 
 
 @triton.jit
@@ -90,7 +100,9 @@ def _store(
     matrix: tl.tensor,
     row: tl.tensor,
     col: tl.tensor,
-    sums: tl.tensor,
+    sums: tl.tuple,
+    terms: epilogue.Terms,
+    recipe: tl.constexpr,
     store_n: tl.constexpr,
     transposed: tl.constexpr,
 ) -> None:
@@ -98,12 +110,17 @@ def _store(
 
     TMA stores from shared memory, and a narrower buffer there leaves room for another stage.
     """
-    if sums.shape[1] > store_n:
-        left, right = halves(sums)
-        _store(out, matrix, row, col, left, store_n, transposed)
-        _store(out, matrix, row, col + left.shape[1], right, store_n, transposed)
+    width: tl.constexpr = sums[0].shape[1]
+    if width > store_n:
+        pairs = [halves(whole) for whole in sums]
+        left, right = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+        _store(out, matrix, row, col, left, terms, recipe, store_n, transposed)
+        _store(out, matrix, row, col + width // 2, right, terms, recipe, store_n, transposed)
     else:
-        block = round_to(sums, out.dtype)
+        rows = row + tl.arange(0, sums[0].shape[0])[:, None]
+        cols = col + tl.arange(0, width)[None, :]
+        indices = (matrix,) if len(out.block_shape) == 3 else ()
+        block = round_to(epilogue.finish(sums, terms, recipe, indices, rows, cols, True), out.dtype)
         if transposed:
             block, row, col = block.T, col, row
         if len(out.block_shape) == 3:
@@ -131,6 +148,7 @@ _SPACE = in_each_order(
         (64, 16, 256, 4, 5),
     ],
 )
+_NARROWEST_STORE = 16  # columns
 
 
 class TmaFamily(Family):
@@ -143,10 +161,16 @@ class TmaFamily(Family):
         return cause or descriptors.why_unstorable(problem.out)
 
     def space(self, problem: Problem, device: Device) -> list[Config]:
-        return _SPACE
+        return [c for c in _SPACE if c.block_n >= _NARROWEST_STORE * problem.epilogue.ways]
+
+    def invariant_space(self, problem: Problem, device: Device) -> list[Config]:
+        is_invariant = adds_in_one_order(problem, device) and not problem.has_several_runs
+        return self.space(problem, device) if is_invariant else []
 
     def shared_bytes(self, problem: Problem, device: Device, config: Config) -> int:
         store_bytes = config.block_m * _store_n(problem, config) * problem.out.dtype.itemsize
+        if problem.epilogue.op != "mm":  # what it reads or keeps is regrouped in a second buffer
+            store_bytes *= 2
         ring_bytes = config.num_stages * costs.stage_bytes(problem, config)
         return ring_bytes + store_bytes + costs.BARRIER_BYTES
 
@@ -164,13 +188,19 @@ class TmaFamily(Family):
     def launches(self, problem: Problem, device: Device, config: Config) -> list[Launch]:
         a, b, out = problem.operands
         block_m, block_n, block_k = config.block_m, config.block_n, config.block_k
-        store_n = _store_n(problem, config)
+        store_n, up = _store_n(problem, config), problem.epilogue.up
+        batch, width = problem.batch, block_n // problem.epilogue.ways
         tiling = Tiling.of(problem, config)
         starts_early = can_start_early(device)
         arguments: dict[str, Argument] = {
-            "a": descriptors.describe(Slot.A, a, problem.batch, block_m, block_k),
-            "b": descriptors.describe(Slot.B, b, problem.batch, block_k, block_n),
-            "out": descriptors.describe(Slot.OUT, out, problem.batch, block_m, store_n),
+            "a": descriptors.describe(Slot.A, a, batch, block_m, block_k),
+            "b": descriptors.describe(Slot.B, b, batch, block_k, width),
+            "up": descriptors.describe(Slot.UP, up, batch, block_k, width)
+            if up
+            else Constant(None),
+            "out": descriptors.describe(Slot.OUT, out, batch, block_m, store_n),
+            **epilogue.arguments(problem),
+            "label": names.label(problem, config),
             **tiling._asdict(),
             "group": band_rows(tiling, config),
             "block_m": Constant(block_m),
@@ -189,6 +219,8 @@ class TmaFamily(Family):
         ]
 
     def _resident(self, problem: Problem, device: Device, config: Config) -> int:
+        if device.limited:  # more programs than the limit would spread over the free SMs
+            return 1
         shared_bytes = self.shared_bytes(problem, device, config)
         registers = costs.results_per_thread(config) + 64
         return costs.resident_programs(device, config, shared_bytes, registers)
@@ -196,7 +228,7 @@ class TmaFamily(Family):
 
 def _store_n(problem: Problem, config: Config) -> int:
     """The columns of one store: half a tile of 16-bit results, or as many bytes of float32."""
-    return max(16, config.block_n // problem.out.dtype.itemsize)
+    return max(_NARROWEST_STORE, config.block_n // problem.out.dtype.itemsize)
 
 
 FAMILY = TmaFamily()

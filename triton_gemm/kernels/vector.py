@@ -5,13 +5,15 @@ the depth once, at the end. With one row and a deep box that is a matrix-vector 
 enough programs to fill the GPU and no cut in K. With a small box it takes many tiny matrices.
 """
 
+import math
+
 import torch
 import triton
 import triton.language as tl
 
 from triton_gemm.device import Device
-from triton_gemm.kernels import costs
-from triton_gemm.kernels.addressing import Strided, inside, pointers_to, strided
+from triton_gemm.kernels import costs, epilogue, names
+from triton_gemm.kernels.addressing import Strided, inside, pointers_to, strided, unravel
 from triton_gemm.kernels.arithmetic import round_to, sums_dtype, widen
 from triton_gemm.kernels.config import Config
 from triton_gemm.kernels.costs import Demands
@@ -21,11 +23,13 @@ from triton_gemm.kernels.schedule import MAX_COUNT, Tiling, await_previous_kerne
 from triton_gemm.problem import Problem
 
 
-@triton.jit
+@triton.jit(repr=names.labelled("vector_gemm"))
 def vector_gemm(
     a: Strided,
     b: Strided,
+    up: Strided,
     out: Strided,
+    terms: epilogue.Terms,
     batch: tl.tuple,
     matrices: tl.tensor,
     tiles_m: tl.tensor,
@@ -37,26 +41,45 @@ def vector_gemm(
     block_k: tl.constexpr,
     wide_sums: tl.constexpr,
     starts_early: tl.constexpr,
+    recipe: tl.constexpr,
+    label: tl.constexpr,
 ) -> None:
+    width: tl.constexpr = block_n if up is None else block_n // 2
     line, tile_n = tl.program_id(0) // tiles_n, tl.program_id(0) % tiles_n
     matrix = line // tiles_m * block_batch + tl.arange(0, block_batch)[:, None, None, None]
     rows = line % tiles_m * block_m + tl.arange(0, block_m)[None, :, None, None]
-    cols = tile_n * block_n + tl.arange(0, block_n)[None, None, :, None]
+    cols = tile_n * width + tl.arange(0, width)[None, None, :, None]
     exists = matrix < matrices
 
     await_previous_kernel(starts_early)
     dtype: tl.constexpr = tl.float64 if wide_sums else tl.float32
-    products = tl.zeros((block_batch, block_m, block_n, block_k), dtype)
+    products = tl.zeros((block_batch, block_m, width, block_k), dtype)
+    up_products = products
     for step in range(steps):
         depth = step * block_k + tl.arange(0, block_k)[None, None, None, :]
-        a_pointers = pointers_to(a, batch, matrix, rows, depth)
-        b_pointers = pointers_to(b, batch, matrix, depth, cols)
-        a_block = tl.load(a_pointers, exists & inside(a, rows, depth), 0.0)
-        b_block = tl.load(b_pointers, exists & inside(b, depth, cols), 0.0)
-        products += widen(a_block).to(dtype) * widen(b_block).to(dtype)
+        a_block = _load(a, batch, matrix, rows, depth, exists).to(dtype)
+        products += a_block * _load(b, batch, matrix, depth, cols, exists).to(dtype)
+        if up is not None:
+            up_products += a_block * _load(up, batch, matrix, depth, cols, exists).to(dtype)
 
-    sums = round_to(tl.sum(products, 3, keep_dims=True), out.pointer.dtype.element_ty)
-    tl.store(pointers_to(out, batch, matrix, rows, cols), sums, exists & inside(out, rows, cols))
+    boxes = (products,) if up is None else (products, up_products)
+    sums = [tl.sum(box, 3, keep_dims=True) for box in boxes]
+    results = epilogue.finish(sums, terms, recipe, unravel(matrix, batch), rows, cols, exists)
+    results = round_to(results, out.pointer.dtype.element_ty)
+    tl.store(pointers_to(out, batch, matrix, rows, cols), results, exists & inside(out, rows, cols))
+
+
+@triton.jit
+def _load(
+    x: Strided,
+    batch: tl.tuple,
+    matrix: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    exists: tl.tensor,
+) -> tl.tensor:
+    pointers = pointers_to(x, batch, matrix, rows, cols)
+    return widen(tl.load(pointers, exists & inside(x, rows, cols), 0.0))
 
 
 # Rows of (matrices, block_m, block_n, block_k, num_warps).
@@ -86,7 +109,7 @@ class VectorFamily(Family):
             return f"takes one row, one column, or at most {_TINY_SIDE} of each"
         if problem.flops == 0:
             return "takes no empty operand"
-        if max(problem.k, problem.matrices * problem.m * problem.n) > MAX_COUNT:
+        if max(problem.k, problem.matrices * math.prod(problem.sides)) > MAX_COUNT:
             return "counts in 32 bits, and this product is too large"
         return None
 
@@ -95,6 +118,8 @@ class VectorFamily(Family):
         a_is_deep, b_is_deep = problem.a.col_stride == 1, problem.b.row_stride == 1
 
         def suits(config: Config) -> bool:
+            if config.block_n < problem.epilogue.ways:
+                return False
             if config.block_batch > 1:
                 return bool(problem.batch)
             return (a_is_deep or config.block_m == 1) and (b_is_deep or config.block_n == 1)
@@ -127,7 +152,10 @@ class VectorFamily(Family):
         arguments: dict[str, Argument] = {
             "a": strided(Slot.A, problem.a),
             "b": strided(Slot.B, problem.b),
+            "up": strided(Slot.UP, up) if (up := problem.epilogue.up) else Constant(None),
             "out": strided(Slot.OUT, problem.out),
+            **epilogue.arguments(problem),
+            "label": names.label(problem, config),
             "batch": problem.batch,
             "matrices": problem.matrices,
             "tiles_m": tiling.tiles_m,

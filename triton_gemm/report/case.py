@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
+from triton_gemm.fusion import ACTIVATIONS, Fusion
 from triton_gemm.lowering import lower
 from triton_gemm.problem import DTYPE_NAMES, PRECISIONS, Problem, TensorSpec
 from triton_gemm.report.strides import Strides
@@ -15,10 +16,11 @@ _TORCH_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 _TORCH_DTYPES |= dict.fromkeys(PRECISIONS, torch.float32)
 _DTYPE_ALIASES = {str(dtype).removeprefix("torch."): name for dtype, name in DTYPE_NAMES.items()}
 _DTYPE_ALIASES |= {"half": "fp16", "float": "fp32", "double": "fp64"}
-_RUNNABLE_OPS = ("mm", "bmm")
+_PLAIN_OPS = ("mm", "bmm")
+_FUSED_OPS = {"linear": ("bias", "residual"), "gated": ("bias",)}  # and any one activation
 # The suites also name products that this release cannot run. They are read, and skipped.
 _DTYPES = (*_TORCH_DTYPES, "e4m3", "e5m2", "int8")
-_OPS = (*_RUNNABLE_OPS, "linear", "gated", "scaled", "grouped")
+_OPS = (*_PLAIN_OPS, *_FUSED_OPS, "scaled", "grouped")
 _MAX_SIZE = 2**40
 
 
@@ -56,7 +58,7 @@ class Case:
         for name, value, allowed in (
             ("dtype", dtype, _DTYPES),
             ("layout", layout, LAYOUTS),
-            ("op", op.partition("+")[0] if not op.startswith(_RUNNABLE_OPS) else op, _OPS),
+            ("op", op.partition("+")[0] if not op.startswith(_PLAIN_OPS) else op, _OPS),
         ):
             if value not in allowed:
                 raise ValueError(f"{name} is {value!r}, but must be one of {', '.join(allowed)}")
@@ -85,7 +87,8 @@ class Case:
             suite="",
             out_dtype="" if out.dtype == a.dtype else DTYPE_NAMES[out.dtype],
         )
-        return replace(dense, strides=str(Strides.between(problem, dense.problem())))
+        op = dense.op if problem.epilogue.op == "mm" else problem.epilogue.op
+        return replace(dense, op=op, strides=str(Strides.between(problem, dense.problem())))
 
     @classmethod
     def parse_shape(cls, shape: str, **fields: str) -> "Case":
@@ -96,8 +99,13 @@ class Case:
 
     @property
     def unsupported(self) -> str | None:
-        if self.op not in _RUNNABLE_OPS:
+        product, *words = self.op.split("+")
+        if product not in (*_PLAIN_OPS, *_FUSED_OPS):
             return f"this release has no op {self.op}"
+        others = [word for word in words if word not in _FUSED_OPS[product]]
+        if others[1:] or not set(others) <= ACTIVATIONS.keys():
+            allowed = ", ".join(_FUSED_OPS[product])
+            return f"op {product} adds only {allowed} and one of {', '.join(ACTIVATIONS)}"
         if self.dtype not in _TORCH_DTYPES:
             return f"this release has no dtype {self.dtype}"
         return None
@@ -109,7 +117,7 @@ class Case:
     def specs(self) -> tuple[TensorSpec, TensorSpec, TensorSpec]:
         """The tensors a, b and out."""
         stated = Strides.parse(self.strides, self.batch)
-        batch = stated.batch or ((self.batch,) if self.op == "bmm" else ())
+        batch = stated.batch or ((self.batch,) if self.op == "bmm" or self.batch > 1 else ())
 
         def spec(name: str, rows: int, cols: int, layout: str, dtype: str) -> TensorSpec:
             dense = TensorSpec.contiguous((*batch, rows, cols), _TORCH_DTYPES[dtype])
@@ -123,8 +131,19 @@ class Case:
             spec("out", self.m, self.n, "n", self.out_dtype or self.dtype),
         )
 
-    def problem(self) -> Problem:
-        return lower(*self.specs(), self.precision)
+    def fusion(self) -> Fusion | None:
+        """The specs of what the op adds to the product."""
+        product, *words = self.op.split("+")
+        if product in _PLAIN_OPS:
+            return None
+        _, b, out = self.specs()
+        bias = TensorSpec.contiguous((self.n,), b.dtype) if "bias" in words else None
+        residual = TensorSpec.contiguous(out.shape, out.dtype) if "residual" in words else None
+        up, up_bias = (b, bias) if product == "gated" else (None, None)
+        return Fusion(bias, residual, up, up_bias, next(filter(ACTIVATIONS.get, words), None))
+
+    def problem(self, precision: str | None = None) -> Problem:
+        return lower(*self.specs(), precision or self.precision, self.fusion())
 
     def shrunk(self) -> "Case":
         """Small enough for the interpreter. Each side keeps its remainder by 16: its alignment.

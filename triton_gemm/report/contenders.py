@@ -8,15 +8,21 @@ from typing import Any, NamedTuple
 import torch
 
 import reference_cuda
-from triton_gemm import api
+from triton_gemm import dispatch, fallback, modes, ops, rules
 from triton_gemm.device import Device
+from triton_gemm.explanation import explain_problem
+from triton_gemm.fusion import Fusion
+from triton_gemm.kernels.config import Config
 from triton_gemm.problem import PRECISIONS, TensorSpec
 from triton_gemm.report.case import Case
-from triton_gemm.report.results import BASELINE, INDUCTOR, OURS, RUNG, TORCH_TF32
-from triton_gemm.tuning import timer
+from triton_gemm.report.results import BASELINE, INDUCTOR, INVARIANT, OURS, RUNG, TORCH_TF32
+from triton_gemm.tuning import cost_model, timer
 from triton_gemm.tuning.workbench import Operands
 
+Fusions = Sequence[Fusion | None]  # for each set of operands, or none at all
+
 LADDER_SUITE = "ladder"
+FUSED_SUITE = "fused"  # Inductor always joins it, since it fuses too
 _MAX_RUNG_BATCH = 256  # a rung takes one launch for each matrix
 RUNGS_NEED = f"it races only --dtype fp32, in batches of at most {_MAX_RUNG_BATCH}"
 # Triton's pipeline at the tile of rung 9. Unaligned, that tile would spill, and is not legal.
@@ -34,37 +40,45 @@ class Contender(NamedTuple):
 
 
 def line_up(
-    case: Case, operands: Sequence[Operands], device: Device, *, cuda: bool
+    case: Case, operands: Sequence[Operands], device: Device, *, cuda: bool, fusions: Fusions = ()
 ) -> list[Contender]:
     """The baseline first. Ours is the call that a user would make."""
-    a, b, out = operands[0]
-    shared: dict[str, Any] = {"precision": our_precision(case, cuda=cuda)}
-    if out.dtype != a.dtype:
-        shared["out_dtype"] = out.dtype
+    precision = our_precision(case, cuda=cuda)
 
     def ours(name: str, config: Any = None) -> Contender:
-        return _ours(name, operands, config=config, **shared)
+        return _ours(name, operands, fusions, precision, config)
 
-    multiply = _torch_product(operands[0])
-    racers = [Contender(BASELINE, _in_turn(operands, lambda a, b, out: multiply(a, b, out=out)))]
+    def legal() -> list[Config]:
+        return cost_model.rank(case.problem(precision), device)
+
+    if any(fusions):
+        racers = [_allocating(BASELINE, _eager_layer, operands, fusions)]
+    else:
+        multiply = _torch_product(operands[0])
+        call = _in_turn(operands, lambda a, b, out: multiply(a, b, out=out))
+        racers = [Contender(BASELINE, call)]
     if device.interpreted:  # nothing is timed, so show each kernel's error
-        ranked = api.configs(api.matmul, a, b, out=out, **shared)
-        return racers + [ours(OURS, c) for c in {c.kernel: c for c in reversed(ranked)}.values()]
+        return racers + [ours(OURS, c) for c in {c.kernel: c for c in reversed(legal())}.values()]
     racers.append(ours(OURS))
     if cuda:
         # The rungs take row-major operands only. Any copy is made here, outside their time.
         row_major = [(a.contiguous(), b.contiguous(), out) for a, b, out in operands]
         racers += [_rung(name, row_major) for name in reference_cuda.variants()]
     if case.suite == LADDER_SUITE:
-        legal = map(str, api.configs(api.matmul, a, b, out=out, **shared))
-        racers += [ours(_STAGES[c], c) for c in sorted(_STAGES.keys() & legal)]
+        racers += [ours(_STAGES[c], c) for c in sorted(_STAGES.keys() & map(str, legal()))]
     return racers
+
+
+def batch_invariant(case: Case, operands: Sequence[Operands]) -> Contender:
+    with modes.batch_invariant():
+        ours = _ours(INVARIANT, operands, (), case.precision)
+    return ours._replace(call=modes.batch_invariant()(ours.call))
 
 
 def route(name: str, case: Case, operands: Sequence[Operands]) -> Contender:
     """One of `ROUTES`. Each sets its own precision, so that they can race side by side."""
     if name in PRECISIONS:
-        return _ours(name, operands, precision=name)
+        return _ours(name, operands, (), name)
     torchs_case = replace(case, dtype="tf32" if name == TORCH_TF32 else "ieee")
 
     def multiply(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
@@ -80,8 +94,8 @@ def our_precision(case: Case, *, cuda: bool) -> str:
     return "ieee" if on_ladder else case.precision
 
 
-def compile_inductor(operands: Sequence[Operands]) -> Contender:
-    """Inductor's max-autotune for these sizes. Raises whatever its compiler does."""
+def compile_inductor(operands: Sequence[Operands], fusions: Fusions = ()) -> Contender:
+    """`torch.compile` with max-autotune for these sizes. Raises whatever its compiler does."""
     from torch import _dynamo, _inductor  # they take seconds to import
 
     # Dynamo keeps only a few shapes for a function, and past them would run it eagerly.
@@ -91,24 +105,15 @@ def compile_inductor(operands: Sequence[Operands]) -> Contender:
         name: quiet[name] for name in quiet.keys() & _inductor.list_options()
     }
     multiply = _torch_product(operands[0])
-    compiled = torch.compile(
-        lambda a, b: multiply(a, b), fullgraph=True, dynamic=False, options=options
-    )
-    # Each set's result is kept, so that Inductor's outputs outgrow L2 as the others' do.
-    results: dict[int, torch.Tensor] = {}
-
-    def call(turn: int) -> torch.Tensor:
-        turn %= len(operands)
-        results.pop(turn, None)
-        results[turn] = compiled(*operands[turn][:2])
-        return results[turn]
-
-    call(0).fill_(torch.nan)  # the next call is checked, and is likely to get this memory
-    return Contender(INDUCTOR, call, allocates=True)
+    program = _eager_layer if any(fusions) else lambda a, b, _: multiply(a, b)
+    compiled = torch.compile(program, fullgraph=True, dynamic=False, options=options)
+    return _allocating(INDUCTOR, compiled, operands, fusions)
 
 
 def rungs_can_run(case: Case) -> bool:
-    if case.unsupported or case.problem().arithmetic != "fp32" or case.batch > _MAX_RUNG_BATCH:
+    if case.unsupported or case.fusion():
+        return False
+    if case.problem().arithmetic != "fp32" or case.batch > _MAX_RUNG_BATCH:
         return False
     out = case.specs()[2]  # a and b are copied to suit them, but this is not
     return len(out.shape) <= 3 and out == TensorSpec.contiguous(out.shape, out.dtype)
@@ -138,11 +143,49 @@ def torch_precision(case: Case) -> Iterator[None]:
         settings.fp32_precision = before
 
 
-def _ours(name: str, operands: Sequence[Operands], **options: Any) -> Contender:
+def _ours(
+    name: str, operands: Sequence[Operands], fusions: Fusions, precision: str, config: Any = None
+) -> Contender:
     a, b, out = operands[0]
-    chosen = api.explain(api.matmul, a, b, out=out, **options)
-    call = _in_turn(operands, lambda a, b, out: api.matmul(a, b, out=out, **options))
+    out_dtype, fusions = None if out.dtype == a.dtype else out.dtype, _each(fusions, operands)
+    options = out_dtype, precision, config
+    seen = dispatch.examine("matmul", a, b, out, *options, fusions[0], modes.active)
+    if isinstance(seen, str):
+        raise RuntimeError(f"torch would compute this product, because {seen}")
+    chosen = explain_problem(seen.problem, seen.device, dispatch.current_records(), seen.config)
+
+    def call(turn: int) -> None:  # as each public function does
+        turn %= len(operands)
+        ops.product("matmul", *operands[turn], *options, fusions[turn])
+
     return Contender(name, call, str(chosen.config), chosen.source)
+
+
+def _eager_layer(a: torch.Tensor, b: torch.Tensor, fusion: Any) -> torch.Tensor:
+    if b.dim() > 2:
+        return fallback.eager("matmul", a, b, fusion)
+    return fallback.eager("linear", a, *rules.as_matmul("linear", b, fusion))
+
+
+def _allocating(
+    name: str, multiply: Callable[..., torch.Tensor], operands: Sequence[Operands], fusions: Fusions
+) -> Contender:
+    """Each set's result is kept, so that these outputs outgrow L2 as the others' do."""
+    results: dict[int, torch.Tensor] = {}
+    fusions = _each(fusions, operands)
+
+    def call(turn: int) -> torch.Tensor:
+        turn %= len(operands)
+        results.pop(turn, None)
+        results[turn] = multiply(*operands[turn][:2], fusions[turn])
+        return results[turn]
+
+    call(0).fill_(torch.nan)  # the next call is checked, and is likely to get this memory
+    return Contender(name, call, allocates=True)
+
+
+def _each(fusions: Fusions, operands: Sequence[Operands]) -> Fusions:
+    return fusions or [None] * len(operands)
 
 
 def _torch_product(operands: Operands) -> Callable[..., torch.Tensor]:

@@ -10,15 +10,15 @@ import torch
 
 from triton_gemm import reference
 from triton_gemm.device import Device
-from triton_gemm.lowering import lower
+from triton_gemm.fusion import Fusion
 from triton_gemm.report import contenders
 from triton_gemm.report.case import Case
 from triton_gemm.report.contenders import Contender
-from triton_gemm.report.results import INDUCTOR, Entry, Result, Sweep
+from triton_gemm.report.results import INDUCTOR, OURS, Entry, Result, Sweep
 from triton_gemm.tuning import timer
 from triton_gemm.tuning.selection import shipped_records
 from triton_gemm.tuning.store import Key, user_store
-from triton_gemm.tuning.workbench import Operands, random_operands
+from triton_gemm.tuning.workbench import Operands, random_fusions, random_operands
 
 SAMPLE_MS = 10
 NO_ROOM = "it does not fit the GPU's free memory"
@@ -37,6 +37,7 @@ def measure(
     *,
     cuda: bool = False,
     inductor: bool = False,
+    invariant: bool = False,
     line_up: Callable[..., list[Contender]] = contenders.line_up,
 ) -> Result:
     """With `cuda`, the ladder's rungs join a float32 race. Tests replace `line_up`."""
@@ -46,14 +47,17 @@ def measure(
     try:
         with contenders.torch_precision(case):
             operands = operand_sets(case, device, where)
-            racers = line_up(case, operands, device, cuda=cuda)
+            fusions = random_fusions(case.fusion(), operands)
+            racers = line_up(case, operands, device, cuda=cuda, fusions=fusions)
+            if invariant:
+                racers.append(contenders.batch_invariant(case, operands))
             if inductor:
                 try:
-                    racers.append(contenders.compile_inductor(operands))
+                    racers.append(contenders.compile_inductor(operands, fusions))
                 except Exception as error:  # its compiler raises many kinds
                     first_line = str(error).strip().partition("\n")[0]
                     result.left_out[INDUCTOR] = f"{type(error).__name__}: {first_line}"
-            result.entries = _check(case, racers, operands[0])
+            result.entries = _check(case, racers, operands[0], fusions[0])
             if not device.interpreted:
                 _race(result, racers, device, len(operands))
     except torch.OutOfMemoryError:
@@ -90,7 +94,7 @@ def _why_too_large(case: Case, where: torch.device) -> str | None:
 
 def _find_sweep(case: Case, device: Device, *, cuda: bool) -> Sweep | None:
     """The tuner's timings for exactly the problem that is raced."""
-    problem = lower(*case.specs(), contenders.our_precision(case, cuda=cuda))
+    problem = case.problem(contenders.our_precision(case, cuda=cuda))
     for source, records in (("store", user_store().records()), ("table", shipped_records())):
         for record in records.near(Key.of(problem, device), problem.m):
             timings = {str(config): us for config, us in record.timings if _is_time(us)}
@@ -104,10 +108,16 @@ def _is_time(us: float) -> bool:
     return 1e-3 < us < 1e12
 
 
-def _check(case: Case, racers: Sequence[Contender], operands: Operands) -> list[Entry]:
+def _check(
+    case: Case, racers: Sequence[Contender], operands: Operands, fusion: Fusion | None
+) -> list[Entry]:
     a, b, _ = operands
     outputs = outputs_of(racers, operands)
-    verdicts = reference.judge(a, b, outputs, tf32=case.dtype == "tf32", torch_result=outputs[0])
+    judge = functools.partial(reference.judge, a, b, fusion=fusion, tf32=case.dtype == "tf32")
+    verdicts = judge(outputs, torch_result=outputs[0])
+    if fusion is not None:  # only we promise to round once
+        lenient = judge(outputs, stepwise=True)
+        verdicts = [(verdicts if r.name == OURS else lenient)[i] for i, r in enumerate(racers)]
     return [
         Entry(
             racer.name, right, error if math.isfinite(error) else None, racer.config, racer.source

@@ -10,8 +10,10 @@ import torch
 from triton_gemm.device import Device, current_gpu
 from triton_gemm.report import contenders, counters
 from triton_gemm.report.case import Case
-from triton_gemm.report.results import INDUCTOR, Result
-from triton_gemm.tuning.workbench import random_operands
+from triton_gemm.report.results import INDUCTOR, INVARIANT, Result
+from triton_gemm.tuning.workbench import random_fusions, random_operands
+
+_NOT_IN_THE_CHILD = (INDUCTOR, INVARIANT)
 
 
 def add_counters(result: Result, device: Device, *, cuda: bool) -> None:
@@ -19,7 +21,7 @@ def add_counters(result: Result, device: Device, *, cuda: bool) -> None:
     if device.interpreted:
         raise RuntimeError("they need a GPU")
     request = json.dumps({"case": asdict(result.case), "cuda": cuda})
-    entries = [entry for entry in result.entries if entry.name != INDUCTOR]  # the child has none
+    entries = [entry for entry in result.entries if entry.name not in _NOT_IN_THE_CHILD]
     for entry, found in zip(entries, counters.profile(["-m", __name__, request]), strict=True):
         entry.counters = found
 
@@ -30,7 +32,8 @@ def _run_each_contender(case: Case, *, cuda: bool) -> None:
         raise RuntimeError("counters need a GPU")
     with contenders.torch_precision(case):
         operands = random_operands(case.specs(), 1, torch.device("cuda"))
-        racers = contenders.line_up(case, operands, device, cuda=cuda)
+        fusions = random_fusions(case.fusion(), operands)
+        racers = contenders.line_up(case, operands, device, cuda=cuda, fusions=fusions)
         counters.run_for_profiler(functools.partial(racer.call, 0) for racer in racers)
 
 

@@ -23,6 +23,7 @@ FORMAT = "triton-gemm-results"
 FORMAT_VERSION = 3
 BASELINE = "torch"
 OURS = "triton_gemm"
+INVARIANT = "batch-invariant"  # ours, in that mode
 INDUCTOR = "inductor"
 RUNG = "cuda "  # begins the name of each rung of the ladder
 TORCH_TF32 = "torch tf32"

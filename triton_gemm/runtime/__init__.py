@@ -6,7 +6,8 @@ from functools import partial
 import torch
 import triton
 
-from triton_gemm.device import INTERPRETER, Device, probe_gpu
+from triton_gemm.device import INTERPRETER, Device, probe_gpu, within_limit
+from triton_gemm.fusion import Fusion
 from triton_gemm.kernels.launch import Launch
 from triton_gemm.problem import TensorSpec
 from triton_gemm.runtime import compiler, direct, public
@@ -15,13 +16,13 @@ from triton_gemm.runtime import compiler, direct, public
 INTERPRETING: bool = triton.knobs.runtime.interpret
 TRITON_VERSION: str = triton.__version__
 
-Runner = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], None]
+Runner = Callable[..., None]  # takes a, b, out, and a `Fusion` if the problem has an epilogue
 
 
 def device_for(where: torch.device) -> Device | None:
     """What would run the kernels on tensors that are `where`; None if nothing can."""
     if INTERPRETING and where.type in ("cpu", "cuda"):
-        return INTERPRETER
+        return within_limit(INTERPRETER)
     return probe_gpu(where.index) if where.type == "cuda" else None
 
 
@@ -32,9 +33,9 @@ def launcher_name() -> str:
 
 
 def prepare(launches: Sequence[Launch], device: Device, where: torch.device) -> Runner:
-    """Compile and load the launches, and return `run(a, b, out)`.
+    """Compile and load the launches, and return a function that runs them.
 
-    `run` enqueues on the current stream; `where` must be the current device when it is called.
+    It enqueues on the current stream; `where` must be the current device when it is called.
     It raises `torch.OutOfMemoryError`, with nothing written, if it cannot have its scratch.
     """
     # torch's allocator keeps each stream's and each graph's memory apart, so every call asks it.
@@ -52,8 +53,11 @@ def prepare(launches: Sequence[Launch], device: Device, where: torch.device) -> 
 
 
 def _in_turn(runners: list[Callable[..., None]], allocate: direct.Allocate | None) -> Runner:
-    def run_all(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
-        tensors = (a, b, out) if allocate is None else (a, b, out, allocate())
+    def run_all(
+        a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, fusion: Fusion | None = None
+    ) -> None:
+        scratch, stream = None if allocate is None else allocate(), None
+        tensors = (a, b, out, scratch, stream, *(fusion.supplies() if fusion else ()))
         for runner in runners:
             runner(*tensors)
 

@@ -15,7 +15,9 @@ from triton_gemm.kernels.launch import (
     Launch,
     Multiple,
     Pointer,
+    Scalar,
     Slot,
+    like,
 )
 
 
@@ -25,11 +27,6 @@ def in_order(launch: Launch) -> list[Argument]:
 
 def is_gluon(launch: Launch) -> bool:
     return type(launch.kernel).__name__.startswith("Gluon")
-
-
-def like(model: tuple[Any, ...], items: list[Any]) -> tuple[Any, ...]:
-    """A tuple of `items`, with the field names of `model` if it has any."""
-    return type(model)(*items) if hasattr(model, "_fields") else tuple(items)
 
 
 @functools.cache
@@ -42,13 +39,15 @@ def shared_layout(dtype: torch.dtype, block: tuple[int, ...]) -> Any:
         return NVMMASharedLayout(swizzle_bytes, 8 * dtype.itemsize, len(block))
 
 
-def bind(argument: Argument, tensors: Sequence[torch.Tensor], *, gluon: bool = False) -> Any:
+def bind(argument: Argument, tensors: Sequence[Any], *, gluon: bool = False) -> Any:
     """The argument's value in a call on `tensors`, which are indexed by `Slot`."""
     match argument:
         case int():
             return argument
         case Multiple(value=value) | Constant(value=value):
             return value
+        case Scalar(slot=slot):
+            return tensors[slot]
         case Pointer():
             return _tensor(argument, tensors)
         case Descriptor(dtype=dtype, shape=shape, strides=strides, block=block):
@@ -63,13 +62,13 @@ def bind(argument: Argument, tensors: Sequence[torch.Tensor], *, gluon: bool = F
     return like(argument, [bind(item, tensors, gluon=gluon) for item in argument])
 
 
-def _tensor(argument: Pointer | Descriptor, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+def _tensor(argument: Pointer | Descriptor, tensors: Sequence[Any]) -> torch.Tensor:
     if argument.slot is not Slot.SCRATCH:
         tensor = tensors[argument.slot]
         if not argument.offset:
             return tensor
         start = tensor.storage_offset() + argument.offset // tensor.itemsize
         return tensor.as_strided((1,), (1,), start)
-    if len(tensors) <= Slot.SCRATCH:  # this launch will not touch it
+    if tensors[Slot.SCRATCH] is None:  # this launch will not touch it
         return tensors[Slot.OUT].new_empty(0, dtype=argument.dtype)
     return tensors[Slot.SCRATCH][argument.offset :].view(argument.dtype)

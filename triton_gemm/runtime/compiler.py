@@ -19,9 +19,18 @@ from triton.runtime.jit import JITFunction
 from triton_gemm import kernels
 from triton_gemm.device import Device
 from triton_gemm.kernels import gluon
-from triton_gemm.kernels.launch import Argument, Constant, Descriptor, Launch, Multiple, Pointer
+from triton_gemm.kernels.launch import (
+    Argument,
+    Constant,
+    Descriptor,
+    Launch,
+    Multiple,
+    Pointer,
+    Scalar,
+    like,
+)
 from triton_gemm.problem import DTYPE_NAMES, VECTOR_BYTES
-from triton_gemm.runtime.arguments import in_order, is_gluon, like, shared_layout
+from triton_gemm.runtime.arguments import in_order, is_gluon, shared_layout
 
 __all__ = ["OutOfResources", "build", "build_in_parallel", "load"]
 
@@ -154,6 +163,8 @@ def _types(
         elif isinstance(argument, Constant):
             constants.append(((*path, i), argument.value))
             types.append("constexpr")
+        elif isinstance(argument, Scalar):
+            types.append("i64")
         elif isinstance(argument, Pointer):
             factor = VECTOR_BYTES if argument.aligned else argument.dtype.itemsize
             factors.append(((*path, i), factor))

@@ -14,9 +14,10 @@ import triton
 from torch import Tensor
 from triton.compiler import CompiledKernel
 
+from triton_gemm.fusion import Fusion
 from triton_gemm.kernels.launch import Launch
 from triton_gemm.runtime import graphs, libcuda
-from triton_gemm.runtime.parameters import Form, Template
+from triton_gemm.runtime.parameters import Addresses, Form, Template
 
 Allocate = Callable[[], Tensor]  # for scratch
 
@@ -41,7 +42,7 @@ def runner(
     kernels: Sequence[CompiledKernel],
     allocate: Allocate | None,
     index: int,
-) -> Callable[[Tensor, Tensor, Tensor], None] | None:
+) -> Callable[..., None] | None:
     """None if a kernel needs the public launcher."""
     if (
         available()
@@ -78,14 +79,25 @@ class _Runner:
             functions, starts_early, *_ = zip(*steps, strict=True)
             self._graphs = graphs.of(functions, starts_early)
 
-    def run(self, a: Tensor, b: Tensor, out: Tensor) -> None:
+    def run(self, a: Tensor, b: Tensor, out: Tensor, fusion: Fusion | None = None) -> None:
         try:
             form = self._idle_forms.pop()
         except IndexError:  # the first call, or other threads have them all
             form = Form(self._template)
         stream = torch._C._cuda_getCurrentRawStream(self._index)
         scratch = out if self._allocate is None else self._allocate()
-        addresses = a.data_ptr(), b.data_ptr(), out.data_ptr(), scratch.data_ptr(), stream
+        addresses: Addresses = (
+            a.data_ptr(),
+            b.data_ptr(),
+            out.data_ptr(),
+            scratch.data_ptr(),
+            stream,
+        )
+        if fusion is not None:
+            supplies = fusion.supplies()
+            addresses += tuple(
+                [x if x is None or type(x) is int else x.data_ptr() for x in supplies]
+            )
         launches = form.filled(addresses)
         if (
             self._graphs is None

@@ -20,8 +20,8 @@ _lock = threading.Lock()
 def runner(launch: Launch) -> Callable[..., None]:
     arguments = tuple(in_order(launch))
 
-    def run(*tensors: torch.Tensor) -> None:
-        values = bind(arguments, [tensor.detach() for tensor in tensors])
+    def run(*supplies: Any) -> None:
+        values = bind(arguments, [x.detach() if torch.is_tensor(x) else x for x in supplies])
         # Infinities and NaNs are results like any other, not causes for a warning.
         with _lock, _run_time_loop_bounds(), np.errstate(all="ignore"):
             launch.kernel[(launch.programs,)](*values)

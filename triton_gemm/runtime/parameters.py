@@ -15,15 +15,15 @@ from typing import Any, NamedTuple
 
 from triton.compiler import CompiledKernel
 
-from triton_gemm.kernels.launch import Argument, Descriptor, Launch, Multiple, Pointer, Slot
+from triton_gemm.kernels.launch import Argument, Descriptor, Launch, Multiple, Pointer, Scalar, Slot
 from triton_gemm.runtime import libcuda, tensor_maps
 from triton_gemm.runtime.arguments import in_order
 
 _WORD = 8
-_STREAM = len(Slot)
 _UNUSED_POINTERS = 2  # every kernel ends with Triton's global and profiling scratch
 
-Addresses = tuple[int, int, int, int, int]  # by `Slot`, and then the stream
+Addresses = tuple[Any, ...]  # by `Slot`, as far as the call has any; scalars count as addresses
+_UNFILLED: Addresses = (None,) * len(Slot)
 
 
 class Step(NamedTuple):
@@ -79,7 +79,7 @@ class Form:
             self._words[step.node // _WORD + libcuda.TABLE_WORD] = table
             self._launches.append((c_void_p(config), _handle(step.function), c_void_p(table), None))
         self._maps: dict[int, object] = {}  # keeps alive those that the table points at
-        self.addresses = self.earlier_addresses = (-1, -1, -1, -1, -1)
+        self.addresses = self.earlier_addresses = _UNFILLED
         self.moved = 0  # a bit for each address in which those two differ
 
     def filled(self, addresses: Addresses) -> list[libcuda.LaunchArguments]:
@@ -102,7 +102,7 @@ class Form:
 class _Writer:
     def __init__(self) -> None:
         self.words = array("q")
-        self.blanks: list[list[int]] = [[] for _ in range(_STREAM + 1)]
+        self.blanks: list[list[int]] = [[] for _ in Slot]
         self.steps: list[Step] = []
         self.descriptors: dict[int, tensor_maps.Fields] = {}
 
@@ -112,7 +112,7 @@ class _Writer:
         threads = 32 * metadata.num_warps  # with those of every specialised warp
         geometry = launch.programs, threads, metadata.shared
         words.frombytes(libcuda.config(*geometry, launch.starts_early))
-        self.blanks[_STREAM].append(config + libcuda.STREAM_WORD)
+        self.blanks[Slot.STREAM].append(config + libcuda.STREAM_WORD)
         node = len(words)
         words.frombytes(libcuda.node(kernel.function, *geometry))
         starts = config * _WORD, node * _WORD, len(words) * _WORD
@@ -135,9 +135,9 @@ class _Writer:
                 sizes.append(4 if value < 2**31 else 8)
             elif isinstance(value, tuple):
                 self._add_arguments(value, layouts, sizes)
-            elif isinstance(value, Pointer):
+            elif isinstance(value, (Pointer, Scalar)):
                 self.blanks[value.slot].append(len(words))
-                words.append(value.offset)
+                words.append(value.offset if isinstance(value, Pointer) else 0)
                 sizes.append(8)
             # One that was not compiled to TMA is left out, and then the PTX does not match.
             elif isinstance(value, Descriptor) and (layout := next(layouts, None)):

@@ -8,7 +8,7 @@ new size costs one evaluation for all of them.
 import functools
 import json
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -93,8 +93,7 @@ def _span(m: int) -> range:
 def _sizes_in(span: range, problem: Problem) -> Iterator[Sizes]:
     m = span.start
     while m in span:
-        a, out = replace(problem.a, rows=m), replace(problem.out, rows=m)
-        yield (sizes := Sizes.of(replace(problem, a=a, out=out)))
+        yield (sizes := Sizes.of(problem.with_rows(m)))
         m = int(sizes.m) + 1  # all up to there have these sizes
 
 

@@ -152,11 +152,12 @@ def estimate(t: Traits, s: Sizes, w: Weights, device: Device) -> Estimate:
     byte = w.stored_byte + w.off_line_byte * t.out_off_line + w.off_sector_byte * t.out_off_sector
     stores = byte * area * inside * t.out_bytes + w.store * demands.stores * t.warps
     tile_busy = w.tile + w.result * area + stores + w.fill * demands.prefetched * issue
+    finish = t.finish * area  # consumers that take turns hide it behind each other's products
 
     def on_one_sm(jobs: Any, steps: Any) -> Any:
         """The SM with the most jobs ends last: a wave that is nearly empty costs a whole one."""
-        busy = steps * step_busy + tile_busy
-        alone = steps * step_alone + tile_busy + w.tile_stall
+        busy = steps * step_busy + tile_busy + finish * (1 - t.turns)
+        alone = steps * step_alone + tile_busy + finish + w.tile_stall
         rounds = np.floor(jobs / demands.resident)
         left_over = jobs - rounds * demands.resident
         last = _overlapped(left_over * busy, alone) * (left_over > 0)

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+import torch
+
 from triton_gemm import kernels
 from triton_gemm.device import Device
 from triton_gemm.kernels.config import Config
@@ -13,7 +15,7 @@ from triton_gemm.kernels.launch import Launch
 from triton_gemm.problem import Problem
 from triton_gemm.runtime.compiler import OutOfResources
 from triton_gemm.tuning import cost_model
-from triton_gemm.tuning.store import Key, Record, Records
+from triton_gemm.tuning.store import Record, Records
 
 TABLES = Path(__file__).parent / "tables"
 
@@ -50,8 +52,21 @@ def choices(
         warnings.warn(f"{message}; another is used", stacklevel=2)
 
     for record in legal_records(problem, device, records):
-        yield Choice(record.config, "store", record)
-    for record in shipped_records().near(Key.of(problem, device), problem.m):
+        if _may_follow_timing(problem, device, record.config):
+            yield Choice(record.config, "store", record)
+    yield from _untuned_choices(problem, device)
+
+
+def _may_follow_timing(problem: Problem, device: Device, config: Config) -> bool:
+    """With deterministic algorithms on, only to a config that gives the untuned one's bits."""
+    if not torch.are_deterministic_algorithms_enabled():
+        return True
+    untuned = next(_untuned_choices(problem, device)).config
+    return kernels.give_same_bits(problem, device, config, untuned)
+
+
+def _untuned_choices(problem: Problem, device: Device) -> Iterator[Choice]:
+    for record in shipped_records().serving(problem, device):
         # For another M the model does better: it sees how that M fills the last wave.
         if record.m == problem.m and kernels.why_illegal(problem, device, record.config) is None:
             yield Choice(record.config, "table", record)
@@ -88,6 +103,6 @@ def legal_records(problem: Problem, device: Device, records: Records) -> list[Re
         return []
     return [
         record
-        for record in records.near(Key.of(problem, device), problem.m)
+        for record in records.serving(problem, device)
         if kernels.why_illegal(problem, device, record.config) is None
     ]

@@ -22,6 +22,7 @@ from triton_gemm.runtime import TRITON_VERSION
 
 FORMAT_VERSION = 1
 _FILE_NAME = "store.jsonl"
+_INVARIANT = "+invariant"  # ends the op of a record that was tuned in that mode
 _SMALLEST_BUCKET = 16  # the fewest rows that a tile has
 
 
@@ -43,7 +44,7 @@ class Key(NamedTuple):
     def of(cls, problem: Problem, device: Device) -> "Key":
         return cls(
             gpu=device.name,
-            op="mm",
+            op=problem.epilogue.op + _INVARIANT * bool(problem.run_length),
             dtype=DTYPE_NAMES[problem.a.dtype],
             out_dtype=DTYPE_NAMES[problem.out.dtype],
             precision=problem.precision or "",
@@ -180,6 +181,14 @@ class Records:
     def near(self, key: Key, m: int) -> list[Record]:
         """Those in M's bucket: the nearest M first, then this Triton's, then the newest."""
         return sorted(self._by_bucket.get((key, bucket(m)), ()), key=lambda r: abs(r.m - m))
+
+    def serving(self, problem: Problem, device: Device) -> list[Record]:
+        """`near`, and then for a batch-invariant problem those tuned outside that mode."""
+        key = Key.of(problem, device)
+        found = self.near(key, problem.m)
+        if problem.run_length:
+            found += self.near(key._replace(op=problem.epilogue.op), problem.m)
+        return found
 
 
 class Store:

@@ -13,10 +13,12 @@ from triton_gemm.device import Device
 from triton_gemm.kernels import repack, shares
 from triton_gemm.kernels.config import Config
 from triton_gemm.kernels.costs import Demands
-from triton_gemm.problem import LINE_BYTES, Operand, Problem
+from triton_gemm.problem import LINE_BYTES, Epilogue, Operand, Problem
 
 _SECTOR_BYTES = 32
 _LARGEST_UNIT = 64
+# An SM's, for each result: of any activation but ReLU, and of reading a matrix to add.
+_SMOOTH_CLOCKS, _READING_CLOCKS = 0.1, 0.15
 
 
 class Sizes(NamedTuple):
@@ -34,12 +36,12 @@ class Sizes(NamedTuple):
         """M is rounded up to five significant bits or to 64, so that most new M cost a lookup."""
         unit = min(_LARGEST_UNIT, 1 << max(0, problem.m.bit_length() - 5))
         if short := -problem.m % unit:
-            a, out = (replace(x, rows=problem.m + short) for x in (problem.a, problem.out))
-            if a.row_stride == 1 and a.col_stride:  # longer columns must not seem to overlap
-                a = replace(a, col_stride=a.col_stride + _LARGEST_UNIT)
-            problem = Problem(problem.batch, a, problem.b, out, problem.precision)
+            problem = problem.with_rows(problem.m + short)
+            if (a := problem.a).row_stride == 1 and a.col_stride:
+                # Longer columns must not seem to overlap.
+                problem = replace(problem, a=replace(a, col_stride=a.col_stride + _LARGEST_UNIT))
         written = problem.matrices * problem.m * problem.n * problem.out.dtype.itemsize
-        sizes = (problem.m, problem.n, max(problem.k, 1), problem.matrices)
+        sizes = (*problem.sides, max(problem.k, 1), problem.matrices)
         traffic = (max(problem.bytes_moved - written, 1), written, *repack.traffic(problem))
         return cls(*map(float, sizes + traffic))
 
@@ -75,7 +77,8 @@ class Traits(NamedTuple):
     warps: Any
     math: Any  # a step's clocks at the SM's peak
     element_bytes: Any
-    out_bytes: Any  # for each element
+    finish: Any  # the epilogue's clocks for each sum
+    out_bytes: Any  # likewise
     out_off_line: Any
     out_off_sector: Any
     repacks: Any
@@ -96,7 +99,8 @@ class Traits(NamedTuple):
             config.num_warps,
             2 * math.prod(block) / rate,
             problem.a.dtype.itemsize,
-            problem.out.dtype.itemsize,
+            _finishing_clocks(problem.epilogue),
+            problem.out.dtype.itemsize / problem.epilogue.ways,
             *_misalignment(problem.out),
             config.option("repack"),
             config.option("turns"),
@@ -109,6 +113,11 @@ def stacked(rows: list[Any]) -> Any:
     if isinstance(rows[0], tuple):
         return type(rows[0])(*(stacked(list(column)) for column in zip(*rows, strict=True)))
     return np.array(rows, dtype=object if isinstance(rows[0], str) else np.float64)
+
+
+def _finishing_clocks(epilogue: Epilogue) -> float:
+    smooth = epilogue.activation not in (None, "relu")
+    return (_SMOOTH_CLOCKS * smooth + _READING_CLOCKS * epilogue.matrices_read) / epilogue.ways
 
 
 def _misalignment(operand: Operand) -> tuple[float, float]:

@@ -14,18 +14,26 @@ import torch
 import triton
 
 from triton_gemm.device import Device
-from triton_gemm.kernels import costs, descriptors, partials
+from triton_gemm.kernels import costs, descriptors, epilogue, names, partials
 from triton_gemm.kernels.addressing import strided
+from triton_gemm.kernels.arithmetic import adds_in_one_order
 from triton_gemm.kernels.config import Config
 from triton_gemm.kernels.costs import Demands
 from triton_gemm.kernels.family import Family, FamilyUnavailable
 from triton_gemm.kernels.gluon.design import WARPGROUP, Design, can_stream, with_streams
 from triton_gemm.kernels.launch import Argument, Constant, Launch, Slot
-from triton_gemm.kernels.schedule import Tiling, even_programs, in_each_order, tile_order
+from triton_gemm.kernels.schedule import (
+    Tiling,
+    can_start_early,
+    even_programs,
+    in_each_order,
+    tile_order,
+)
 from triton_gemm.kernels.shares import Shares
 from triton_gemm.problem import Operand, Problem
 
 _WGMMA_ROWS = 64
+_NARROWEST_GATED = 32  # columns of an accumulator, which is stored as half as many
 _BATCH_DIMS = 3  # a descriptor has at most five
 
 # Rows of (block_m, block_n, block_k, num_warps, num_stages). The loader's warp is not counted.
@@ -105,6 +113,8 @@ class GluonFamily(Family):
             return f"takes fp16, bf16 and tf32, not {problem.arithmetic}"
         if problem.precision == "tf32" and (problem.a.layout, problem.b.layout) == ("t", "n"):
             return "needs one tf32 operand that is contiguous along K"
+        if problem.epilogue.up and problem.b.layout != "t":
+            return "needs a gated product's weights to be contiguous along K"
         return self.why_unavailable(device) or descriptors.why_unloadable(
             problem, device, _BATCH_DIMS, self.space(problem, device)
         )
@@ -114,10 +124,18 @@ class GluonFamily(Family):
 
     def space(self, problem: Problem, device: Device) -> list[Config]:
         if problem.precision != "tf32":
-            return _SPACE
-        if problem.b.layout != "t":
-            return _TF32_SWAPPED_SPACE
-        return _TF32_SPACE + _TF32_FEW_ROWS * (problem.a.layout == "n")
+            configs = _SPACE
+        elif problem.b.layout != "t":
+            configs = _TF32_SWAPPED_SPACE
+        else:
+            configs = _TF32_SPACE + _TF32_FEW_ROWS * (problem.a.layout == "n")
+        if problem.epilogue.up:
+            return [config for config in configs if config.block_n % _NARROWEST_GATED == 0]
+        return configs
+
+    def invariant_space(self, problem: Problem, device: Device) -> list[Config]:
+        configs = self.space(problem, device) if adds_in_one_order(problem, device) else []
+        return [config for config in configs if config.option("stream") == problem.has_several_runs]
 
     def shared_bytes(self, problem: Problem, device: Device, config: Config) -> int:
         problem, config = _oriented(problem, config)
@@ -141,9 +159,10 @@ class GluonFamily(Family):
 
     def launches(self, problem: Problem, device: Device, config: Config) -> list[Launch]:
         a_slot, b_slot = (Slot.B, Slot.A) if _is_swapped(problem, config) else (Slot.A, Slot.B)
+        label = names.label(problem, config)
         problem, config = _oriented(problem, config)
         a, b = Source(a_slot, problem.a, problem.batch), Source(b_slot, problem.b, problem.batch)
-        return [self.launch(problem, device, config, a, b)]
+        return [self.launch(problem, device, config, a, b, label)]
 
     def launch(
         self,
@@ -152,21 +171,28 @@ class GluonFamily(Family):
         config: Config,
         a: Source,
         b: Source,
+        label: Constant,
         *,
-        out_offset: int = 0,
+        offsets: dict[Slot, int] | None = None,
         scratch_start: int = 0,
         planes: Argument | None = None,
     ) -> Launch:
-        """For a problem and a config as the kernel sees them."""
+        """For a problem and a config as the kernel sees them. `offsets` are those of a panel."""
+        out_offset = offsets[Slot.OUT] if offsets else 0
         design, tiling = Design.of(problem, device, config), Tiling.of(problem, config)
-        shares = Shares.of(tiling, config, device.sm_count * config.option("stream"))
+        shares = Shares.for_problem(problem, config, device.sm_count * config.option("stream"))
         scratch, scratch_bytes = partials.scratch(
             shares, design.sharers, design.rows * design.block_n, torch.float32, scratch_start
         )
         absent, out = Constant(None), Source(Slot.OUT, problem.out, problem.batch, out_offset)
 
-        def blocks(source: Source, rows: int, cols: int) -> Argument:
-            if not cols or (source is out and not design.store_buffers):
+        up = Source(Slot.UP, problem.epilogue.up, problem.batch) if problem.epilogue.up else None
+        a_up, b_up = (up, None) if problem.epilogue.up_is_left else (None, up)
+        wide = design.widths[0] // design.col_ways
+        narrow = design.block_n // design.col_ways - wide
+
+        def blocks(source: Source | None, rows: int, cols: int) -> Argument:
+            if not (source and cols) or (source is out and not design.store_buffers):
                 return absent
             descriptor = descriptors.describe(source.slot, source.operand, source.batch, rows, cols)
             rounds = problem.precision == "tf32" and source is not out
@@ -174,11 +200,14 @@ class GluonFamily(Family):
 
         out_strided = strided(Slot.OUT, problem.out, offset=out_offset, wide=False)
         arguments: dict[str, Argument] = {
-            "a": blocks(a, design.rows, design.block_k),
-            "b_wide": blocks(b, design.block_k, design.widths[0]),
-            "b_narrow": blocks(b, design.block_k, design.block_n - design.widths[0]),
-            "out_wide": blocks(out, design.rows, design.strip_n),
-            "out_narrow": blocks(out, design.rows, design.block_n % design.strip_n),
+            "a": blocks(a, design.out_rows, design.block_k),
+            "a_up": blocks(a_up, design.out_rows, design.block_k),
+            "b_wide": blocks(b, design.block_k, wide),
+            "b_narrow": blocks(b, design.block_k, narrow),
+            "up_wide": blocks(b_up, design.block_k, wide),
+            "up_narrow": blocks(b_up, design.block_k, narrow),
+            "out_wide": blocks(out, design.out_rows, design.strip_n),
+            "out_narrow": blocks(out, design.out_rows, design.last_strip_n),
             "out_strided": absent if design.store_buffers else out_strided,
             "scratch": scratch if can_stream(config) else absent,
             "planes": planes or absent,
@@ -186,6 +215,8 @@ class GluonFamily(Family):
             "order": tile_order(tiling, config),
             "shares": shares,
             "design": Constant(design),
+            **epilogue.arguments(problem, offsets),
+            "label": label,
         }
         programs = min(device.sm_count, shares.jobs)
         if shares.parts == 1:
@@ -193,8 +224,10 @@ class GluonFamily(Family):
         with self.giving_up_on_error():
             from triton_gemm.kernels.gluon.kernel import gluon_gemm
 
-        registers = design.starting_registers
-        return Launch(gluon_gemm, programs, arguments, WARPGROUP, 1, True, scratch_bytes, registers)
+        early, registers = can_start_early(device), design.starting_registers
+        return Launch(
+            gluon_gemm, programs, arguments, WARPGROUP, 1, early, scratch_bytes, registers
+        )
 
     @contextmanager
     def giving_up_on_error(self) -> Iterator[None]:

@@ -11,14 +11,18 @@ _REINTERPRET = gl.constexpr(hasattr(gl.shared_memory_descriptor, "reinterpret"))
 
 
 @gluon.jit
-def allocate(descriptor: tma.tensor_descriptor, count: gl.constexpr) -> gl.shared_memory_descriptor:
-    shape: gl.constexpr = _stacked(count, descriptor.block_type.shape)
+def allocate(
+    descriptor: tma.tensor_descriptor, count: gl.constexpr, ways: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    """`count` blocks, each with the lines of `ways` of the descriptor's."""
+    shape: gl.constexpr = _stacked(count, descriptor.block_type.shape, ways)
     return gl.allocate_shared_memory(descriptor.dtype, shape, descriptor.layout)
 
 
 @gluon.constexpr_function
-def _stacked(count: int, shape: list[int]) -> list[int]:
-    return [count, *shape]
+def _stacked(count: int, shape: list[int], ways: int) -> list[int]:
+    *batch, lines, length = shape
+    return [count, *batch, ways * lines, length]
 
 
 @gluon.jit
@@ -51,14 +55,19 @@ def as_dtype(
 
 @gluon.jit
 def load(
-    source: tma.tensor_descriptor,
+    sources: gl.tuple,
     matrix: gl.tuple,
     corner: gl.tuple,
     transposed: gl.constexpr,
     barrier: gl.shared_memory_descriptor,
     block: gl.shared_memory_descriptor,
 ) -> None:
-    _tma_load(source, _coordinates(source, matrix, corner, transposed), barrier, block)
+    """Two sources fill half of the block's lines each, so that one wgmma multiplies by both."""
+    dim: gl.constexpr = len(block.shape) - 2
+    lines: gl.constexpr = block.shape[dim] // len(sources)
+    for i in gl.static_range(len(sources)):
+        part = block if len(sources) == 1 else block.slice(i * lines, lines, dim)
+        _tma_load(sources[i], _coordinates(sources[i], matrix, corner, transposed), barrier, part)
 
 
 @gluon.jit

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import torch
+
 from triton_gemm.device import Device
 from triton_gemm.kernels import costs, descriptors
 from triton_gemm.kernels.config import Config
@@ -10,6 +12,7 @@ from triton_gemm.problem import Problem
 WARPGROUP = 4  # warps
 _WGMMA_DEPTH_BYTES = 32
 _STRIP_BYTES = 128  # the widest swizzle
+_FINISH_N = 16
 
 # For each thread of a consumer and of the loader, by the number of consumers. A program starts
 # with their mean. With one consumer that is 128, so the next kernel can start beside it.
@@ -29,6 +32,9 @@ class Design:
     sharers: int  # the consumers that work on one tile
     rows: int  # for each of them
     widths: tuple[int, ...]  # of the accumulators
+    # 2 for the side of a gated product's tile that has `up` in its second half, and otherwise 1.
+    row_ways: int
+    col_ways: int
     a_in_registers: bool
     sums_per_thread: int
     stage_bytes: int
@@ -37,9 +43,13 @@ class Design:
     a_transposed: bool
     b_transposed: bool
     out_transposed: bool
+    out_rows: int  # of results, for each consumer
     strip_n: int  # the columns that are stored at a time
+    finish_n: int  # the columns that take the epilogue at a time
+    last_strip_n: int  # of a narrower strip at the end, or 0
     store_buffers: int  # for each consumer; 0 where TMA cannot store
     shared_bytes: int
+    prefetches: bool
 
     @classmethod
     def of(cls, problem: Problem, device: Device, config: Config) -> "Design":
@@ -58,11 +68,18 @@ class Design:
 
         # The stores get the shared memory that the ring leaves.
         ring_bytes = config.num_stages * stage_bytes + costs.BARRIER_BYTES
-        strip_n = min(wide, _STRIP_BYTES // out.dtype.itemsize)
-        strips, last_n = divmod(config.block_n, strip_n)
-        buffers = 0
+        ways = problem.epilogue.ways
+        row_ways, col_ways = (ways, 1) if problem.epilogue.up_is_left else (1, ways)
+        if row_ways > 1:  # the halves lie in different warps, and meet in shared memory
+            ring_bytes += config.block_m * config.block_n * torch.float32.itemsize
+        out_rows, strip_n = (
+            rows // row_ways,
+            min(wide // col_ways, _STRIP_BYTES // out.dtype.itemsize),
+        )
+        strips, last_n = divmod(config.block_n // col_ways, strip_n)
+        column_bytes, buffers = consumers * out_rows * out.dtype.itemsize, 0
         if descriptors.why_unstorable(out) is None:
-            room_n = (device.shared_bytes - ring_bytes) // (consumers * rows * out.dtype.itemsize)
+            room_n = (device.shared_bytes - ring_bytes) // column_bytes
             buffers = max(1, min(strips, (room_n - last_n) // strip_n))
         buffered_n = max(buffers, 1) * strip_n + last_n
 
@@ -77,6 +94,8 @@ class Design:
             sharers=sharers,
             rows=rows,
             widths=widths,
+            row_ways=row_ways,
+            col_ways=col_ways,
             a_in_registers=a_in_registers,
             sums_per_thread=_sums_per_thread(config),
             stage_bytes=stage_bytes,
@@ -85,9 +104,15 @@ class Design:
             a_transposed=a.layout == "t",
             b_transposed=b.layout == "t",
             out_transposed=out.layout == "t",
+            out_rows=out_rows,
             strip_n=strip_n,
+            finish_n=_FINISH_N
+            if problem.epilogue.matrices_read or problem.epilogue.keeps
+            else strip_n,
+            prefetches=__import__("os").environ.get("PF", "1") == "1",
+            last_strip_n=last_n,
             store_buffers=buffers,
-            shared_bytes=ring_bytes + consumers * rows * buffered_n * out.dtype.itemsize,
+            shared_bytes=ring_bytes + buffered_n * column_bytes,
         )
 
     @property

@@ -11,41 +11,49 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from triton_gemm.kernels import partials
+from triton_gemm.kernels import names, partials
 from triton_gemm.kernels.addressing import unravel
-from triton_gemm.kernels.gluon import blocks, products, stores
+from triton_gemm.kernels.gluon import blocks, products, stores, strips
 from triton_gemm.kernels.gluon.ring import Ring, allocate, wait_until_empty
 from triton_gemm.kernels.planes.split import first_plane
 from triton_gemm.kernels.schedule import await_previous_kernel, tile_corner
 from triton_gemm.kernels.shares import first_job, locate_job, next_job
 
 
-@gluon.jit
+@gluon.jit(repr=names.labelled("gluon_gemm"))
 def gluon_gemm(
     a: tma.tensor_descriptor,
+    a_up: tma.tensor_descriptor,
     b_wide: tma.tensor_descriptor,
     b_narrow: tma.tensor_descriptor,
+    up_wide: tma.tensor_descriptor,
+    up_narrow: tma.tensor_descriptor,
     out_wide: tma.tensor_descriptor,
     out_narrow: tma.tensor_descriptor,
     out_strided: gl.tuple,
+    terms: gl.tuple,
     scratch: gl.tuple,
     planes: gl.tuple,
     batch: gl.tuple,
     order: gl.tuple,
     shares: gl.tuple,
     design: gl.constexpr,
+    recipe: gl.constexpr,
+    label: gl.constexpr,
 ) -> None:
     """For split float32, `planes` has each tile's route, and the notes on a's and b's lines."""
-    b = (b_wide,) if b_narrow is None else (b_wide, b_narrow)
-    ring = allocate(a, b, design)
+    left, right = _sources(a, a_up), (_sources(b_wide, up_wide),)
+    if b_narrow is not None:
+        right += (_sources(b_narrow, up_narrow),)
+    ring = allocate(left, right, design)
     work = (batch, order, shares, () if planes is None else planes)
     out = stores.output(out_wide, out_narrow, out_strided)
     # The first role runs on the launch's own warps, with the registers that the others leave.
     if design.consumers == 1:
         gl.warp_specialize(
             [
-                (_consume, (ring, work, out, scratch, design, 0)),
-                (_load, (ring, work, a, b, design)),
+                (_consume, (ring, work, out, terms, scratch, design, recipe, 0)),
+                (_load, (ring, work, left, right, design)),
             ],
             [1],
             [design.loader_registers],
@@ -53,9 +61,9 @@ def gluon_gemm(
     elif design.consumers == 2:
         gl.warp_specialize(
             [
-                (_consume, (ring, work, out, scratch, design, 0)),
-                (_consume, (ring, work, out, scratch, design, 1)),
-                (_load, (ring, work, a, b, design)),
+                (_consume, (ring, work, out, terms, scratch, design, recipe, 0)),
+                (_consume, (ring, work, out, terms, scratch, design, recipe, 1)),
+                (_load, (ring, work, left, right, design)),
             ],
             [4, 1],
             [design.registers, design.loader_registers],
@@ -63,10 +71,10 @@ def gluon_gemm(
     else:
         gl.warp_specialize(
             [
-                (_consume, (ring, work, out, scratch, design, 0)),
-                (_consume, (ring, work, out, scratch, design, 1)),
-                (_consume, (ring, work, out, scratch, design, 2)),
-                (_load, (ring, work, a, b, design)),
+                (_consume, (ring, work, out, terms, scratch, design, recipe, 0)),
+                (_consume, (ring, work, out, terms, scratch, design, recipe, 1)),
+                (_consume, (ring, work, out, terms, scratch, design, recipe, 2)),
+                (_load, (ring, work, left, right, design)),
             ],
             [4, 4, 1],
             [design.registers, design.registers, design.loader_registers],
@@ -74,9 +82,15 @@ def gluon_gemm(
 
 
 @gluon.jit
-def _load(
-    ring: Ring, work: gl.tuple, a: tma.tensor_descriptor, b: gl.tuple, design: gl.constexpr
-) -> None:
+def _sources(operand: tma.tensor_descriptor, up: tma.tensor_descriptor) -> gl.tuple:
+    if up is None:
+        return (operand,)
+    else:
+        return operand, up
+
+
+@gluon.jit
+def _load(ring: Ring, work: gl.tuple, a: gl.tuple, b: gl.tuple, design: gl.constexpr) -> None:
     batch, order, shares, planes = work
     job, position = first_job(shares), 0
     while job < shares.jobs:
@@ -84,7 +98,7 @@ def _load(
         matrix, row, col = _corner(tile, batch, order, design)
         # TMA is slower at zeros than at data. So a consumer whose rows are all past the edge gets
         # the last real block again, and its store drops the result.
-        last_row = (blocks.rows(a, design.a_transposed) - 1) // design.rows * design.rows
+        last_row = (blocks.rows(a[0], design.a_transposed) - 1) // design.out_rows * design.out_rows
         await_previous_kernel(True)
         stages = _stages_per_step(planes, tile)
         gl.assume(first_step < last_step)
@@ -99,10 +113,11 @@ def _load(
                 mbarrier.expect(full, design.stage_bytes)
                 for i in gl.static_range(gl.constexpr(design.sharers)):
                     block = ring.a.index(stage * design.sharers + i)
-                    corner = (gl.minimum(row + i * design.rows, last_row), depth)
+                    corner = (gl.minimum(row + i * design.out_rows, last_row), depth)
                     blocks.load(a, a_matrix, corner, design.a_transposed, full, block)
                 for i in gl.static_range(len(b)):
-                    block, corner = ring.b[i].index(stage), (depth, col + i * design.widths[0])
+                    block = ring.b[i].index(stage)
+                    corner = (depth, col + i * (design.widths[0] // design.col_ways))
                     blocks.load(b[i], b_matrix, corner, design.b_transposed, full, block)
                 position += 1
         job = next_job(job, shares)
@@ -113,8 +128,10 @@ def _consume(
     ring: Ring,
     work: gl.tuple,
     out: gl.tuple,
+    terms: gl.tuple,
     scratch: gl.tuple,
     design: gl.constexpr,
+    recipe: gl.constexpr,
     consumer: gl.constexpr,
 ) -> None:
     batch, order, shares, planes = work
@@ -130,6 +147,9 @@ def _consume(
             await_previous_kernel(True)
             if scratch is not None:
                 seen = partials.glance(scratch, slot, slot >= 0)
+            row += share * design.out_rows
+            if design.prefetches:
+                strips.prefetch(terms, recipe, matrix, (row, col), design)
             if len(planes) > 0:
                 sums = products.multiply_planes(ring, position, steps, stages, design, consumer)
             else:
@@ -138,10 +158,9 @@ def _consume(
             if scratch is not None and slot >= 0:
                 sums, is_last = _combine(sums, scratch, slot, seen, part, shares.parts, design)
             if is_last:
-                row += share * design.rows
                 if len(planes) > 0:
                     sums = products.unscale(sums[0], planes[1:], stages, matrix, (row, col))
-                stores.store(out, buffers, matrix, row, col, sums, design)
+                stores.store(out, buffers, matrix, row, col, sums, terms, design, recipe)
         position += steps * stages
         count += 1
         job = next_job(job, shares)
@@ -163,7 +182,9 @@ def _corner(
     tile: gl.tensor, batch: gl.tuple, order: gl.tuple, design: gl.constexpr
 ) -> tuple[gl.tuple, gl.tensor, gl.tensor]:
     """The tile's index in each batch dimension, and its first row and column."""
-    number, row, col = tile_corner(tile, batch, order, design.block_m, design.block_n)
+    height: gl.constexpr = design.block_m // design.row_ways
+    width: gl.constexpr = design.block_n // design.col_ways
+    number, row, col = tile_corner(tile, batch, order, height, width)
     return unravel(number, batch), _now(row), _now(col)
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from triton_gemm.kernels.gluon import blocks
 
@@ -24,10 +24,10 @@ class Ring(NamedTuple):
 
 
 @gluon.jit
-def allocate(a: tma.tensor_descriptor, b: gl.tuple, design: gl.constexpr) -> Ring:
+def allocate(a: gl.tuple, b: gl.tuple, design: gl.constexpr) -> Ring:
     ring = Ring(
-        blocks.allocate(a, design.num_stages * design.sharers),
-        [blocks.allocate(piece, design.num_stages) for piece in b],
+        blocks.allocate(a[0], design.num_stages * design.sharers, design.row_ways),
+        [blocks.allocate(piece[0], design.num_stages, design.col_ways) for piece in b],
         _barriers(design.num_stages, arrivals=1),
         _barriers(design.num_stages, arrivals=design.sharers),
         # The compiler would give unused barriers' memory to data, which they could then overwrite.

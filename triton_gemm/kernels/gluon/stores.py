@@ -1,12 +1,11 @@
-"""How a consumer's sums reach the output: by TMA where that can address it, else by pointers."""
+"""How a consumer's results reach the output: by TMA where that can address it, else by pointers."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from triton_gemm.kernels.arithmetic import halves
-from triton_gemm.kernels.gluon import blocks
+from triton_gemm.kernels.gluon import blocks, strips
 
 _LINES = gl.constexpr(8)  # stored at a time by pointers: addresses for a whole strip would spill
 
@@ -28,9 +27,9 @@ def output(
 def allocate(out: gl.tuple, design: gl.constexpr) -> gl.tuple:
     buffers = ()
     if design.store_buffers:
-        buffers += (blocks.allocate(out[0], design.store_buffers),)
+        buffers += (blocks.allocate(out[0], design.store_buffers, 1),)
         if len(out) > 1:
-            buffers += (blocks.allocate(out[1], 1),)
+            buffers += (blocks.allocate(out[1], 1, 1),)
     return buffers
 
 
@@ -42,19 +41,21 @@ def store(
     row: gl.tensor,
     col: gl.tensor,
     sums: gl.tuple,
+    terms: gl.tuple,
     design: gl.constexpr,
+    recipe: gl.constexpr,
 ) -> None:
     """Store in strips of columns: narrow buffers leave shared memory for another stage."""
     dtype: gl.constexpr = out[0].dtype if design.store_buffers else out[0].dtype.element_ty
-    strips = ()
-    for i in gl.static_range(len(sums)):
-        strips += _strips(sums[i].to(dtype), design.strip_n)
-    for i in gl.static_range(len(strips)):
+    width: gl.constexpr = design.finish_n
+    pieces = strips.cut(sums, design)
+    for i in gl.static_range(len(pieces)):
         corner = (row, col + i * design.strip_n)
+        strip = strips.finish(pieces[i], terms, recipe, matrix, corner, dtype, width)
         if design.store_buffers:
-            _store_by_tma(out, buffers, matrix, corner, strips, i, design)
+            _store_by_tma(out, buffers, matrix, corner, strip, i, design)
         else:
-            _store_by_pointers(out, matrix, corner, strips[i], design)
+            _store_by_pointers(out, matrix, corner, strip, design)
 
 
 @gluon.jit
@@ -65,31 +66,22 @@ def finish(buffers: gl.tuple) -> None:
 
 
 @gluon.jit
-def _strips(values: gl.tensor, width: gl.constexpr) -> gl.tuple:
-    if values.shape[1] <= width:
-        return (values,)
-    else:
-        left, right = halves(values)
-        return _strips(left, width) + _strips(right, width)
-
-
-@gluon.jit
 def _store_by_tma(
     out: gl.tuple,
     buffers: gl.tuple,
     matrix: gl.tuple,
     corner: gl.tuple,
-    strips: gl.tuple,
+    strip: gl.tensor,
     i: gl.constexpr,
     design: gl.constexpr,
 ) -> None:
-    narrow: gl.constexpr = 1 if strips[i].shape[1] < design.strip_n else 0
+    narrow: gl.constexpr = 1 if strip.shape[1] < design.strip_n else 0
     buffer = buffers[narrow].index(0 if narrow else i % design.store_buffers)
     if i == 0:
         tma.store_wait(0)  # the tile before, long since stored
     elif i >= design.store_buffers and not narrow:
         tma.store_wait(design.store_buffers - 1)
-    blocks.as_matrix(buffer, design.out_transposed).store(strips[i])
+    blocks.as_matrix(buffer, design.out_transposed).store(strip)
     hopper.fence_async_shared()
     blocks.store(out[narrow], matrix, corner, design.out_transposed, buffer)
 

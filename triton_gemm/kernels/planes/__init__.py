@@ -10,13 +10,13 @@ from dataclasses import replace
 import torch
 
 from triton_gemm.device import HOPPER, Device
-from triton_gemm.kernels import descriptors, gluon
+from triton_gemm.kernels import descriptors, epilogue, gluon, names
 from triton_gemm.kernels.addressing import strided
 from triton_gemm.kernels.config import Config
 from triton_gemm.kernels.costs import Demands
 from triton_gemm.kernels.family import Family
 from triton_gemm.kernels.gluon.design import Design, with_streams
-from triton_gemm.kernels.launch import Argument, Constant, Launch, Pointer, Slot
+from triton_gemm.kernels.launch import Argument, Constant, Descriptor, Launch, Pointer, Slot
 from triton_gemm.kernels.padded import round_up
 from triton_gemm.kernels.planes.guard import guard_tiles
 from triton_gemm.kernels.planes.panels import Panel, cut_into_panels, panel_sides
@@ -29,7 +29,7 @@ from triton_gemm.kernels.schedule import (
     in_each_order,
     tile_order,
 )
-from triton_gemm.problem import LINE_BYTES, Problem
+from triton_gemm.problem import LINE_BYTES, Epilogue, Problem
 
 # Rows of (block_m, block_n, block_k, num_warps, num_stages). A stage holds one plane of each.
 _SPACE = with_streams(in_each_order("planes", [(128, 128, 64, 8, 6), (128, 64, 64, 8, 8)]))
@@ -51,6 +51,8 @@ class PlanesFamily(Family):
         return gluon.FAMILY.failure
 
     def refusal(self, problem: Problem, device: Device) -> str | None:
+        if problem.epilogue.up:
+            return next(filter(None, (self.refusal(p, device) for p, _ in _passes(problem))), None)
         if problem.precision != "fp32":
             return 'takes only float32 at precision "fp32"'
         if device.capability != HOPPER:
@@ -84,13 +86,20 @@ class PlanesFamily(Family):
         )
 
     def launches(self, problem: Problem, device: Device, config: Config) -> list[Launch]:
+        if problem.epilogue.up:
+            return [
+                launch.redirected(functools.partial(_renamed, slots))
+                for one_pass, slots in _passes(problem)
+                for launch in self.launches(one_pass, device, config)
+            ]
         parts = cut_into_panels(problem, panel_sides(problem, _scratch_bytes) or [])
         if len(parts) > 1:  # the choice was made for the whole, and a panel may have few tiles
             config = config.with_option("stream", 1)
         return [launch for panel in parts for launch in self._for(panel, device, config)]
 
     def _for(self, panel: Panel, device: Device, config: Config) -> list[Launch]:
-        problem, (a_offset, b_offset, out_offset) = panel
+        problem, offsets = panel
+        a_offset, b_offset, out_offset = offsets[Slot.A], offsets[Slot.B], offsets[Slot.OUT]
         a, b = _layouts(problem)
         tiling, starts_early = Tiling.of(problem, config), can_start_early(device)
         a_lines, b_lines = a.argument(Slot.A, a_offset, 0), b.argument(Slot.B, b_offset, a.bytes)
@@ -122,6 +131,7 @@ class PlanesFamily(Family):
             "a": a_lines,
             "b": b_lines,
             "out": strided(Slot.OUT, problem.out, offset=out_offset, wide=False),
+            **epilogue.arguments(problem, offsets),
             "routes": routes,
             "needs_thirds": needs_thirds,
             "batch": problem.batch,
@@ -138,7 +148,8 @@ class PlanesFamily(Family):
             config,
             a=gluon.Source(Slot.SCRATCH, a.stack, stacked),
             b=gluon.Source(Slot.SCRATCH, b.stack.transposed(), stacked, a.bytes),
-            out_offset=out_offset,
+            label=names.label(problem, config, "fp32_planes"),
+            offsets=offsets,
             scratch_start=_scratch_bytes(problem),
             planes=(routes, a_lines.notes, b_lines.notes),
         )
@@ -152,10 +163,32 @@ class PlanesFamily(Family):
         ]
 
 
+def _passes(problem: Problem) -> list[tuple[Problem, dict[Slot, Slot]]]:
+    """A gated product as two, each with the slots that stand in for its usual ones.
+
+    A tile has no registers for a second set of sums. But out is float32 too, so the first product
+    can wait there unrounded, for the second's epilogue to multiply by.
+    """
+    gated = problem.epilogue
+    of_up = Epilogue(addend=gated.up_addend, keeps=gated.keeps)
+    of_b = gated._replace(up=None, up_addend=None, residual=problem.out, multiplies=True)
+    ups_slots = {Slot.B: Slot.UP, Slot.ADDEND: Slot.UP_ADDEND, Slot.KEPT: Slot.KEPT_UP}
+    return [
+        (replace(problem, b=gated.up or problem.b, epilogue=of_up), ups_slots),
+        (replace(problem, epilogue=of_b), {Slot.RESIDUAL: Slot.OUT}),
+    ]
+
+
+def _renamed(slots: dict[Slot, Slot], argument: Pointer | Descriptor) -> Argument:
+    return replace(argument, slot=slots.get(argument.slot, argument.slot))
+
+
 def _one_plane(problem: Problem) -> Problem:
     """As the Gluon kernel sees it."""
+    if problem.epilogue.up:
+        problem, _ = _passes(problem)[-1]
     a, b = (layout.plane.operand for layout in _layouts(problem))
-    return Problem(problem.batch, a, b.transposed(), problem.out, None)
+    return Problem(problem.batch, a, b.transposed(), problem.out, None, problem.epilogue)
 
 
 @functools.lru_cache(maxsize=64)  # planning a call asks several times

@@ -6,7 +6,8 @@ docs/precision.md derives both tests.
 import triton
 import triton.language as tl
 
-from triton_gemm.kernels.addressing import Strided, inside, pointers_to
+from triton_gemm.kernels import epilogue
+from triton_gemm.kernels.addressing import Strided, inside, pointers_to, unravel
 from triton_gemm.kernels.arithmetic import multiply_add
 from triton_gemm.kernels.planes.split import (
     CEILING,
@@ -29,6 +30,7 @@ def guard_tiles(
     a: Lines,
     b: Lines,
     out: Strided,
+    terms: epilogue.Terms,
     routes: tl.tensor,
     needs_thirds: tl.tensor,
     batch: tl.tuple,
@@ -37,6 +39,7 @@ def guard_tiles(
     block_m: tl.constexpr,
     block_n: tl.constexpr,
     starts_early: tl.constexpr,
+    recipe: tl.constexpr,
 ) -> None:
     """Refusals have a loop of their own, so that the first has no branch and can be pipelined."""
     await_previous_kernel(starts_early)
@@ -66,7 +69,7 @@ def guard_tiles(
                 across: tl.constexpr = block_n // _PIECE
                 for piece in range(block_m // _PIECE * across):
                     corner = row + piece // across * _PIECE, col + piece % across * _PIECE
-                    _multiply_unsplit(a.source, b.source, out, batch, matrix, corner)
+                    _multiply_unsplit(a.source, b.source, out, terms, recipe, batch, matrix, corner)
 
 
 @triton.jit
@@ -82,7 +85,14 @@ def _ceiling(x: Lines, batch: tl.tuple, matrix: tl.tensor, lines: tl.tensor) -> 
 
 @triton.jit
 def _multiply_unsplit(
-    a: Strided, b: Strided, out: Strided, batch: tl.tuple, matrix: tl.tensor, corner: tl.tuple
+    a: Strided,
+    b: Strided,
+    out: Strided,
+    terms: epilogue.Terms,
+    recipe: tl.constexpr,
+    batch: tl.tuple,
+    matrix: tl.tensor,
+    corner: tl.tuple,
 ) -> None:
     """In float64, which holds every float32 product. A split would turn infinities into NaNs."""
     rows = corner[0] + tl.arange(0, _PIECE)[:, None]
@@ -94,5 +104,5 @@ def _multiply_unsplit(
         a_block = tl.load(pointers_to(a, batch, matrix, rows, across), inside(a, rows, across), 0.0)
         b_block = tl.load(pointers_to(b, batch, matrix, cols, down), inside(b, cols, down), 0.0)
         sums = multiply_add(a_block, b_block, sums, tf32=False)
-    pointers = pointers_to(out, batch, matrix, rows, cols)
-    tl.store(pointers, sums.to(tl.float32), inside(out, rows, cols))
+    results = epilogue.finish((sums,), terms, recipe, unravel(matrix, batch), rows, cols, True)
+    tl.store(pointers_to(out, batch, matrix, rows, cols), results, inside(out, rows, cols))

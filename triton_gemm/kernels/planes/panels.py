@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
+from triton_gemm.kernels.launch import Slot
 from triton_gemm.kernels.padded import float32_room, round_up
 from triton_gemm.problem import VECTOR_BYTES, Operand, Problem
 
@@ -16,7 +17,7 @@ _LEAST_PANEL_SIDE = 1024  # or splitting again for each panel would take longer 
 
 class Panel(NamedTuple):
     problem: Problem
-    offsets: tuple[int, ...]  # in bytes, into a, b and out
+    offsets: dict[Slot, int]  # in bytes, into the call's tensors
 
 
 def panel_sides(problem: Problem, scratch_bytes: Callable[[Problem], int]) -> list[int] | None:
@@ -48,14 +49,21 @@ def _panel(problem: Problem, start: list[int], sides: list[int]) -> Panel:
     *batch, m, n = (min(side, size - first) for size, first, side in ends)
     *matrix, row, col = start
 
-    def part(x: Operand, corner: tuple[int, int], rows: int, cols: int) -> tuple[Operand, int]:
-        steps = zip((*matrix, *corner), x.strides, strict=True)
-        offset = x.dtype.itemsize * sum(index * stride for index, stride in steps)
-        aligned = x.base_aligned and offset % VECTOR_BYTES == 0
-        return replace(x, rows=rows, cols=cols, base_aligned=aligned), offset
+    offsets: dict[Slot, int] = {}
 
-    a, a_offset = part(problem.a, (row, 0), m, problem.k)
-    b, b_offset = part(problem.b, (0, col), problem.k, n)
-    out, out_offset = part(problem.out, (row, col), m, n)
-    panel = Problem(tuple(batch), a, b, out, problem.precision)
-    return Panel(panel, (a_offset, b_offset, out_offset))
+    def part(slot: Slot, x: Operand, corner: tuple[int, int], rows: int, cols: int) -> Operand:
+        steps = zip((*matrix, *corner), x.strides, strict=True)
+        offsets[slot] = x.dtype.itemsize * sum(index * stride for index, stride in steps)
+        aligned = x.base_aligned and offsets[slot] % VECTOR_BYTES == 0
+        return replace(x, rows=rows, cols=cols, base_aligned=aligned)
+
+    a = part(Slot.A, problem.a, (row, 0), m, problem.k)
+    b = part(Slot.B, problem.b, (0, col), problem.k, n)
+    out = part(Slot.OUT, problem.out, (row, col), m, n)
+    offsets[Slot.KEPT] = offsets[Slot.OUT]
+    addend, residual, *_ = problem.epilogue.terms
+    epilogue = problem.epilogue._replace(
+        addend=addend and part(Slot.ADDEND, addend, (row, col), m, n),
+        residual=residual and part(Slot.RESIDUAL, residual, (row, col), m, n),
+    )
+    return Panel(Problem(tuple(batch), a, b, out, problem.precision, epilogue), offsets)

@@ -1,0 +1,144 @@
+"""What every family does to a tile's sums before they are rounded and stored.
+
+Each product that feeds an addition is an explicit `fma`. Left to the compiler, two binaries might
+round differently, and a row's bits would depend on its tile.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from triton_gemm.kernels.activations import factor
+from triton_gemm.kernels.addressing import Strided, inside, pointers_at, strided
+from triton_gemm.kernels.arithmetic import round_to, widen
+from triton_gemm.kernels.launch import Argument, Constant, Scalar, Slot
+from triton_gemm.problem import Operand, Problem
+
+
+class Terms(NamedTuple):
+    """The epilogue's run-time argument. What it lacks is an empty tuple."""
+
+    addend: Any
+    up_addend: Any
+    residual: Any
+    scalars: Any  # alpha and beta
+    kept: Any
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What is compiled in. Each term is a "matrix", a "row", a "column", or "" if absent."""
+
+    addend: str
+    up_addend: str
+    residual: str
+    activation: str
+    multiplies: bool
+    float64: bool
+
+
+def arguments(problem: Problem, offsets: dict[Slot, int] | None = None) -> dict[str, Argument]:
+    """A kernel's `terms` and `recipe`. `offsets` are in bytes, into the call's tensors."""
+    epilogue = problem.epilogue
+
+    def described(slot: Slot, operand: Operand | None) -> Argument:
+        offset = offsets.get(slot, 0) if offsets else 0
+        return () if operand is None else strided(slot, operand, offset=offset)
+
+    added = (epilogue.addend, epilogue.up_addend, epilogue.residual)
+    addend, up_addend, residual = map(
+        described, (Slot.ADDEND, Slot.UP_ADDEND, Slot.RESIDUAL), added
+    )
+    scalars = (Scalar(Slot.ALPHA), Scalar(Slot.BETA)) if epilogue.scaled else ()
+    kept_slots = (Slot.KEPT, Slot.KEPT_UP)[: epilogue.keeps * epilogue.ways]
+    kept = tuple(described(slot, problem.out) for slot in kept_slots)
+    addend_form, up_form, residual_form = (operand.form if operand else "" for operand in added)
+    activation, is_wide = epilogue.activation or "", problem.out.dtype == torch.float64
+    recipe = Recipe(addend_form, up_form, residual_form, activation, epilogue.multiplies, is_wide)
+    return {"terms": Terms(addend, up_addend, residual, scalars, kept), "recipe": Constant(recipe)}
+
+
+@triton.jit
+def finish(
+    sums: tl.tuple,
+    terms: Terms,
+    recipe: tl.constexpr,
+    matrix: tl.tuple,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    wanted: tl.tensor,
+) -> tl.tensor:
+    """The results, unrounded. `sums` has a's product with b, and then that with `up` if gated."""
+    addend, up_addend, residual, scalars, kept = terms
+    addend_form: tl.constexpr = recipe.addend
+    up_form: tl.constexpr = recipe.up_addend
+    residual_form: tl.constexpr = recipe.residual
+    activation: tl.constexpr = recipe.activation
+    dtype: tl.constexpr = tl.float64 if recipe.float64 else tl.float32
+    place = (matrix, rows, cols, wanted)
+
+    x = sums[0].to(dtype)
+    if len(scalars) > 0:
+        alpha, beta = _number(scalars[0], dtype), _number(scalars[1], dtype)
+        if addend_form != "":
+            x = tl.fma(x, alpha, beta * _fetch(addend, addend_form, place))
+        else:
+            x = x * alpha
+    elif addend_form != "":
+        x += _fetch(addend, addend_form, place)
+    if len(kept) > 0:
+        _keep(kept[0], x, place)
+
+    if len(sums) > 1:
+        up = sums[1].to(dtype)
+        if up_form != "":
+            up += _fetch(up_addend, up_form, place)
+        if len(kept) > 0:
+            _keep(kept[1], up, place)
+        return _activated(x, activation) * up
+    elif residual_form == "":
+        return _activated(x, activation)
+    elif recipe.multiplies:
+        return _activated(x, activation) * _fetch(residual, residual_form, place)
+    elif activation == "" or activation == "relu":
+        return _activated(x, activation) + _fetch(residual, residual_form, place)
+    else:
+        return tl.fma(x, factor(x, activation), _fetch(residual, residual_form, place))
+
+
+@triton.jit
+def _activated(x: tl.tensor, activation: tl.constexpr) -> tl.tensor:
+    if activation == "":
+        return x
+    elif activation == "relu":
+        return tl.maximum(x, 0.0, propagate_nan=tl.PropagateNan.ALL)
+    else:
+        return x * factor(x, activation)
+
+
+@triton.jit
+def _fetch(term: Strided, form: tl.constexpr, place: tl.tuple) -> tl.tensor:
+    """A row or a column is read once, and stays in as few registers."""
+    matrix, rows, cols, wanted = place
+    if form == "row":
+        rows = tl.cast(0, tl.int32)
+    if form == "column":
+        cols = tl.cast(0, tl.int32)
+    return widen(tl.load(pointers_at(term, matrix, rows, cols), inside(term, rows, cols) & wanted))
+
+
+@triton.jit
+def _keep(kept: Strided, values: tl.tensor, place: tl.tuple) -> None:
+    matrix, rows, cols, wanted = place
+    pointers = pointers_at(kept, matrix, rows, cols)
+    tl.store(
+        pointers, round_to(values, kept[0].dtype.element_ty), inside(kept, rows, cols) & wanted
+    )
+
+
+@triton.jit
+def _number(bits: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    return tl.cast(bits, tl.int64).to(tl.float64, bitcast=True).to(dtype)

@@ -1,0 +1,152 @@
+"""Where a product meets the rest of PyTorch: autograd, autocast, tracing and tensor subclasses."""
+
+from contextlib import nullcontext
+
+import torch
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+
+from triton_gemm import fallback, modes, rules, runtime
+from triton_gemm.fusion import Fusion
+from triton_gemm.kernels.config import Config
+from triton_gemm.observer import is_dense
+from triton_gemm.ops import batching as batching  # registers the operator's rule for vmap
+from triton_gemm.ops import gradients, library, sharding
+from triton_gemm.ops.library import Options, is_plain, is_watched
+from triton_gemm.problem import DTYPE_NAMES
+
+
+def product(
+    op: str,
+    a: torch.Tensor,
+    b: torch.Tensor,
+    out: torch.Tensor | None,
+    out_dtype: torch.dtype | None,
+    precision: str | None,
+    config: Config | str | None,
+    fusion: Fusion | None = None,
+) -> torch.Tensor:
+    if precision is not None or config is not None:
+        check_options(precision, config)
+    # The operator's boundary costs more than a launch, so calls that nothing observes skip it.
+    if (
+        not is_watched()
+        and _is_inert(a)
+        and _is_inert(b)
+        and (out is None or _is_inert(out))
+        and (fusion is None or all([x is None or _is_inert(x) for x in fusion[:4]]))  # noqa: C419
+    ):
+        if torch._C._is_any_autocast_enabled():
+            a, b, fusion = autocast(a, b, out, out_dtype, fusion)
+        return library.run(op, a, b, out, out_dtype, precision, config, fusion, modes.active)
+
+    tensors = check_tensors(op, a, b, out, fusion)
+    if out is not None:
+        _refuse_gradients(op, tensors)
+    a, b, fusion = autocast(a, b, out, out_dtype, fusion)
+    if a.dtype not in DTYPE_NAMES or not all(map(is_dense, tensors.values())):
+        return fallback.multiply(op, a, b, out, out_dtype, fusion)
+    if not (a.is_cuda or runtime.INTERPRETING or is_watched()) and is_plain(a) and is_plain(b):
+        return library.run(op, a, b, out, out_dtype, precision, config, fusion, modes.active)
+    rules.check_operands(op, a, b, out, out_dtype, fusion)
+    sharding.register_once_imported()
+    # A program that is saved follows the modes of the process that runs it.
+    is_saved = torch.compiler._is_exporting_flag  # in torch 2.11, `is_exporting` is true in Dynamo
+    is_saved = is_saved or (not is_dynamo_compiling() and torch._C._is_tracing())
+    options = Options(out_dtype, precision, config, None if is_saved else modes.active)
+    # In inference mode, torch cannot track a view of a DTensor that was made outside it.
+    untracked = not is_dynamo_compiling() and torch.is_inference_mode_enabled()
+    with torch._C._AutoDispatchBelowADInplaceOrView() if untracked else nullcontext():
+        result = _multiply_as_matrices(a, *rules.as_matmul(op, b, fusion or Fusion()), options)
+    return result if out is None else fallback.deliver(result, out)
+
+
+def _multiply_as_matrices(
+    a: torch.Tensor, b: torch.Tensor, fusion: Fusion, options: Options
+) -> torch.Tensor:
+    """So that the rules for gradients, vmap and sharding meet no vectors."""
+    if b.dim() == 1:
+        columns = fusion.map(lambda term: term.unsqueeze(-1))
+        return _multiply_as_matrices(a, b.unsqueeze(-1), columns, options).squeeze(-1)
+    if a.dim() == 1:
+        rows = fusion.map(lambda term: term.unsqueeze(-2) if term.dim() > 1 else term)
+        return gradients.multiply(a.unsqueeze(0), b, rows._replace(up=fusion.up), options).squeeze(
+            -2
+        )
+    return gradients.multiply(a, b, fusion, options)
+
+
+def check_options(precision: object, config: Config | str | None) -> None:
+    rules.check_precision(precision)
+    if config is not None and not isinstance(config, (Config, str)):
+        raise TypeError(f"config must be one of tg.configs(...) or its str(), but got {config!r}")
+
+
+def check_tensors(
+    op: str, a: object, b: object, out: object, fusion: Fusion | None
+) -> dict[str, torch.Tensor]:
+    """The call's tensors by name."""
+    tensors = {}
+    values = (a, b, out) if fusion is None else (a, b, out, *fusion.terms)
+    for place, (name, value) in enumerate(zip(rules.names(op), values, strict=False)):
+        if isinstance(value, torch.Tensor):
+            tensors[name] = value
+        elif place < 2 or value is not None:
+            raise rules.not_a_tensor(op, name, value)
+    return tensors
+
+
+def autocast(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    out: torch.Tensor | None,
+    out_dtype: torch.dtype | None,
+    fusion: Fusion | None,
+) -> tuple[torch.Tensor, torch.Tensor, Fusion | None]:
+    """The tensors as `torch.autocast` would cast them. It leaves a stated result dtype alone.
+
+    It leaves a residual alone too, as the addition in eager code would.
+    """
+    if out is not None or out_dtype is not None or a.is_meta:
+        return a, b, fusion
+    kind = "cuda" if a.is_cuda else a.device.type
+    if not torch.is_autocast_enabled(kind):
+        return a, b, fusion
+
+    def cast(tensor: torch.Tensor) -> torch.Tensor:
+        eligible = tensor.is_floating_point() and tensor.dtype is not torch.float64
+        return tensor.to(torch.get_autocast_dtype(kind)) if eligible else tensor
+
+    if fusion is not None:
+        fusion = fusion._replace(residual=None).map(cast)._replace(residual=fusion.residual)
+    return cast(a), cast(b), fusion
+
+
+def _is_inert(tensor: torch.Tensor) -> bool:
+    return is_plain(tensor) and not (tensor.requires_grad and torch.is_grad_enabled())
+
+
+def _refuse_gradients(op: str, tensors: dict[str, torch.Tensor]) -> None:
+    for name, tensor in tensors.items():
+        if tensor.requires_grad and torch.is_grad_enabled():
+            cause = "requires grad. Leave out out=, or call it under torch.no_grad()"
+        elif forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
+            cause = "has a forward-mode tangent"
+        else:
+            continue
+        # A kind of RuntimeError, which is what torch raises.
+        raise NotImplementedError(
+            f"{op} with out= has no gradients, as in torch, but {name} {cause}"
+        )
+
+
+# Programs that were exported with the first release hold this operator.
+library.LIBRARY.define(
+    "_product(str op, Tensor a, Tensor b, ScalarType? out_dtype, str? precision, str? config)"
+    " -> Tensor"
+)
+library.LIBRARY.impl(
+    "_product",
+    lambda op, a, b, *options: product(op, a, b, None, *options),
+    "CompositeImplicitAutograd",
+)

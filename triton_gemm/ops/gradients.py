@@ -1,0 +1,210 @@
+"""Derivatives, backward and forward. They are made of products again, so any order works."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd import forward_ad
+from torch.autograd.function import _SingleLevelFunction
+
+from triton_gemm.fusion import ACTIVATIONS, Fusion
+from triton_gemm.ops import library
+from triton_gemm.ops.library import Options, is_plain, is_watched
+from triton_gemm.ops.reductions import Shape, transposed_product
+
+Tensor = torch.Tensor
+
+_LARGE_GRADIENT = 2**20  # elements
+
+
+def multiply(a: Tensor, b: Tensor, fusion: Fusion, options: Options) -> Tensor:
+    """A checked product of two or more dimensions, by the shortest way that loses nothing."""
+    if not is_watched():
+        tensors = [x for x in (a, b, *fusion[:4]) if x is not None]
+        if all(is_plain(x) and not x._is_zerotensor() for x in tensors):
+            if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+                settings = library.compute, fusion[4:], options.settled(a.dtype), False
+                return _Product.apply(settings, a, b, *fusion[:4])[0]
+            return library.compute(a, b, fusion, options, False)[0]
+    return library.call(a, b, fusion, options, False)[0]
+
+
+@torch.library.impl(library.LIBRARY, "product", "Autograd")
+@torch._disable_dynamo
+def _with_autograd(*arguments: Any) -> tuple[Tensor, Tensor]:
+    """As torch's own operators do it: one level at a time, so `torch.func` needs nothing more."""
+    tensors = arguments[: library.TENSORS]
+    backward, forward = torch.is_grad_enabled(), forward_ad._current_level >= 0
+    if not (forward or (backward and torch._C._any_requires_grad(*tensors))):
+        with torch._C._AutoDispatchBelowAutograd():
+            return library.PRODUCT(*arguments)
+    forward = torch._C._is_fwd_grad_enabled()
+
+    def below(*grouped: Any) -> tuple[Tensor, Tensor]:
+        """A function runs with both modes off, but an outer transform has yet to see the call."""
+        with (
+            torch.set_grad_enabled(backward),
+            forward_ad._set_fwd_grad_enabled(forward),
+            torch._C._AutoDispatchBelowAutograd(),
+        ):
+            return library.call(*grouped)
+
+    a, _, fusion, options, keep = library.grouped(arguments)
+    if not torch._C._len_torch_dispatch_stack():  # a trace must not hold today's settings
+        options = options.settled(a.dtype)
+    with enable_single_level_autograd_function():
+        result, kept = _Product.apply((below, fusion[4:], options, keep), *tensors)
+    return result, kept if keep or not len(kept) else a.new_empty((0, *result.shape))
+
+
+class _Product(_SingleLevelFunction):
+    """Its results are the operator's. What is kept is one, so that second order can reach it."""
+
+    apply: Callable[..., Any]
+
+    @staticmethod
+    def forward(ctx: Any, settings: Any, a: Tensor, b: Tensor, *terms: Any) -> Any:
+        compute, scalars, options, keep = settings
+        fusion = Fusion(*terms, *scalars)
+        _, of_a, of_b, of_addend, _, of_up, of_up_addend = ctx.needs_input_grad
+        has_tangents = forward_ad._current_level >= 0
+        bends = fusion.activation is not None or fusion.up is not None
+        bends &= has_tangents or of_a or of_b or of_addend or of_up or of_up_addend
+        # ReLU's slope shows in its result, which the next layer saves anyway.
+        ctx.by_result = fusion.activation == "relu" and fusion.residual is fusion.up is None
+        keep = keep or (bends and not ctx.by_result)
+        result, kept = compute(a, b, fusion, options, keep)
+
+        bend = None if not bends else result if ctx.by_result else kept
+        if fusion.up is not None and bends and not (of_a or of_b or of_addend or is_watched()):
+            bend = kept[:1].clone()  # only the gate's gradient needs the factor
+        weights = (b, fusion.up) if of_a else (None, None)
+        ctx.save_for_backward(a if of_b or of_up else None, *weights, bend)
+        if has_tangents:
+            ctx.save_for_forward(a, b, fusion.up, bend)
+        if kept is not None and not keep:
+            ctx.mark_non_differentiable(kept)
+        ctx.set_materialize_grads(False)
+        ctx.scalars, ctx.keeps, ctx.dtypes = scalars[:3], keep, (a.dtype, result.dtype)
+        ctx.options = Options(None, options.precision, None, options.mode)
+        ctx.shapes = [None if x is None else Shape.of(x) for x in (a, b, fusion.up)]
+        ctx.result_shape = result.shape
+        return result, kept
+
+    @staticmethod
+    def backward(ctx: Any, of_result: Any, of_kept: Any) -> Any:
+        """torch sums each gradient to its input's shape, and gives it that dtype."""
+        a, b, up, bend = ctx.saved_tensors
+        _, needs_a, needs_b, needs_addend, needs_residual, needs_up, needs_up_addend = (
+            ctx.needs_input_grad
+        )
+        activation, alpha, beta = ctx.scalars
+        a_shape, b_shape, up_shape = ctx.shapes
+
+        of_sums, of_up_sums = of_result, None
+        if of_result is not None and bend is not None:
+            x, *factor = (bend,) if ctx.by_result else bend.unbind()
+            of_sums = of_result.to(x.dtype)
+            if up_shape:
+                of_up_sums = of_sums * _activated(activation, x)
+                of_sums = of_sums * factor[0] if factor else None
+            of_sums = None if of_sums is None else _times_slope(activation, x, of_sums)
+        if of_kept is not None and ctx.keeps:
+            of_sums = _total(of_sums, of_kept[0])
+            of_up_sums = _total(of_up_sums, of_kept[1]) if up_shape else None
+
+        product = partial(transposed_product, partial(multiply, options=ctx.options))
+        of_a = of_b = of_up = None
+        if of_sums is not None and (needs_a or needs_b):
+            g, scaled = _as_operand(of_sums, ctx.dtypes[0]), Fusion(alpha=alpha)
+            of_a = product(g.mT, b.mT, a_shape, scaled) if needs_a else None
+            of_b = product(a, g, b_shape, scaled) if needs_b else None
+        if of_up_sums is not None:
+            if needs_a:
+                of_a = product(of_up_sums.mT, up.mT, a_shape, Fusion(addend=of_a))
+            of_up = product(a, of_up_sums, up_shape, Fusion()) if needs_up else None
+        return (
+            None,
+            of_a,
+            of_b,
+            _scaled(of_sums, beta) if needs_addend else None,
+            of_result if needs_residual else None,
+            of_up,
+            of_up_sums if needs_up_addend else None,
+        )
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Any) -> Any:
+        with forward_ad._set_fwd_grad_enabled(True):  # for an outer transform, as above
+            saved = [
+                None if x is None else forward_ad.unpack_dual(x).primal for x in ctx.saved_tensors
+            ]
+            return _tangents(ctx, saved, tangents)
+
+
+def _tangents(ctx: Any, saved: list[Any], tangents: tuple[Any, ...]) -> Any:
+    a, b, up, bend = saved
+    d_a, d_b, d_addend, d_residual, d_up, d_up_addend = tangents
+    (activation, alpha, beta), (operand_dtype, dtype) = ctx.scalars, ctx.dtypes
+    options = ctx.options._replace(out_dtype=dtype)
+
+    def whole(total: Tensor | None) -> Tensor:
+        if total is None:
+            return a.new_zeros(ctx.result_shape, dtype=dtype)
+        return total.to(dtype).expand(ctx.result_shape)
+
+    def of_sums(right: Tensor, d_right: Tensor | None, total: Any, scale: float) -> Tensor:
+        for x, y in ((d_a, right), (a, d_right)):
+            if x is not None and y is not None:
+                total = multiply(x, y, Fusion(addend=total, alpha=scale), options)
+        return whole(total)
+
+    d_kept = [of_sums(b, d_b, _scaled(d_addend, beta) if beta else None, alpha)]
+    d_result = d_kept[0]
+    if bend is not None:
+        x, *factor = (bend.to(dtype),) if ctx.by_result else bend.to(dtype).unbind()
+        d_result = _times_slope(activation, x, d_result)
+        if factor:
+            d_kept.append(of_sums(up, d_up, d_up_addend, 1.0))
+            d_result = d_result * factor[0] + _activated(activation, x) * d_kept[1]
+    # A copy, since an update in place of the result must not reach an input's tangent.
+    d_result = d_result.clone() if d_residual is None else d_result + d_residual
+    return d_result, torch.stack(d_kept).to(operand_dtype) if ctx.keeps else None
+
+
+def _activated(activation: str | None, x: Tensor) -> Tensor:
+    return x if activation is None else ACTIVATIONS[activation](x)
+
+
+def _times_slope(activation: str | None, x: Tensor, change: Tensor) -> Tensor:
+    aten = torch.ops.aten
+    if activation is None:
+        return change
+    if activation == "relu":
+        return aten.threshold_backward.default(change, x, 0)
+    if activation != "silu":
+        approximate = "tanh" if activation == "gelu_tanh" else "none"
+        return aten.gelu_backward.default(change, x, approximate=approximate)
+    if not torch.is_grad_enabled() and forward_ad._current_level < 0:
+        return aten.silu_backward.default(change, x)  # it has no derivative of its own
+    sigmoid = x.sigmoid()
+    return change * sigmoid * (1 + x * (1 - sigmoid))
+
+
+def _as_operand(gradient: Tensor, dtype: torch.dtype) -> Tensor:
+    """The gradient of a sum is one number repeated, which TMA cannot read."""
+    if gradient.dtype != dtype:
+        return gradient.to(dtype)
+    if is_watched() or 0 not in gradient.stride()[-2:] or gradient.numel() < _LARGE_GRADIENT:
+        return gradient
+    return gradient.contiguous()
+
+
+def _scaled(tensor: Tensor | None, factor: float) -> Tensor | None:
+    return tensor if tensor is None or factor == 1 else tensor * factor
+
+
+def _total(first: Tensor | None, second: Tensor) -> Tensor:
+    return second if first is None else first + second

@@ -1,0 +1,145 @@
+"""The operator that tracers, transforms and tensor subclasses see in place of a launch.
+
+It is opaque to compilers, because choosing a kernel takes real sizes and addresses.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch._C import _are_functorch_transforms_active, _has_storage, _len_torch_dispatch_stack
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+from torch.utils.flop_counter import register_flop_formula
+
+from triton_gemm import dispatch, modes, observer, rules
+from triton_gemm.fusion import Fusion
+from triton_gemm.kernels.config import Config
+
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+# A `matmul` of two or more dimensions, with a `Fusion` and `Options`. With `keep`, the second
+# result stacks `Fusion.kept`; otherwise it stacks nothing.
+_SCHEMA = """product(
+    Tensor a, Tensor b, Tensor? addend, Tensor? residual, Tensor? up, Tensor? up_addend,
+    str? activation, float alpha, float beta,
+    ScalarType? out_dtype, str? precision, str? config, int? mode, bool keep
+) -> (Tensor, Tensor)"""
+TENSORS = 6  # of its arguments
+
+LIBRARY = torch.library.Library("triton_gemm", "FRAGMENT")
+LIBRARY.define(_SCHEMA, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout))
+PRODUCT = torch.ops.triton_gemm.product.default
+
+
+class Options(NamedTuple):
+    out_dtype: torch.dtype | None
+    precision: str | None
+    config: Config | str | None
+    mode: int | None  # as in `modes.active`; None follows that when the product runs
+
+    def settled(self, dtype: torch.dtype) -> "Options":
+        """With today's settings in place of None, so that backward follows them."""
+        precision = self.precision
+        if precision is None and dtype is torch.float32:
+            precision = modes.default_precision()
+        mode = modes.active if self.mode is None else self.mode
+        return Options(self.out_dtype, precision, self.config, mode)
+
+
+def is_watched() -> bool:
+    """Whether a tracer or a transform is active, which would not see a bare kernel launch."""
+    return (
+        is_dynamo_compiling()
+        or _len_torch_dispatch_stack() > 0
+        or _are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or torch._C._is_tracing()
+    )
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's memory, read by its strides, is all that there is to it."""
+    return (
+        type(tensor) in _PLAIN_TYPES
+        and _has_storage(tensor)  # sparse tensors and the wrappers of transforms have none
+        and not (tensor.is_nested or tensor.is_neg())
+    )
+
+
+def call(
+    a: torch.Tensor, b: torch.Tensor, fusion: Fusion, options: Options, keep: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Through torch's dispatcher."""
+    out_dtype, precision, config, mode = options
+    text = None if config is None else str(config)
+    scalars = fusion.activation, fusion.alpha, fusion.beta
+    return PRODUCT(a, b, *fusion.terms, *scalars, out_dtype, precision, text, mode, keep)
+
+
+def grouped(arguments: Sequence[Any]) -> tuple[torch.Tensor, torch.Tensor, Fusion, Options, bool]:
+    """The operator's arguments as `call` takes them."""
+    a, b, *rest, keep = arguments
+    return a, b, Fusion(*rest[:7]), Options(*rest[7:]), keep
+
+
+def run(
+    op: str,
+    a: torch.Tensor,
+    b: torch.Tensor,
+    out: torch.Tensor | None,
+    out_dtype: torch.dtype | None,
+    precision: str | None,
+    config: Config | str | None,
+    fusion: Fusion | None,
+    mode: int,
+) -> torch.Tensor:
+    """Past the dispatcher, for plain tensors."""
+    if not observer.tallies:
+        return dispatch.multiply(op, a, b, out, out_dtype, precision, config, fusion, mode)
+    right, fused = rules.as_matmul(op, b, fusion or Fusion())
+    with observer.counting(a, right, out, out_dtype, precision, fused):
+        return dispatch.multiply(op, a, b, out, out_dtype, precision, config, fusion, mode)
+
+
+def compute(
+    a: torch.Tensor, b: torch.Tensor, fusion: Fusion, options: Options, keep: bool
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """`call` for plain tensors, but with None where nothing is kept."""
+    out_dtype, precision, config, mode = options
+    kept = None
+    if keep:
+        shape, dtype = rules.check_operands("matmul", a, b, None, out_dtype, fusion)
+        kept = a.new_empty((_kept_count(fusion, keep), *shape), dtype=dtype)
+        fusion = fusion._replace(kept=kept.unbind())
+    fused = None if fusion.is_plain else fusion
+    mode = modes.active if mode is None else mode
+    result = run("matmul", a, b, None, out_dtype, precision, config, fused, mode)
+    return result, None if kept is None else kept.to(a.dtype)
+
+
+def _kept_count(fusion: Fusion, keep: bool) -> int:
+    return 0 if not keep else 1 if fusion.up is None else 2
+
+
+@torch.library.register_kernel(PRODUCT, None, lib=LIBRARY)
+def _real(*arguments: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    result, kept = compute(*grouped(arguments))
+    # torch's own result, on another device, may lie as its addend does.
+    return result.contiguous(), arguments[0].new_empty((0, *result.shape)) if kept is None else kept
+
+
+@torch.library.register_fake(PRODUCT, lib=LIBRARY)
+def _fake(*arguments: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    a, b, fusion, options, keep = grouped(arguments)
+    shape, dtype = rules.check_operands("matmul", a, b, None, options.out_dtype, fusion)
+    with observer.counting(a, b, None, options.out_dtype, options.precision, fusion):  # if meta
+        return a.new_empty(shape, dtype=dtype), a.new_empty((_kept_count(fusion, keep), *shape))
+
+
+@register_flop_formula(torch.ops.triton_gemm.product)
+def _flops(a: Sequence[int], *shapes: Any, out_shape: Sequence[Sequence[int]]) -> int:
+    """As torch counts: the products alone."""
+    _, _, _, up, *_ = shapes
+    return 2 * math.prod(out_shape[0]) * a[-1] * (1 if up is None else 2)
