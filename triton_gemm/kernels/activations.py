@@ -70,4 +70,4 @@ def _reciprocal(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def _as(number: tl.constexpr, like: tl.tensor) -> tl.tensor:
     """A literal alone would be rounded to float32."""
-    return tl.full((), number, like.dtype)
+    return tl.full((), number, tl.float64) if like.dtype == tl.float64 else number

@@ -66,19 +66,19 @@ def finish(
     sums: tl.tuple,
     terms: Terms,
     recipe: tl.constexpr,
-    matrix: tl.tuple,
-    rows: tl.tensor,
-    cols: tl.tensor,
-    wanted: tl.tensor,
+    place: tl.tuple,
 ) -> tl.tensor:
-    """The results, unrounded. `sums` has a's product with b, and then that with `up` if gated."""
+    """The results, unrounded. `sums` has a's product with b, and then that with `up` if gated.
+
+    `place` is (the index in each batch dimension, rows, columns, a mask). A term that the caller
+    has loaded already is a tuple of its values.
+    """
     addend, up_addend, residual, scalars, kept = terms
     addend_form: tl.constexpr = recipe.addend
     up_form: tl.constexpr = recipe.up_addend
     residual_form: tl.constexpr = recipe.residual
     activation: tl.constexpr = recipe.activation
     dtype: tl.constexpr = tl.float64 if recipe.float64 else tl.float32
-    place = (matrix, rows, cols, wanted)
 
     x = sums[0].to(dtype)
     if len(scalars) > 0:
@@ -120,14 +120,22 @@ def _activated(x: tl.tensor, activation: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _fetch(term: Strided, form: tl.constexpr, place: tl.tuple) -> tl.tensor:
+def _fetch(term: tl.tuple, form: tl.constexpr, place: tl.tuple) -> tl.tensor:
+    if len(term) == 1:
+        return widen(term[0])
+    else:
+        return widen(load(term, form, place))
+
+
+@triton.jit
+def load(term: Strided, form: tl.constexpr, place: tl.tuple) -> tl.tensor:
     """A row or a column is read once, and stays in as few registers."""
     matrix, rows, cols, wanted = place
     if form == "row":
         rows = tl.cast(0, tl.int32)
     if form == "column":
         cols = tl.cast(0, tl.int32)
-    return widen(tl.load(pointers_at(term, matrix, rows, cols), inside(term, rows, cols) & wanted))
+    return tl.load(pointers_at(term, matrix, rows, cols), inside(term, rows, cols) & wanted)
 
 
 @triton.jit

@@ -106,7 +106,7 @@ def pointer_gemm(
         totals, is_last = partials.combine(
             totals, offsets, scratch, slot, seen, part, shares.parts, sums_per_thread
         )
-    results = epilogue.finish(totals, terms, recipe, unravel(matrix, batch), rows, cols, is_last)
+    results = epilogue.finish(totals, terms, recipe, (unravel(matrix, batch), rows, cols, is_last))
     results = round_to(results, out.pointer.dtype.element_ty)
     tl.store(
         pointers_to(out, batch, matrix, rows, cols), results, inside(out, rows, cols) & is_last

@@ -120,7 +120,8 @@ def _store(
         rows = row + tl.arange(0, sums[0].shape[0])[:, None]
         cols = col + tl.arange(0, width)[None, :]
         indices = (matrix,) if len(out.block_shape) == 3 else ()
-        block = round_to(epilogue.finish(sums, terms, recipe, indices, rows, cols, True), out.dtype)
+        results = epilogue.finish(sums, terms, recipe, (indices, rows, cols, True))
+        block = round_to(results, out.dtype)
         if transposed:
             block, row, col = block.T, col, row
         if len(out.block_shape) == 3:

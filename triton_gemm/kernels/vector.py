@@ -64,7 +64,7 @@ def vector_gemm(
 
     boxes = (products,) if up is None else (products, up_products)
     sums = [tl.sum(box, 3, keep_dims=True) for box in boxes]
-    results = epilogue.finish(sums, terms, recipe, unravel(matrix, batch), rows, cols, exists)
+    results = epilogue.finish(sums, terms, recipe, (unravel(matrix, batch), rows, cols, exists))
     results = round_to(results, out.pointer.dtype.element_ty)
     tl.store(pointers_to(out, batch, matrix, rows, cols), results, exists & inside(out, rows, cols))
 

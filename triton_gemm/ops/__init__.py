@@ -11,7 +11,7 @@ from triton_gemm.fusion import Fusion
 from triton_gemm.kernels.config import Config
 from triton_gemm.observer import is_dense
 from triton_gemm.ops import batching as batching  # registers the operator's rule for vmap
-from triton_gemm.ops import gradients, library, sharding
+from triton_gemm.ops import gradients, layer, library, sharding
 from triton_gemm.ops.library import Options, is_plain, is_watched
 from triton_gemm.problem import DTYPE_NAMES
 
@@ -29,16 +29,21 @@ def product(
     if precision is not None or config is not None:
         check_options(precision, config)
     # The operator's boundary costs more than a launch, so calls that nothing observes skip it.
-    if (
-        not is_watched()
-        and _is_inert(a)
-        and _is_inert(b)
-        and (out is None or _is_inert(out))
-        and (fusion is None or all([x is None or _is_inert(x) for x in fusion[:4]]))  # noqa: C419
-    ):
-        if torch._C._is_any_autocast_enabled():
-            a, b, fusion = autocast(a, b, out, out_dtype, fusion)
-        return library.run(op, a, b, out, out_dtype, precision, config, fusion, modes.active)
+    if not is_watched():
+        if (
+            _is_inert(a)
+            and _is_inert(b)
+            and (out is None or _is_inert(out))
+            and (fusion is None or all([x is None or _is_inert(x) for x in fusion[:4]]))  # noqa: C419
+        ):
+            if torch._C._is_any_autocast_enabled():
+                a, b, fusion = autocast(a, b, out, out_dtype, fusion)
+            return library.run(op, a, b, out, out_dtype, precision, config, fusion, modes.active)
+        is_layer = op == "linear" and config is None and layer.takes(a, b, fusion)
+        if is_layer and (a.is_cuda or runtime.INTERPRETING):
+            if torch._C._is_any_autocast_enabled():
+                a, b, fusion = autocast(a, b, out, out_dtype, fusion)
+            return layer.Linear.apply(a, b, fusion and fusion.addend, precision)
 
     tensors = check_tensors(op, a, b, out, fusion)
     if out is not None:

@@ -118,7 +118,7 @@ class _Product(_SingleLevelFunction):
         product = partial(transposed_product, partial(multiply, options=ctx.options))
         of_a = of_b = of_up = None
         if of_sums is not None and (needs_a or needs_b):
-            g, scaled = _as_operand(of_sums, ctx.dtypes[0]), Fusion(alpha=alpha)
+            g, scaled = as_operand(of_sums, ctx.dtypes[0]), Fusion(alpha=alpha)
             of_a = product(g.mT, b.mT, a_shape, scaled) if needs_a else None
             of_b = product(a, g, b_shape, scaled) if needs_b else None
         if of_up_sums is not None:
@@ -193,7 +193,7 @@ def _times_slope(activation: str | None, x: Tensor, change: Tensor) -> Tensor:
     return change * sigmoid * (1 + x * (1 - sigmoid))
 
 
-def _as_operand(gradient: Tensor, dtype: torch.dtype) -> Tensor:
+def as_operand(gradient: Tensor, dtype: torch.dtype) -> Tensor:
     """The gradient of a sum is one number repeated, which TMA cannot read."""
     if gradient.dtype != dtype:
         return gradient.to(dtype)

@@ -33,6 +33,7 @@ from triton_gemm.kernels.shares import Shares
 from triton_gemm.problem import Operand, Problem
 
 _WGMMA_ROWS = 64
+_MULTIPLIED = (Slot.A, Slot.B, Slot.UP)
 _NARROWEST_GATED = 32  # columns of an accumulator, which is stored as half as many
 _BATCH_DIMS = 3  # a descriptor has at most five
 
@@ -178,27 +179,35 @@ class GluonFamily(Family):
         planes: Argument | None = None,
     ) -> Launch:
         """For a problem and a config as the kernel sees them. `offsets` are those of a panel."""
-        out_offset = offsets[Slot.OUT] if offsets else 0
         design, tiling = Design.of(problem, device, config), Tiling.of(problem, config)
         shares = Shares.for_problem(problem, config, device.sm_count * config.option("stream"))
         scratch, scratch_bytes = partials.scratch(
             shares, design.sharers, design.rows * design.block_n, torch.float32, scratch_start
         )
-        absent, out = Constant(None), Source(Slot.OUT, problem.out, problem.batch, out_offset)
+        absent, extras = Constant(None), problem.epilogue
 
-        up = Source(Slot.UP, problem.epilogue.up, problem.batch) if problem.epilogue.up else None
-        a_up, b_up = (up, None) if problem.epilogue.up_is_left else (None, up)
-        wide = design.widths[0] // design.col_ways
-        narrow = design.block_n // design.col_ways - wide
+        def source(slot: Slot, operand: Operand | None) -> Source | None:
+            offset = offsets.get(slot, 0) if offsets else 0
+            return None if operand is None else Source(slot, operand, problem.batch, offset)
 
         def blocks(source: Source | None, rows: int, cols: int) -> Argument:
-            if not (source and cols) or (source is out and not design.store_buffers):
+            if not (source and cols):
                 return absent
             descriptor = descriptors.describe(source.slot, source.operand, source.batch, rows, cols)
-            rounds = problem.precision == "tf32" and source is not out
+            rounds = problem.precision == "tf32" and source.slot in _MULTIPLIED
             return replace(descriptor, offset=source.offset, rounds_to_tf32=rounds)
 
-        out_strided = strided(Slot.OUT, problem.out, offset=out_offset, wide=False)
+        up = source(Slot.UP, extras.up)
+        a_up, b_up = (up, None) if extras.up_is_left else (None, up)
+        out = source(Slot.OUT, problem.out) if design.store_buffers else None
+        staged = (
+            source(Slot[design.staged.upper()], getattr(extras, design.staged))
+            if design.staged
+            else None
+        )
+        wide = design.widths[0] // design.col_ways
+        narrow = design.block_n // design.col_ways - wide
+        out_offset = offsets[Slot.OUT] if offsets else 0
         arguments: dict[str, Argument] = {
             "a": blocks(a, design.out_rows, design.block_k),
             "a_up": blocks(a_up, design.out_rows, design.block_k),
@@ -208,7 +217,11 @@ class GluonFamily(Family):
             "up_narrow": blocks(b_up, design.block_k, narrow),
             "out_wide": blocks(out, design.out_rows, design.strip_n),
             "out_narrow": blocks(out, design.out_rows, design.last_strip_n),
-            "out_strided": absent if design.store_buffers else out_strided,
+            "out_strided": absent
+            if out
+            else strided(Slot.OUT, problem.out, offset=out_offset, wide=False),
+            "staged_wide": blocks(staged, design.out_rows, design.strip_n),
+            "staged_narrow": blocks(staged, design.out_rows, design.last_strip_n),
             "scratch": scratch if can_stream(config) else absent,
             "planes": planes or absent,
             "batch": problem.batch,

@@ -12,12 +12,12 @@ from triton_gemm.problem import Problem
 WARPGROUP = 4  # warps
 _WGMMA_DEPTH_BYTES = 32
 _STRIP_BYTES = 128  # the widest swizzle
-_FINISH_N = 16
 
 # For each thread of a consumer and of the loader, by the number of consumers. A program starts
 # with their mean. With one consumer that is 128, so the next kernel can start beside it.
 _REGISTERS = {1: (216, 40), 2: (232, 40), 3: (160, 32)}
 _REGISTERS_TO_COMBINE = 56
+_OTHER_REGISTERS, _REGISTERS_FOR_A, _REGISTERS_FOR_A_BIAS = 32, 16, 8  # the last for each strip
 
 
 @dataclass(frozen=True)
@@ -45,11 +45,12 @@ class Design:
     out_transposed: bool
     out_rows: int  # of results, for each consumer
     strip_n: int  # the columns that are stored at a time
-    finish_n: int  # the columns that take the epilogue at a time
+    strips: int  # of that width
     last_strip_n: int  # of a narrower strip at the end, or 0
     store_buffers: int  # for each consumer; 0 where TMA cannot store
+    staged: str  # the term that TMA loads into those: "addend", "residual" or ""
+    biases_ahead: int  # the strips whose bias waits in registers
     shared_bytes: int
-    prefetches: bool
 
     @classmethod
     def of(cls, problem: Problem, device: Device, config: Config) -> "Design":
@@ -72,10 +73,8 @@ class Design:
         row_ways, col_ways = (ways, 1) if problem.epilogue.up_is_left else (1, ways)
         if row_ways > 1:  # the halves lie in different warps, and meet in shared memory
             ring_bytes += config.block_m * config.block_n * torch.float32.itemsize
-        out_rows, strip_n = (
-            rows // row_ways,
-            min(wide // col_ways, _STRIP_BYTES // out.dtype.itemsize),
-        )
+        out_rows = rows // row_ways
+        strip_n = min(wide // col_ways, _STRIP_BYTES // out.dtype.itemsize)
         strips, last_n = divmod(config.block_n // col_ways, strip_n)
         column_bytes, buffers = consumers * out_rows * out.dtype.itemsize, 0
         if descriptors.why_unstorable(out) is None:
@@ -106,14 +105,19 @@ class Design:
             out_transposed=out.layout == "t",
             out_rows=out_rows,
             strip_n=strip_n,
-            finish_n=_FINISH_N
-            if problem.epilogue.matrices_read or problem.epilogue.keeps
-            else strip_n,
-            prefetches=__import__("os").environ.get("PF", "1") == "1",
+            strips=strips,
             last_strip_n=last_n,
             store_buffers=buffers,
+            staged=_staged_term(problem),
+            biases_ahead=min(
+                strips + bool(last_n), _room_for_biases(problem, config, a_in_registers)
+            ),
             shared_bytes=ring_bytes + buffered_n * column_bytes,
         )
+
+    @property
+    def all_strips(self) -> int:
+        return self.strips + bool(self.last_strip_n)
 
     @property
     def starting_registers(self) -> int:
@@ -131,6 +135,35 @@ def with_streams(configs: list[Config]) -> list[Config]:
         *configs,
         *(config.with_option("stream", 1) for config in configs if can_stream(config)),
     ]
+
+
+def _staged_term(problem: Problem) -> str:
+    """A matrix that lies as out does."""
+    out = problem.out
+    for name in ("residual", "addend"):
+        term = getattr(problem.epilogue, name)
+        is_alike = term and (term.form, term.dtype, term.layout) == (
+            "matrix",
+            out.dtype,
+            out.layout,
+        )
+        if is_alike and not (descriptors.why_unstorable(out) or descriptors.why_unstorable(term)):
+            return name
+    return ""
+
+
+def _room_for_biases(problem: Problem, config: Config, a_in_registers: bool) -> int:
+    addend = problem.epilogue.addend
+    if (
+        addend is None
+        or addend.form == "matrix"
+        or problem.epilogue.up
+        or config.kernel == "planes"
+    ):
+        return 0
+    registers, _ = _REGISTERS[config.num_warps // WARPGROUP]
+    taken = _sums_per_thread(config) + _OTHER_REGISTERS + _REGISTERS_FOR_A * a_in_registers
+    return max(0, registers - taken) // _REGISTERS_FOR_A_BIAS
 
 
 def _sums_per_thread(config: Config) -> int:

@@ -13,8 +13,8 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from triton_gemm.kernels import names, partials
 from triton_gemm.kernels.addressing import unravel
-from triton_gemm.kernels.gluon import blocks, products, stores, strips
-from triton_gemm.kernels.gluon.ring import Ring, allocate, wait_until_empty
+from triton_gemm.kernels.gluon import ahead, blocks, products, stores
+from triton_gemm.kernels.gluon.ring import Ring, allocate, landing, wait_until_empty
 from triton_gemm.kernels.planes.split import first_plane
 from triton_gemm.kernels.schedule import await_previous_kernel, tile_corner
 from triton_gemm.kernels.shares import first_job, locate_job, next_job
@@ -31,6 +31,8 @@ def gluon_gemm(
     out_wide: tma.tensor_descriptor,
     out_narrow: tma.tensor_descriptor,
     out_strided: gl.tuple,
+    staged_wide: tma.tensor_descriptor,
+    staged_narrow: tma.tensor_descriptor,
     terms: gl.tuple,
     scratch: gl.tuple,
     planes: gl.tuple,
@@ -47,12 +49,14 @@ def gluon_gemm(
         right += (_sources(b_narrow, up_narrow),)
     ring = allocate(left, right, design)
     work = (batch, order, shares, () if planes is None else planes)
-    out = stores.output(out_wide, out_narrow, out_strided)
+    # `terms` goes by itself. Stored in a tuple, its constant strides would become run-time values.
+    staged = stores.output(staged_wide, staged_narrow, ())
+    ends = (stores.output(out_wide, out_narrow, out_strided), staged)
     # The first role runs on the launch's own warps, with the registers that the others leave.
     if design.consumers == 1:
         gl.warp_specialize(
             [
-                (_consume, (ring, work, out, terms, scratch, design, recipe, 0)),
+                (_consume, (ring, work, ends, terms, scratch, design, recipe, 0)),
                 (_load, (ring, work, left, right, design)),
             ],
             [1],
@@ -61,8 +65,8 @@ def gluon_gemm(
     elif design.consumers == 2:
         gl.warp_specialize(
             [
-                (_consume, (ring, work, out, terms, scratch, design, recipe, 0)),
-                (_consume, (ring, work, out, terms, scratch, design, recipe, 1)),
+                (_consume, (ring, work, ends, terms, scratch, design, recipe, 0)),
+                (_consume, (ring, work, ends, terms, scratch, design, recipe, 1)),
                 (_load, (ring, work, left, right, design)),
             ],
             [4, 1],
@@ -71,9 +75,9 @@ def gluon_gemm(
     else:
         gl.warp_specialize(
             [
-                (_consume, (ring, work, out, terms, scratch, design, recipe, 0)),
-                (_consume, (ring, work, out, terms, scratch, design, recipe, 1)),
-                (_consume, (ring, work, out, terms, scratch, design, recipe, 2)),
+                (_consume, (ring, work, ends, terms, scratch, design, recipe, 0)),
+                (_consume, (ring, work, ends, terms, scratch, design, recipe, 1)),
+                (_consume, (ring, work, ends, terms, scratch, design, recipe, 2)),
                 (_load, (ring, work, left, right, design)),
             ],
             [4, 4, 1],
@@ -127,7 +131,7 @@ def _load(ring: Ring, work: gl.tuple, a: gl.tuple, b: gl.tuple, design: gl.const
 def _consume(
     ring: Ring,
     work: gl.tuple,
-    out: gl.tuple,
+    ends: gl.tuple,
     terms: gl.tuple,
     scratch: gl.tuple,
     design: gl.constexpr,
@@ -136,31 +140,39 @@ def _consume(
 ) -> None:
     batch, order, shares, planes = work
     share: gl.constexpr = consumer % design.sharers
-    buffers = stores.allocate(out, design)
-    job, position, count = first_job(shares), 0, 0
+    out, staged = ends
+    buffers, staging = stores.allocate(out, design), (staged, landing(ring, consumer, design))
+    job, position, count, tiles_stored = first_job(shares), 0, 0, 0
     while job < shares.jobs:
         tile, part, first_step, last_step = locate_job(job, shares)
         steps, stages = last_step - first_step, _stages_per_step(planes, tile)
         if stages > 0 and (not design.turns or count % 2 == consumer):
             matrix, row, col = _corner(tile, batch, order, design)
+            mine = (matrix, row + share * design.out_rows, col)
             slot = (tile - shares.whole_tiles) * design.sharers + share
             await_previous_kernel(True)
             if scratch is not None:
                 seen = partials.glance(scratch, slot, slot >= 0)
-            row += share * design.out_rows
-            if design.prefetches:
-                strips.prefetch(terms, recipe, matrix, (row, col), design)
+            biases = ahead.first_biases(terms, mine, design, recipe)
+            if design.staged != "" and slot < 0:
+                ahead.request_first(staging, buffers, mine, design)
+
             if len(planes) > 0:
                 sums = products.multiply_planes(ring, position, steps, stages, design, consumer)
             else:
                 sums = products.multiply(ring, position, steps, count, design, consumer)
+
             is_last = True
             if scratch is not None and slot >= 0:
                 sums, is_last = _combine(sums, scratch, slot, seen, part, shares.parts, design)
+                if design.staged != "" and is_last:  # only now is the tile known to be ours
+                    ahead.request_first(staging, buffers, mine, design)
             if is_last:
                 if len(planes) > 0:
-                    sums = products.unscale(sums[0], planes[1:], stages, matrix, (row, col))
-                stores.store(out, buffers, matrix, row, col, sums, terms, design, recipe)
+                    sums = products.unscale(sums[0], planes[1:], stages, matrix, mine[1:])
+                sink = (out, buffers, terms, staging)
+                stores.store(sums, mine, sink, biases, tiles_stored, design, recipe)
+                tiles_stored += 1
         position += steps * stages
         count += 1
         job = next_job(job, shares)

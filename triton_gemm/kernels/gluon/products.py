@@ -22,9 +22,7 @@ def multiply(
     consumer: gl.constexpr,
 ) -> gl.tuple:
     """This consumer's sums for the program's job number `count`, which starts at `position`."""
-    sums = ()
-    for i in gl.static_range(len(design.widths)):
-        sums += (_zeros(design.widths[i], design),)
+    sums = zeros(design)
     if design.turns:
         # A barrier tells only odd laps from even, so we may not look at one before our turn.
         # Jobs 1 and 2 follow their barriers' lap 0, jobs 3 and 4 lap 1, and job 0 starts at once.
@@ -141,6 +139,15 @@ def _wait(pending: gl.constexpr, sums: gl.tuple) -> gl.tuple:
         return (ready,)
     else:
         return ready[0], ready[1]
+
+
+@gluon.jit
+def zeros(design: gl.constexpr) -> gl.tuple:
+    """A consumer's accumulators."""
+    sums = ()
+    for i in gl.static_range(len(design.widths)):
+        sums += (_zeros(design.widths[i], design),)
+    return sums
 
 
 @gluon.jit

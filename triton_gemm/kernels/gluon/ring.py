@@ -21,6 +21,7 @@ class Ring(NamedTuple):
     full: gl.shared_memory_descriptor
     empty: gl.shared_memory_descriptor
     turn: gl.shared_memory_descriptor  # whose go it is, when consumers take tiles in turn
+    landed: gl.shared_memory_descriptor  # for each consumer's strips of a staged matrix
 
 
 @gluon.jit
@@ -32,9 +33,19 @@ def allocate(a: gl.tuple, b: gl.tuple, design: gl.constexpr) -> Ring:
         _barriers(design.num_stages, arrivals=design.sharers),
         # The compiler would give unused barriers' memory to data, which they could then overwrite.
         _barriers(2, arrivals=1) if design.turns else (),
+        _barriers(design.consumers * design.all_strips, arrivals=1) if design.staged != "" else (),
     )
     hopper.fence_async_shared()  # TMA must see the barriers' first state
     return ring
+
+
+@gluon.jit
+def landing(ring: Ring, consumer: gl.constexpr, design: gl.constexpr) -> gl.tuple:
+    barriers = ()
+    if design.staged != "":
+        for i in gl.static_range(gl.constexpr(design.all_strips)):
+            barriers += (ring.landed.index(consumer * design.all_strips + i),)
+    return barriers
 
 
 @gluon.jit

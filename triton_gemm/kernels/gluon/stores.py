@@ -5,7 +5,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from triton_gemm.kernels.gluon import blocks, strips
+from triton_gemm.kernels import epilogue
+from triton_gemm.kernels.gluon import ahead, blocks, strips
 
 _LINES = gl.constexpr(8)  # stored at a time by pointers: addresses for a whole strip would spill
 
@@ -35,27 +36,43 @@ def allocate(out: gl.tuple, design: gl.constexpr) -> gl.tuple:
 
 @gluon.jit
 def store(
-    out: gl.tuple,
-    buffers: gl.tuple,
-    matrix: gl.tuple,
-    row: gl.tensor,
-    col: gl.tensor,
     sums: gl.tuple,
-    terms: gl.tuple,
+    tile: gl.tuple,
+    sink: gl.tuple,
+    biases: gl.tuple,
+    tiles_stored: gl.tensor,
     design: gl.constexpr,
     recipe: gl.constexpr,
 ) -> None:
-    """Store in strips of columns: narrow buffers leave shared memory for another stage."""
+    """Finish and store strip by strip: narrow buffers leave shared memory for another stage."""
+    out, buffers, terms, staging = sink
+    matrix, row, col = tile
     dtype: gl.constexpr = out[0].dtype if design.store_buffers else out[0].dtype.element_ty
-    width: gl.constexpr = design.finish_n
     pieces = strips.cut(sums, design)
     for i in gl.static_range(len(pieces)):
+        addend = (biases[i],) if design.biases_ahead else terms[0]
+        staged = ()
+        if design.staged != "":
+            staged = (ahead.take(staging, buffers, i, tiles_stored, pieces[i][0], design),)
+        at_hand = (
+            staged if design.staged == "addend" else addend,
+            terms[1],
+            staged if design.staged == "residual" else terms[2],
+            terms[3],
+            terms[4],
+        )
+        place = strips.place(pieces, i, tile, design)
+        results = epilogue.finish(pieces[i], at_hand, recipe, place).to(dtype)
+        if design.biases_ahead and len(biases) < len(pieces):
+            biases += (ahead.bias(terms, pieces, len(biases), tile, design, recipe),)
+
         corner = (row, col + i * design.strip_n)
-        strip = strips.finish(pieces[i], terms, recipe, matrix, corner, dtype, width)
         if design.store_buffers:
-            _store_by_tma(out, buffers, matrix, corner, strip, i, design)
+            _store_by_tma(out, buffers, matrix, corner, results, i, design)
         else:
-            _store_by_pointers(out, matrix, corner, strip, design)
+            _store_by_pointers(out, matrix, corner, results, design)
+        if design.staged != "":
+            ahead.request_next(staging, buffers, i, tile, design)
 
 
 @gluon.jit
@@ -75,12 +92,13 @@ def _store_by_tma(
     i: gl.constexpr,
     design: gl.constexpr,
 ) -> None:
-    narrow: gl.constexpr = 1 if strip.shape[1] < design.strip_n else 0
-    buffer = buffers[narrow].index(0 if narrow else i % design.store_buffers)
-    if i == 0:
-        tma.store_wait(0)  # the tile before, long since stored
-    elif i >= design.store_buffers and not narrow:
-        tma.store_wait(design.store_buffers - 1)
+    narrow: gl.constexpr = 0 if i < design.strips else 1
+    buffer = strips.buffer(buffers, i, design)
+    if design.staged == "":  # or the buffer was free before the staged strip came into it
+        if i == 0:
+            tma.store_wait(0)  # the tile before, long since stored
+        elif i >= design.store_buffers and not narrow:
+            tma.store_wait(design.store_buffers - 1)
     blocks.as_matrix(buffer, design.out_transposed).store(strip)
     hopper.fence_async_shared()
     blocks.store(out[narrow], matrix, corner, design.out_transposed, buffer)

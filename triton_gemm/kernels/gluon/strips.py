@@ -1,13 +1,11 @@
-"""Cuts a consumer's sums into the strips that it stores, and gives each the epilogue.
+"""Cuts a consumer's sums into the strips that it stores, and says where each lies.
 
-A thread keeps the elements that wgmma gave it, so the epilogue needs no shared memory.
+A thread keeps the elements that wgmma gave it, so an epilogue moves nothing between threads.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from triton_gemm.kernels import epilogue
-from triton_gemm.kernels.addressing import pointers_at
 from triton_gemm.kernels.arithmetic import halves
 
 
@@ -21,29 +19,20 @@ def cut(sums: gl.tuple, design: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def finish(
-    strip: gl.tuple,
-    terms: gl.tuple,
-    recipe: gl.constexpr,
-    matrix: gl.tuple,
-    corner: gl.tuple,
-    dtype: gl.constexpr,
-    width: gl.constexpr,
-) -> gl.tensor:
-    """The results, `width` columns at a time, since what is loaded needs registers too."""
-    height: gl.constexpr = strip[0].shape[0]
-    whole: gl.constexpr = strip[0].shape[1]
-    if whole <= width:
-        rows, cols = (
-            _count(corner[0], strip[0], 0)[:, None],
-            _count(corner[1], strip[0], 1)[None, :],
-        )
-        return epilogue.finish(strip, terms, recipe, matrix, rows, cols, True).to(dtype)
+def place(strips: gl.tuple, i: gl.constexpr, tile: gl.tuple, design: gl.constexpr) -> gl.tuple:
+    """The epilogue's `place` for strip `i`. A tile is (matrix, first row, first column)."""
+    matrix, row, col = tile
+    rows, cols = _count(row, strips[i][0], 0), _count(col + i * design.strip_n, strips[i][0], 1)
+    return matrix, rows[:, None], cols[None, :], True
+
+
+@gluon.jit
+def buffer(buffers: gl.tuple, i: gl.constexpr, design: gl.constexpr) -> gl.shared_memory_descriptor:
+    """Through which strip `i` leaves. A narrow one at the end has its own."""
+    if i < design.strips:
+        return buffers[0].index(i % design.store_buffers)
     else:
-        parts, middle = _cut(strip, whole // 2), (corner[0], corner[1] + whole // 2)
-        left = finish(parts[0], terms, recipe, matrix, corner, dtype, width)
-        right = finish(parts[1], terms, recipe, matrix, middle, dtype, width)
-        return gl.join(left, right).permute(0, 2, 1).reshape(height, whole)
+        return buffers[1].index(0)
 
 
 @gluon.jit
@@ -73,28 +62,3 @@ def _count(first: gl.tensor, strip: gl.tensor, dim: gl.constexpr) -> gl.tensor:
     """The strip's rows or columns. Strips start on multiples of 16, which widens accesses."""
     layout: gl.constexpr = gl.SliceLayout(1 - dim, strip.type.layout)
     return first // 16 * 16 + gl.arange(0, strip.shape[dim], layout)
-
-
-@gluon.jit
-def prefetch(
-    terms: gl.tuple, recipe: gl.constexpr, matrix: gl.tuple, corner: gl.tuple, design: gl.constexpr
-) -> None:
-    """Have L2 fetch the tile's part of any whole matrix that is added, during the products."""
-    if recipe.addend == "matrix":
-        _prefetch(terms[0], matrix, corner, design)
-    if recipe.residual == "matrix":
-        _prefetch(terms[2], matrix, corner, design)
-
-
-@gluon.jit
-def _prefetch(term: gl.tuple, matrix: gl.tuple, corner: gl.tuple, design: gl.constexpr) -> None:
-    _, sizes, _ = term
-    layout: gl.constexpr = gl.BlockedLayout([1, 1], [32, 1], [4, 1], [0, 1])
-    rows = corner[0] + gl.arange(0, design.out_rows, gl.SliceLayout(1, layout))[:, None]
-    line: gl.constexpr = 1024 // term[0].dtype.element_ty.primitive_bitwidth
-    for col in gl.static_range(0, design.block_n // design.col_ways, line):
-        place = gl.minimum(rows, sizes[0] - 1), gl.minimum(corner[1] + col, sizes[1] - 1)
-        pointers = pointers_at(term, matrix, place[0], place[1])
-        gl.inline_asm_elementwise(
-            "prefetch.global.L2 [$1];", "=r,l", [pointers], gl.int32, False, 1
-        )
