@@ -65,6 +65,14 @@ def _drawn_for_fitting() -> Iterator[Case]:
     def any_size() -> list[int]:
         return [_logarithmic(draw, _LONGEST_SIDE) for _ in "mnk"]
 
+    def layer_sized() -> list[int]:
+        """As in training a large model: a tenth of a millisecond to several, at the power limit."""
+        while True:
+            unit = draw.choice([1, 128, 256])
+            drawn = [round(1024 * 2 ** draw.uniform(0, 6.5) / unit) * unit for _ in "mnk"]
+            if 2**35 < math.prod(drawn) < 2**41 and math.prod(drawn) < 2**30 * min(drawn):
+                return drawn
+
     def batched(layouts: Sequence[str]) -> Case:
         m, n, k = (_logarithmic(draw, draw.choice([8, 512, 1024])) for _ in "mnk")
         batch = 1 + _logarithmic(draw, min(2**17, 2**27 // (m * n + m * k + k * n)))
@@ -95,6 +103,8 @@ def _drawn_for_fitting() -> Iterator[Case]:
         for kind in (sides, sides, sides, thin, thin, any_size, any_size, any_size):
             yield _case(draw, kind(), "bf16", LAYOUTS)
         yield batched(LAYOUTS)
+    for _ in range(130):
+        yield _case(draw, layer_sized(), "bf16", _COMMON_LAYOUTS, aligned=0.85)
 
 
 SETS = {"fitting": fitting_cases, "held-out": held_out_cases}
@@ -183,11 +193,16 @@ def main() -> int:
 
 
 def _case(
-    draw: random.Random, sides: list[int], dtype: str, layouts: Sequence[str], batch: int = 1
+    draw: random.Random,
+    sides: list[int],
+    dtype: str,
+    layouts: Sequence[str],
+    batch: int = 1,
+    aligned: float = 0.5,
 ) -> Case:
     """Half are aligned, as most real products are. Their M is any number where A is row-major."""
     layout = draw.choice(layouts)
-    if draw.random() < 0.5:
+    if draw.random() < aligned:
         free = 1 if layout[0] == "n" else 0
         sides[free:] = [-(-side // 8) * 8 for side in sides[free:]]
     return Case.parse_shape("x".join(map(str, sides)), dtype=dtype, layout=layout, batch=str(batch))

@@ -83,14 +83,14 @@ def test_activations_are_as_accurate_as_float32(activation):
     zeros = x.new_zeros(64, 1)
     result = tg.linear(zeros, zeros, x.view(64, 64), activation=activation).flatten()
     error = (result.double() - ACTIVATIONS[activation](x.double())).abs()
-    assert (error <= 2.0**-22 * x.abs()).all()
+    assert (error <= 2.0**-21 * x.abs()).all()
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_nan_and_infinity_give_what_the_definitions_do(activation):
     bias = torch.tensor([math.nan, math.inf, -math.inf, 6e4, -6e4, 0], device=DEVICE).half()
     zeros = bias.new_zeros(6, 8)
-    at_minus_infinity = {None: -math.inf, "relu": 0}.get(activation, math.nan)
+    at_minus_infinity = {None: -math.inf, "relu": 0, "gelu": 0}.get(activation, math.nan)
     expected = [math.nan, math.inf, at_minus_infinity, 6e4, 0 if activation else -6e4, 0]
     assert_same(tg.linear(zeros, zeros, bias, activation=activation)[0], bias.new_tensor(expected))
 

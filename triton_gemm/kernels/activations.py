@@ -1,7 +1,7 @@
-"""The smooth activations, each as x times a factor between 0 and 1.
+"""The activations. In float32 each is within 2^-21 of |x|.
 
-With a short K an epilogue has only some tens of instructions for each result before the tensor
-cores run dry, so the float32 factors use the special-function unit directly. Each is within 2^-22.
+With a short K, an epilogue has only a dozen instructions for each result before the tensor cores
+run dry. So these use the special-function unit directly, and not the maths library.
 """
 
 import math
@@ -16,44 +16,59 @@ _ROOT_HALF = tl.constexpr(math.sqrt(0.5))
 # (1 + tanh(y)) / 2 is the sigmoid of 2y, and here y is a cubic in x.
 _TANH_LINEAR = tl.constexpr(math.sqrt(8 / math.pi))
 _TANH_CUBIC = tl.constexpr(0.044715 * math.sqrt(8 / math.pi))
+_NO_TAIL = tl.constexpr(16.0)  # from here on, the fitted tail underflows to 0
 
 
 @triton.jit
-def factor(x: tl.tensor, activation: tl.constexpr) -> tl.tensor:
-    if activation == "gelu":
-        return _normal_cdf(x)
-    elif activation == "gelu_tanh":
-        return _sigmoid(x * tl.fma(x * x, _as(_TANH_CUBIC, x), _as(_TANH_LINEAR, x)))
+def activated(x: tl.tensor, activation: tl.constexpr) -> tl.tensor:
+    if activation == "":
+        return x
+    elif activation == "relu":
+        return _relu(x)
+    elif activation == "gelu":
+        return _gelu(x)
     else:
-        return _sigmoid(x)
+        return x * _gate(x, activation)
 
 
 @triton.jit
-def _sigmoid(x: tl.tensor) -> tl.tensor:
+def activated_plus(x: tl.tensor, activation: tl.constexpr, residual: tl.tensor) -> tl.tensor:
+    if activation == "silu" or activation == "gelu_tanh":
+        return tl.fma(x, _gate(x, activation), residual)
+    else:
+        return activated(x, activation) + residual
+
+
+@triton.jit
+def _relu(x: tl.tensor) -> tl.tensor:
+    return tl.maximum(x, 0.0, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def _gelu(x: tl.tensor) -> tl.tensor:
+    """ReLU, less |x| times the normal distribution's tail beyond |x|."""
+    if x.dtype == tl.float64:
+        return tl.fma(0.5 * x, tl.erf(x * _as(_ROOT_HALF, x)), 0.5 * x)
+    else:
+        # The tail's logarithm, in a minimax fit that is weighted by the tail.
+        t = tl.minimum(tl.abs(x), _NO_TAIL)
+        power = tl.fma(t, 2.40398858e-05, -6.86267915e-04)
+        power = tl.fma(t, power, 7.80728087e-03)
+        power = tl.fma(t, power, -5.30037321e-02)
+        power = tl.fma(t, power, -4.59053636e-01)
+        power = tl.fma(t, power, -1.15112019)
+        return tl.fma(t * -1.0, tl.exp2(tl.fma(t, power, -1.0)), _relu(x))
+
+
+@triton.jit
+def _gate(x: tl.tensor, activation: tl.constexpr) -> tl.tensor:
+    """The sigmoid by which `silu` or `gelu_tanh` multiplies x."""
+    if activation == "gelu_tanh":
+        x *= tl.fma(x * x, _as(_TANH_CUBIC, x), _as(_TANH_LINEAR, x))
     if x.dtype == tl.float64:
         return 1 / (1 + tl.exp(-x))
     else:
         return _reciprocal(1 + tl.exp2(x * -_LOG2_E))
-
-
-@triton.jit
-def _normal_cdf(x: tl.tensor) -> tl.tensor:
-    """erf takes twice as many instructions, and 1 + erf loses the lower tail."""
-    if x.dtype == tl.float64:
-        return 0.5 * (1 + tl.erf(x * _as(_ROOT_HALF, x)))
-    else:
-        # The tail's logarithm, in a minimax fit that is weighted by the tail. It falls for ever,
-        # so a large x needs no clamp.
-        t = tl.abs(x)
-        power = tl.fma(t, -1.23947063e-06, 2.13716357e-05)
-        power = tl.fma(t, power, -1.07370484e-04)
-        power = tl.fma(t, power, -3.07969050e-04)
-        power = tl.fma(t, power, 7.25829368e-03)
-        power = tl.fma(t, power, -5.26093878e-02)
-        power = tl.fma(t, power, -4.59178537e-01)
-        power = tl.fma(t, power, -1.15110767)
-        tail = tl.exp2(tl.fma(t, power, -1.0))
-        return tl.where(x < 0, tail, 1 - tail)
 
 
 @triton.jit
@@ -62,9 +77,8 @@ def _reciprocal(x: tl.tensor) -> tl.tensor:
     if INTERPRETED:
         return 1 / x
     else:
-        return tl.inline_asm_elementwise(
-            "rcp.approx.ftz.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1
-        )
+        instruction: tl.constexpr = "rcp.approx.ftz.f32 $0, $1;"
+        return tl.inline_asm_elementwise(instruction, "=r,r", [x], tl.float32, True, 1)
 
 
 @triton.jit

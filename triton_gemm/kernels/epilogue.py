@@ -11,7 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
-from triton_gemm.kernels.activations import factor
+from triton_gemm.kernels.activations import activated, activated_plus
 from triton_gemm.kernels.addressing import Strided, inside, pointers_at, strided
 from triton_gemm.kernels.arithmetic import round_to, widen
 from triton_gemm.kernels.launch import Argument, Constant, Scalar, Slot
@@ -62,65 +62,66 @@ def arguments(problem: Problem, offsets: dict[Slot, int] | None = None) -> dict[
 
 
 @triton.jit
-def finish(
-    sums: tl.tuple,
-    terms: Terms,
-    recipe: tl.constexpr,
-    place: tl.tuple,
-) -> tl.tensor:
+def finish(sums: tl.tuple, terms: Terms, recipe: tl.constexpr, place: tl.tuple) -> tl.tensor:
     """The results, unrounded. `sums` has a's product with b, and then that with `up` if gated.
 
-    `place` is (the index in each batch dimension, rows, columns, a mask). A term that the caller
-    has loaded already is a tuple of its values.
+    `place` is (the index in each batch dimension, rows, columns, a mask).
     """
-    addend, up_addend, residual, scalars, kept = terms
-    addend_form: tl.constexpr = recipe.addend
+    values = add_addends(sums, terms, recipe, place)
+    keep(values, terms, place)
+    return activate(values, terms, recipe, place)
+
+
+@triton.jit
+def add_addends(sums: tl.tuple, terms: Terms, recipe: tl.constexpr, place: tl.tuple) -> tl.tuple:
+    """The activation's argument, and then its factor if gated."""
+    addend, up_addend, scalars = terms[0], terms[1], terms[3]
+    form: tl.constexpr = recipe.addend
     up_form: tl.constexpr = recipe.up_addend
-    residual_form: tl.constexpr = recipe.residual
-    activation: tl.constexpr = recipe.activation
     dtype: tl.constexpr = tl.float64 if recipe.float64 else tl.float32
 
     x = sums[0].to(dtype)
     if len(scalars) > 0:
         alpha, beta = _number(scalars[0], dtype), _number(scalars[1], dtype)
-        if addend_form != "":
-            x = tl.fma(x, alpha, beta * _fetch(addend, addend_form, place))
-        else:
-            x = x * alpha
-    elif addend_form != "":
-        x += _fetch(addend, addend_form, place)
-    if len(kept) > 0:
-        _keep(kept[0], x, place)
-
-    if len(sums) > 1:
-        up = sums[1].to(dtype)
-        if up_form != "":
-            up += _fetch(up_addend, up_form, place)
-        if len(kept) > 0:
-            _keep(kept[1], up, place)
-        return _activated(x, activation) * up
-    elif residual_form == "":
-        return _activated(x, activation)
-    elif recipe.multiplies:
-        return _activated(x, activation) * _fetch(residual, residual_form, place)
-    elif activation == "" or activation == "relu":
-        return _activated(x, activation) + _fetch(residual, residual_form, place)
+        x = x * alpha if form == "" else tl.fma(x, alpha, beta * _fetch(addend, form, place))
+    elif form != "":
+        x += _fetch(addend, form, place)
+    if len(sums) == 1:
+        return (x,)
+    elif up_form == "":
+        return x, sums[1].to(dtype)
     else:
-        return tl.fma(x, factor(x, activation), _fetch(residual, residual_form, place))
+        return x, sums[1].to(dtype) + _fetch(up_addend, up_form, place)
 
 
 @triton.jit
-def _activated(x: tl.tensor, activation: tl.constexpr) -> tl.tensor:
-    if activation == "":
-        return x
-    elif activation == "relu":
-        return tl.maximum(x, 0.0, propagate_nan=tl.PropagateNan.ALL)
+def keep(values: tl.tuple, terms: Terms, place: tl.tuple) -> None:
+    """Store them for backward, if the call asks."""
+    kept = terms[4]
+    matrix, rows, cols, wanted = place
+    for i in tl.static_range(len(kept)):
+        rounded = round_to(values[i], kept[i][0].dtype.element_ty)
+        mask = inside(kept[i], rows, cols) & wanted
+        tl.store(pointers_at(kept[i], matrix, rows, cols), rounded, mask)
+
+
+@triton.jit
+def activate(values: tl.tuple, terms: Terms, recipe: tl.constexpr, place: tl.tuple) -> tl.tensor:
+    activation: tl.constexpr = recipe.activation
+    form: tl.constexpr = recipe.residual
+    if len(values) > 1:
+        return activated(values[0], activation) * values[1]
+    elif form == "":
+        return activated(values[0], activation)
+    elif recipe.multiplies:
+        return activated(values[0], activation) * _fetch(terms[2], form, place)
     else:
-        return x * factor(x, activation)
+        return activated_plus(values[0], activation, _fetch(terms[2], form, place))
 
 
 @triton.jit
 def _fetch(term: tl.tuple, form: tl.constexpr, place: tl.tuple) -> tl.tensor:
+    """A term that the caller has loaded already is a tuple of its values."""
     if len(term) == 1:
         return widen(term[0])
     else:
@@ -136,15 +137,6 @@ def load(term: Strided, form: tl.constexpr, place: tl.tuple) -> tl.tensor:
     if form == "column":
         cols = tl.cast(0, tl.int32)
     return tl.load(pointers_at(term, matrix, rows, cols), inside(term, rows, cols) & wanted)
-
-
-@triton.jit
-def _keep(kept: Strided, values: tl.tensor, place: tl.tuple) -> None:
-    matrix, rows, cols, wanted = place
-    pointers = pointers_at(kept, matrix, rows, cols)
-    tl.store(
-        pointers, round_to(values, kept[0].dtype.element_ty), inside(kept, rows, cols) & wanted
-    )
 
 
 @triton.jit

@@ -197,6 +197,12 @@ class GluonFamily(Family):
             rounds = problem.precision == "tf32" and source.slot in _MULTIPLIED
             return replace(descriptor, offset=source.offset, rounds_to_tf32=rounds)
 
+        def strips(name: str, source: Source | None) -> dict[str, Argument]:
+            return {
+                f"{name}_wide": blocks(source, design.out_rows, design.strip_n),
+                f"{name}_narrow": blocks(source, design.out_rows, design.last_strip_n),
+            }
+
         up = source(Slot.UP, extras.up)
         a_up, b_up = (up, None) if extras.up_is_left else (None, up)
         out = source(Slot.OUT, problem.out) if design.store_buffers else None
@@ -205,6 +211,7 @@ class GluonFamily(Family):
             if design.staged
             else None
         )
+        kept_ways = extras.keeps * extras.ways if out else 0
         wide = design.widths[0] // design.col_ways
         narrow = design.block_n // design.col_ways - wide
         out_offset = offsets[Slot.OUT] if offsets else 0
@@ -215,13 +222,13 @@ class GluonFamily(Family):
             "b_narrow": blocks(b, design.block_k, narrow),
             "up_wide": blocks(b_up, design.block_k, wide),
             "up_narrow": blocks(b_up, design.block_k, narrow),
-            "out_wide": blocks(out, design.out_rows, design.strip_n),
-            "out_narrow": blocks(out, design.out_rows, design.last_strip_n),
+            **strips("out", out),
             "out_strided": absent
             if out
             else strided(Slot.OUT, problem.out, offset=out_offset, wide=False),
-            "staged_wide": blocks(staged, design.out_rows, design.strip_n),
-            "staged_narrow": blocks(staged, design.out_rows, design.last_strip_n),
+            **strips("kept", source(Slot.KEPT, problem.out) if kept_ways > 0 else None),
+            **strips("kept_up", source(Slot.KEPT_UP, problem.out) if kept_ways > 1 else None),
+            **strips("staged", staged),
             "scratch": scratch if can_stream(config) else absent,
             "planes": planes or absent,
             "batch": problem.batch,

@@ -31,6 +31,10 @@ def gluon_gemm(
     out_wide: tma.tensor_descriptor,
     out_narrow: tma.tensor_descriptor,
     out_strided: gl.tuple,
+    kept_wide: tma.tensor_descriptor,
+    kept_narrow: tma.tensor_descriptor,
+    kept_up_wide: tma.tensor_descriptor,
+    kept_up_narrow: tma.tensor_descriptor,
     staged_wide: tma.tensor_descriptor,
     staged_narrow: tma.tensor_descriptor,
     terms: gl.tuple,
@@ -44,14 +48,14 @@ def gluon_gemm(
     label: gl.constexpr,
 ) -> None:
     """For split float32, `planes` has each tile's route, and the notes on a's and b's lines."""
-    left, right = _sources(a, a_up), (_sources(b_wide, up_wide),)
-    if b_narrow is not None:
-        right += (_sources(b_narrow, up_narrow),)
+    left = _present(a, a_up)
+    right = _present(_present(b_wide, up_wide), _present(b_narrow, up_narrow))
     ring = allocate(left, right, design)
     work = (batch, order, shares, () if planes is None else planes)
+    out = out_strided if out_wide is None else _present(out_wide, out_narrow)
+    kept = _present(_present(kept_wide, kept_narrow), _present(kept_up_wide, kept_up_narrow))
     # `terms` goes by itself. Stored in a tuple, its constant strides would become run-time values.
-    staged = stores.output(staged_wide, staged_narrow, ())
-    ends = (stores.output(out_wide, out_narrow, out_strided), staged)
+    ends = (out, kept, _present(staged_wide, staged_narrow))
     # The first role runs on the launch's own warps, with the registers that the others leave.
     if design.consumers == 1:
         gl.warp_specialize(
@@ -86,11 +90,19 @@ def gluon_gemm(
 
 
 @gluon.jit
-def _sources(operand: tma.tensor_descriptor, up: tma.tensor_descriptor) -> gl.tuple:
-    if up is None:
-        return (operand,)
+def _present(first: tma.tensor_descriptor, second: tma.tensor_descriptor) -> gl.tuple:
+    """A tuple of those that are neither None nor empty. A launch cannot pass descriptors in one."""
+    if _is_absent(first):
+        return ()
+    elif _is_absent(second):
+        return (first,)
     else:
-        return operand, up
+        return first, second
+
+
+@gluon.constexpr_function
+def _is_absent(argument: object) -> bool:
+    return argument is None or (isinstance(argument, (tuple, gl.tuple)) and len(argument) == 0)
 
 
 @gluon.jit
@@ -140,7 +152,7 @@ def _consume(
 ) -> None:
     batch, order, shares, planes = work
     share: gl.constexpr = consumer % design.sharers
-    out, staged = ends
+    out, kept, staged = ends
     buffers, staging = stores.allocate(out, design), (staged, landing(ring, consumer, design))
     job, position, count, tiles_stored = first_job(shares), 0, 0, 0
     while job < shares.jobs:
@@ -170,7 +182,7 @@ def _consume(
             if is_last:
                 if len(planes) > 0:
                     sums = products.unscale(sums[0], planes[1:], stages, matrix, mine[1:])
-                sink = (out, buffers, terms, staging)
+                sink = (out, kept, buffers, terms, staging)
                 stores.store(sums, mine, sink, biases, tiles_stored, design, recipe)
                 tiles_stored += 1
         position += steps * stages

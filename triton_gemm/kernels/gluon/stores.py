@@ -12,20 +12,8 @@ _LINES = gl.constexpr(8)  # stored at a time by pointers: addresses for a whole 
 
 
 @gluon.jit
-def output(
-    wide: tma.tensor_descriptor, narrow: tma.tensor_descriptor, strided: gl.tuple
-) -> gl.tuple:
-    """Descriptors for each width of strip, or (pointer, sizes, strides)."""
-    if wide is None:
-        return strided
-    elif narrow is None:
-        return (wide,)
-    else:
-        return wide, narrow
-
-
-@gluon.jit
 def allocate(out: gl.tuple, design: gl.constexpr) -> gl.tuple:
+    """`out` is a descriptor for each width of strip, or (pointer, sizes, strides)."""
     buffers = ()
     if design.store_buffers:
         buffers += (blocks.allocate(out[0], design.store_buffers, 1),)
@@ -45,7 +33,7 @@ def store(
     recipe: gl.constexpr,
 ) -> None:
     """Finish and store strip by strip: narrow buffers leave shared memory for another stage."""
-    out, buffers, terms, staging = sink
+    out, kept, buffers, terms, staging = sink
     matrix, row, col = tile
     dtype: gl.constexpr = out[0].dtype if design.store_buffers else out[0].dtype.element_ty
     pieces = strips.cut(sums, design)
@@ -62,13 +50,18 @@ def store(
             terms[4],
         )
         place = strips.place(pieces, i, tile, design)
-        results = epilogue.finish(pieces[i], at_hand, recipe, place).to(dtype)
+        corner = (row, col + i * design.strip_n)
+        values = epilogue.add_addends(pieces[i], at_hand, recipe, place)
         if design.biases_ahead and len(biases) < len(pieces):
             biases += (ahead.bias(terms, pieces, len(biases), tile, design, recipe),)
+        for way in gl.static_range(len(kept)):
+            _store_by_tma(kept[way], buffers, matrix, corner, values[way].to(dtype), i, way, design)
+        if len(kept) == 0:
+            epilogue.keep(values, terms, place)
 
-        corner = (row, col + i * design.strip_n)
+        results = epilogue.activate(values, at_hand, recipe, place).to(dtype)
         if design.store_buffers:
-            _store_by_tma(out, buffers, matrix, corner, results, i, design)
+            _store_by_tma(out, buffers, matrix, corner, results, i, len(kept), design)
         else:
             _store_by_pointers(out, matrix, corner, results, design)
         if design.staged != "":
@@ -90,11 +83,15 @@ def _store_by_tma(
     corner: gl.tuple,
     strip: gl.tensor,
     i: gl.constexpr,
+    way: gl.constexpr,
     design: gl.constexpr,
 ) -> None:
+    """What is kept of strip `i` goes through its buffer first, as the ways before the result."""
     narrow: gl.constexpr = 0 if i < design.strips else 1
     buffer = strips.buffer(buffers, i, design)
-    if design.staged == "":  # or the buffer was free before the staged strip came into it
+    if way > 0:
+        tma.store_wait(0)
+    elif design.staged == "":  # or the buffer was free before the staged strip came into it
         if i == 0:
             tma.store_wait(0)  # the tile before, long since stored
         elif i >= design.store_buffers and not narrow:
