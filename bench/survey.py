@@ -103,7 +103,7 @@ def _drawn_for_fitting() -> Iterator[Case]:
         for kind in (sides, sides, sides, thin, thin, any_size, any_size, any_size):
             yield _case(draw, kind(), "bf16", LAYOUTS)
         yield batched(LAYOUTS)
-    for _ in range(130):
+    for _ in range(100):
         yield _case(draw, layer_sized(), "bf16", _COMMON_LAYOUTS, aligned=0.85)
 
 

@@ -7,69 +7,14 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.compile.toolchain import toolchain
+from tests.compile.toolchain import accesses_before_waiting
 from tests.support import H100, problem
 from triton_gemm import kernels
 from triton_gemm.device import PRESETS
-from triton_gemm.kernels import descriptors, repack
 from triton_gemm.kernels.config import Config
 from triton_gemm.tuning import cost_model
 
 ARITHMETICS = ["bf16", "fp32", "ieee", "tf32", "fp64"]
-
-
-@pytest.fixture(scope="module")
-def build():
-    """Compile, and check what must hold for every binary."""
-
-    def checked(lowered, device, config, *, known_to_spill=False):
-        *copies, product = compile_all(lowered, device, config)
-        seen = repack.repacked(lowered) if config.option("repack") else lowered
-        bound = kernels.FAMILIES[config.kernel].shared_bytes(seen, device, config)
-        assert product.shared_bytes <= bound <= device.shared_bytes
-        for binary in (*copies, product):
-            assert "serialized" not in binary.ptxas_log  # wgmma, warnings C7510 and on
-            assert re.search(rf"\.target sm_{device.capability}", binary.ptx)
-            if device.capability >= H100.capability:
-                assert not accesses_before_waiting(binary.ptx)
-        # ptxas spills a few addresses in some tiles; which ones changes by version.
-        by_pointers = config.kernel == "pointer" or descriptors.why_unstorable(lowered.out)
-        spilled, allowed = product.spilled_bytes, 32 if by_pointers else 0
-        assert not any(copy.spilled_bytes for copy in copies)
-        known = 64 * known_to_spill
-        if config.kernel == "planes":  # three accumulators push out what is used once a tile
-            allowed = 256
-        elif config.kernel == "pointer" and lowered.precision == "fp32":
-            # Float64 sums crowd the largest tiles, which stay for programs that pinned them.
-            known = 96 if config.block_m * config.block_n > 64 * 64 else known
-        if allowed < spilled <= known:
-            pytest.xfail(f"this Triton spills {spilled} bytes")
-        assert spilled <= allowed
-        return product
-
-    with toolchain() as compile_all:
-        yield checked
-
-
-def accesses_before_waiting(ptx):
-    """The accesses to global memory that some path reaches before a `griddepcontrol.wait`."""
-    lines = [line.partition("//")[0].strip() for line in ptx[ptx.index(".entry") :].splitlines()]
-    labels = {m[1]: i for i, line in enumerate(lines) if (m := re.match(r"(\$\w+):", line))}
-    found, seen, starts = [], set(), [0]
-    while starts:
-        for i in range(starts.pop(), len(lines)):
-            if i in seen or "griddepcontrol.wait" in lines[i] or lines[i] == "ret;":
-                break
-            seen.add(i)
-            found += re.findall(r"(?:ld|st|atom|cp\.async)\S*\.global.*", lines[i])
-            if ".branchtargets" in lines[i]:  # the warps' roles
-                table = " ".join(lines[i:]).partition("targets")[2].partition(";")[0]
-                starts += [labels[name] for name in re.findall(r"\$\w+", table)]
-            elif jump := re.search(r"bra(?:\.uni)?\s+(\$\w+)", lines[i]):
-                starts.append(labels[jump[1]])
-            if lines[i].startswith(("bra", "brx")):
-                break
-    return found
 
 
 @pytest.mark.parametrize("kernel", ["pointer", "gluon"])

@@ -40,3 +40,24 @@ def _build(launch, device):
         kernel = compiler.build(launch, device)
     spilled = int(re.search(r"(\d+) bytes spill stores", log.getvalue())[1])
     return Binary(kernel.asm["ptx"], kernel.metadata.shared, spilled, log.getvalue())
+
+
+def accesses_before_waiting(ptx):
+    """The accesses to global memory that some path reaches before a `griddepcontrol.wait`."""
+    lines = [line.partition("//")[0].strip() for line in ptx[ptx.index(".entry") :].splitlines()]
+    labels = {m[1]: i for i, line in enumerate(lines) if (m := re.match(r"(\$\w+):", line))}
+    found, seen, starts = [], set(), [0]
+    while starts:
+        for i in range(starts.pop(), len(lines)):
+            if i in seen or "griddepcontrol.wait" in lines[i] or lines[i] == "ret;":
+                break
+            seen.add(i)
+            found += re.findall(r"(?:ld|st|atom|cp\.async)\S*\.global.*", lines[i])
+            if ".branchtargets" in lines[i]:  # the warps' roles
+                table = " ".join(lines[i:]).partition("targets")[2].partition(";")[0]
+                starts += [labels[name] for name in re.findall(r"\$\w+", table)]
+            elif jump := re.search(r"bra(?:\.uni)?\s+(\$\w+)", lines[i]):
+                starts.append(labels[jump[1]])
+            if lines[i].startswith(("bra", "brx")):
+                break
+    return found

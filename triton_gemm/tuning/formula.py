@@ -15,6 +15,8 @@ from triton_gemm.problem import LINE_BYTES
 from triton_gemm.tuning.traits import Block, Sizes, Traits
 
 _SLICES = 32  # about as many distinct lines as L2 serves at once
+# Of an epilogue, by consumers that take turns. What is left is the power that it draws.
+_HIDDEN_IN_TURN = 0.7
 
 
 class Weights(NamedTuple):
@@ -152,11 +154,11 @@ def estimate(t: Traits, s: Sizes, w: Weights, device: Device) -> Estimate:
     byte = w.stored_byte + w.off_line_byte * t.out_off_line + w.off_sector_byte * t.out_off_sector
     stores = byte * area * inside * t.out_bytes + w.store * demands.stores * t.warps
     tile_busy = w.tile + w.result * area + stores + w.fill * demands.prefetched * issue
-    finish = t.finish * area  # consumers that take turns hide it behind each other's products
+    finish = t.finish * area
 
     def on_one_sm(jobs: Any, steps: Any) -> Any:
         """The SM with the most jobs ends last: a wave that is nearly empty costs a whole one."""
-        busy = steps * step_busy + tile_busy + finish * (1 - t.turns)
+        busy = steps * step_busy + tile_busy + finish * (1 - _HIDDEN_IN_TURN * t.turns)
         alone = steps * step_alone + tile_busy + finish + w.tile_stall
         rounds = np.floor(jobs / demands.resident)
         left_over = jobs - rounds * demands.resident

@@ -17,8 +17,9 @@ from triton_gemm.problem import LINE_BYTES, Epilogue, Operand, Problem
 
 _SECTOR_BYTES = 32
 _LARGEST_UNIT = 64
-# An SM's, for each result: of any activation but ReLU, and of reading a matrix to add.
-_SMOOTH_CLOCKS, _READING_CLOCKS = 0.1, 0.15
+# An SM's clocks for each result: of an activation, and of reading a matrix to add.
+_ACTIVATION_CLOCKS = {"gelu": 0.15, "gelu_tanh": 0.12, "silu": 0.09}
+_READING_CLOCKS = 0.08
 
 
 class Sizes(NamedTuple):
@@ -116,8 +117,8 @@ def stacked(rows: list[Any]) -> Any:
 
 
 def _finishing_clocks(epilogue: Epilogue) -> float:
-    smooth = epilogue.activation not in (None, "relu")
-    return (_SMOOTH_CLOCKS * smooth + _READING_CLOCKS * epilogue.matrices_read) / epilogue.ways
+    activating = _ACTIVATION_CLOCKS.get(epilogue.activation or "", 0)
+    return (activating + _READING_CLOCKS * epilogue.matrices_read) / epilogue.ways
 
 
 def _misalignment(operand: Operand) -> tuple[float, float]:

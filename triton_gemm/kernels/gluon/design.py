@@ -36,6 +36,7 @@ class Design:
     row_ways: int
     col_ways: int
     a_in_registers: bool
+    steps_in_flight: int  # while the next is issued
     sums_per_thread: int
     stage_bytes: int
     registers: int
@@ -67,6 +68,10 @@ class Design:
         a_in_registers = sharers > 1 and widths[-1] < wide
         a_in_registers |= problem.precision == "tf32" and a.layout == "t"
 
+        # A step that reads our registers must end before the next. So may a long one, while the
+        # other consumer keeps the tensor cores busy, and then its stage is refilled sooner.
+        waits = a_in_registers or (sharers == 2 and _sums_per_thread(config) == 128)
+
         # The stores get the shared memory that the ring leaves.
         ring_bytes = config.num_stages * stage_bytes + costs.BARRIER_BYTES
         ways = problem.epilogue.ways
@@ -96,6 +101,7 @@ class Design:
             row_ways=row_ways,
             col_ways=col_ways,
             a_in_registers=a_in_registers,
+            steps_in_flight=0 if waits else 1,
             sums_per_thread=_sums_per_thread(config),
             stage_bytes=stage_bytes,
             registers=_REGISTERS[consumers][0],

@@ -48,12 +48,15 @@ def gluon_gemm(
     label: gl.constexpr,
 ) -> None:
     """For split float32, `planes` has each tile's route, and the notes on a's and b's lines."""
-    left = _present(a, a_up)
-    right = _present(_present(b_wide, up_wide), _present(b_narrow, up_narrow))
+    left, right = _present(a, a_up), (_present(b_wide, up_wide),)
+    if b_narrow is not None:
+        right += (_present(b_narrow, up_narrow),)
     ring = allocate(left, right, design)
     work = (batch, order, shares, () if planes is None else planes)
     out = out_strided if out_wide is None else _present(out_wide, out_narrow)
-    kept = _present(_present(kept_wide, kept_narrow), _present(kept_up_wide, kept_up_narrow))
+    kept = () if kept_wide is None else (_present(kept_wide, kept_narrow),)
+    if kept_up_wide is not None:
+        kept += (_present(kept_up_wide, kept_up_narrow),)
     # `terms` goes by itself. Stored in a tuple, its constant strides would become run-time values.
     ends = (out, kept, _present(staged_wide, staged_narrow))
     # The first role runs on the launch's own warps, with the registers that the others leave.
@@ -91,18 +94,13 @@ def gluon_gemm(
 
 @gluon.jit
 def _present(first: tma.tensor_descriptor, second: tma.tensor_descriptor) -> gl.tuple:
-    """A tuple of those that are neither None nor empty. A launch cannot pass descriptors in one."""
-    if _is_absent(first):
+    """Those that are not None. A launch cannot pass descriptors in a tuple."""
+    if first is None:
         return ()
-    elif _is_absent(second):
+    elif second is None:
         return (first,)
     else:
         return first, second
-
-
-@gluon.constexpr_function
-def _is_absent(argument: object) -> bool:
-    return argument is None or (isinstance(argument, (tuple, gl.tuple)) and len(argument) == 0)
 
 
 @gluon.jit

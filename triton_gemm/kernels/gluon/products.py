@@ -28,9 +28,7 @@ def multiply(
         # Jobs 1 and 2 follow their barriers' lap 0, jobs 3 and 4 lap 1, and job 0 starts at once.
         mbarrier.wait(ring.turn.index(consumer), ((count + 3) // 2) % 2)
 
-    # A step's products stay in flight while the next is issued, unless they read our registers.
-    # Then the other consumers keep the tensor cores busy.
-    lag: gl.constexpr = 0 if design.a_in_registers else 1
+    lag: gl.constexpr = design.steps_in_flight
     per_register: gl.constexpr = 32 // ring.a.dtype.primitive_bitwidth
     gl.assume(steps > 0)
     for step in range(steps):

@@ -1,0 +1,41 @@
+import re
+
+import pytest
+
+from tests.compile.toolchain import accesses_before_waiting, toolchain
+from tests.support import H100
+from triton_gemm import kernels
+from triton_gemm.kernels import descriptors, repack
+
+
+@pytest.fixture(scope="session")
+def build():
+    """Compile, and check what must hold for every binary."""
+
+    def checked(lowered, device, config, *, known_to_spill=False):
+        *copies, product = compile_all(lowered, device, config)
+        seen = repack.repacked(lowered) if config.option("repack") else lowered
+        bound = kernels.FAMILIES[config.kernel].shared_bytes(seen, device, config)
+        assert product.shared_bytes <= bound <= device.shared_bytes
+        for binary in (*copies, product):
+            assert "serialized" not in binary.ptxas_log  # wgmma, warnings C7510 and on
+            assert re.search(rf"\.target sm_{device.capability}", binary.ptx)
+            if device.capability >= H100.capability:
+                assert not accesses_before_waiting(binary.ptx)
+        # ptxas spills a few addresses in some tiles; which ones changes by version.
+        by_pointers = config.kernel == "pointer" or descriptors.why_unstorable(lowered.out)
+        spilled, allowed = product.spilled_bytes, 32 if by_pointers else 0
+        assert not any(copy.spilled_bytes for copy in copies)
+        known = 64 * known_to_spill
+        if config.kernel == "planes":  # three accumulators push out what is used once a tile
+            allowed = 256
+        elif config.kernel == "pointer" and lowered.precision == "fp32":
+            # Float64 sums crowd the largest tiles, which stay for programs that pinned them.
+            known = 96 if config.block_m * config.block_n > 64 * 64 else known
+        if allowed < spilled <= known:
+            pytest.xfail(f"this Triton spills {spilled} bytes")
+        assert spilled <= allowed
+        return product
+
+    with toolchain() as compile_all:
+        yield checked
