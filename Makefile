@@ -4,8 +4,11 @@ VENV := .venv
 BIN := $(VENV)/bin
 PYTEST = -m pytest -q -n auto --maxprocesses 16 --dist worksteal
 RECORDED := bench/results/h100.json
+RECORDED_MODELS := bench/results/h100-models.json
 OLDEST_TRITON := 3.6.0
-TRITON_COMPILE_TESTS := tests/compile/test_binaries.py
+TRITON_COMPILE_TESTS := tests/compile/test_binaries.py tests/compile/test_epilogues.py
+KERNEL_TESTS := $(foreach name,cuts epilogues kernels planes precision properties repack vector,\
+	tests/interpreter/test_$(name).py)
 
 # A Python that can already run the package is used as it is; any other gets the virtual one.
 CHECK := import importlib.metadata as m, jinja2, matplotlib, numpy; \
@@ -32,7 +35,7 @@ bench: $(SETUP)
 test: export CUDA_VISIBLE_DEVICES :=
 test: lint $(VENV)/triton-oldest
 	$(BIN)/python $(PYTEST) tests/unit tests/interpreter tests/compile
-	PYTHONPATH=$(CURDIR)/$(VENV)/triton-oldest $(BIN)/python $(PYTEST) tests/interpreter $(TRITON_COMPILE_TESTS)
+	PYTHONPATH=$(CURDIR)/$(VENV)/triton-oldest $(BIN)/python $(PYTEST) $(KERNEL_TESTS) $(TRITON_COMPILE_TESTS)
 	$(BIN)/pip install -q --no-deps --no-compile --upgrade --target $(VENV)/triton-newest triton
 	test "$$($(BIN)/pip show triton | grep ^Version)" = \
 		"$$(PYTHONPATH=$(VENV)/triton-newest $(BIN)/pip show triton | grep ^Version)" || \
@@ -61,7 +64,8 @@ table: $(SETUP)
 
 # A run that misses a target ends with 1, and is published all the same.
 record: $(SETUP)
-	$(RUN) -m bench.run --out $(RECORDED); status=$$?; \
+	$(RUN) -m bench.models --out $(RECORDED_MODELS); models=$$?; \
+		$(RUN) -m bench.run --out $(RECORDED); status=$$(($$? | models)); \
 		test $$status -gt 1 || $(RUN) -m bench.publish || exit; exit $$status
 
 $(VENV)/installed: pyproject.toml

@@ -3,16 +3,19 @@
 import re
 import textwrap
 from pathlib import Path
+from statistics import geometric_mean
 
-from bench.targets import ACCURACY_CASE, FLOAT32_GOALS, Goal
+from bench import models
+from bench.targets import ACCURACY_CASE, FLOAT32_GOALS, INVARIANT_TARGETS, Goal, invariant_ratios
 from triton_gemm.report import formats
-from triton_gemm.report.contenders import LADDER_SUITE
+from triton_gemm.report.contenders import FUSED_SUITE, LADDER_SUITE
 from triton_gemm.report.render import accuracy, markdown_text, standings
-from triton_gemm.report.results import BASELINE, INDUCTOR, RUNG, Run
+from triton_gemm.report.results import BASELINE, INDUCTOR, OURS, RUNG, Result, Run
 from triton_gemm.report.summary import LOSS, Standing, by_suite
 
 ROOT = Path(__file__).parents[1]
 RECORDED = ROOT / "bench" / "results" / "h100.json"
+RECORDED_MODELS = RECORDED.with_name("h100-models.json")
 CHART = "docs/speed.svg"
 
 _CHART_WIDTH = 7.5  # inches
@@ -24,7 +27,7 @@ _HOLDS = {
     "decode": "16-bit, 1 to 128 rows",
     "odd": "16-bit rows off 16-byte boundaries",
     "batched": "16-bit batches",
-    "fused": "linear layers with an epilogue",
+    "fused": "layers with an epilogue, against eager code",
     "fp32": "large float32",
     "fp32-small": "small or skinny float32",
     "tf32": "float32 as TF32",
@@ -55,6 +58,11 @@ def publications(run: Run) -> dict[str, str]:
         "docs/performance.md": _fill(
             "docs/performance.md",
             suites=_table(rows),
+            fused=_table([_fused_row(r) for r in run.results if r.case.suite == FUSED_SUITE]),
+            invariant=_table([_invariant_row(suite, run) for suite in INVARIANT_TARGETS]),
+            models=_table(
+                [_model_row(each, Run.load(RECORDED_MODELS)) for each in models.WORKLOADS]
+            ),
             float32=_table([_goal_row(goal, run) for goal in FLOAT32_GOALS]),
             accuracy=_accuracy(run),
         ),
@@ -92,6 +100,51 @@ def _goal_row(goal: Goal, run: Run) -> dict[str, str]:
     }
 
 
+def _fused_row(result: Result) -> dict[str, str]:
+    eager, compiled, ours = (
+        entry.time_us if (entry := result.timed(name)) else None
+        for name in (BASELINE, INDUCTOR, OURS)
+    )
+    return {
+        "Op": f"`{result.case.op}`",
+        "Shape": f"{result.case.m}x{result.case.n}x{result.case.k}",
+        "Eager, us": formats.number(eager, ".1f"),
+        "`torch.compile`, us": formats.number(compiled, ".1f"),
+        "Ours, us": formats.number(ours, ".1f"),
+        "Against eager": formats.number(result.ratio, ".2f"),
+        "Against `torch.compile`": formats.number(compiled and ours and compiled / ours, ".2f"),
+    }
+
+
+def _invariant_row(suite: str, run: Run) -> dict[str, str]:
+    ratios = invariant_ratios(run, suite)
+    return {
+        "Suite": f"`{suite}`",
+        "In the mode, against cuBLAS": formats.number(
+            geometric_mean(ratios) if ratios else None, ".2f"
+        ),
+        "Target": f"{INVARIANT_TARGETS[suite]:.2f}",
+        "Worst shape": formats.number(min(ratios, default=None), ".2f"),
+    }
+
+
+def _model_row(workload: models.Workload, run: Run) -> dict[str, str]:
+    def figure(name: str, form: str) -> str:
+        return formats.number(run.figures.get(f"{workload.name}: {name}"), form)
+
+    tokens = f" on {workload.batch} x {workload.tokens} tokens" * (workload.task == "training")
+    return {
+        "Workload": workload.name + tokens,
+        "torch, ms": figure("torch ms", ".2f"),
+        "Ours, ms": figure("ours ms", ".2f"),
+        "Ratio": formats.number(models.speed(workload, run.figures), ".3f"),
+        "Target": f"{workload.target:.2f}",
+        "Peak memory over torch's": figure("memory", ".2f"),
+        "Logits differ by": figure("logits", ".0e"),
+        "Losses differ by": figure("losses", ".0e"),
+    }
+
+
 def _accuracy(run: Run) -> str:
     result = next((r for r in run.results if r.case == ACCURACY_CASE and r.trials), None)
     if result is None:
@@ -108,6 +161,8 @@ def _mean(standing: Standing) -> str:
 
 
 def _table(rows: list[dict[str, str]], omit: tuple[str, ...] = ()) -> str:
+    if not rows:
+        return "The recorded run has no such figures. `make record` measures them."
     headings = [heading for heading in rows[0] if heading not in omit]
     heading, *body = (
         f"| {' | '.join(cells)} |"

@@ -33,7 +33,8 @@ def test_every_config(kind, part):
     layer = Layer(kind, 2312, 1096, 1352, torch.bfloat16)
     for config in share(layer.configs(), part):
         print(config)
-        layer.assert_right(layer(config=config))
+        layer.assert_right(result := layer(config=config))
+        assert torch.equal(layer(config=config), result)
 
 
 @pytest.mark.parametrize("kind", ["bias+gelu_tanh+residual", "gated+bias+silu"])

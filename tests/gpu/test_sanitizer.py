@@ -10,6 +10,7 @@ import torch
 
 import reference_cuda
 import triton_gemm as tg
+from tests.layers import EAGER
 from tests.support import ROOT, assert_exact, integers
 from triton_gemm import dispatch
 
@@ -51,6 +52,13 @@ def test_every_binary_is_clean(workload):
     assert "ERROR SUMMARY: 0 errors" in done.stdout
 
 
+def test_epilogues_are_clean():
+    run_epilogues()
+    done = sanitize("epilogues")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "ERROR SUMMARY: 0 errors" in done.stdout
+
+
 @pytest.mark.usefixtures("ladder")
 @pytest.mark.parametrize(
     ("tool", "clean"), [("memcheck", "SUMMARY: 0 errors"), ("racecheck", "SUMMARY: 0 hazards")]
@@ -73,6 +81,26 @@ def run_every_binary(a, b):
             assert tg.matmul(a * torch.nan, b, config=config).isnan().all()
 
 
+def run_epilogues():
+    """The best config of each family, storing what backward needs as well."""
+    for m, n, k, dtype in [
+        (136, 72, 264, torch.half),
+        (1, 45, 67, torch.half),
+        (131, 77, 262, torch.float),
+    ]:
+        shapes = (m, k), (n, k), (n,), (m, n)
+        x, weight, bias, residual = (integers(*shape, dtype=dtype) for shape in shapes)
+        for op, args, options in (
+            (tg.linear, (weight, bias), {"activation": "relu", "residual": residual}),
+            (tg.gated_linear, (weight, weight, bias, bias), {"activation": "relu"}),
+        ):
+            expected = EAGER[op](x.double(), *(arg.double() for arg in args), **options).to(dtype)
+            for config in {c.kernel: c for c in tg.configs(op, x, *args, **options)[::-1]}.values():
+                assert torch.equal(
+                    op(x.requires_grad_(), *args, **options, config=config), expected
+                )
+
+
 def run_every_rung():
     for m, n, k in [(35, 79, 19), (131, 259, 85), (132, 260, 100), (1, 4, 4)]:
         a, b, c = (integers(*shape).float() for shape in ((m, k), (k, n), (m, n)))
@@ -92,6 +120,8 @@ def overrun_the_output():
 if __name__ == "__main__":
     if sys.argv[1] == "planted":
         overrun_the_output()
+    elif sys.argv[1] == "epilogues":
+        run_epilogues()
     elif sys.argv[1] == "ladder":
         run_every_rung()
     else:

@@ -23,7 +23,7 @@ def runner(launch: Launch) -> Callable[..., None]:
     def run(*supplies: Any) -> None:
         values = bind(arguments, [x.detach() if torch.is_tensor(x) else x for x in supplies])
         # Infinities and NaNs are results like any other, not causes for a warning.
-        with _lock, _run_time_loop_bounds(), np.errstate(all="ignore"):
+        with _lock, _run_time_loop_bounds(), _patching_once(), np.errstate(all="ignore"):
             launch.kernel[(launch.programs,)](*values)
 
     return run
@@ -46,3 +46,24 @@ def _run_time_loop_bounds() -> Iterator[None]:
         yield
     finally:
         interpreter._patch_lang_tensor = patch_tensor
+
+
+@contextmanager
+def _patching_once() -> Iterator[None]:
+    """The interpreter patches the language at each call of a helper, which is most of its time.
+
+    Our functions all name the language one way, and Triton's own another.
+    """
+    patch, scopes = interpreter._patch_lang, {}
+
+    def patch_once(function: Any) -> Any:
+        package = function.__module__.partition(".")[0]
+        if package not in scopes:
+            scopes[package] = patch(function)
+        return scopes[package]
+
+    interpreter._patch_lang = patch_once
+    try:
+        yield
+    finally:
+        interpreter._patch_lang = patch
