@@ -75,8 +75,9 @@ def addmm(
 ) -> torch.Tensor:
     """`torch.addmm`: `beta * c + alpha * a @ b`, for any `c` that broadcasts to (M, N).
 
-    With `beta=0`, `c` is not read. `out=c` updates it in place, and a float32 `c` can take the
-    sums of 16-bit operands that way. The other options are those of `matmul`.
+    With `beta=0`, `c` is not read, and with `alpha=0` neither operand is. `out=c` updates `c` in
+    place, and a float32 `c` can take the sums of 16-bit operands that way. The other options are
+    those of `matmul`.
     """
     out_dtype, fusion = _update("addmm", c, a, beta, alpha, out, out_dtype)
     return ops.product("addmm", a, b, out, out_dtype, precision, config, fusion)

@@ -128,6 +128,7 @@ def _fusion_key(fusion: Fusion) -> tuple[object, ...]:
     key: list[object] = [
         fusion.activation,
         alpha == 1,
+        alpha == 0,
         beta == 1,
         beta == 0,
         type(alpha + beta),
@@ -170,6 +171,8 @@ def examine(
     if a.dtype not in DTYPE_NAMES:
         return f"the kernels take {', '.join(DTYPE_NAMES.values())}, not {a.dtype}"
     b, fusion = rules.as_matmul(op, b, fusion or Fusion())
+    if fusion.alpha == 0:  # as in BLAS, a NaN in an operand must not reach the result
+        a, b = a[..., :0], b[..., :0, :]
     problem = describe(
         a, b, out, shape, dtype, precision, None if fusion.is_plain else fusion, mode
     )

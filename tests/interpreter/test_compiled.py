@@ -1,10 +1,12 @@
 """torch.compile, torch.export, and the other tools that see the operator."""
 
+import functools
 import io
 
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import triton_gemm as tg
@@ -68,6 +70,21 @@ def test_cuda_graphs():
         torch.compiler.cudagraph_mark_step_begin()
         assert_trains_as_eager_code(compiled, block.parameters(), floats(64, 16, seed=seed))
     assert torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] == skipped
+
+
+def test_compiled_autograd():
+    block, x = Block(), floats(2, 5, 16)
+    loss = tg.linear(block(x), block.weights[0]).sin().sum()
+    expected = torch.autograd.grad(loss, [x, *block.weights], retain_graph=True)
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        loss.backward()
+    torch.testing.assert_close([each.grad for each in (x, *block.weights)], expected)
+
+
+def test_checkpointing():
+    block = Block()
+    recomputed = functools.partial(checkpoint, block, use_reentrant=False)
+    assert_trains_as_eager_code(recomputed, block.parameters(), floats(2, 5, 16))
 
 
 def test_inductor_with_out_scalars_and_a_config():

@@ -139,9 +139,15 @@ def test_beta_0_does_not_read_the_addend(family):
     assert_same(result, 2 * a.double() @ b.double())
 
 
+def test_alpha_0_does_not_read_the_operands():
+    c, a, b = integers(24), nans(2, 16, 40), nans(2, 40, 24)
+    assert tg.baddbmm(c, a, b, beta=3, alpha=2).isnan().all()
+    assert_same(tg.baddbmm(c, a, b, beta=3, alpha=0), 3 * c.double().expand(2, 16, 24))
+
+
 def test_new_values_of_alpha_and_beta_need_no_new_plan():
     c, a, b = (integers(8, 8, dtype=torch.float64, seed=seed) for seed in range(3))
-    for alpha, beta in [(0.5, 2.0), (1 + 2.0**-40, -0.25), (0.0, 3.0), (-(2.0**300), 2.0**299)]:
+    for alpha, beta in [(0.5, 2.0), (1 + 2.0**-40, -0.25), (4.0, 3.0), (-(2.0**300), 2.0**299)]:
         assert_same(tg.addmm(c, a, b, alpha=alpha, beta=beta), beta * c + alpha * (a @ b))
     assert len(dispatch._plans) == 1
     assert_same(tg.addmm(c, a, b, alpha=torch.tensor(2), beta=True), c + 2 * (a @ b))

@@ -12,8 +12,9 @@ from triton_gemm import dispatch
 pytestmark = pytest.mark.usefixtures("no_fallback")
 
 NAMES = ["matmul", "mm", "bmm", "addmm", "baddbmm", "nn.functional.linear"]
-# The samples' sides are 3 to 20, and the interpreter is slow.
+# Most samples' sides are 3 to 20, and the interpreter is slow.
 GROWTH, TILE = (67, None) if DEVICE == "cuda" else (14, "pointer-32x32x32-warps2-stages2-group8")
+LONGEST = 20 if DEVICE == "cuda" else 7
 DTYPES = [torch.float32] + [torch.bfloat16, torch.float16, torch.float64] * (DEVICE == "cuda")
 
 
@@ -40,6 +41,7 @@ def assert_matches(name, tensors, options, *, config=None, gradients=True):
         return result, *(torch.autograd.grad(result, tensors, weights) if gradients else ())
 
     dispatch._plans.clear()
+    tensors = [tensor.detach().requires_grad_() for tensor in tensors]
     found = outcome(getattr(tg, name.rpartition(".")[2]), tensors, config=config)
     assert dispatch._plans, "our kernels did not run"
     wide = [tensor.detach().double().requires_grad_() for tensor in tensors]
@@ -63,8 +65,8 @@ def test_plain_and_non_contiguous(name, dtype):
 def test_past_several_tiles(name):
     def enlarged(tensor, seed):
         batch, sides = tensor.shape[:-2], tensor.shape[-2:]
-        shape = (*(min(n, 2) for n in batch), *(GROWTH * n + 1 if n > 1 else n for n in sides))
-        return integers(*shape, seed=seed).requires_grad_()
+        sides = [GROWTH * min(n, LONGEST) + 1 if n > 1 else n for n in sides]
+        return integers(*(min(n, 2) for n in batch), *sides, seed=seed)
 
     seen = set()
     for sample in samples(name, torch.float32):

@@ -59,10 +59,15 @@ def _with_autograd(*arguments: Any) -> tuple[Tensor, Tensor]:
     return result, kept if keep or not len(kept) else a.new_empty((0, *result.shape))
 
 
-class _Product(_SingleLevelFunction):
-    """Its results are the operator's. What is kept is one, so that second order can reach it."""
+class LeanFunction(_SingleLevelFunction):
+    """`torch.autograd.Function` without the Python that its `apply` runs for `torch.func`."""
 
     apply: Callable[..., Any]
+    _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
+
+
+class _Product(LeanFunction):
+    """Its results are the operator's. What is kept is one, so that second order can reach it."""
 
     @staticmethod
     def forward(ctx: Any, settings: Any, a: Tensor, b: Tensor, *terms: Any) -> Any:

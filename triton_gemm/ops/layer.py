@@ -3,12 +3,10 @@
 `gradients` gives the same results, but its generality takes longer than the launches do.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import _SingleLevelFunction
 
 from triton_gemm import modes
 from triton_gemm.fusion import Fusion
@@ -32,9 +30,7 @@ def takes(x: Tensor, weight: Tensor, fusion: Fusion | None) -> bool:
     )
 
 
-class Linear(_SingleLevelFunction):
-    apply: Callable[..., Tensor]
-
+class Linear(gradients.LeanFunction):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, precision: Any) -> Tensor:
         if precision is None and x.dtype is torch.float32:
