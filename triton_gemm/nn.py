@@ -35,10 +35,9 @@ class Linear(torch.nn.Linear):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         weight = self.weight
-        if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript skips only a bare test)
-            if type(weight) is torch.nn.Parameter or not _has_its_own_linear(weight):
-                return api.linear(input, weight, self.bias, precision=self.precision)
-        return torch.nn.functional.linear(input, weight, self.bias)
+        if type(weight) is not torch.nn.Parameter and _has_its_own_linear(weight):
+            return torch.nn.functional.linear(input, weight, self.bias)
+        return api.linear(input, weight, self.bias, precision=self.precision)
 
     def extra_repr(self) -> str:
         precision = "" if self.precision is None else f", precision={self.precision!r}"

@@ -121,8 +121,7 @@ def test_a_converted_model_compiles_and_traces():
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     assert runs_our_kernels(compiled)
     assert torch.equal(compiled(x()), model(x()))
-    for other in (torch.fx.symbolic_trace(model), torch.jit.script(model)):
-        torch.testing.assert_close(other(x()), model(x()))
+    torch.testing.assert_close(torch.fx.symbolic_trace(model)(x()), model(x()))
 
 
 def test_on_a_cpu_a_converted_model_is_torchs():

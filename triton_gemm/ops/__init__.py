@@ -55,15 +55,18 @@ def product(
         return library.run(op, a, b, out, out_dtype, precision, config, fusion, modes.active)
     rules.check_operands(op, a, b, out, out_dtype, fusion)
     sharding.register_once_imported()
-    # A program that is saved follows the modes of the process that runs it.
-    is_saved = torch.compiler._is_exporting_flag  # in torch 2.11, `is_exporting` is true in Dynamo
-    is_saved = is_saved or (not is_dynamo_compiling() and torch._C._is_tracing())
-    options = Options(out_dtype, precision, config, None if is_saved else modes.active)
+    options = Options(out_dtype, precision, config, None if _is_being_saved() else modes.active)
     # In inference mode, torch cannot track a view of a DTensor that was made outside it.
     untracked = not is_dynamo_compiling() and torch.is_inference_mode_enabled()
     with torch._C._AutoDispatchBelowADInplaceOrView() if untracked else nullcontext():
         result = _multiply_as_matrices(a, *rules.as_matmul(op, b, fusion or Fusion()), options)
     return result if out is None else fallback.deliver(result, out)
+
+
+@library.run_while_tracing  # in torch 2.11, Dynamo would take `is_exporting` to be true
+def _is_being_saved() -> bool:
+    """Such a program follows the modes of the process that runs it."""
+    return torch.compiler.is_exporting() or library.is_jit_tracing()
 
 
 def _multiply_as_matrices(

@@ -4,8 +4,8 @@ It is opaque to compilers, because choosing a kernel takes real sizes and addres
 """
 
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch._C import _are_functorch_transforms_active, _has_storage, _len_torch_dispatch_stack
@@ -17,7 +17,9 @@ from triton_gemm import dispatch, modes, observer, rules
 from triton_gemm.fusion import Fusion
 from triton_gemm.kernels.config import Config
 
+_Result = TypeVar("_Result")
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+is_jit_tracing = getattr(torch._C, "_is_tracing", lambda: False)  # torch is dropping TorchScript
 
 # A `matmul` of two or more dimensions, with a `Fusion` and `Options`. With `keep`, the second
 # result stacks `Fusion.kept`; otherwise it stacks nothing.
@@ -55,8 +57,14 @@ def is_watched() -> bool:
         or _len_torch_dispatch_stack() > 0
         or _are_functorch_transforms_active()
         or forward_ad._current_level >= 0
-        or torch._C._is_tracing()
+        or is_jit_tracing()
     )
+
+
+def run_while_tracing(function: Callable[[], _Result]) -> Callable[[], _Result]:
+    """`torch.compiler.assume_constant_result`, without the second that importing Dynamo takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
 def is_plain(tensor: torch.Tensor) -> bool:

@@ -8,14 +8,11 @@ from triton_gemm import rules
 from triton_gemm.ops import library
 
 
+@library.run_while_tracing
 def register_once_imported() -> None:
     """DTensor takes a second to import, so that is left to programs that use it."""
     if "torch.distributed.tensor" in sys.modules:
         _register()
-
-
-# What `torch.compiler.assume_constant_result` sets, without importing Dynamo: run it while tracing.
-register_once_imported._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 @functools.cache
