@@ -124,22 +124,16 @@ def multiply(
 
 def _fusion_key(fusion: Fusion) -> tuple[object, ...]:
     """The values of alpha and beta are left to each call."""
-    alpha, beta = fusion.alpha, fusion.beta
-    key: list[object] = [
-        fusion.activation,
-        alpha == 1,
-        alpha == 0,
-        beta == 1,
-        beta == 0,
-        type(alpha + beta),
-        not fusion.kept,
-    ]
-    for x in fusion[:4]:
-        if x is None:
-            key.append(None)
-        else:
-            key += x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % VECTOR_BYTES == 0
-    return tuple(key)
+    addend, residual, up, up_addend, activation, alpha, beta, kept = fusion
+    return (
+        activation, not kept, alpha == 1, alpha == 0, beta == 1, beta == 0, type(alpha + beta),
+        addend is None or _term_key(addend), residual is None or _term_key(residual),
+        up is None or _term_key(up), up_addend is None or _term_key(up_addend),
+    )  # fmt: skip
+
+
+def _term_key(x: torch.Tensor) -> tuple[object, ...]:
+    return x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % VECTOR_BYTES == 0
 
 
 def _overlaps_addend(plan: Plan, out_start: int, addend: torch.Tensor) -> bool:

@@ -52,7 +52,10 @@ class Fusion(NamedTuple):
         return Fusion._make((*terms, *self[4:]))
 
     def supplies(self) -> tuple[Any, ...]:
-        """For each `Slot` from `ADDEND` on: a tensor, None, or the bits of a float64."""
+        """For each `Slot` from `ADDEND` on: a tensor, None, or the bits of a float64.
+
+        The first four are the terms.
+        """
         scalars = _BITS.unpack(_DOUBLE.pack(self.alpha, self.beta))
         return (*self[:4], *(*self.kept, None, None)[:2], *scalars)
 

@@ -9,7 +9,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from triton_gemm.kernels.launch import Constant, Descriptor, Launch, Multiple, Pointer, Slot
+from triton_gemm.fusion import Fusion
+from triton_gemm.kernels.launch import Constant, Descriptor, Launch, Multiple, Pointer, Scalar, Slot
 from triton_gemm.runtime import direct, graphs, libcuda, tensor_maps
 
 ARGUMENTS = {
@@ -134,9 +135,9 @@ def driver(monkeypatch):
     return driver
 
 
-def runner(*programs, kernel=None):
-    source = SimpleNamespace(arg_names=list(ARGUMENTS))
-    launches = [Launch(source, count, ARGUMENTS, 4, 1, count > 1) for count in programs]
+def runner(*programs, kernel=None, **changes):
+    source, arguments = SimpleNamespace(arg_names=list(ARGUMENTS)), ARGUMENTS | changes
+    launches = [Launch(source, count, arguments, 4, 1, count > 1) for count in programs]
     return direct.runner(
         launches, [kernel or Kernel()] * len(launches), lambda: tensors(SCRATCH)[0], 0
     )
@@ -168,6 +169,18 @@ def test_each_call_has_its_own_addresses_and_stream(driver, capturing, graph_sta
         ]
     assert len(driver.graphs) == graphs_made
     assert driver.capture_mode == 0
+
+
+@pytest.mark.parametrize("slot", [slot for slot in Slot if slot >= Slot.ADDEND], ids=str)
+def test_each_part_of_a_fusion_reaches_its_parameter(driver, slot):
+    taken = Scalar(slot) if slot >= Slot.ALPHA else Pointer(slot, torch.half, True)
+    run = runner(1, ends=(Pointer(Slot.OUT, torch.half, True), taken))
+    for start in (64, 512):
+        addresses, scalars = range(start, start + 96, 16), (start / 3, -start / 7)
+        *terms, kept, kept_up = tensors(*addresses)
+        run(*tensors(16, 32, 48), Fusion(*terms, None, *scalars, (kept, kept_up)))
+        expected = [*addresses, *struct.unpack("2Q", struct.pack("2d", *scalars))]
+        assert driver.launched[-1][4][8:10] == [48, expected[slot - Slot.ADDEND]]
 
 
 def test_plans_that_share_a_graph_take_turns_with_captures_between(driver):

@@ -34,7 +34,7 @@ def product(
             _is_inert(a)
             and _is_inert(b)
             and (out is None or _is_inert(out))
-            and (fusion is None or all([x is None or _is_inert(x) for x in fusion[:4]]))  # noqa: C419
+            and (fusion is None or _has_inert_terms(fusion))
         ):
             if torch._C._is_any_autocast_enabled():
                 a, b, fusion = autocast(a, b, out, out_dtype, fusion)
@@ -132,6 +132,16 @@ def autocast(
 
 def _is_inert(tensor: torch.Tensor) -> bool:
     return is_plain(tensor) and not (tensor.requires_grad and torch.is_grad_enabled())
+
+
+def _has_inert_terms(fusion: Fusion) -> bool:
+    addend, residual, up, up_addend, _, _, _, _ = fusion  # a loop would take twice as long
+    return (
+        (addend is None or _is_inert(addend))
+        and (residual is None or _is_inert(residual))
+        and (up is None or _is_inert(up))
+        and (up_addend is None or _is_inert(up_addend))
+    )
 
 
 def _refuse_gradients(op: str, tensors: dict[str, torch.Tensor]) -> None:

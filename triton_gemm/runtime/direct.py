@@ -8,6 +8,7 @@ this one stands in for it only on those where the GPU tests have run.
 import functools
 import importlib.metadata
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import triton
@@ -15,7 +16,7 @@ from torch import Tensor
 from triton.compiler import CompiledKernel
 
 from triton_gemm.fusion import Fusion
-from triton_gemm.kernels.launch import Launch
+from triton_gemm.kernels.launch import Launch, Slot
 from triton_gemm.runtime import graphs, libcuda
 from triton_gemm.runtime.parameters import Addresses, Form, Template
 
@@ -24,6 +25,7 @@ Allocate = Callable[[], Tensor]  # for scratch
 TESTED_VERSIONS = ("3.6.0", "3.8.0", "3.9.0")
 
 _GRAPHED_LAUNCHES = range(2, 9)  # more are panels, which take long and come in any number
+_TERMS = Slot.KEPT - Slot.ADDEND
 _MAX_SHARED_BYTES = 228 * 1024  # more takes a launch attribute
 
 
@@ -68,12 +70,16 @@ def _is_ordinary(kernel: CompiledKernel) -> bool:
 class _Runner:
     """Not a closure, whose cells would each be one more object for the garbage collector."""
 
-    __slots__ = ("_allocate", "_enqueue", "_graphs", "_idle_forms", "_index", "_template")
+    __slots__ = (
+        "_allocate", "_enqueue", "_graphs", "_idle_forms", "_index", "_supplies", "_template",
+    )  # fmt: skip
 
     def __init__(self, template: Template, allocate: Allocate | None, index: int) -> None:
         self._template, self._allocate, self._index = template, allocate, index
         self._enqueue = libcuda.library().cuLaunchKernelEx
         self._idle_forms: list[Form] = []
+        taken = [slot for slot, words in enumerate(template.outline.blanks) if words]
+        self._supplies = taken[-1] - Slot.STREAM  # of a `Fusion`, up to the last that is taken
         self._graphs = None
         if len(steps := template.outline.steps) in _GRAPHED_LAUNCHES:
             functions, starts_early, *_ = zip(*steps, strict=True)
@@ -94,10 +100,10 @@ class _Runner:
             stream,
         )
         if fusion is not None:
-            supplies = fusion.supplies()
-            addresses += tuple(
-                [x if x is None or type(x) is int else x.data_ptr() for x in supplies]
-            )
+            count = self._supplies  # most layers take a term or two, and need no scalars packed
+            supplies: tuple[Any, ...] = fusion[:count] if count <= _TERMS else fusion.supplies()
+            for x in supplies:
+                addresses += (x if x is None or type(x) is int else x.data_ptr(),)
         launches = form.filled(addresses)
         if (
             self._graphs is None

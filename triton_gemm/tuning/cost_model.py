@@ -24,7 +24,8 @@ from triton_gemm.tuning.formula import Estimate, Weights
 from triton_gemm.tuning.traits import Sizes, Traits, stacked
 
 WEIGHTS = Path(__file__).parent / "tables" / "weights.json"
-_NICHE_MARGIN = 0.04
+# What a niche design must save to earn its compile: this share of the time, or these microseconds.
+_NICHE_SHARE, _NICHE_US = 0.05, 6.0
 _LEADERS = 24
 _MAX_TABLES = 512
 _MAX_RANKINGS = 4096
@@ -105,7 +106,8 @@ def _evaluate(found: Table, wanted: list[Sizes]) -> list[_Ranking]:
     )
     estimate = formula.estimate(found.traits, sizes, found.weights, found.device)
     shape = len(wanted), len(found.designs)
-    times = np.broadcast_to(estimate.us * (1 + _NICHE_MARGIN * found.traits.demands.niche), shape)
+    margin = np.minimum(_NICHE_SHARE * estimate.us, _NICHE_US) * found.traits.demands.niche
+    times = np.broadcast_to(estimate.us + margin, shape)
     if found.device.capability == HOPPER:
         times = times * _corrections(found, sizes, estimate, times)
     orders = np.argsort(times, kind="stable")

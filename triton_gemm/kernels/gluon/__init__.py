@@ -72,6 +72,7 @@ _NICHES = {
     *((128, block_n, False) for block_n in (32, 96, 128, 192)),
     (256, 128, False),
     (128, 64, True),
+    (64, 128, True),
 }
 _SPACE = with_streams(
     [
