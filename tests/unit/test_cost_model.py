@@ -18,7 +18,7 @@ def test_the_choice_is_near_the_best_on_shapes_that_it_has_not_seen():
     scores = survey.scores("held-out")
     assert len(scores) == 100
     assert geometric_mean(scores) >= 0.96
-    assert sum(score >= 0.80 for score in scores) >= 98
+    assert sum(score >= 0.80 for score in scores) >= 99
 
 
 @pytest.mark.xfail(
