@@ -61,7 +61,7 @@ def test_inductor_compiles_once_for_each_shape_and_never_copies_into_out():
 
 @pytest.mark.parametrize("scale", [1, 2])
 def test_inductor_is_checked_and_its_mistake_is_not_ours(scale, monkeypatch, fake_timer):
-    monkeypatch.setattr(torch, "compile", lambda f, **options: lambda a, b: scale * f(a, b))
+    monkeypatch.setattr(torch, "compile", lambda f, **options: lambda *args: scale * f(*args))
     result = measure(CASE, H100, CPU, inductor=True, line_up=torch_twice)
     theirs = result.entries[-1]
     assert theirs.name == INDUCTOR
