@@ -58,7 +58,8 @@ def combine(
     `sums` has a tensor for each accumulator, and `offsets` gives each element a place of its own.
     """
     size: tl.constexpr = sums[0].numel + (sums[1].numel if len(sums) > 1 else 0)
-    counter, saved = scratch[0] + slot, scratch[1] + slot.to(tl.int64) * parts * size
+    # Widened last: a 64-bit `parts * size` would hold two registers through the main loop.
+    counter, saved = scratch[0] + slot, scratch[1] + (slot * parts).to(tl.int64) * size
     all_others = _LIVE + (parts - 1).to(tl.int64)
 
     is_last = False
