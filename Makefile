@@ -21,7 +21,7 @@ RUN := $(BIN)/python
 SETUP := $(VENV)/installed
 endif
 
-.PHONY: bench test lint test-gpu table record
+.PHONY: bench test test-every-config lint test-gpu table record
 
 HAS_GPU := from triton_gemm.device import current_gpu; raise SystemExit(current_gpu() is None)
 
@@ -32,14 +32,20 @@ bench: $(SETUP)
 		{ echo; $(RUN) -m triton_gemm report $(RECORDED) --out bench-results/recorded-h100; }
 
 # With the Triton that torch pins, then the oldest, then the newest unless that is the pinned one.
+REPEATED := -m "not one_triton"
 test: export CUDA_VISIBLE_DEVICES :=
 test: lint $(VENV)/triton-oldest
-	$(BIN)/python $(PYTEST) tests/unit tests/interpreter tests/compile
-	PYTHONPATH=$(CURDIR)/$(VENV)/triton-oldest $(BIN)/python $(PYTEST) $(KERNEL_TESTS) $(TRITON_COMPILE_TESTS)
+	$(BIN)/python $(PYTEST) $(CONFIGS) tests/unit tests/interpreter tests/compile
+	PYTHONPATH=$(CURDIR)/$(VENV)/triton-oldest \
+		$(BIN)/python $(PYTEST) $(REPEATED) $(KERNEL_TESTS) $(TRITON_COMPILE_TESTS)
 	$(BIN)/pip install -q --no-deps --no-compile --upgrade --target $(VENV)/triton-newest triton
 	test "$$($(BIN)/pip show triton | grep ^Version)" = \
 		"$$(PYTHONPATH=$(VENV)/triton-newest $(BIN)/pip show triton | grep ^Version)" || \
-		PYTHONPATH=$(CURDIR)/$(VENV)/triton-newest $(BIN)/python $(PYTEST) $(TRITON_COMPILE_TESTS)
+		PYTHONPATH=$(CURDIR)/$(VENV)/triton-newest \
+		$(BIN)/python $(PYTEST) $(REPEATED) $(TRITON_COMPILE_TESTS)
+
+test-every-config:
+	$(MAKE) test CONFIGS=--every-config REPEATED=--every-config
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
@@ -71,7 +77,7 @@ record: $(SETUP)
 $(VENV)/installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10) and "Python 3.10 or later is needed")'
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -q -e '.[dev]'
+	$(BIN)/pip install -q --no-compile -e '.[dev]'
 	touch $@
 
 $(VENV)/triton-oldest: | $(VENV)/installed

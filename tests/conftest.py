@@ -12,7 +12,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--every-config",
         action="store_true",
-        help="compile every config for every GPU, not only for Hopper",
+        help="compile every config for every GPU, not only a sample",
     )
 
 

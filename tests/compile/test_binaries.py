@@ -1,7 +1,8 @@
 """Each family builds for each GPU, fits it, and uses the instructions that it is meant to."""
 
+import itertools
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import replace
 
 import pytest
@@ -31,22 +32,37 @@ def binaries(lowered, device):
     return list({c.binary: c for c in kernels.legal_configs(lowered, device)}.values())
 
 
+def extremes(lowered, device, pick):
+    """Each family's config with the `max` or the `min` of shared memory."""
+    sizes = defaultdict(dict)
+    for c in binaries(lowered, device):
+        sizes[c.kernel][c] = kernels.FAMILIES[c.kernel].shared_bytes(lowered, device, c)
+    return [pick(size, key=size.get) for size in sizes.values()]
+
+
+def aligned_cases(gpu, dtype, every_config):
+    device, lowered = PRESETS[gpu], problem("4096x4096x4096", dtype=dtype, layout="nn")
+    configs, largest = binaries(lowered, device), extremes(lowered, device, max)
+    if not every_config and (device, dtype) != (H100, "bf16"):
+        chosen = cost_model.rank(lowered, device)[0]
+        configs = dict.fromkeys([chosen, *largest, *extremes(lowered, device, min)])
+    for config in configs:
+        # Three consumers have the fewest registers each, so a new ptxas spills there first.
+        crowded = config.num_warps == 12 and dtype == "bf16"
+        repeated = crowded or (config in largest and (device is H100 or dtype == "bf16"))
+        marks = () if repeated else pytest.mark.one_triton
+        yield pytest.param(device, lowered, config, id=f"{gpu}-{dtype}-{config}", marks=marks)
+
+
 def pytest_generate_tests(metafunc):
-    if "config" not in metafunc.fixturenames:
-        return
-    cases = []
-    for gpu, device in PRESETS.items():
-        for dtype in ARITHMETICS:
-            lowered = problem("4096x4096x4096", dtype=dtype, layout="nn")
-            configs = binaries(lowered, device)
-            if device is not H100 and not metafunc.config.getoption("--every-config"):
-                size = {
-                    c: kernels.FAMILIES[c.kernel].shared_bytes(lowered, device, c) for c in configs
-                }
-                chosen = cost_model.rank(lowered, device)[0]
-                configs = dict.fromkeys([chosen, max(size, key=size.get), min(size, key=size.get)])
-            cases += [pytest.param(device, lowered, c, id=f"{gpu}-{dtype}-{c}") for c in configs]
-    metafunc.parametrize(("device", "lowered", "config"), cases)
+    if "config" in metafunc.fixturenames:
+        every_config = metafunc.config.getoption("--every-config")
+        cases = [
+            case
+            for gpu, dtype in itertools.product(PRESETS, ARITHMETICS)
+            for case in aligned_cases(gpu, dtype, every_config)
+        ]
+        metafunc.parametrize(("device", "lowered", "config"), cases)
 
 
 def test_aligned_problems(build, device, lowered, config):
@@ -89,6 +105,7 @@ def test_tma_transposes_for_free(build, layout, batch, out_dtype):
     assert not re.search(r"ldmatrix|ld\.shared", ptx)  # operands never pass through registers
 
 
+@pytest.mark.one_triton
 @pytest.mark.parametrize(
     ("layout", "batch", "out_dtype"),
     [("nt", "1", torch.float16), ("tn", "3", torch.float32), ("tt", "1", torch.float16)],
@@ -139,7 +156,9 @@ def test_loads_are_as_wide_as_the_alignment_allows(build, size, copy_bytes):
 
 
 @pytest.mark.parametrize("device", PRESETS.values(), ids=PRESETS)
-@pytest.mark.parametrize("dtype", ARITHMETICS)
+@pytest.mark.parametrize(
+    "dtype", ["bf16", *(pytest.param(x, marks=pytest.mark.one_triton) for x in ARITHMETICS[1:])]
+)
 def test_the_choice_for_an_unaligned_problem(build, device, dtype):
     lowered = problem("4095x4095x4095", dtype=dtype)
     config = cost_model.rank(lowered, device)[0]

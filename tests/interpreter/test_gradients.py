@@ -112,7 +112,7 @@ def test_nested_transforms(case, outer, inner):
     assert_agree(case, hessian)
 
 
-@pytest.mark.parametrize("case", ["residual relu", "gated silu"])
+@pytest.mark.parametrize("case", ["residual silu", "gated relu"])
 def test_gradcheck(case):
     ours, _, shapes = CASES[case]
     shapes = [tuple(2 for _ in shape) for shape in shapes]  # it takes a product for each element
