@@ -1,5 +1,6 @@
 """The cost model, against timings from an H100 that it was not fitted to."""
 
+from dataclasses import replace
 from statistics import geometric_mean
 from unittest import mock
 
@@ -9,6 +10,7 @@ from bench import survey
 from tests.support import H100, problem
 from triton_gemm import kernels
 from triton_gemm.device import PRESETS
+from triton_gemm.kernels.gluon.design import Design
 from triton_gemm.report import shapes
 from triton_gemm.tuning import cost_model, formula
 from triton_gemm.tuning.traits import Sizes
@@ -80,3 +82,12 @@ def test_a_sweep_of_m_seldom_evaluates_the_formula():
         for m in range(2, 4096, 13):
             next(cost_model.predictions(problem(f"{m}x1048x1064"), H100))
     assert 0 < estimate.call_count <= 12
+
+
+def test_a_gluon_design_depends_on_no_size():
+    """So problems of one kind share it."""
+    fused = [replace(case, m=case.m + 1, n=case.n - 8) for case in shapes.suite("fused")]
+    for case in [*survey.held_out_cases(), *shapes.suite("fused"), *fused]:
+        for family, lowered, _ in kernels.routes(case.problem(), H100):
+            for config in family.space(lowered, H100)[::7] if family.name == "gluon" else ():
+                assert Design.of(lowered, H100, config) == Design._work_out(lowered, H100, config)

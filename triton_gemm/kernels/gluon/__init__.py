@@ -196,7 +196,9 @@ class GluonFamily(Family):
                 return absent
             descriptor = descriptors.describe(source.slot, source.operand, source.batch, rows, cols)
             rounds = problem.precision == "tf32" and source.slot in _MULTIPLIED
-            return replace(descriptor, offset=source.offset, rounds_to_tf32=rounds)
+            if source.offset or rounds:
+                return replace(descriptor, offset=source.offset, rounds_to_tf32=rounds)
+            return descriptor
 
         def strips(name: str, source: Source | None) -> dict[str, Argument]:
             return {

@@ -1,5 +1,6 @@
 """From a config to all that the Gluon kernel has compiled in."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +12,7 @@ from triton_gemm.problem import Problem
 
 WARPGROUP = 4  # warps
 _WGMMA_DEPTH_BYTES = 32
+_MAX_DESIGNS = 4096
 _STRIP_BYTES = 128  # the widest swizzle
 
 # For each thread of a consumer and of the loader, by the number of consumers. A program starts
@@ -55,6 +57,15 @@ class Design:
 
     @classmethod
     def of(cls, problem: Problem, device: Device, config: Config) -> "Design":
+        key = problem.kind, device, config
+        if (design := _designs.get(key)) is None:
+            if len(_designs) >= _MAX_DESIGNS:
+                _designs.clear()
+            design = _designs[key] = cls._work_out(problem, device, config)
+        return design
+
+    @classmethod
+    def _work_out(cls, problem: Problem, device: Device, config: Config) -> "Design":
         a, b, out = problem.operands
         consumers, turns = config.num_warps // WARPGROUP, bool(config.option("turns"))
         sharers = 1 if turns else consumers
@@ -128,6 +139,9 @@ class Design:
     @property
     def starting_registers(self) -> int:
         return (self.consumers * self.registers + self.loader_registers) // (self.consumers + 1)
+
+
+_designs: dict[Hashable, Design] = {}
 
 
 def can_stream(config: Config) -> bool:
