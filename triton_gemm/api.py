@@ -8,7 +8,7 @@ import torch
 
 from triton_gemm import dispatch, modes, observer, ops, rules
 from triton_gemm.explanation import Explanation, explain_fallback, explain_problem
-from triton_gemm.fusion import Fusion
+from triton_gemm.fusion import UNSCALED, Fusion
 from triton_gemm.kernels.config import Config
 from triton_gemm.tuning import cost_model
 
@@ -156,7 +156,8 @@ def _layer(bias: Any, activation: str | None, residual: Any) -> Fusion | None:
         rules.check_activation(activation)
     elif bias is None and residual is None:
         return None
-    return Fusion(bias, residual, None, None, activation)
+    # Half the time of `Fusion(...)`, which runs Python.
+    return tuple.__new__(Fusion, (bias, residual, None, None, activation, UNSCALED, UNSCALED, ()))
 
 
 def _gate(up_weight: Any, gate_bias: Any, up_bias: Any, activation: str | None) -> Fusion:

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+from torch._C import _get_deterministic_algorithms
 
 from triton_gemm import fallback, modes, rules, runtime
 from triton_gemm.device import OLDEST_CAPABILITY, Device
-from triton_gemm.fusion import Fusion
+from triton_gemm.fusion import UNSCALED, Fusion
 from triton_gemm.kernels.config import Config
 from triton_gemm.lowering import lower
 from triton_gemm.problem import DTYPE_NAMES, VECTOR_BYTES, Problem, TensorSpec
@@ -72,7 +73,7 @@ def multiply(
     out_start = 0 if out is None else out.data_ptr()
     key = (
         op, out_dtype, precision, config,
-        mode, torch._C._get_deterministic_algorithms(), fusion and _fusion_key(fusion),
+        mode, _get_deterministic_algorithms(), fusion and _fusion_key(fusion),
         a.shape, a.stride(), dtype, where, a_start % VECTOR_BYTES == 0,
         b.shape, b.stride(), b.dtype, b.device, b_start % VECTOR_BYTES == 0,
         None if out is None else (out.shape, out.stride(), out.dtype, out.device),
@@ -125,6 +126,8 @@ def multiply(
 def _fusion_key(fusion: Fusion) -> tuple[object, ...]:
     """The values of alpha and beta are left to each call."""
     addend, residual, up, up_addend, activation, alpha, beta, kept = fusion
+    if alpha is beta is UNSCALED and residual is up is up_addend is None:  # most layers
+        return activation, not kept, addend is None or _term_key(addend)
     return (
         activation, not kept, alpha == 1, alpha == 0, beta == 1, beta == 0, type(alpha + beta),
         addend is None or _term_key(addend), residual is None or _term_key(residual),

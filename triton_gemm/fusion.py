@@ -15,6 +15,8 @@ ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "silu": functional.silu,
 }
 
+UNSCALED = 1.0
+
 _DOUBLE, _BITS = struct.Struct("2d"), struct.Struct("2q")
 
 
@@ -30,8 +32,8 @@ class Fusion(NamedTuple):
     up: Any = None
     up_addend: Any = None
     activation: str | None = None
-    alpha: float = 1.0
-    beta: float = 1.0
+    alpha: float = UNSCALED
+    beta: float = UNSCALED
     # For backward, these take the activation's argument, and then its factor if there is an `up`.
     kept: tuple[Any, ...] = ()
 

@@ -3,6 +3,8 @@
 from contextlib import nullcontext
 
 import torch
+from torch import is_grad_enabled
+from torch._C import _is_any_autocast_enabled
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
@@ -30,18 +32,19 @@ def product(
         check_options(precision, config)
     # The operator's boundary costs more than a launch, so calls that nothing observes skip it.
     if not is_watched():
+        tracks = is_grad_enabled()
         if (
-            _is_inert(a)
-            and _is_inert(b)
-            and (out is None or _is_inert(out))
-            and (fusion is None or _has_inert_terms(fusion))
+            is_plain(a, tracks)
+            and is_plain(b, tracks)
+            and (out is None or is_plain(out, tracks))
+            and (fusion is None or _has_plain_terms(fusion, tracks))
         ):
-            if torch._C._is_any_autocast_enabled():
+            if _is_any_autocast_enabled():
                 a, b, fusion = autocast(a, b, out, out_dtype, fusion)
             return library.run(op, a, b, out, out_dtype, precision, config, fusion, modes.active)
         is_layer = op == "linear" and config is None and layer.takes(a, b, fusion)
         if is_layer and (a.is_cuda or runtime.INTERPRETING):
-            if torch._C._is_any_autocast_enabled():
+            if _is_any_autocast_enabled():
                 a, b, fusion = autocast(a, b, out, out_dtype, fusion)
             return layer.Linear.apply(a, b, fusion and fusion.addend, precision)
 
@@ -130,17 +133,13 @@ def autocast(
     return cast(a), cast(b), fusion
 
 
-def _is_inert(tensor: torch.Tensor) -> bool:
-    return is_plain(tensor) and not (tensor.requires_grad and torch.is_grad_enabled())
-
-
-def _has_inert_terms(fusion: Fusion) -> bool:
-    addend, residual, up, up_addend, _, _, _, _ = fusion  # a loop would take twice as long
+def _has_plain_terms(fusion: Fusion, tracks: bool) -> bool:
+    addend, residual, up, up_addend = fusion[:4]  # a loop would take twice as long
     return (
-        (addend is None or _is_inert(addend))
-        and (residual is None or _is_inert(residual))
-        and (up is None or _is_inert(up))
-        and (up_addend is None or _is_inert(up_addend))
+        (addend is None or is_plain(addend, tracks))
+        and (residual is None or is_plain(residual, tracks))
+        and (up is None or is_plain(up, tracks))
+        and (up_addend is None or is_plain(up_addend, tracks))
     )
 
 

@@ -67,10 +67,14 @@ def run_while_tracing(function: Callable[[], _Result]) -> Callable[[], _Result]:
     return function
 
 
-def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether the tensor's memory, read by its strides, is all that there is to it."""
+def is_plain(tensor: torch.Tensor, tracks: bool = False) -> bool:
+    """Whether the tensor's memory, read by its strides, is all that there is to it.
+
+    If autograd `tracks` the call, needing a gradient is more.
+    """
     return (
         type(tensor) in _PLAIN_TYPES
+        and not (tracks and tensor.requires_grad)
         and _has_storage(tensor)  # sparse tensors and the wrappers of transforms have none
         and not (tensor.is_nested or tensor.is_neg())
     )

@@ -78,8 +78,8 @@ class _Runner:
         self._template, self._allocate, self._index = template, allocate, index
         self._enqueue = libcuda.library().cuLaunchKernelEx
         self._idle_forms: list[Form] = []
-        taken = [slot for slot, words in enumerate(template.outline.blanks) if words]
-        self._supplies = taken[-1] - Slot.STREAM  # of a `Fusion`, up to the last that is taken
+        last_slot, _ = template.outline.blanks[-1]
+        self._supplies = last_slot - Slot.STREAM  # of a `Fusion`, up to the last that is taken
         self._graphs = None
         if len(steps := template.outline.steps) in _GRAPHED_LAUNCHES:
             functions, starts_early, *_ = zip(*steps, strict=True)
@@ -99,8 +99,10 @@ class _Runner:
             scratch.data_ptr(),
             stream,
         )
-        if fusion is not None:
-            count = self._supplies  # most layers take a term or two, and need no scalars packed
+        if fusion is not None and self._supplies == 1:  # most layers take only a bias
+            addresses += (fusion.addend.data_ptr(),)
+        elif fusion is not None:
+            count = self._supplies
             supplies: tuple[Any, ...] = fusion[:count] if count <= _TERMS else fusion.supplies()
             for x in supplies:
                 addresses += (x if x is None or type(x) is int else x.data_ptr(),)

@@ -40,7 +40,7 @@ class Step(NamedTuple):
 class _Outline(NamedTuple):
     """Which word is what. Plans that differ only in their sizes share one."""
 
-    blanks: tuple[tuple[int, ...], ...]  # for each of a call's addresses, the words that take it
+    blanks: tuple[tuple[int, tuple[int, ...]], ...]  # each slot in use, and the words that take it
     steps: tuple[Step, ...]
 
 
@@ -56,7 +56,8 @@ class Template(NamedTuple):
         for launch, kernel in zip(launches, kernels, strict=True):
             if writer.add_launch(launch, kernel) != _declared_sizes(kernel):
                 return None
-        outline = _shared_outline(tuple(map(tuple, writer.blanks)), tuple(writer.steps))
+        blanks = tuple([(slot, tuple(words)) for slot, words in enumerate(writer.blanks) if words])
+        outline = _shared_outline(blanks, tuple(writer.steps))
         return cls(outline, writer.words, writer.descriptors)
 
 
@@ -86,10 +87,10 @@ class Form:
         """Rewrites only what has moved since the last call. If it raises, drop the form."""
         before, words, moved = self.addresses, self._words, 0
         outline, offsets, descriptors = self._template
-        for slot, address in enumerate(addresses):
-            if address != before[slot]:
+        for slot, blanks in outline.blanks:
+            if (address := addresses[slot]) != before[slot]:
                 moved |= 1 << slot
-                for word in outline.blanks[slot]:
+                for word in blanks:
                     if word in descriptors:
                         encoded = tensor_maps.encode(address + offsets[word], descriptors[word])
                         self._maps[word], self._table[word] = encoded
