@@ -22,7 +22,7 @@ _MAX_BINARIES = 12
 _HOPELESS = 1.8  # times the best prediction
 _FINAL_DESIGNS = 3
 _FINAL_MS = 700  # past this, the final has fewer rounds
-_CLOSE = 1.1  # times the best heat
+_CLOSE, _FAVOURITE_CLOSE = 1.1, 1.25  # times the best heat
 
 
 class Step(NamedTuple):
@@ -151,13 +151,23 @@ def _time(
     one_of_each = {config.unordered: config for config in reversed(calls)}.values()
     long_calls = timer.rough_us(next(iter(calls.values()))) > 1000  # one is a steady sample
     heats = race(one_of_each, rounds=1 if long_calls else 3, sample_ms=1, warm_ms=0)
-    fastest = sorted(heats, key=heats.__getitem__)[:_FINAL_DESIGNS]
-    close = {config.unordered for config in fastest if heats[config] <= _CLOSE * heats[fastest[0]]}
+    designs = _final_designs(heats, favourite=next(iter(calls)))
+    fastest = min(heats, key=heats.__getitem__)
 
     announce(Step("timing", 1, 2))
-    finalists = [config for config in calls if config.unordered in close]
-    affordable = int(1000 * _FINAL_MS / (len(finalists) * heats[fastest[0]]))
+    finalists = [config for config in calls if config.unordered in designs]
+    affordable = int(1000 * _FINAL_MS / (len(finalists) * heats[fastest]))
     final = race(finalists, rounds=min(11, max(3, affordable)), sample_ms=7, warm_ms=150)
     # The card is hotter in the final, so the losers' times are put on its scale.
-    scale = final[fastest[0]] / heats[fastest[0]]
+    scale = final[fastest] / heats[fastest]
     return {config: us * scale for config, us in heats.items()} | final
+
+
+def _final_designs(heats: dict[Config, float], favourite: Config) -> list[str]:
+    """At the power limit a heat can be off by a tenth, so the model's `favourite` keeps a place."""
+    best_us = min(heats.values())
+    ranked = sorted(heats, key=heats.__getitem__)
+    designs = [config.unordered for config in ranked if heats[config] <= _CLOSE * best_us]
+    if heats[favourite] <= _FAVOURITE_CLOSE * best_us:
+        designs.insert(0, favourite.unordered)
+    return list(dict.fromkeys(designs))[:_FINAL_DESIGNS]

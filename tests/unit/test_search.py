@@ -1,0 +1,40 @@
+"""The tuner's heats and final, with a timer that reads from a list."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from tests.support import H100, problem
+from triton_gemm.tuning import search, timer
+
+CONFIGS = search.candidates(problem("4096x4096x4096"), H100)
+DESIGNS = list(dict.fromkeys(config.unordered for config in CONFIGS))
+
+
+def times(monkeypatch, heats, final):
+    """Each maps a design's place in the model's ranking to its microseconds. Others take 400."""
+    readings, entrants = iter([heats, final]), []
+
+    def race(calls, device, **schedule):
+        reading = next(readings)
+        entrants.append(set(calls))
+        return [[reading.get(place, 400)] for place in calls]
+
+    monkeypatch.setattr(timer, "race", race)
+    monkeypatch.setattr(timer, "rough_us", lambda call: 200)
+    calls = {config: DESIGNS.index(config.unordered) for config in CONFIGS}
+    found = search._time(calls, SimpleNamespace(sets=1), H100, lambda step: None)
+    return DESIGNS.index(min(found, key=found.get).unordered), entrants[-1]
+
+
+def test_the_models_choice_wins_despite_a_bad_heat(monkeypatch):
+    heats, final = {0: 226, 1: 200, 2: 201, 3: 202}, {0: 205, 1: 210, 2: 211, 3: 212}
+    assert times(monkeypatch, heats, final) == (0, {0, 1, 2})
+
+
+@pytest.mark.parametrize(
+    ("heats", "finalists"),
+    [({0: 300, 1: 200, 2: 201, 3: 202}, {1, 2, 3}), ({0: 210, 1: 200, 2: 230}, {0, 1})],
+)
+def test_a_slow_design_stays_out_of_the_final(monkeypatch, heats, finalists):
+    assert times(monkeypatch, heats, heats) == (1, finalists)
