@@ -3,6 +3,8 @@ import os
 import pytest
 import torch
 
+pytest.register_assert_rewrite("tests.shadow")
+
 # Triton reads this when it is imported. With a GPU, the interpreter tier runs on that instead.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"

@@ -78,7 +78,8 @@ class _Runner:
         self._template, self._allocate, self._index = template, allocate, index
         self._enqueue = libcuda.library().cuLaunchKernelEx
         self._idle_forms: list[Form] = []
-        last_slot, _ = template.outline.blanks[-1]
+        blanks = template.outline.blanks
+        last_slot = blanks[-1][0] if blanks else Slot.STREAM  # an empty product has no launch
         self._supplies = last_slot - Slot.STREAM  # of a `Fusion`, up to the last that is taken
         self._graphs = None
         if len(steps := template.outline.steps) in _GRAPHED_LAUNCHES:

@@ -1,0 +1,133 @@
+"""A stand-in for the CUDA driver, which reads a launch from memory as the real one would."""
+
+import ctypes
+import functools
+import struct
+from types import SimpleNamespace
+
+import torch
+
+from triton_gemm.runtime import direct, graphs, libcuda, tensor_maps
+
+PTX_TYPES = {
+    "i": ".u32 p",
+    "q": ".u64 p",
+    "Q": ".u64 .ptr .global .align 1 p",
+    "128s": ".align 64 .b8 p[128]",
+}
+_FIRST_FUNCTION = 2**42
+_signatures = []  # by function
+
+
+class Kernel:
+    """A loaded binary, whose parameters have these `struct` formats."""
+
+    def __init__(self, formats, **metadata):
+        if formats not in _signatures:
+            _signatures.append(formats)
+        self.function = _FIRST_FUNCTION + _signatures.index(formats)
+        declared = ",\n".join(f".param {PTX_TYPES[x]}" for x in formats)
+        self.asm = {"ptx": f".visible .entry kernel(\n{declared}\n)\n{{ ld.param.b32 %r, [p]; }}"}
+        layout = {"swizzle": 0, "elem_size": 2, "elem_type": 6, "block_size": [16, 8]}
+        usual = {
+            "num_warps": 12, "shared": 4096, "tensordesc_meta": [layout] * formats.count("128s"),
+            "num_ctas": 1, "global_scratch_size": 0, "profile_scratch_size": 0,
+            "launch_cooperative_grid": False,
+        }  # fmt: skip
+        self.metadata = SimpleNamespace(**usual | metadata)
+
+
+def read(layout, address):
+    return struct.unpack(layout, ctypes.string_at(address, struct.calcsize(layout)))
+
+
+def parameters(function, table):
+    formats = _signatures[function - _FIRST_FUNCTION]
+    places = read(f"{len(formats)}P", table)
+    return [read(x, place)[0] for x, place in zip(formats, places, strict=True)]
+
+
+def tensor_map(address):
+    return address.to_bytes(128, "little")
+
+
+def encode(address, fields):
+    owner = ctypes.create_string_buffer(tensor_map(address))
+    return owner, ctypes.addressof(owner)
+
+
+class Driver:
+    """Stands in for libcuda, Triton's encoder, and torch's streams and allocator."""
+
+    def __init__(self):
+        self.launched, self.stream, self.status = [], 0, 0
+        self.has_context, self.during_launch = True, []
+        self.graphs, self.graph_status, self.capturing = [], 0, False
+        self.capture_mode = 0
+
+    def install(self, monkeypatch):
+        monkeypatch.setattr(direct, "available", lambda: True)
+        monkeypatch.setattr(libcuda, "library", lambda: self)
+        monkeypatch.setattr(libcuda, "bind_context", lambda: setattr(self, "has_context", True))
+        monkeypatch.setattr(graphs, "of", functools.cache(graphs.of.__wrapped__))
+        monkeypatch.setattr(tensor_maps, "encode", encode)
+        for name, stand_in in {
+            "_cuda_getCurrentRawStream": lambda index: self.stream,
+            "_cuda_isCurrentStreamCapturing": lambda: self.capturing,
+        }.items():
+            monkeypatch.setattr(torch._C, name, stand_in, raising=False)
+
+    def cuLaunchKernelEx(self, config, function, table, extra):
+        if self.status or not self.has_context:
+            return self.status or 201
+        while self.during_launch:
+            self.during_launch.pop()()
+        *geometry, stream, attribute, attributes = read("7IPPI", config.value)
+        early = attributes == 1 and read("I4xi", attribute) == (6, 1)
+        values = parameters(function.value, table.value)
+        self.launched.append((function.value, geometry, stream, early, values))
+        return 0
+
+    def cuGraphCreate(self, graph, flags):
+        self.graphs.append({})
+        graph._obj.value = len(self.graphs)
+        return self.graph_status
+
+    def cuGraphAddKernelNode_v2(self, node, graph, dependencies, count, described):
+        nodes = self.graphs[graph.value - 1]
+        node._obj.value = len(nodes) + 1
+        nodes[node._obj.value] = SimpleNamespace(early=False, after=0)
+        return self.cuGraphExecKernelNodeSetParams_v2(graph, node._obj, described)
+
+    def cuGraphAddDependencies_v2(self, graph, first, second, edge, count):
+        node = self.graphs[graph.value - 1][second._obj.value]
+        node.after, node.early = first._obj.value, edge == bytes([1, 0, 1, 0, 0, 0, 0, 0])
+        return 0
+
+    def cuThreadExchangeStreamCaptureMode(self, mode):
+        self.capture_mode, mode._obj.value = mode._obj.value, self.capture_mode
+        return 0
+
+    def cuGraphInstantiateWithFlags(self, executable, graph, flags):
+        assert self.capture_mode == 2  # or another thread's capture would fail
+        executable._obj.value = graph.value
+        return 0
+
+    def cuGraphExecKernelNodeSetParams_v2(self, graph, handle, described):
+        node = self.graphs[graph.value - 1][handle.value]
+        node.function, *node.geometry, table = read("P7IP", described.value)
+        node.values = parameters(node.function, table)
+        return 0
+
+    def cuGraphLaunch(self, graph, stream):
+        for number, x in self.graphs[graph.value - 1].items():
+            assert x.after == number - 1
+            launch = (x.function, x.geometry, stream.value or 0, x.early, x.values)
+            self.launched.append(launch)
+        return self.status
+
+    def cuCtxGetCurrent(self, context):
+        context._obj.value = int(self.has_context)
+
+    def cuGetErrorString(self, status, cause):
+        cause._obj.value = b"the cause"

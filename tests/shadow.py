@@ -1,0 +1,80 @@
+"""Sends calls through the direct launcher with no GPU, and holds it to the public launcher."""
+
+import functools
+import threading
+from unittest import mock
+
+import torch
+
+from tests.driver import Driver, Kernel, tensor_map
+from triton_gemm import dispatch, runtime
+from triton_gemm.kernels.launch import Constant, Descriptor, Multiple, Pointer, Scalar
+from triton_gemm.runtime import direct
+from triton_gemm.runtime.arguments import bind, in_order
+
+TRITONS_SCRATCH = [0, 0]  # every kernel's last two parameters
+
+
+class Shadow:
+    """Takes the place of `runtime.prepare`. What that runs in the interpreter still runs."""
+
+    def __init__(self, monkeypatch):
+        self.driver, self._prepare, self._lock = Driver(), runtime.prepare, threading.Lock()
+        self.driver.install(monkeypatch)
+        monkeypatch.setattr(runtime, "prepare", self.prepare)
+        uncached = dispatch._without_scratch.__wrapped__
+        monkeypatch.setattr(dispatch, "_without_scratch", functools.cache(uncached))
+
+    def prepare(self, launches, device, where):
+        interpret = self._prepare(launches, device, where) if device.interpreted else None
+        scratch_bytes = max((launch.scratch_bytes for launch in launches), default=0)
+        scratch = torch.empty(scratch_bytes, dtype=torch.uint8) if scratch_bytes else None
+        kernels = [Kernel([*formats(tuple(in_order(x))), "Q", "Q"]) for x in launches]
+        enqueue = direct.runner(launches, kernels, (lambda: scratch) if scratch_bytes else None, 0)
+
+        def run(a, b, out, fusion=None):
+            supplies = (a, b, out, scratch, None, *(fusion.supplies() if fusion else ()))
+            with self._lock:
+                self.driver.launched = []
+                enqueue(a, b, out, fusion)
+                seen = self.driver.launched
+            assert [(grid[0], parameters) for _, grid, _, _, parameters in seen] == [
+                (x.programs, values(tuple(in_order(x)), supplies) + TRITONS_SCRATCH)
+                for x in launches
+                if x.programs
+            ]
+            if interpret:
+                interpret(a, b, out, fusion)
+
+        return run
+
+
+def formats(argument):
+    match argument:
+        case Constant():
+            return []
+        case Multiple(value=value) | (int() as value):
+            return ["i" if value < 2**31 else "q"]
+        case Scalar():
+            return ["q"]
+        case Pointer():
+            return ["Q"]
+        case Descriptor(shape=shape):
+            return ["128s", *"i" * len(shape), *"q" * len(shape)]
+    return [x for item in argument for x in formats(item)]
+
+
+def values(argument, supplies):
+    """What Triton would make of the argument that the public launcher gives it."""
+    match argument:
+        case Constant():
+            return []
+        case tuple():
+            return [x for item in argument for x in values(item, supplies)]
+    bound = bind(argument, supplies)
+    match argument:
+        case Pointer():  # no kernel follows a pointer to nothing
+            return [bound.data_ptr() if bound.numel() else mock.ANY]
+        case Descriptor():
+            return [tensor_map(bound.base.data_ptr()), *bound.shape, *bound.strides]
+    return [bound]
