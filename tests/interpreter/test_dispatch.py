@@ -59,6 +59,16 @@ def test_a_new_record_replaces_only_the_plans_that_it_affects(planned):
     assert planned == [OTHER_CONFIG]
 
 
+def test_deterministic_algorithms_do_not_inherit_a_records_plan(planned, request):
+    a, b = integers(40, 512).float(), integers(512, 40).float()
+    untuned = str(tg.explain(tg.mm, a, b).config)
+    save_record(a, b, SMALL_CONFIG)
+    tg.mm(a, b)
+    request.getfixturevalue("deterministic")
+    tg.mm(a, b)
+    assert planned == [SMALL_CONFIG, untuned]
+
+
 def test_a_record_of_an_older_triton_is_still_used(planned):
     a, b = integers(20, 24), integers(24, 16)
     user_store().save(replace(record_for(a, b, OTHER_CONFIG), triton="3.1.0"))

@@ -1,0 +1,105 @@
+"""A call never gets the plan of one that differs from it: a warm cache acts as an empty one."""
+
+import itertools
+from contextlib import contextmanager, nullcontext
+from functools import partial
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+import triton_gemm as tg
+from tests.support import DEVICE, H100, SMALL_CONFIG
+from triton_gemm import dispatch, runtime
+
+
+@contextmanager
+def tf32_in_torch():
+    settings = torch.backends.cuda.matmul
+    before, settings.fp32_precision = settings.fp32_precision, "tf32"
+    try:
+        yield
+    finally:
+        settings.fp32_precision = before
+
+
+SIDE = 64
+MATRIX, ROW = (SIDE, SIDE), (SIDE,)
+# Each function's arguments, in order. Square matrices have the most to be mistaken for.
+SIGNATURES = [
+    (tg.matmul, [MATRIX, MATRIX], {}),
+    (tg.matmul, [MATRIX, MATRIX], {"out": MATRIX}),
+    (tg.linear, [MATRIX, MATRIX], {}),
+    (tg.linear, [MATRIX, MATRIX, ROW], {}),
+    (tg.linear, [MATRIX, MATRIX], {"residual": MATRIX}),
+    (tg.linear, [MATRIX, MATRIX, ROW], {"residual": MATRIX}),
+    (tg.gated_linear, [MATRIX] * 3, {}),
+    (tg.gated_linear, [MATRIX] * 3 + [ROW, ROW], {}),
+    (tg.addmm, [MATRIX] * 3, {}),
+]
+CHANGED_TENSORS = {
+    "fewer rows": lambda x: x[:1],
+    "transposed": lambda x: x.t(),
+    "padded": lambda x: x.new_zeros(*x.shape, 2)[..., 0],
+    "broadcast": lambda x: x[:1].expand(x.shape),
+    "unaligned": lambda x: x.new_zeros(x.numel() + 1)[1:].view(x.shape),
+    "float16": lambda x: x.half(),
+    "float32": lambda x: x.float(),
+    "meta": lambda x: x.to("meta"),
+    "trained": lambda x: x.detach().requires_grad_(),
+}
+OPTIONS = [
+    {},
+    {"activation": "relu"},
+    *({"alpha": x, "beta": y} for x in (0, 1, 2, 2j) for y in (0, 1, 2)),
+    {"out_dtype": torch.float32},
+    {"precision": "tf32"},
+    {"config": SMALL_CONFIG},
+    {"mode": tg.batch_invariant},
+    {"mode": tf32_in_torch},
+    {"mode": partial(FlopCounterMode, display=False)},  # through the operator, as training goes
+]
+
+
+def call(op, shapes, named, dtype, *, mode=nullcontext, changed=(None, None), **options):
+    """`changed` is a tensor's position or name, and what is done to it."""
+    tensors = dict(enumerate(shapes)) | named
+    tensors = {at: torch.zeros(shape, dtype=dtype, device=DEVICE) for at, shape in tensors.items()}
+    if (at := changed[0]) is not None:
+        tensors[at] = CHANGED_TENSORS[changed[1]](tensors[at])
+    args = [tensors.pop(at) for at in range(len(shapes))]
+    with mode():
+        return op(*args, **tensors, **options)
+
+
+def calls(dtype):
+    """Each signature with one thing changed, and with an activation if it takes one."""
+    for op, shapes, named in SIGNATURES:
+        places = [*range(len(shapes)), *named]
+        changes = [*OPTIONS, *({"changed": x} for x in itertools.product(places, CHANGED_TENSORS))]
+        activations = [{}, {"activation": "gelu"}] if op in (tg.linear, tg.gated_linear) else [{}]
+        for change, activation in itertools.product(changes, activations):
+            yield partial(call, op, shapes, named, dtype, **activation | change)
+
+
+@pytest.mark.filterwarnings("ignore:out had shape")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_a_warm_call_does_what_a_cold_one_would(monkeypatch, dtype):
+    ran = []
+    monkeypatch.setattr(runtime, "device_for", lambda where: H100)
+    monkeypatch.setattr(runtime, "prepare", lambda launches, **_: lambda *_: ran.append(launches))
+
+    def outcome(call, *, cold):
+        ran.clear()
+        if cold:
+            dispatch._plans.clear()
+        try:
+            result = call()
+        except (RuntimeError, TypeError, ValueError) as refusal:
+            return repr(refusal)
+        return list(ran), result.shape, result.dtype
+
+    expected = {call: outcome(call, cold=True) for call in calls(dtype)}
+    assert sum(not isinstance(x, str) and bool(x[0]) for x in expected.values()) > 250
+    for call in [*expected] * 2:  # the second time, later calls' plans are there too
+        assert outcome(call, cold=False) == expected[call], call
