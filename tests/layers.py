@@ -1,5 +1,6 @@
 """Layers with every kind of epilogue, and the eager torch code that they stand for."""
 
+import pytest
 import torch
 from torch.nn import functional as F
 
@@ -15,6 +16,15 @@ ACTIVATIONS = {
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
     "silu": F.silu,
 }
+
+# Addends of a square product, each with a tile whose stages it crowds out of shared memory.
+CROWDING = [
+    pytest.param(lambda n, dtype: normal(n, dtype=dtype), "tma-64x256x64", id="row"),
+    pytest.param(lambda n, dtype: normal(n, 1, dtype=dtype), "tma-256x128x64", id="column"),
+    pytest.param(
+        lambda n, dtype: normal(n, n + 1, dtype=dtype)[:, :n], "tma-128x256x64", id="unaligned"
+    ),
+]
 
 
 def eager_linear(x, weight, bias=None, *, activation=None, residual=None):

@@ -9,7 +9,13 @@ from triton_gemm.kernels import descriptors, repack
 
 
 @pytest.fixture(scope="session")
-def build():
+def compile_all():
+    with toolchain() as compile_all:
+        yield compile_all
+
+
+@pytest.fixture(scope="session")
+def build(compile_all):
     """Compile, and check what must hold for every binary."""
 
     def checked(lowered, device, config, *, known_to_spill=False):
@@ -37,5 +43,4 @@ def build():
         assert spilled <= allowed
         return product
 
-    with toolchain() as compile_all:
-        yield checked
+    return checked

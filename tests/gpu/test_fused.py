@@ -7,8 +7,8 @@ import torch
 
 import triton_gemm as tg
 from tests import float32
-from tests.layers import Layer
-from tests.support import normal
+from tests.layers import CROWDING, Layer
+from tests.support import integers, normal, of_family
 from triton_gemm.kernels.config import Config
 
 PARTS = 4  # so that parallel workers share the compiling
@@ -35,6 +35,14 @@ def test_every_config(kind, part):
         print(config)
         layer.assert_right(result := layer(config=config))
         assert torch.equal(layer(config=config), result)
+
+
+@pytest.mark.parametrize(("addend", "start"), CROWDING)
+def test_a_pinned_tile_that_gives_up_a_stage_to_its_addend(addend, start):
+    a, b, c = integers(1024, 520), integers(520, 1024), addend(1024, torch.half)
+    config = next(x for x in of_family("tma", tg.configs(tg.addmm, c, a, b)) if start in str(x))
+    expected = (a.float() @ b.float() + c).half()
+    assert torch.equal(tg.addmm(c, a, b, config=config), expected)
 
 
 @pytest.mark.parametrize("kind", ["bias+gelu_tanh+residual", "gated+bias+silu"])

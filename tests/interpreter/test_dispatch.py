@@ -103,6 +103,25 @@ def test_a_kernel_that_does_not_load_gives_way_unless_it_was_asked_for(monkeypat
         tg.mm(a, b, config=OTHER_CONFIG)
 
 
+def test_only_a_pinned_config_gives_up_stages_to_fit(monkeypatch):
+    prepare, tried = runtime.prepare, []
+
+    def prepare_two_stages(launches, device, where):
+        tried.append((str(launches[-1].arguments["label"].value), launches[-1].num_stages))
+        if "64x64x64" in tried[-1][0] and launches[-1].num_stages > 2:
+            raise OutOfResources(300_000, 200_000, "shared memory")
+        return prepare(launches, device, where)
+
+    monkeypatch.setattr(runtime, "prepare", prepare_two_stages)
+    a, b = integers(20, 24), integers(24, 16)
+    assert_exact(tg.mm(a, b, config=OTHER_CONFIG), a, b)
+    assert tried == [("fp16_64x64x64", 3), ("fp16_64x64x64", 2)]
+    tried.clear()
+    save_record(a, b, OTHER_CONFIG)
+    assert_exact(tg.mm(a, b), a, b)
+    assert [stages for label, stages in tried if label == "fp16_64x64x64"] == [3]
+
+
 @pytest.mark.parametrize("content", [b'{"version": 1, "gp', b"\xff\xfe\x00junk", b"[1]\n"])
 def test_a_damaged_store_costs_one_warning(store_path, content):
     store_path.write_bytes(content)

@@ -3,6 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -18,6 +19,7 @@ from triton_gemm.tuning import cost_model
 from triton_gemm.tuning.store import Record, Records
 
 TABLES = Path(__file__).parent / "tables"
+_FEWEST_STAGES = 2  # with one, no load overlaps a product
 
 _Loaded = TypeVar("_Loaded")
 
@@ -86,16 +88,35 @@ def first_that_loads(
     """`load`'s result for the first choice that builds and fits the GPU."""
 
     def attempt() -> _Loaded:
-        for config, *_ in choices(problem, device, records, requested):
+        for config, source, _ in choices(problem, device, records, requested):
             launches = kernels.launches(problem, device, config)
             try:
                 if scratch or not any(launch.scratch_bytes for launch in launches):
-                    return load(launches)
+                    return _load_to_fit(launches, load) if source == "config" else load(launches)
             except OutOfResources as error:
                 cause = f"config {config} cannot run {problem} on {device.name}: {error}"
         raise ValueError(cause)
 
     return kernels.with_those_available(attempt)
+
+
+def _load_to_fit(
+    launches: Sequence[Launch], load: Callable[[Sequence[Launch]], _Loaded]
+) -> _Loaded:
+    """For a pinned config, which cannot give way to another. Fewer stages give the same bits.
+
+    Triton may regroup an epilogue's sums in shared memory, by rules that vary with its version.
+    """
+    try:
+        return load(launches)
+    except OutOfResources:
+        if all(launch.num_stages <= _FEWEST_STAGES for launch in launches):
+            raise
+    shallower = [
+        replace(x, num_stages=x.num_stages - 1) if x.num_stages > _FEWEST_STAGES else x
+        for x in launches
+    ]
+    return _load_to_fit(shallower, load)
 
 
 def legal_records(problem: Problem, device: Device, records: Records) -> list[Record]:
