@@ -27,6 +27,7 @@ def store_path(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_GEMM_STORE", str(path))
     monkeypatch.delenv("TRITON_GEMM_AUTOTUNE", raising=False)
     monkeypatch.setattr(dispatch, "_plans", {})
+    dispatch._without_scratch.cache_clear()
     return path
 
 

@@ -1,13 +1,12 @@
 """Sends calls through the direct launcher with no GPU, and holds it to the public launcher."""
 
-import functools
 import threading
 from unittest import mock
 
 import torch
 
 from tests.driver import Driver, Kernel, tensor_map
-from triton_gemm import dispatch, runtime
+from triton_gemm import runtime
 from triton_gemm.kernels.launch import Constant, Descriptor, Multiple, Pointer, Scalar
 from triton_gemm.runtime import direct
 from triton_gemm.runtime.arguments import bind, in_order
@@ -22,8 +21,6 @@ class Shadow:
         self.driver, self._prepare, self._lock = Driver(), runtime.prepare, threading.Lock()
         self.driver.install(monkeypatch)
         monkeypatch.setattr(runtime, "prepare", self.prepare)
-        uncached = dispatch._without_scratch.__wrapped__
-        monkeypatch.setattr(dispatch, "_without_scratch", functools.cache(uncached))
 
     def prepare(self, launches, device, where):
         interpret = self._prepare(launches, device, where) if device.interpreted else None

@@ -1,7 +1,7 @@
 """A call never gets the plan of one that differs from it: a warm cache acts as an empty one."""
 
 import itertools
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -11,17 +11,8 @@ from torch.utils.flop_counter import FlopCounterMode
 import triton_gemm as tg
 from tests.support import DEVICE, H100, SMALL_CONFIG
 from triton_gemm import dispatch, runtime
-
-
-@contextmanager
-def tf32_in_torch():
-    settings = torch.backends.cuda.matmul
-    before, settings.fp32_precision = settings.fp32_precision, "tf32"
-    try:
-        yield
-    finally:
-        settings.fp32_precision = before
-
+from triton_gemm.report.case import Case
+from triton_gemm.report.contenders import torch_precision
 
 SIDE = 64
 MATRIX, ROW = (SIDE, SIDE), (SIDE,)
@@ -56,7 +47,7 @@ OPTIONS = [
     {"precision": "tf32"},
     {"config": SMALL_CONFIG},
     {"mode": tg.batch_invariant},
-    {"mode": tf32_in_torch},
+    {"mode": partial(torch_precision, Case.parse_shape("64x64x64", dtype="tf32"))},
     {"mode": partial(FlopCounterMode, display=False)},  # through the operator, as training goes
 ]
 
