@@ -4,8 +4,6 @@ The result is a tuning store whose records keep all the timings. A run that was 
 """
 
 import argparse
-import math
-import random
 import statistics
 import sys
 from collections import Counter
@@ -15,11 +13,11 @@ from typing import Any
 
 import torch
 
+from bench import draws
 from triton_gemm import kernels
 from triton_gemm.device import PRESETS, Device, current_gpu
 from triton_gemm.kernels.config import Config
 from triton_gemm.problem import Problem
-from triton_gemm.report.case import LAYOUTS, Case
 from triton_gemm.runtime import compiler
 from triton_gemm.tuning import cost_model, search, timer
 from triton_gemm.tuning.store import Key, Record, Records, Store
@@ -27,93 +25,16 @@ from triton_gemm.tuning.workbench import Workbench
 
 TIMINGS = Path(__file__).parent / "timings"
 _H100 = PRESETS["h100"]
-_LONGEST_SIDE = 16384
 _HOPELESS = 2.0  # times the best prediction
 # Direct, and again repacked.
 _MOST_DESIGNS = {"gluon": 16, "tma": 4, "pointer": 6, "vector": 3, "planes": 4}
 _MOST_REPACKED = 2  # of a family that can also run without
-_COMMON_LAYOUTS = ("nn", "nt", "nt", "tn")
 _FINALISTS = 4
 _THROTTLED_US = 150  # longer products meet the power limit, which makes rough times noisy
 _CALLS_IN_A_SAMPLE = 24
 _MOST_CACHED_BYTES = 2**35
 
-
-def held_out_cases() -> Iterator[Case]:
-    """Once their score has guided a change, move them to the fit and take a new seed."""
-    return _of_any_size(seed=4)
-
-
-def _of_any_size(seed: int) -> Iterator[Case]:
-    """Half have sides that are uniform, and half uniform in their logarithm."""
-    draw = random.Random(seed)
-    for number in range(100):
-        side = _uniform if number % 2 else _logarithmic
-        yield _case(draw, [side(draw, _LONGEST_SIDE) for _ in "mnk"], "bf16", LAYOUTS)
-
-
-def fitting_cases() -> Iterator[Case]:
-    held_out = {(case.m, case.n, case.k) for case in held_out_cases()}
-    return (case for case in _drawn_for_fitting() if (case.m, case.n, case.k) not in held_out)
-
-
-def _drawn_for_fitting() -> Iterator[Case]:
-    draw = random.Random(1)
-
-    def sides() -> list[int]:
-        kinds = draw.choices([_logarithmic, _uniform, _round], [5, 3, 2], k=3)
-        return [kind(draw, 6144 if kind is _uniform else _LONGEST_SIDE) for kind in kinds]
-
-    def thin() -> list[int]:
-        return draw.sample([_logarithmic(draw, most) for most in (96, *[_LONGEST_SIDE] * 2)], 3)
-
-    def any_size() -> list[int]:
-        return [_logarithmic(draw, _LONGEST_SIDE) for _ in "mnk"]
-
-    def layer_sized() -> list[int]:
-        """As in training a large model: a tenth of a millisecond to several, at the power limit."""
-        while True:
-            unit = draw.choice([1, 128, 256])
-            drawn = [round(1024 * 2 ** draw.uniform(0, 6.5) / unit) * unit for _ in "mnk"]
-            if 2**35 < math.prod(drawn) < 2**41 and math.prod(drawn) < 2**30 * min(drawn):
-                return drawn
-
-    def batched(layouts: Sequence[str]) -> Case:
-        m, n, k = (_logarithmic(draw, draw.choice([8, 512, 1024])) for _ in "mnk")
-        batch = 1 + _logarithmic(draw, min(2**17, 2**27 // (m * n + m * k + k * n)))
-        return _case(draw, [m, n, k], "bf16", layouts, batch)
-
-    for _ in range(470):
-        yield _case(draw, sides(), "bf16", LAYOUTS)
-    for _ in range(24):
-        row = [1, _logarithmic(draw, _LONGEST_SIDE), _uniform(draw, _LONGEST_SIDE)]
-        yield _case(draw, row, "bf16", ["nt", "nt", "nn"])
-    for _ in range(70):
-        yield batched(["nn", "nt"])
-    for dtype, count in (("fp32", 130), ("ieee", 60), ("tf32", 100), ("fp64", 24)):
-        for _ in range(count):
-            yield _case(draw, [min(side, 4096) for side in sides()], dtype, _COMMON_LAYOUTS)
-    for _ in range(70):  # where float32's routes cross
-        crossing = [32 * _logarithmic(draw, 128), 32 * _logarithmic(draw, 128)]
-        crossing.append(64 * _logarithmic(draw, 256))
-        batch = draw.choice([1, 1, 1, 16]) if math.prod(crossing) < 2**28 else 1
-        yield _case(draw, crossing, "fp32", _COMMON_LAYOUTS, batch)
-    for _ in range(300):
-        yield _case(draw, thin(), "bf16", LAYOUTS)
-    for _ in range(200):
-        yield _case(draw, any_size(), "bf16", LAYOUTS)
-    for _ in range(30):
-        yield _case(draw, [_uniform(draw, 12288) for _ in "mnk"], "bf16", LAYOUTS)
-    for _ in range(146):
-        for kind in (sides, sides, sides, thin, thin, any_size, any_size, any_size):
-            yield _case(draw, kind(), "bf16", LAYOUTS)
-        yield batched(LAYOUTS)
-    for _ in range(100):
-        yield _case(draw, layer_sized(), "bf16", _COMMON_LAYOUTS, aligned=0.85)
-    yield from _of_any_size(seed=3)
-
-
-SETS = {"fitting": fitting_cases, "held-out": held_out_cases}
+SETS = {"fitting": draws.fitting_cases, "held-out": draws.held_out_cases}
 
 
 def timings(name: str) -> Iterator[tuple[Problem, dict[str, float]]]:
@@ -196,34 +117,6 @@ def main() -> int:
         store.save(record := measure(problem, device, rough=args.name == "fitting"))
         print(f"[{number}/{len(problems)}] {problem}: {record.config}", flush=True)
     return 0
-
-
-def _case(
-    draw: random.Random,
-    sides: list[int],
-    dtype: str,
-    layouts: Sequence[str],
-    batch: int = 1,
-    aligned: float = 0.5,
-) -> Case:
-    """Half are aligned, as most real products are. Their M is any number where A is row-major."""
-    layout = draw.choice(layouts)
-    if draw.random() < aligned:
-        free = 1 if layout[0] == "n" else 0
-        sides[free:] = [-(-side // 8) * 8 for side in sides[free:]]
-    return Case.parse_shape("x".join(map(str, sides)), dtype=dtype, layout=layout, batch=str(batch))
-
-
-def _uniform(draw: random.Random, most: int) -> int:
-    return draw.randint(1, most)
-
-
-def _logarithmic(draw: random.Random, most: int) -> int:
-    return round(math.exp(draw.uniform(0, math.log(most))))
-
-
-def _round(draw: random.Random, most: int) -> int:
-    return min(most, draw.choice([2, 3]) * 2 ** draw.randint(4, 12))
 
 
 if __name__ == "__main__":

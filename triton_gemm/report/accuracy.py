@@ -70,7 +70,7 @@ def _try_routes(
             device,
             sets=len(operands),
             rounds=_ROUNDS,
-            sample_ms=measure.SAMPLE_MS,
+            sample_ms=measure.THOROUGH.sample_ms,
             warm_ms=_WARM_MS,
             graphs=True,
         )

@@ -4,7 +4,7 @@ import functools
 import math
 import statistics
 from collections.abc import Callable, Sequence
-from typing import cast
+from typing import NamedTuple, cast
 
 import torch
 
@@ -20,14 +20,20 @@ from triton_gemm.tuning.selection import shipped_records
 from triton_gemm.tuning.store import Key, user_store
 from triton_gemm.tuning.workbench import Operands, random_fusions, random_operands
 
-SAMPLE_MS = 10
 NO_ROOM = "it does not fit the GPU's free memory"
 
-_ROUNDS = 15
-_WARM_MS = 400
 _HOST_BURST = 16
 _SLOW = 3  # times the baseline
 _CUBLAS_LIMIT = 2**31 - 1
+
+
+class Pace(NamedTuple):
+    rounds: int
+    sample_ms: float
+    warm_ms: float
+
+
+THOROUGH = Pace(rounds=15, sample_ms=10, warm_ms=400)
 
 
 def measure(
@@ -38,6 +44,7 @@ def measure(
     cuda: bool = False,
     inductor: bool = False,
     invariant: bool = False,
+    pace: Pace = THOROUGH,
     line_up: Callable[..., list[Contender]] = contenders.line_up,
 ) -> Result:
     """With `cuda`, the ladder's rungs join a float32 race. Tests replace `line_up`."""
@@ -59,7 +66,7 @@ def measure(
                     result.left_out[INDUCTOR] = f"{type(error).__name__}: {first_line}"
             result.entries = _check(case, racers, operands[0], fusions[0])
             if not device.interpreted:
-                _race(result, racers, device, len(operands))
+                _race(result, racers, device, len(operands), pace)
     except torch.OutOfMemoryError:
         return Result(case, skipped=NO_ROOM)
     return result
@@ -126,19 +133,21 @@ def _check(
     ]
 
 
-def _race(result: Result, racers: Sequence[Contender], device: Device, sets: int) -> None:
+def _race(
+    result: Result, racers: Sequence[Contender], device: Device, sets: int, pace: Pace
+) -> None:
     """Fill in the speeds. The baseline comes first, and runs twice, which shows the noise."""
     baseline = racers[0].call
-    slow_us = max(_SLOW * timer.rough_us(baseline), 1000 * SAMPLE_MS)
+    slow_us = max(_SLOW * timer.rough_us(baseline), 1000 * pace.sample_ms)
     fast = [(result.entries[0], baseline)]
     slow: list[tuple[Entry, timer.Call]] = []
     for entry, racer in zip(result.entries[1:], racers[1:], strict=True):
         if entry.right:
             (slow if timer.rough_us(racer.call) > slow_us else fast).append((entry, racer.call))
 
-    race = functools.partial(timer.race, device=device, sample_ms=SAMPLE_MS, graphs=True)
+    race = functools.partial(timer.race, device=device, sample_ms=pace.sample_ms, graphs=True)
     calls = [call for _, call in fast]
-    *times, twin = race([*calls, baseline], sets=sets, rounds=_ROUNDS, warm_ms=_WARM_MS)
+    *times, twin = race([*calls, baseline], sets=sets, rounds=pace.rounds, warm_ms=pace.warm_ms)
     result.noise = round(abs(statistics.median(times[0]) / statistics.median(twin) - 1), 4)
     times[0] += twin
     host_times = timer.host_us(calls, rounds=3, burst=_HOST_BURST)

@@ -1,0 +1,178 @@
+"""Seeded random products. Saved timings are found by these, so the order of the draws must stay."""
+
+import math
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from triton_gemm.fusion import ACTIVATIONS
+from triton_gemm.report.case import LAYOUTS, Case
+
+_LONGEST_SIDE = 16384
+_COMMON_LAYOUTS = ("nn", "nt", "nt", "tn")
+
+
+def mixed_cases(seed: int) -> Iterator[Case]:
+    """300 products across dtypes, layouts, batches and epilogues, to race against torch."""
+    draw = random.Random(seed)
+
+    def sides(most: int) -> list[int]:
+        while True:
+            kinds = draw.choices([_logarithmic, _uniform, _round], [4, 3, 3], k=3)
+            drawn = [kind(draw, 8192 if kind is _uniform else _LONGEST_SIDE) for kind in kinds]
+            if math.prod(drawn) <= most:
+                return drawn
+
+    def plain(dtype: str) -> Case:
+        return _case(draw, sides(2**38), dtype, LAYOUTS, aligned=0.7)
+
+    def batched(dtype: str) -> Case:
+        return _batched(draw, dtype, LAYOUTS)
+
+    def layer(dtype: str) -> Case:
+        product = draw.choice(["linear", "linear", "gated"])
+        words = ["bias"] * draw.randint(0, 1) + [draw.choice(list(ACTIVATIONS))]
+        if product == "linear":
+            words = draw.choice(
+                [words, words, ["bias"], ["bias", "residual"], [*words, "residual"]]
+            )
+        case = _case(draw, sides(2**37), dtype, ["nt"], aligned=0.85)
+        return replace(case, op="+".join([product, *words]))
+
+    def narrow(dtype: str) -> Case:
+        """Of sizes that torch's own kernels take."""
+        op = draw.choice(["scaled+tensor", "scaled+row", "scaled+row+bias", "scaled+block"])
+        unit = 512 if op == "scaled+block" else 16
+        m, n, k = sides(2**38)
+        m, n, k = _round_up(m + 16, 4), _round_up(n, min(unit, 128)), _round_up(k, unit)
+        return Case(m, n, k, dtype, "nt", 1, "mm" if dtype == "int8" else op, "")
+
+    def grouped(dtype: str) -> Case:
+        m, n, k = sides(2**37)
+        n, k = (_round_up(min(side, 4096), 64) for side in (n, k))
+        layout, groups = draw.choice(["nn", "nt"]), 1 + _logarithmic(draw, 63)
+        return Case(max(m, groups), n, k, dtype, layout, groups, "grouped", "")
+
+    halves = ["bf16", "fp16"]
+    for suite, count, dtypes, kind in (
+        ("16-bit", 100, halves, plain),
+        ("16-bit batches", 30, halves, batched),
+        ("16-bit layers", 45, halves, layer),
+        ("float32", 30, ["fp32"], plain),
+        ("tf32", 20, ["tf32"], plain),
+        ("float64", 15, ["fp64"], plain),
+        ("wider batches", 15, ["fp32", "fp32", "tf32", "fp64"], batched),
+        ("wider layers", 10, ["fp32", "tf32"], layer),
+        ("fp8", 17, ["e4m3"], narrow),
+        ("int8", 10, ["int8"], narrow),
+        ("grouped", 8, ["bf16"], grouped),
+    ):
+        for _ in range(count):
+            yield replace(kind(draw.choice(dtypes)), suite=suite)
+
+
+def held_out_cases() -> Iterator[Case]:
+    """Once their score has guided a change, move them to the fit and take a new seed."""
+    return _of_any_size(seed=4)
+
+
+def _of_any_size(seed: int) -> Iterator[Case]:
+    """Half have sides that are uniform, and half uniform in their logarithm."""
+    draw = random.Random(seed)
+    for number in range(100):
+        side = _uniform if number % 2 else _logarithmic
+        yield _case(draw, [side(draw, _LONGEST_SIDE) for _ in "mnk"], "bf16", LAYOUTS)
+
+
+def fitting_cases() -> Iterator[Case]:
+    held_out = {(case.m, case.n, case.k) for case in held_out_cases()}
+    return (case for case in _drawn_for_fitting() if (case.m, case.n, case.k) not in held_out)
+
+
+def _drawn_for_fitting() -> Iterator[Case]:
+    draw = random.Random(1)
+
+    def sides() -> list[int]:
+        kinds = draw.choices([_logarithmic, _uniform, _round], [5, 3, 2], k=3)
+        return [kind(draw, 6144 if kind is _uniform else _LONGEST_SIDE) for kind in kinds]
+
+    def thin() -> list[int]:
+        return draw.sample([_logarithmic(draw, most) for most in (96, *[_LONGEST_SIDE] * 2)], 3)
+
+    def any_size() -> list[int]:
+        return [_logarithmic(draw, _LONGEST_SIDE) for _ in "mnk"]
+
+    def layer_sized() -> list[int]:
+        """As in training a large model: a tenth of a millisecond to several, at the power limit."""
+        while True:
+            unit = draw.choice([1, 128, 256])
+            drawn = [round(1024 * 2 ** draw.uniform(0, 6.5) / unit) * unit for _ in "mnk"]
+            if 2**35 < math.prod(drawn) < 2**41 and math.prod(drawn) < 2**30 * min(drawn):
+                return drawn
+
+    for _ in range(470):
+        yield _case(draw, sides(), "bf16", LAYOUTS)
+    for _ in range(24):
+        row = [1, _logarithmic(draw, _LONGEST_SIDE), _uniform(draw, _LONGEST_SIDE)]
+        yield _case(draw, row, "bf16", ["nt", "nt", "nn"])
+    for _ in range(70):
+        yield _batched(draw, "bf16", ["nn", "nt"])
+    for dtype, count in (("fp32", 130), ("ieee", 60), ("tf32", 100), ("fp64", 24)):
+        for _ in range(count):
+            yield _case(draw, [min(side, 4096) for side in sides()], dtype, _COMMON_LAYOUTS)
+    for _ in range(70):  # where float32's routes cross
+        crossing = [32 * _logarithmic(draw, 128), 32 * _logarithmic(draw, 128)]
+        crossing.append(64 * _logarithmic(draw, 256))
+        batch = draw.choice([1, 1, 1, 16]) if math.prod(crossing) < 2**28 else 1
+        yield _case(draw, crossing, "fp32", _COMMON_LAYOUTS, batch)
+    for _ in range(300):
+        yield _case(draw, thin(), "bf16", LAYOUTS)
+    for _ in range(200):
+        yield _case(draw, any_size(), "bf16", LAYOUTS)
+    for _ in range(30):
+        yield _case(draw, [_uniform(draw, 12288) for _ in "mnk"], "bf16", LAYOUTS)
+    for _ in range(146):
+        for kind in (sides, sides, sides, thin, thin, any_size, any_size, any_size):
+            yield _case(draw, kind(), "bf16", LAYOUTS)
+        yield _batched(draw, "bf16", LAYOUTS)
+    for _ in range(100):
+        yield _case(draw, layer_sized(), "bf16", _COMMON_LAYOUTS, aligned=0.85)
+    yield from _of_any_size(seed=3)
+
+
+def _batched(draw: random.Random, dtype: str, layouts: Sequence[str]) -> Case:
+    m, n, k = (_logarithmic(draw, draw.choice([8, 512, 1024])) for _ in "mnk")
+    batch = 1 + _logarithmic(draw, min(2**17, 2**27 // (m * n + m * k + k * n)))
+    return _case(draw, [m, n, k], dtype, layouts, batch)
+
+
+def _case(
+    draw: random.Random,
+    sides: list[int],
+    dtype: str,
+    layouts: Sequence[str],
+    batch: int = 1,
+    aligned: float = 0.5,
+) -> Case:
+    """Half are aligned, as most real products are. Their M is any number where A is row-major."""
+    layout = draw.choice(layouts)
+    if draw.random() < aligned:
+        free = 1 if layout[0] == "n" else 0
+        sides[free:] = [_round_up(side, 8) for side in sides[free:]]
+    return Case.parse_shape("x".join(map(str, sides)), dtype=dtype, layout=layout, batch=str(batch))
+
+
+def _uniform(draw: random.Random, most: int) -> int:
+    return draw.randint(1, most)
+
+
+def _logarithmic(draw: random.Random, most: int) -> int:
+    return round(math.exp(draw.uniform(0, math.log(most))))
+
+
+def _round(draw: random.Random, most: int) -> int:
+    return min(most, draw.choice([2, 3]) * 2 ** draw.randint(4, 12))
+
+
+def _round_up(size: int, unit: int) -> int:
+    return size + -size % unit
