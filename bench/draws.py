@@ -4,8 +4,10 @@ import math
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 
 from triton_gemm.fusion import ACTIVATIONS
+from triton_gemm.kernels.padded import round_up
 from triton_gemm.report.case import LAYOUTS, Case
 
 _LONGEST_SIDE = 16384
@@ -16,15 +18,8 @@ def mixed_cases(seed: int) -> Iterator[Case]:
     """300 products across dtypes, layouts, batches and epilogues, to race against torch."""
     draw = random.Random(seed)
 
-    def sides(most: int) -> list[int]:
-        while True:
-            kinds = draw.choices([_logarithmic, _uniform, _round], [4, 3, 3], k=3)
-            drawn = [kind(draw, 8192 if kind is _uniform else _LONGEST_SIDE) for kind in kinds]
-            if math.prod(drawn) <= most:
-                return drawn
-
     def plain(dtype: str) -> Case:
-        return _case(draw, sides(2**38), dtype, LAYOUTS, aligned=0.7)
+        return _case(draw, _sides(draw, 2**38), dtype, LAYOUTS, aligned=0.7)
 
     def batched(dtype: str) -> Case:
         return _batched(draw, dtype, LAYOUTS)
@@ -36,20 +31,16 @@ def mixed_cases(seed: int) -> Iterator[Case]:
             words = draw.choice(
                 [words, words, ["bias"], ["bias", "residual"], [*words, "residual"]]
             )
-        case = _case(draw, sides(2**37), dtype, ["nt"], aligned=0.85)
+        case = _case(draw, _sides(draw, 2**37), dtype, ["nt"], aligned=0.85)
         return replace(case, op="+".join([product, *words]))
 
     def narrow(dtype: str) -> Case:
-        """Of sizes that torch's own kernels take."""
         op = draw.choice(["scaled+tensor", "scaled+row", "scaled+row+bias", "scaled+block"])
-        unit = 512 if op == "scaled+block" else 16
-        m, n, k = sides(2**38)
-        m, n, k = _round_up(m + 16, 4), _round_up(n, min(unit, 128)), _round_up(k, unit)
-        return Case(m, n, k, dtype, "nt", 1, "mm" if dtype == "int8" else op, "")
+        return _narrow(_sides(draw, 2**38), dtype, op)
 
     def grouped(dtype: str) -> Case:
-        m, n, k = sides(2**37)
-        n, k = (_round_up(min(side, 4096), 64) for side in (n, k))
+        m, n, k = _sides(draw, 2**37)
+        n, k = (round_up(min(side, 4096), 64) for side in (n, k))
         layout, groups = draw.choice(["nn", "nt"]), 1 + _logarithmic(draw, 63)
         return Case(max(m, groups), n, k, dtype, layout, groups, "grouped", "")
 
@@ -86,7 +77,8 @@ def _of_any_size(seed: int) -> Iterator[Case]:
 
 def fitting_cases() -> Iterator[Case]:
     held_out = {(case.m, case.n, case.k) for case in held_out_cases()}
-    return (case for case in _drawn_for_fitting() if (case.m, case.n, case.k) not in held_out)
+    drawn = chain(_drawn_for_fitting(), _corners())
+    return (case for case in drawn if (case.m, case.n, case.k) not in held_out)
 
 
 def _drawn_for_fitting() -> Iterator[Case]:
@@ -140,6 +132,70 @@ def _drawn_for_fitting() -> Iterator[Case]:
     yield from _of_any_size(seed=3)
 
 
+def _corners() -> Iterator[Case]:
+    """Kinds of product that the other draws seldom reach."""
+    draw = random.Random(5)
+
+    def between(least: int, most: int) -> int:
+        return round(least * (most / least) ** draw.random())
+
+    def one_side(least: int, most: int) -> list[int]:
+        return [*draw.sample([between(least, most), between(256, 8192)], 2), between(256, 8192)]
+
+    def small_result() -> list[int]:
+        return [between(4, 400), between(4, 400), between(1024, _LONGEST_SIDE)]
+
+    def thin_batch(dtype: str) -> Case:
+        sides = draw.sample([between(1, 4), between(4, 512), between(16, 512)], 3)
+        batch = between(4, min(4096, 2**26 // math.prod(sorted(sides)[1:])))
+        return _case(draw, sides, dtype, _COMMON_LAYOUTS, batch, aligned=0.7)
+
+    for dtype, count, sides in (
+        ("fp64", 90, lambda: _sides(draw, 2**35)),
+        ("fp64", 30, lambda: one_side(16, 4096)),
+        ("fp64", 15, small_result),
+        ("tf32", 45, lambda: _sides(draw, 2**37)),
+        ("tf32", 40, lambda: one_side(1, 64)),
+        ("tf32", 10, small_result),
+        ("fp32", 30, small_result),
+        ("fp32", 25, lambda: one_side(1, 64)),
+        ("bf16", 25, lambda: one_side(1, 4)),
+    ):
+        for _ in range(count):
+            yield _case(draw, sides(), dtype, LAYOUTS, aligned=0.7)
+    for dtype, count in (("bf16", 45), ("fp32", 25), ("tf32", 15), ("fp64", 15)):
+        for _ in range(count):
+            yield thin_batch(dtype)
+    for dtype in ("fp32", "tf32", "fp64") * 15:
+        yield _batched(draw, dtype, _COMMON_LAYOUTS)
+    for _ in range(240):  # about one wave of tiles
+        yield _case(draw, one_side(32, 1536), "bf16", _COMMON_LAYOUTS, aligned=1)
+    for dtype in ("e4m3", "e4m3", "int8") * 45:
+        op = draw.choice(["scaled+row", "scaled+row", "scaled+block"])
+        yield _narrow(draw.choice([_sides(draw, 2**38), one_side(1, 4096)]), dtype, op)
+    for dtype in ("fp32", "tf32") * 40:  # a K of a step or two
+        m, n, k = between(6, 512), between(6, 512), between(2, 32)
+        yield _case(draw, [m, n, k], dtype, _COMMON_LAYOUTS, between(8, 2**25 // (m * n)))
+    for _ in range(40):  # where either operand may be turned
+        yield _case(draw, one_side(16, 4096), "tf32", ["tn"], aligned=1)
+
+
+def _sides(draw: random.Random, most: int) -> list[int]:
+    """Whose product is at most `most`."""
+    while True:
+        kinds = draw.choices([_logarithmic, _uniform, _round], [4, 3, 3], k=3)
+        drawn = [kind(draw, 8192 if kind is _uniform else _LONGEST_SIDE) for kind in kinds]
+        if math.prod(drawn) <= most:
+            return drawn
+
+
+def _narrow(sides: list[int], dtype: str, op: str) -> Case:
+    """Of sizes that torch's own kernels take."""
+    (m, n, k), unit = sides, 512 if op == "scaled+block" else 16
+    m, n, k = round_up(m + 16, 4), round_up(n, min(unit, 128)), round_up(k, unit)
+    return Case(m, n, k, dtype, "nt", 1, "mm" if dtype == "int8" else op, "")
+
+
 def _batched(draw: random.Random, dtype: str, layouts: Sequence[str]) -> Case:
     m, n, k = (_logarithmic(draw, draw.choice([8, 512, 1024])) for _ in "mnk")
     batch = 1 + _logarithmic(draw, min(2**17, 2**27 // (m * n + m * k + k * n)))
@@ -154,11 +210,11 @@ def _case(
     batch: int = 1,
     aligned: float = 0.5,
 ) -> Case:
-    """Half are aligned, as most real products are. Their M is any number where A is row-major."""
+    """A share are `aligned`, as real products are. Their M is any number where A is row-major."""
     layout = draw.choice(layouts)
     if draw.random() < aligned:
         free = 1 if layout[0] == "n" else 0
-        sides[free:] = [_round_up(side, 8) for side in sides[free:]]
+        sides[free:] = [round_up(side, 8) for side in sides[free:]]
     return Case.parse_shape("x".join(map(str, sides)), dtype=dtype, layout=layout, batch=str(batch))
 
 
@@ -172,7 +228,3 @@ def _logarithmic(draw: random.Random, most: int) -> int:
 
 def _round(draw: random.Random, most: int) -> int:
     return min(most, draw.choice([2, 3]) * 2 ** draw.randint(4, 12))
-
-
-def _round_up(size: int, unit: int) -> int:
-    return size + -size % unit

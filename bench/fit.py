@@ -19,7 +19,7 @@ from triton_gemm.tuning.traits import Sizes, Traits, stacked
 _H100 = PRESETS["h100"]
 _ROUNDS = 3
 _PULL = 0.03  # toward the defaults, for weights that the timings say little about
-_KIN_PULL = 0.1  # of the paths that load by TMA toward one fit of them all
+_KIN_PULL = 0.1  # of TMA's paths toward one fit of them all, and of a variant toward its path
 _OUTLIER = 0.5  # errors past this, in the logarithm, count linearly
 _FORGIVEN = 0.7  # of an error that all of a shape's configs share, since that changes no choice
 _FOCUS = 1.5  # how much more the close contenders count
@@ -53,6 +53,8 @@ def fit_formula(timings: list[_Timing]) -> dict[str, Weights]:
     predicted, shared = whole.log_us.copy(), np.zeros(len(shape))
     for _ in range(_ROUNDS):
         for path, start in logs.items():
+            if (resembled := path.rpartition(cost_model.VARIANT)[0]) in logs:
+                anchors[path] = logs[resembled], _KIN_PULL
             rows, batch = paths == path, batches[path]
             target = batch.log_us + _FORGIVEN * shared[rows]
             logs[path] = _solve(batch, target, importance[rows], start, *anchors[path])
@@ -88,7 +90,7 @@ def _timings() -> Iterator[_Timing]:
     """The survey's, and those that the shipped table keeps of the suites."""
     measured = [(problem, times, 1.0) for problem, times in survey.timings("fitting")]
     for problem in dict.fromkeys(case.problem() for case in shapes.suite("all")):
-        if problem.groups or problem.a.dtype.itemsize == 1:  # they borrow the others' weights
+        if problem.groups:  # they borrow the weights of batches
             continue
         if record := next(selection.choices(problem, _H100, Records())).record:
             times = {config.unordered: us for config, us in reversed(record.timings)}

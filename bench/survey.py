@@ -1,6 +1,7 @@
 """Times every plausible design on seeded random shapes, for the cost model's fit and its score.
 
-The result is a tuning store whose records keep all the timings. A run that was stopped resumes.
+The result is a tuning store whose records keep all the timings. A later run times only the shapes
+that it lacks, or on which it lacks a plausible family.
 """
 
 import argparse
@@ -9,16 +10,15 @@ import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from bench import draws
+from bench import draws, untuned
 from triton_gemm import kernels
 from triton_gemm.device import PRESETS, Device, current_gpu
 from triton_gemm.kernels.config import Config
 from triton_gemm.problem import Problem
-from triton_gemm.runtime import compiler
 from triton_gemm.tuning import cost_model, search, timer
 from triton_gemm.tuning.store import Key, Record, Records, Store
 from triton_gemm.tuning.workbench import Workbench
@@ -26,15 +26,22 @@ from triton_gemm.tuning.workbench import Workbench
 TIMINGS = Path(__file__).parent / "timings"
 _H100 = PRESETS["h100"]
 _HOPELESS = 2.0  # times the best prediction
-# Direct, and again repacked.
-_MOST_DESIGNS = {"gluon": 16, "tma": 4, "pointer": 6, "vector": 3, "planes": 4}
+# Of one family, direct and again repacked: a third of its designs, within these limits.
+_FEWEST_DESIGNS, _MOST_DESIGNS = 4, 16
 _MOST_REPACKED = 2  # of a family that can also run without
 _FINALISTS = 4
 _THROTTLED_US = 150  # longer products meet the power limit, which makes rough times noisy
 _CALLS_IN_A_SAMPLE = 24
 _MOST_CACHED_BYTES = 2**35
+_UNTIMED_US = 1e9  # so that a choice which was not timed scores near 0
 
 SETS = {"fitting": draws.fitting_cases, "held-out": draws.held_out_cases}
+
+
+class Choice(NamedTuple):
+    predicted_us: float
+    measured_us: float
+    best_us: float  # of any design
 
 
 def timings(name: str) -> Iterator[tuple[Problem, dict[str, float]]]:
@@ -47,23 +54,29 @@ def timings(name: str) -> Iterator[tuple[Problem, dict[str, float]]]:
             yield problem, {c.unordered: us for c, us in record.timings if c.unordered in legal}
 
 
+def choices(name: str) -> Iterator[Choice]:
+    """The model's for each shape, among the families that the survey has met."""
+    surveyed = list(timings(name))
+    known = {Config.parse(design).kernel for _, times in surveyed for design in times}
+    for problem, times in surveyed:
+        config, us = next(x for x in cost_model.predictions(problem, _H100) if x[0].kernel in known)
+        yield Choice(us, times.get(config.unordered, _UNTIMED_US), min(times.values()))
+
+
 def scores(name: str) -> list[float]:
-    """For each shape, the best time over that of the model's choice: near 0 if it was not timed."""
-    return [
-        min(times.values()) / times.get(cost_model.rank(problem, _H100)[0].unordered, 1e9)
-        for problem, times in timings(name)
-    ]
+    return [choice.best_us / choice.measured_us for choice in choices(name)]
 
 
 def plausible(problem: Problem, device: Device) -> list[Config]:
     """Far more than the tuner races, and some of every family, so that the model can be wrong."""
     ranked = search.distinct_designs(problem, device)
-    direct = {config.kernel for config in ranked if not config.option("repack")}
+    sizes = Counter((config.kernel, config.option("repack")) for config in ranked)
     limit_us, taken = _HOPELESS * min(ranked.values()), Counter[tuple[str, int]]()
     configs = []
     for config, predicted_us in ranked.items():
         group = config.kernel, config.option("repack")
-        most = _MOST_REPACKED if group[1] and config.kernel in direct else _MOST_DESIGNS[group[0]]
+        most = min(max(sizes[group] // 3, _FEWEST_DESIGNS), _MOST_DESIGNS)
+        most = _MOST_REPACKED if group[1] and (config.kernel, 0) in sizes else most
         taken[group] += 1
         if predicted_us <= limit_us and taken[group] <= most:
             configs.append(config)
@@ -107,12 +120,13 @@ def main() -> int:
     if device is None or device.name != _H100.name:
         parser.error("the cost model is fitted to an H100, and this machine has none")
 
-    done = {(record.key, record.m) for record in store.records().all}
-    problems = [case.problem() for case in SETS[args.name]()]
-    problems = [p for p in problems if (Key.of(p, device), p.m) not in done]
-    launches = (kernels.launches(p, device, c) for p in problems for c in plausible(p, device))
-    for _ in compiler.build_in_parallel((x for group in launches for x in group), device):
-        pass
+    timed = {(r.key, r.m): {c.kernel for c, _ in r.timings} for r in store.records().all}
+    problems = [
+        p
+        for p in (case.problem() for case in SETS[args.name]())
+        if {c.kernel for c in plausible(p, device)} - timed.get((Key.of(p, device), p.m), set())
+    ]
+    untuned.compile_all(((p, c) for p in problems for c in plausible(p, device)), device)
     for number, problem in enumerate(problems, 1):
         store.save(record := measure(problem, device, rough=args.name == "fitting"))
         print(f"[{number}/{len(problems)}] {problem}: {record.config}", flush=True)

@@ -23,18 +23,22 @@ H100 = PRESETS["h100"]
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 SMALL_CONFIG = "pointer-16x16x16-warps1-stages2-group8"
 
-# A family's name, and then the options that change how it works. `vector` takes few shapes,
-# and `planes` only float32.
+
+def problem(shape, **fields):
+    return Case.parse_shape(shape, **fields).problem()
+
+
+def legal_configs(lowered, device):
+    return [config for route in kernels.routes(lowered, device) for config in route.configs(device)]
+
+
+# The families that take an ordinary product, and then the options that change how one works.
 TILED = [
-    *(name for name in kernels.FAMILIES if name not in ("vector", "planes")),
+    *(route.family.name for route in kernels.routes(problem("256x256x256"), H100)),
     "pointer split",
     "gluon stream",
 ]
 each_family = pytest.mark.parametrize("family", TILED)
-
-
-def problem(shape, **fields):
-    return Case.parse_shape(shape, **fields).problem()
 
 
 def integers(*shape, dtype=torch.float16, seed=0):

@@ -13,7 +13,7 @@ from triton_gemm.kernels.config import Config
 from triton_gemm.ops import grouped, scaled
 from triton_gemm.tuning import cost_model
 
-_NO_MORE = Fusion()[Fusion._fields.index("alpha") :]
+_FUSION_DEFAULTS = Fusion()[Fusion._fields.index("alpha") :]
 
 
 def matmul(
@@ -197,7 +197,7 @@ def _layer(bias: Any, activation: str | None, residual: Any) -> Fusion | None:
     elif bias is None and residual is None:
         return None
     # Half the time of `Fusion(...)`, which runs Python.
-    return tuple.__new__(Fusion, (bias, residual, None, None, activation, *_NO_MORE))
+    return tuple.__new__(Fusion, (bias, residual, None, None, activation, *_FUSION_DEFAULTS))
 
 
 def _gate(up_weight: Any, gate_bias: Any, up_bias: Any, activation: str | None) -> Fusion:
@@ -275,7 +275,7 @@ def _examine(op: Callable[..., torch.Tensor], args: Any, kwargs: Any) -> dispatc
         a, b, out, out_dtype = given
 
     ops.check_options(precision, config)
-    if not all(map(ops.is_dense, ops.check_tensors(name, a, b, out, fusion).values())):
+    if not all(map(rules.is_dense, ops.check_tensors(name, a, b, out, fusion).values())):
         return "the kernels take dense tensors only"
     a, b, fusion = ops.autocast(a, b, out, out_dtype, fusion)
     return dispatch.examine(name, a, b, out, out_dtype, precision, config, fusion, modes.active)

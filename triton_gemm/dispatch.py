@@ -15,7 +15,8 @@ from triton_gemm.device import OLDEST_CAPABILITY, Device
 from triton_gemm.fusion import UNSCALED, Fusion
 from triton_gemm.kernels.config import Config
 from triton_gemm.lowering import lower
-from triton_gemm.problem import VECTOR_BYTES, Problem, TensorSpec
+from triton_gemm.operand import VECTOR_BYTES, TensorSpec
+from triton_gemm.problem import Problem
 from triton_gemm.tuning import selection
 from triton_gemm.tuning.search import TuningError, search
 from triton_gemm.tuning.store import Records, user_store
@@ -270,7 +271,7 @@ def _make_plan(key: Hashable, call: Call, mode: int, *, has_out: bool) -> Plan:
 
 def _span_bytes(problem: Problem) -> tuple[int, ...]:
     specs = (*problem.specs(), (problem.fusion() or Fusion()).addend)
-    return tuple(spec.span * spec.dtype.itemsize if spec else 0 for spec in specs)
+    return tuple(spec.span_bytes if spec else 0 for spec in specs)
 
 
 @functools.lru_cache(maxsize=64)

@@ -7,17 +7,8 @@ import torch
 
 from triton_gemm import scales
 from triton_gemm.fusion import Fusion
-from triton_gemm.problem import (
-    FP8,
-    PLAIN,
-    Epilogue,
-    Groups,
-    Operand,
-    Problem,
-    Scale,
-    Scales,
-    TensorSpec,
-)
+from triton_gemm.operand import Operand, TensorSpec
+from triton_gemm.problem import FP8, PLAIN, Epilogue, Groups, Problem, Scale, Scales
 
 # Many problems have the same b, and what is known of it need then be worked out only once.
 _shared_operand = functools.lru_cache(maxsize=256)(Operand)

@@ -19,7 +19,8 @@ from torch._subclasses import FakeTensor
 from triton_gemm import modes, rules
 from triton_gemm.fusion import Fusion
 from triton_gemm.lowering import lower
-from triton_gemm.problem import VECTOR_BYTES, Problem, TensorSpec
+from triton_gemm.operand import VECTOR_BYTES, TensorSpec
+from triton_gemm.problem import Problem
 
 # Every other product, such as matmul, linear, einsum or addbmm, is made of these.
 _PRODUCTS = ("mm", "bmm", "mv", "dot")
@@ -133,10 +134,6 @@ def counting(
         tally.add(seen)
 
 
-def is_dense(tensor: torch.Tensor) -> bool:
-    return tensor.layout is torch.strided and not tensor.is_nested
-
-
 def _describe(
     a: torch.Tensor,
     b: torch.Tensor,
@@ -145,7 +142,7 @@ def _describe(
     precision: str | None,
     fusion: Fusion | None,
 ) -> Seen:
-    if not all(is_dense(tensor) for tensor in (a, b, out) if tensor is not None):
+    if not all(rules.is_dense(tensor) for tensor in (a, b, out) if tensor is not None):
         return "sparse or nested tensors"
     if not rules.suits_the_kernels(a.dtype, out_dtype, fusion):
         return str(a.dtype)

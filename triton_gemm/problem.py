@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from triton_gemm.fusion import Fusion
+from triton_gemm.operand import Operand, TensorSpec
 from triton_gemm.scales import blocks
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -25,128 +26,7 @@ DTYPE_NAMES = {
 }
 PRECISIONS = ("fp32", "ieee", "tf32")
 
-# The widest access that a thread can make, and the alignment that TMA demands.
-VECTOR_BYTES = 16
-LINE_BYTES = 128
-
 _OVERFLOWING_K = 2**17  # so many products of int8 can pass int32's range
-
-
-class TensorSpec(NamedTuple):
-    """All that a product needs to know of a tensor."""
-
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: torch.dtype
-    base_aligned: bool = True
-
-    @classmethod
-    def of(cls, tensor: torch.Tensor) -> "TensorSpec":
-        aligned = tensor.data_ptr() % VECTOR_BYTES == 0
-        return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype, aligned)
-
-    @classmethod
-    def contiguous(cls, shape: tuple[int, ...], dtype: torch.dtype) -> "TensorSpec":
-        strides = [1] * len(shape)
-        for dim in reversed(range(1, len(shape))):
-            strides[dim - 1] = strides[dim] * max(shape[dim], 1)
-        return cls(shape, tuple(strides), dtype)
-
-    @property
-    def span(self) -> int:
-        """The elements from the first to the last, gaps included."""
-        if 0 in self.shape:
-            return 0
-        return 1 + sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
-
-    def stride(self, dim: int) -> int:
-        """The step along a negative `dim`: 0 where broadcasting would repeat the element."""
-        return self.strides[dim] if -dim <= len(self.shape) and self.shape[dim] > 1 else 0
-
-    def with_unit_dim(self, position: int) -> "TensorSpec":
-        return self._replace(
-            shape=(*self.shape[:position], 1, *self.shape[position:]),
-            strides=(*self.strides[:position], 0, *self.strides[position:]),
-        )
-
-
-@dataclass(frozen=True)
-class Operand:
-    """Where a batch of matrices lies in memory.
-
-    Strides count elements. A dimension that is broadcast, or has one element, has stride 0.
-    """
-
-    dtype: torch.dtype
-    rows: int
-    cols: int
-    row_stride: int
-    col_stride: int
-    batch_strides: tuple[int, ...]
-    base_aligned: bool
-    zero_padded: bool = False  # zeros follow each contiguous row or column, up to 16 bytes
-
-    def transposed(self) -> "Operand":
-        return Operand(
-            self.dtype, self.cols, self.rows, self.col_stride, self.row_stride,
-            self.batch_strides, self.base_aligned, self.zero_padded,
-        )  # fmt: skip
-
-    @property
-    def strides(self) -> tuple[int, ...]:
-        return (*self.batch_strides, self.row_stride, self.col_stride)
-
-    @cached_property
-    def layout(self) -> str:
-        """`n` for row-major, `t` for column-major and `s` for any other strides."""
-        if self.col_stride == 1 and (self.rows == 1 or self.row_stride >= self.cols):
-            return "n"
-        if self.row_stride == 1 and (self.cols == 1 or self.col_stride >= self.rows):
-            return "t"
-        return "s"
-
-    @cached_property
-    def alignment(self) -> int:
-        """The bytes, up to 16, that divide the address of every contiguous row or column."""
-        size = self.dtype.itemsize
-        if not self.base_aligned or 1 not in (self.row_stride, self.col_stride):
-            return size
-        outer = self.row_stride if self.col_stride == 1 else self.col_stride
-        return math.gcd(VECTOR_BYTES, *(stride * size for stride in (outer, *self.batch_strides)))
-
-    @property
-    def is_far_flung(self) -> bool:
-        """Whether a stride is too long for TMA."""
-        return max(self.strides) * self.dtype.itemsize >= 2**40
-
-    @property
-    def pitch_alignment(self) -> int:
-        """Like `alignment`, but up to a cache line, and within one matrix."""
-        outer = self.row_stride if self.col_stride == 1 else self.col_stride
-        if self.alignment < VECTOR_BYTES:
-            return self.alignment
-        return math.gcd(LINE_BYTES, outer * self.dtype.itemsize)
-
-    @cached_property
-    def vector(self) -> int:
-        """The elements that one aligned access can move without passing the matrix's edge."""
-        contiguous = self.cols if self.col_stride == 1 else self.rows
-        return math.gcd(
-            self.alignment // self.dtype.itemsize, 0 if self.zero_padded else contiguous
-        )
-
-    @property
-    def form(self) -> str:
-        """A `row` repeats down the matrix, a `column` across it, and a `matrix` neither way."""
-        return "row" if not self.row_stride else "matrix" if self.col_stride else "column"
-
-    @property
-    def kind(self) -> tuple[Hashable, ...]:
-        """All but the sizes."""
-        return (
-            self.dtype, self.layout, self.row_stride == 1, self.col_stride == 1,
-            self.vector, self.pitch_alignment, self.is_far_flung,
-        )  # fmt: skip
 
 
 class Epilogue(NamedTuple):
@@ -371,7 +251,8 @@ class Problem:
         return total
 
     def transposed(self) -> "Problem":
-        """The same product as `out.T = b.T @ a.T`. Not for a grouped one."""
+        """The same product as `out.T = b.T @ a.T`."""
+        assert not self.groups, "the result would have no groups"
         a, b, out = (operand.transposed() for operand in self.operands)
         epilogue = PLAIN if self.epilogue == PLAIN else self.epilogue.transposed()
         scales = self.scales and self.scales.transposed()

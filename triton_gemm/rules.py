@@ -23,6 +23,10 @@ _NAMES = {
 }
 
 
+def is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_nested
+
+
 def names(op: str) -> tuple[str, ...]:
     """What the function calls a, b, out and a `Fusion`'s terms."""
     return _NAMES.get(op, ("a", "b", "out", "c", "residual", "up", "up_addend"))

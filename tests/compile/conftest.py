@@ -5,7 +5,7 @@ import pytest
 from tests.compile.toolchain import accesses_before_waiting, toolchain
 from tests.support import H100
 from triton_gemm import kernels
-from triton_gemm.kernels import descriptors, repack
+from triton_gemm.kernels import repack
 
 
 @pytest.fixture(scope="session")
@@ -20,7 +20,8 @@ def build(compile_all):
 
     def checked(lowered, device, config, *, known_to_spill=False):
         *copies, product = compile_all(lowered, device, config)
-        seen = repack.repacked(lowered) if config.option("repack") else lowered
+        way = config.option("repack")
+        seen = repack.repacked(lowered, way) if way else lowered
         bound = kernels.FAMILIES[config.kernel].shared_bytes(seen, device, config)
         assert product.shared_bytes <= bound <= device.shared_bytes
         for binary in (*copies, product):
@@ -29,8 +30,11 @@ def build(compile_all):
             if device.capability >= H100.capability:
                 assert not accesses_before_waiting(binary.ptx)
         # ptxas spills a few addresses in some tiles; which ones changes by version.
-        by_pointers = config.kernel == "pointer" or descriptors.why_unstorable(lowered.out)
-        spilled, allowed = product.spilled_bytes, 32 if by_pointers else 0
+        by_tma = re.search(r"cp\.async\.bulk\.tensor\.\dd\.global", product.ptx)
+        spilled, allowed = (
+            product.spilled_bytes,
+            0 if by_tma and lowered.arithmetic != "fp64" else 32,
+        )
         assert not any(copy.spilled_bytes for copy in copies)
         known = 64 * known_to_spill
         if config.kernel == "planes":  # three accumulators push out what is used once a tile

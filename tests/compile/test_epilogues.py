@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from tests.layers import CROWDING
-from tests.support import H100, problem
-from triton_gemm import dispatch, kernels
+from tests.support import H100, legal_configs, problem
+from triton_gemm import dispatch
 from triton_gemm.device import PRESETS
 from triton_gemm.fusion import Fusion
 
@@ -16,7 +16,7 @@ LAYER, GATED = "linear+bias+gelu_tanh+residual", "gated+bias+silu"
 
 
 def config_for(lowered, device, start):
-    return next(c for c in kernels.legal_configs(lowered, device) if re.match(start, str(c)))
+    return next(c for c in legal_configs(lowered, device) if re.match(start, str(c)))
 
 
 def for_training(lowered):

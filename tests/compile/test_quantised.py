@@ -4,8 +4,7 @@ import re
 
 import pytest
 
-from tests.support import problem
-from triton_gemm import kernels
+from tests.support import legal_configs, problem
 from triton_gemm.device import PRESETS
 
 once = pytest.mark.one_triton
@@ -13,7 +12,7 @@ once = pytest.mark.one_triton
 
 def ptx_of(build, op, dtype, start, *, gpu="h100", **fields):
     lowered, device = problem("4096x4096x4096", op=op, dtype=dtype, **fields), PRESETS[gpu]
-    config = next(c for c in kernels.legal_configs(lowered, device) if re.match(start, str(c)))
+    config = next(c for c in legal_configs(lowered, device) if re.match(start, str(c)))
     return build(lowered, device, config).ptx
 
 

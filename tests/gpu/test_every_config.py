@@ -56,15 +56,21 @@ def test_unaligned(name, part):
 
 
 @pytest.mark.parametrize("part", range(PARTS))
-def test_few_tiles_and_a_long_k(part):
-    a = among_nans(normal(200, 9000, dtype=torch.bfloat16))
-    b = among_nans(normal(9000, 264, dtype=torch.bfloat16), "t")
-    check_every_config(part, a, b, among_nans(nans(200, 264, dtype=torch.bfloat16)))
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
+def test_few_tiles_and_a_long_k(dtype, part):
+    a = among_nans(normal(200, 9000, dtype=dtype))
+    b = among_nans(normal(9000, 264, dtype=dtype), "t")
+    check_every_config(part, a, b, among_nans(nans(200, 264, dtype=dtype)))
 
 
 @pytest.mark.parametrize("part", range(PARTS))
-@pytest.mark.parametrize(("out_dtype", "out_layout"), [(torch.float32, "n"), (torch.float16, "t")])
-def test_batches_of_one_k_step(out_dtype, out_layout, part):
-    a, b = among_nans(normal(70, 264, 24)), among_nans(normal(70, 24, 280), "t")
+@pytest.mark.parametrize(
+    ("name", "out_name", "out_layout"),
+    [("fp16", "fp32", "n"), ("fp16", "fp16", "t"), ("fp64", "fp64", "t")],
+)
+def test_batches_of_one_k_step(name, out_name, out_layout, part):
+    dtype, out_dtype, k = DTYPES[name], DTYPES[out_name], 48 // DTYPES[name].itemsize
+    a = among_nans(normal(70, 264, k, dtype=dtype))
+    b = among_nans(normal(70, k, 280, dtype=dtype), "t")
     out = among_nans(nans(70, 264, 280, dtype=out_dtype), out_layout)
     check_every_config(part, a, b, out, out_dtype=out_dtype)

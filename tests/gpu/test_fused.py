@@ -28,13 +28,31 @@ def bits(tensor):
 
 
 @each_part
-@pytest.mark.parametrize("kind", ["bias+gelu+residual", "gated+bias+silu"])
-def test_every_config(kind, part):
-    layer = Layer(kind, 2312, 1096, 1352, torch.bfloat16)
+@pytest.mark.parametrize(
+    ("kind", "dtype"),
+    [
+        ("bias+gelu+residual", torch.bfloat16),
+        ("gated+bias+silu", torch.bfloat16),
+        ("bias+residual", torch.float64),
+    ],
+)
+def test_every_config(kind, dtype, part):
+    layer = Layer(kind, 2312, 1096, 1352, dtype)
     for config in share(layer.configs(), part):
         print(config)
         layer.assert_right(result := layer(config=config))
         assert torch.equal(layer(config=config), result)
+
+
+def test_float64_scales_and_adds_in_place_without_a_float32_step():
+    a, b = integers(300, 136, dtype=torch.float64), integers(136, 72, dtype=torch.float64)
+    c, alpha = integers(300, 72, dtype=torch.float64) + 2**-30, 1 + 2**-30
+    expected = alpha * (a @ b) + 2 * c
+    for config in of_family("gluon", tg.configs(tg.addmm, c, a, b, alpha=alpha, beta=2))[:4]:
+        out = c.clone()
+        assert torch.equal(
+            tg.addmm(out, a, b, alpha=alpha, beta=2, out=out, config=config), expected
+        )
 
 
 @pytest.mark.parametrize(("addend", "start"), CROWDING)

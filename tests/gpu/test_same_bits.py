@@ -19,15 +19,17 @@ CASES = {
     "in turn": ("gluon stream", (128, 128), (2560, 2560, 2560)),
     "repacked": ("gluon stream repack", (64, 64), (101, 203, 9999)),
     "planes": ("planes stream", (128, 128), (640, 520, 4096)),
+    "float64": ("gluon stream", (128, 64), (1144, 1540, 2048)),
     "pointer": ("pointer split", (16, 64), (15, 1001, 4099)),
 }
+DTYPES = {"planes": torch.float32, "float64": torch.float64}
 
 
-@pytest.fixture(params=CASES.values(), ids=CASES)
+@pytest.fixture(params=CASES)
 def product(request):
     """A function that multiplies, and the result that it must always give."""
-    family, tile, (m, n, k) = request.param
-    dtype = torch.float32 if "planes" in family else torch.float16
+    family, tile, (m, n, k) = CASES[request.param]
+    dtype = DTYPES.get(request.param, torch.float16)
     a, b = normal(m, k, dtype=dtype), normal(n, k, dtype=dtype, seed=1).T
     fitting = [c for c in configs_of(family, a, b) if (c.block_m, c.block_n) == tile]
     config = min(fitting, key=lambda config: config.block_k)  # the least shared memory
@@ -38,9 +40,8 @@ def product(request):
         return tg.mm(a, b, config=config, out_dtype=out_dtype)
 
     # Unrounded sums show any change of order.
-    out_dtype = (
-        torch.float32 if config in tg.configs(tg.mm, a, b, out_dtype=torch.float32) else None
-    )
+    widens = dtype == torch.float16 and config in tg.configs(tg.mm, a, b, out_dtype=torch.float32)
+    out_dtype = torch.float32 if widens else None
     first = multiply()
     assert_right(first, a, b)
     return multiply, first

@@ -10,6 +10,7 @@ from tests.layers import ACTIVATIONS, EAGER, Layer, eager_linear
 from tests.support import (
     DEVICE,
     FLOATS,
+    H100,
     among_nans,
     assert_only_wrote,
     each_family,
@@ -17,8 +18,9 @@ from tests.support import (
     nans,
     normal,
     of_family,
+    problem,
 )
-from triton_gemm import dispatch
+from triton_gemm import dispatch, kernels
 
 SMOOTH = ["gelu", "gelu_tanh", "silu"]
 KINDS = ["bias+gelu+residual", "relu+residual", "gated+bias+silu"]
@@ -29,6 +31,15 @@ def forced(family, op, *args, **options):
     return op(*args, config=config, **options)
 
 
+GATING = {
+    route.family.name for route in kernels.routes(problem("256x256x256", op="gated+silu"), H100)
+}
+
+
+def test_the_tiled_families_take_a_gate():
+    assert {"pointer", "tma", "gluon"} <= GATING
+
+
 def assert_same(result, expected):
     torch.testing.assert_close(result, expected.to(result.dtype), rtol=0, atol=0, equal_nan=True)
 
@@ -37,6 +48,8 @@ def assert_same(result, expected):
 @pytest.mark.parametrize("kind", KINDS)
 def test_ragged_tiles(family, kind):
     layer = Layer(kind, 70, 136, 1096 if " " in family else 72, torch.bfloat16)
+    if "gated" in kind and family.split()[0] not in GATING:
+        pytest.skip("this family has no gate")
     config = of_family(family, layer.configs())[0]
     layer.assert_right(layer(config=config))
     if "relu" not in kind:

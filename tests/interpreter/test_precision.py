@@ -47,10 +47,23 @@ def test_tf32_rounds_to_nearest(sign):
     assert times_identity(sign * (1 + 2**-12), precision="tf32") == sign
 
 
-def test_tf32_keeps_every_nan_and_infinity():
+each_rounder = pytest.mark.parametrize("family", ["pointer", "vector"])
+
+
+@each_rounder
+def test_tf32_rounds_ties_to_even_and_past_the_largest_to_infinity(family):
+    values = [1 + 2**-11, 1 + 3 * 2**-11, -1 - 2**-11 - 2**-23, torch.finfo(torch.float32).max]
+    a, one = torch.tensor(values, device=DEVICE)[:, None], torch.ones(1, 1, device=DEVICE)
+    for operands in ((a, one), (one, a.T)):
+        rounded = forced(family, *operands, precision="tf32").flatten().tolist()
+        assert rounded == [1, 1 + 2**-9, -1 - 2**-10, math.inf]
+
+
+@each_rounder
+def test_tf32_keeps_every_nan_and_infinity(family):
     bits = torch.tensor([0x7FFFFFFF, 0x7F800001, -1, 0x7F800000], dtype=torch.int32, device=DEVICE)
     a, one = bits.view(torch.float32)[:, None], torch.ones(1, 1, device=DEVICE)
-    *should_be_nan, infinity = tg.mm(a, one, precision="tf32").flatten().tolist()
+    *should_be_nan, infinity = forced(family, a, one, precision="tf32").flatten().tolist()
     assert all(map(math.isnan, should_be_nan))
     assert infinity == math.inf
 

@@ -66,27 +66,40 @@ def test_a_broadcast_operand_is_copied_once(family):
     assert_exact(tg.matmul(a, b, config=config), a, b)
 
 
-def test_aligned_and_float64_operands_are_not_repacked():
-    config = config_of("pointer repack", integers(16, 17), integers(17, 16))
-    for a in (integers(16, 16), integers(17, 17, dtype=torch.float64)):
-        with pytest.raises(ValueError, match="none is repacked"):
-            tg.mm(a, a, config=config)
+@pytest.mark.parametrize("family", ["pointer repack", "gluon repack"])
+def test_float64(family):
+    a, b = integers(35, 17, dtype=torch.float64) + 2**-30, integers(17, 19, dtype=torch.float64)
+    assert_exact(forced(family, a, b), a, b)
+
+
+def test_aligned_operands_are_not_repacked():
+    config, a = config_of("pointer repack", integers(16, 17), integers(17, 16)), integers(16, 16)
+    with pytest.raises(ValueError, match="none is repacked"):
+        tg.mm(a, a, config=config)
 
 
 @pytest.mark.parametrize(
-    ("precision", "layouts", "turned"),
-    [("ieee", "nt", "nn"), ("ieee", "tt", "tn"), ("tf32", "tn", "tt")],
+    ("precision", "layouts", "way", "turned"),
+    [
+        ("ieee", "nt", repack.USUAL, "nn"),
+        ("ieee", "tt", repack.USUAL, "tn"),
+        ("tf32", "tn", repack.USUAL, "tt"),
+        ("tf32", "tn", repack.TURNING_A, "nn"),
+    ],
 )
-def test_a_float32_b_is_turned_where_it_lies_the_wrong_way(precision, layouts, turned):
+def test_float32_is_turned_where_it_lies_the_wrong_way(precision, layouts, way, turned):
     a = among_nans(integers(3, 21, 70, dtype=torch.float32), layouts[0])
     b = among_nans(integers(3, 70, 67, dtype=torch.float32), layouts[1])
-    config = config_of("pointer repack", a, b, precision=precision)
-    assert_exact(tg.bmm(a, b, config=config, precision=precision), a, b)
-    seen = repack.repacked(problem("20x68x72", dtype=precision, layout=layouts))
+    configs = tg.configs(tg.bmm, a, b, precision=precision)
+    best = {c.kernel: c for c in configs[::-1] if c.option("repack") == way}
+    assert best
+    for config in best.values():
+        assert_exact(tg.bmm(a, b, config=config, precision=precision), a, b)
+    seen = repack.repacked(problem("20x68x72", dtype=precision, layout=layouts), way)
     assert seen.a.layout + seen.b.layout == turned
-    assert repack.repacked(problem("20x68x72", dtype=precision, layout=turned)) is None
+    assert repack.repacked(problem("20x68x72", dtype=precision, layout=turned), way) is None
 
 
-def test_nor_is_a_matrix_that_repeats_its_elements():
+def test_a_matrix_that_repeats_its_elements_is_not_repacked():
     for a in (integers(1, 1).expand(512, 64), integers(575).unfold(0, 64, 1)):
         assert not any(c.option("repack") for c in tg.configs(tg.mm, a, integers(64, 64)))

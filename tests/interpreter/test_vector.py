@@ -23,7 +23,7 @@ from triton_gemm.report.case import LAYOUTS
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(
-    ("batch", "m", "n", "k"), [((), 1, 19, 37), ((), 19, 1, 37), ((2, 3), 3, 2, 5)], ids=str
+    ("batch", "m", "n", "k"), [((), 1, 19, 37), ((), 19, 3, 37), ((2, 3), 3, 2, 5)], ids=str
 )
 def test_every_config(layout, batch, m, n, k):
     a = among_nans(integers(*batch, m, k), layout[0])

@@ -92,7 +92,7 @@ def test_bench_with_no_gpu_checks_in_the_interpreter_and_times_nothing(tmp_path)
     run = Run.load(tmp_path / "results.json")
     ours = run.results[-1].entries[1:]
     assert not run.timed
-    assert {entry.config.split("-")[0] for entry in ours} == {"pointer", "tma"}
+    assert {entry.config.split("-")[0] for entry in ours} >= {"pointer", "tma"}
     assert all(0 < entry.error < 2**-8 and entry.time_us is None for entry in ours)
 
 

@@ -6,8 +6,8 @@ from unittest import mock
 
 import pytest
 
-from bench import survey
-from tests.support import H100, problem
+from bench import draws, survey
+from tests.support import H100, legal_configs, problem
 from triton_gemm import kernels
 from triton_gemm.device import PRESETS
 from triton_gemm.kernels.gluon.design import Design
@@ -24,27 +24,22 @@ def test_the_choice_is_near_the_best_on_shapes_that_it_has_not_seen():
 
 
 def test_neither_the_fit_nor_the_table_has_seen_them():
-    seen = [*survey.fitting_cases(), *shapes.suite("all")]
+    seen = [*draws.fitting_cases(), *shapes.suite("all")]
     sides = {(case.m, case.n, case.k) for case in seen}
-    assert not [case for case in survey.held_out_cases() if (case.m, case.n, case.k) in sides]
+    assert not [case for case in draws.held_out_cases() if (case.m, case.n, case.k) in sides]
 
 
 def test_predictions_are_near_the_measured_times():
-    errors = []
-    for lowered, times in survey.timings("held-out"):
-        config, predicted_us = next(cost_model.predictions(lowered, H100))
-        errors.append(
-            max(predicted_us / times[config.unordered], times[config.unordered] / predicted_us)
-        )
-    assert geometric_mean(errors) < 1.15
+    ratios = [choice.predicted_us / choice.measured_us for choice in survey.choices("held-out")]
+    assert geometric_mean(max(ratio, 1 / ratio) for ratio in ratios) < 1.15
 
 
 @pytest.mark.parametrize("device", PRESETS.values(), ids=PRESETS)
 def test_problems_of_one_kind_share_a_table_and_each_gets_its_legal_configs(device):
-    for case in [*survey.held_out_cases(), *shapes.suite("batched")]:
+    for case in [*draws.held_out_cases(), *shapes.suite("batched")]:
         lowered = case.problem()
         ranked = list(cost_model.predictions(lowered, device))
-        assert {config for config, _ in ranked} == set(kernels.legal_configs(lowered, device))
+        assert {config for config, _ in ranked} == set(legal_configs(lowered, device))
         assert all(0 < us < 1e7 for _, us in ranked)
 
 
@@ -80,7 +75,7 @@ def test_a_sweep_of_m_seldom_evaluates_the_formula():
 def test_a_gluon_design_depends_on_no_size():
     """So problems of one kind share it."""
     fused = [replace(case, m=case.m + 1, n=case.n - 8) for case in shapes.suite("fused")]
-    for case in [*survey.held_out_cases(), *shapes.suite("fused"), *fused]:
+    for case in [*draws.held_out_cases(), *shapes.suite("fused"), *fused]:
         for family, lowered, _ in kernels.routes(case.problem(), H100):
             for config in family.space(lowered, H100)[::7] if family.name == "gluon" else ():
                 assert Design.of(lowered, H100, config) == Design._work_out(lowered, H100, config)

@@ -7,8 +7,8 @@ import triton_gemm as tg
 from tests.layers import Layer
 from tests.quantised import FORMS, Scaled, offsets_of
 from tests.shadow import Shadow
-from tests.support import H100, normal
-from triton_gemm import runtime
+from tests.support import H100, legal_configs, normal, problem
+from triton_gemm import kernels, runtime
 
 pytestmark = pytest.mark.skipif(not runtime.INTERPRETING, reason="a GPU runs them in earnest")
 
@@ -65,3 +65,11 @@ def test_groups(driver, k):
     for config in one_of_each_route(tg.configs(tg.grouped_mm, a, b, offsets_of([1, 2]))):
         tg.grouped_mm(a, b, offsets_of([1, 2]), config=config).sum().backward()
         assert driver.launched
+
+
+def test_every_grouped_config_keeps_the_groups():
+    """A tile that swaps the operands would make a plain batch of them."""
+    lowered = problem("6144x1152x64", op="grouped", batch="12")
+    for config in legal_configs(lowered, H100):
+        (launch,) = kernels.launches(lowered, H100, config)
+        assert launch.arguments["offsets"], config

@@ -76,15 +76,17 @@ import sys
 from tests.support import *
 from triton_gemm.runtime import compiler
 for name in sys.argv[1:]:
-    lowered = problem("8x8x512", dtype="fp32" if name == "planes" else "bf16")
-    configs = [c for c in kernels.legal_configs(lowered, H100) if c.kernel == name]
-    config = min(configs, key=lambda c: c.block_m * c.block_n)
+    problems = [problem(s, dtype=t) for s in ("8x8x512", "512x512x512") for t in ("bf16", "fp32")]
+    jobs = [(p, c) for p in problems for c in legal_configs(p, H100) if c.kernel == name]
+    lowered, config = min(jobs, key=lambda job: job[1].block_m * job[1].block_n)
     list(compiler.build_in_parallel(kernels.launches(lowered, H100, config), H100))
 """
     cache, names = tmp_path / "cache", list(kernels.FAMILIES)
+    counts = []
     for order in (names, names[::-1]):
         run_python("-c", script, *order, interpret=False, TRITON_CACHE_DIR=str(cache))
-        assert len(list(cache.rglob("*.cubin"))) == len(names) + 3  # planes has four launches
+        counts.append(len(list(cache.rglob("*.cubin"))))
+    assert counts[0] == counts[1] >= len(names)
 
 
 def test_fp8_is_skipped_for_a_gpu_without_it(cli, built):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests import float32
-from tests.support import H100, problem
+from tests.support import H100, legal_configs, problem
 from triton_gemm import kernels
 from triton_gemm.runtime import public
 
@@ -27,7 +27,7 @@ def test_every_launch_finds_its_tensors(shape, dtype, layout, monkeypatch):
     monkeypatch.setattr(kernels.FAMILIES["gluon"], "failure", None)
     lowered = problem(shape, dtype=dtype, layout=layout)
     operands = [torch.empty(spec.shape, dtype=spec.dtype) for spec in lowered.specs()]
-    configs = kernels.legal_configs(lowered, H100)
+    configs = legal_configs(lowered, H100)
     assert {config.kernel for config in configs} & {"gluon", "planes"}
     for config in {config.unordered: config for config in configs}.values():
         launches = kernels.launches(lowered, H100, config)

@@ -46,6 +46,11 @@ def test_thin_products_get_enough_programs_to_use_the_gpu(shape, device):
     assert launch.programs > device.sm_count // 2
 
 
+@pytest.mark.parametrize(("shape", "way"), [("8192x256x4096", 1), ("256x8192x4096", 2)])
+def test_the_smaller_tf32_operand_is_the_one_that_is_turned(shape, way):
+    assert first_choice(problem(shape, dtype="tf32", layout="tn")).config.option("repack") == way
+
+
 def test_repacking_is_chosen_only_where_the_copy_is_read_often():
     assert first_choice(problem("3001x3001x3001")).config.option("repack")
     assert not first_choice(problem("1x9001x9001")).config.option("repack")
@@ -120,5 +125,11 @@ def test_released_config_strings_still_run(sample):
     for line in sample.read_text().splitlines():
         dtype, config, *sizes = line.split()
         shape, batch, *op = sizes or ("4096x4096x4096", "1")
-        lowered = problem(shape, dtype=dtype, batch=batch, op="".join(op) or "mm")
-        assert first_choice(lowered, requested=Config.parse(config))
+        dtype, _, layout = dtype.partition(":")
+        op = "".join(op) or "mm"
+        lowered = problem(shape, dtype=dtype, layout=layout or "nt", batch=batch, op=op)
+        if kernels.is_retired(pinned := Config.parse(config)):
+            with pytest.warns(UserWarning, match="another is used"):
+                assert first_choice(lowered, requested=pinned).source != "config"
+        else:
+            assert first_choice(lowered, requested=pinned).config == pinned

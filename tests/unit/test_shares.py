@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.support import H100, problem
+from tests.support import H100, legal_configs, problem
 from triton_gemm import kernels
 from triton_gemm.kernels import shares as module
 from triton_gemm.kernels.config import Config
@@ -44,7 +44,9 @@ def test_every_step_of_every_tile_is_taken_once(config, monkeypatch):
     for _ in range(400):
         fit = draw.choice([1, 7, 132])
         tiles, steps = draw.randint(1, 3 * fit), draw.choice([1, 2, 9, 40, 257])
-        shares = Shares.of(Tiling(tiles, 1, tiles, steps), config, fit)
+        shares = Shares.of(
+            Tiling(tiles, 1, tiles, steps), config, fit, module.cut_cost(problem("1x1x1"), config)
+        )
         programs = min(fit, shares.jobs)
         loads = [list(jobs_of(p, programs, shares, monkeypatch)) for p in range(programs)]
         reached, parts = [0] * tiles, [0] * tiles
@@ -64,8 +66,10 @@ def test_scratch_is_a_padded_copy_of_the_operands_and_64_mib_at_most():
     cases = [case.problem() for name in ("waves", "odd", "batched") for case in shapes.suite(name)]
     for lowered in [*cases, problem("1700x2570x99999"), problem("257x1031x50001", dtype="fp64")]:
         a, b, _ = lowered.operands
-        padded = lowered.matrices * sum((x.rows + 63) * (x.cols + 63) * 2 for x in (a, b))
-        for config in {c.unordered: c for c in kernels.legal_configs(lowered, H100)}.values():
+        padded = lowered.matrices * sum(
+            (x.rows + 63) * (x.cols + 63) * x.dtype.itemsize for x in (a, b)
+        )
+        for config in {c.unordered: c for c in legal_configs(lowered, H100)}.values():
             scratch = max(x.scratch_bytes for x in kernels.launches(lowered, H100, config))
-            assert scratch <= padded * config.option("repack") + 64 * 2**20
+            assert scratch <= padded * bool(config.option("repack")) + 64 * 2**20
             assert scratch == 0 or any(map(config.option, ("repack", "split", "stream")))

@@ -31,7 +31,7 @@ def test_list_shows_the_record_that_each_problem_uses(cli, store_path):
     assert cli("store", "list") == f"0 records in {store_path}\n"
     store_path.write_bytes(line("02-02", time_us=7) + line("01-01") + b"cut")
     _, row, total = cli("store", "list").splitlines()
-    assert row.split()[4:11] == ["64x64x64", "bf16", "ntn", "16,16,16", "1", str(CONFIG), "7"]
+    assert row.split()[4:12] == f"mm 64x64x64 bf16 ntn 16,16,16 1 {CONFIG} 7".split()
     assert total.startswith(f"1 records in {store_path}, and 1 that")
     assert "line 3" in cli.stderr
     assert "1000x1001x1003  tf32" in cli("store", "list", SAMPLES / "store-v1.jsonl")

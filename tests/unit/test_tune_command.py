@@ -67,7 +67,9 @@ def test_the_costliest_come_first_by_count_and_predicted_time():
 def test_thousands_of_recorded_m_take_one_search_for_each_bucket():
     recorded = [case(f"{m}x4096x4096", 5000 if m == 1025 else 1) for m in range(1, 4097)]
     jobs, served, _ = agenda.plan(recorded, H100, Rank())
-    assert [bucket(job.case.m) for job in jobs] == [2048, 4096, 1024, 512, 256, 128, 64, 32, 16]
+    *large, first, second = (bucket(job.case.m) for job in jobs)
+    assert large == [2048, 4096, 1024, 512, 256, 128, 64]
+    assert {first, second} == {16, 32}  # as many calls, which the weights' bytes set the time of
     assert jobs[0].case.m == 1025
     assert 2900 < jobs[1].case.m < 3500
     assert served == 4096 - 9

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from triton_gemm.tuning import upkeep
 from triton_gemm.tuning.store import Record, Store, store_at, user_store
 
-_HEADINGS = "gpu shape dtype layout alignment batch config us triton date"
+_HEADINGS = "gpu op shape dtype layout alignment batch config us triton date"
 _DEFAULT = "default: the one in use"
 
 
@@ -87,6 +87,7 @@ def _cells(record: Record) -> tuple[str, ...]:
     widened = f"->{key.out_dtype}" if key.out_dtype != key.dtype else ""
     return (
         key.gpu,
+        key.op,
         f"{record.m}x{key.n}x{key.k}",
         (key.precision or key.dtype) + widened,
         key.layout,

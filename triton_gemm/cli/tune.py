@@ -144,7 +144,7 @@ class _Tuner:
         for record in selection.legal_records(problem, self.device, self.store.records()):
             if record.m == problem.m and not record.is_old and not self.force:
                 return "already tuned", str(record.config)
-        needed = sum(spec.span * spec.dtype.itemsize for spec in problem.specs())
+        needed = sum(spec.span_bytes for spec in problem.specs())
         if needed > self.limits.memory_bytes:
             return "skipped", f"{_TOO_LARGE}: its tensors take {needed / 2**30:,.0f} GiB"
         if self._is_late():

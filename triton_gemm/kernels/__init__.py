@@ -34,7 +34,7 @@ class Route(NamedTuple):
 
     family: Family
     problem: Problem  # as the family sees it
-    repacks: bool
+    repacks: int  # one of `repack.WAYS`, or 0
 
     def configs(self, device: Device) -> list[Config]:
         return [
@@ -57,9 +57,8 @@ def what_is_lacking(problem: Problem, device: Device) -> str | None:
 
 
 def routes(problem: Problem, device: Device) -> list[Route]:
-    forms = [(problem, False)]
-    if padded := repack.repacked(problem):
-        forms.append((padded, True))
+    forms = [(problem, 0)]
+    forms += [(padded, way) for way in repack.WAYS if (padded := repack.repacked(problem, way))]
     return [
         Route(family, form, repacks)
         for form, repacks in forms
@@ -68,21 +67,20 @@ def routes(problem: Problem, device: Device) -> list[Route]:
     ]
 
 
-def legal_configs(problem: Problem, device: Device) -> list[Config]:
-    return [config for route in routes(problem, device) for config in route.configs(device)]
-
-
 def is_retired(config: Config) -> bool:
-    """Whether this release, or this Triton, lacks the config's kernel altogether."""
-    return config.kernel not in FAMILIES or FAMILIES[config.kernel].failure is not None
+    """Whether this release lacks the config or its kernel, or this Triton cannot build that."""
+    family = FAMILIES.get(config.kernel)
+    return not family or bool(family.failure) or config.with_option("repack", 0) in family.retired
 
 
 def why_illegal(problem: Problem, device: Device, config: Config) -> str | None:
     family = FAMILIES.get(config.kernel)
     if family is None:
         return f"this release has no kernel {config.kernel!r}"
-    if config.option("repack") == 1:
-        if (padded := repack.repacked(problem)) is None:
+    if (way := config.option("repack")) in repack.WAYS:
+        if (padded := repack.repacked(problem, way)) is None:
+            if way == repack.TURNING_A:
+                return "only a TF32 a is turned, where it and an aligned b both lie across K"
             return "these operands already lie as the kernels want them, so none is repacked"
         problem, config = padded, config.with_option("repack", 0)
     if refusal := family.refusal(problem, device):
@@ -105,8 +103,8 @@ def give_same_bits(problem: Problem, device: Device, first: Config, second: Conf
 def launches(problem: Problem, device: Device, config: Config) -> list[Launch]:
     """For a legal config. Raises `FamilyUnavailable` if this Triton cannot load its kernel."""
     family = FAMILIES[config.kernel]
-    if config.option("repack") and (padded := repack.repacked(problem)):
-        return repack.ahead_of(family.launches(padded, device, config), problem, device)
+    if (way := config.option("repack")) and (padded := repack.repacked(problem, way)):
+        return repack.ahead_of(family.launches(padded, device, config), problem, way, device)
     return family.launches(problem, device, config)
 
 

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from triton_gemm.kernels.launch import Constant, Multiple, Pointer, Slot
 from triton_gemm.kernels.padded import round_up
-from triton_gemm.problem import Operand
+from triton_gemm.operand import Operand
 
 
 class Strided(NamedTuple):

@@ -21,6 +21,18 @@ def sums_dtype(problem: Problem, device: Device) -> torch.dtype:
     return torch.float64 if widened or problem.a.dtype == torch.float64 else torch.float32
 
 
+def as_triton(dtype: torch.dtype) -> tl.dtype:
+    """For a dtype of sums."""
+    return getattr(tl, str(dtype).removeprefix("torch."))
+
+
+def tf32_rounding(problem: Problem, device: Device) -> str:
+    """A kernel's `tf32`. From Hopper on, one instruction rounds ties to even."""
+    if problem.precision != "tf32":
+        return ""
+    return "by cvt" if device.capability >= HOPPER and not device.interpreted else "by bits"
+
+
 def adds_in_one_order(problem: Problem, device: Device) -> bool:
     """wgmma adds K's narrow elements 32 bytes at a time, in order, whatever the tile and layout."""
     return device.capability == HOPPER and not device.interpreted and problem.a.dtype.itemsize <= 2
@@ -32,10 +44,19 @@ def multiply_add(a: tl.tensor, b: tl.tensor, sums: tl.tensor, tf32: tl.constexpr
         a, b = a.to(tl.float64), b.to(tl.float64)
     if INTERPRETED and (a.dtype == tl.bfloat16 or a.dtype.is_fp8()):
         a, b = widen(a), widen(b)
-    if tf32:
-        # Tensor cores ignore the low 13 bits, which would bias every product toward zero.
-        a, b = _round_off_bits(a, 13), _round_off_bits(b, 13)
-    return tl.dot(a, b, sums, input_precision="tf32" if tf32 else "ieee", out_dtype=sums.dtype)
+    a, b = to_tf32(a, tf32), to_tf32(b, tf32)
+    precision: tl.constexpr = "ieee" if tf32 == "" else "tf32"
+    return tl.dot(a, b, sums, input_precision=precision, out_dtype=sums.dtype)
+
+
+@triton.jit
+def to_tf32(x: tl.tensor, tf32: tl.constexpr) -> tl.tensor:
+    """If `tf32` says how. Tensor cores would drop the low 13 bits, a bias toward zero."""
+    if tf32 == "by cvt":
+        x = tl.inline_asm_elementwise("cvt.rn.tf32.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
+    elif tf32 == "by bits":
+        x = _round_off_bits(x, 13)
+    return x
 
 
 @triton.jit

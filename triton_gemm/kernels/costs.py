@@ -8,6 +8,7 @@ from triton_gemm.problem import PLAIN, Problem
 
 # Shared memory beside the blocks: the pipeline's barriers, and padding.
 BARRIER_BYTES = 1024
+WGMMA_ROWS = 64
 
 _SHARED_BYTES_PER_CLOCK = 128
 
@@ -22,6 +23,7 @@ class Demands(NamedTuple):
     loads: float  # instructions for each thread and step
     stores: float  # instructions for each thread and tile
     cut_programs: int = 0  # for each SM, among which K may be cut
+    cut_cost: float = 1.0  # `shares.cut_cost`, if it may
     splits: bool = False  # float32 operands into halves beforehand, for three fp16 products
     niche: bool = False  # it wins on few sizes, or by little: it must earn its compile
 

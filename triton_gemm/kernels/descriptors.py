@@ -7,7 +7,8 @@ from triton_gemm.kernels.config import Config
 from triton_gemm.kernels.launch import Descriptor, Slot
 from triton_gemm.kernels.padded import round_up
 from triton_gemm.kernels.schedule import MAX_COUNT, Tiling
-from triton_gemm.problem import VECTOR_BYTES, Operand, Problem
+from triton_gemm.operand import VECTOR_BYTES, Operand
+from triton_gemm.problem import Problem
 
 RAGGED_LINES = 2**30
 _WRAPPING_STRIDE = 2**64 // RAGGED_LINES

@@ -15,7 +15,8 @@ from triton_gemm.kernels.activations import activated, activated_plus
 from triton_gemm.kernels.addressing import Strided, inside, pointers_at, strided
 from triton_gemm.kernels.arithmetic import round_to, widen
 from triton_gemm.kernels.launch import Argument, Constant, Scalar, Slot
-from triton_gemm.problem import Operand, Problem
+from triton_gemm.operand import Operand
+from triton_gemm.problem import Problem
 
 
 class Terms(NamedTuple):
@@ -36,6 +37,7 @@ class Recipe:
     up_addend: str
     residual: str
     activation: str
+    ways: int  # 2 with a gate
     multiplies: bool
     float64: bool
     integer: bool
@@ -59,7 +61,8 @@ def arguments(problem: Problem, offsets: dict[Slot, int] | None = None) -> dict[
     addend_form, up_form, residual_form = (operand.form if operand else "" for operand in added)
     activation, dtype = epilogue.activation or "", problem.out.dtype
     formats = dtype == torch.float64, dtype == torch.int32
-    recipe = Recipe(addend_form, up_form, residual_form, activation, epilogue.multiplies, *formats)
+    forms = addend_form, up_form, residual_form
+    recipe = Recipe(*forms, activation, epilogue.ways, epilogue.multiplies, *formats)
     return {"terms": Terms(addend, up_addend, residual, scalars, kept), "recipe": Constant(recipe)}
 
 
@@ -77,6 +80,7 @@ def finish(sums: tl.tuple, terms: Terms, recipe: tl.constexpr, place: tl.tuple) 
 @triton.jit
 def add_addends(sums: tl.tuple, terms: Terms, recipe: tl.constexpr, place: tl.tuple) -> tl.tuple:
     """The activation's argument, and then its factor if gated."""
+    tl.static_assert(len(sums) == recipe.ways, "a kernel that has no gate must refuse one")
     addend, up_addend, scalars = terms[0], terms[1], terms[3]
     form: tl.constexpr = recipe.addend
     up_form: tl.constexpr = recipe.up_addend

@@ -18,6 +18,7 @@ class Family(ABC):
     """Only `refusal` and `launches` may look at sizes. The rest is kept for each `Problem.kind`."""
 
     name: str
+    retired: Sequence[Config] = ()  # an earlier release ran them, so a program may have pinned one
     failure: str | None = None  # set when it raises `FamilyUnavailable`
 
     @abstractmethod

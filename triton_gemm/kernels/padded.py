@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from triton_gemm.problem import LINE_BYTES, VECTOR_BYTES, Operand, Problem, TensorSpec
+from triton_gemm.operand import LINE_BYTES, VECTOR_BYTES, Operand, TensorSpec
+from triton_gemm.problem import Problem
 
 _OPERAND_SHARE, _SPARE_BYTES, _MOST_BYTES = 2.5, 64 * 2**20, 2 * 2**30
 _CUT_TILE_BYTES = 32 * 2**20

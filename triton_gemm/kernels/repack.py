@@ -19,11 +19,15 @@ from triton_gemm.kernels.addressing import inside, pointers_to, strided
 from triton_gemm.kernels.launch import Argument, Constant, Descriptor, Launch, Pointer, Slot
 from triton_gemm.kernels.padded import Padded, float32_room, goes_by_columns, round_up
 from triton_gemm.kernels.schedule import MAX_COUNT, await_previous_kernel, can_start_early
-from triton_gemm.problem import LINE_BYTES, VECTOR_BYTES, Operand, Problem, TensorSpec
+from triton_gemm.operand import LINE_BYTES, VECTOR_BYTES, Operand, TensorSpec
+from triton_gemm.problem import Problem
 
 _BLOCK_ELEMENTS = tl.constexpr(4096)
 _WIDE_BLOCK, _SQUARE_BLOCK, _NARROW_BLOCK = 256, 64, 32  # columns
 _NUM_WARPS = 4
+
+# The values of a config's option "repack". They differ where turning either operand would do.
+USUAL, TURNING_A = WAYS = 1, 2
 
 
 @triton.jit
@@ -92,16 +96,20 @@ class _Copy(NamedTuple):
         return strided(slot, self.source, wide=False), target, self.padded.batch, *self.grid
 
 
-@functools.lru_cache(maxsize=8)
-def _copies(problem: Problem) -> dict[Slot, _Copy]:
+@functools.lru_cache(maxsize=16)
+def _copies(problem: Problem, way: int) -> dict[Slot, _Copy]:
     to_turn = _lying_the_wrong_way(problem)
+    if way == TURNING_A:
+        if not (to_turn and _may_turn_a_instead(problem)):
+            return {}
+        to_turn = (Slot.A,)
     inputs = {Slot.A: problem.a, Slot.B: problem.b}
     if problem.epilogue.up is not None:
         inputs[Slot.UP] = problem.epilogue.up
     aligned = min(operand.alignment for operand in inputs.values()) == VECTOR_BYTES
-    if (aligned and not to_turn) or problem.a.dtype.itemsize > 4 or problem.flops == 0:
+    if (aligned and not to_turn) or problem.flops == 0:
         return {}
-    if problem.precision and problem.run_length:  # a turned b might change the order of summation
+    if problem.run_length and problem.a.dtype.itemsize > 2:  # it might reorder their sums
         return {}
     copies = {
         slot: _Copy.of(operand, problem.batch, turned)
@@ -130,16 +138,23 @@ def _lying_the_wrong_way(problem: Problem) -> tuple[Slot, ...]:
     return (Slot.B, Slot.UP) * wrong
 
 
+def _may_turn_a_instead(problem: Problem) -> bool:
+    """Not if b is copied anyway, or is a gate's, which must lie along K."""
+    if problem.precision != "tf32" or problem.groups or _repeats_elements(problem.a):
+        return False
+    return problem.b.alignment == VECTOR_BYTES and not problem.epilogue.up
+
+
 def _repeats_elements(operand: Operand) -> bool:
     """As an expanded or unfolded matrix does, whose copy would be far larger than it is."""
     matrix = TensorSpec((operand.rows, operand.cols), operand.strides[-2:], operand.dtype)
     return matrix.span < operand.rows * operand.cols
 
 
-@functools.lru_cache(maxsize=8)
-def repacked(problem: Problem) -> Problem | None:
+@functools.lru_cache(maxsize=16)
+def repacked(problem: Problem, way: int) -> Problem | None:
     """The problem that is left after the copy; None if there is nothing to copy."""
-    if not (copies := _copies(problem)):
+    if not (copies := _copies(problem, way)):
         return None
     a, b = (copies[s].result if s in copies else problem.operands[s] for s in (Slot.A, Slot.B))
     epilogue = problem.epilogue
@@ -148,15 +163,17 @@ def repacked(problem: Problem) -> Problem | None:
     return replace(problem, a=a, b=b, epilogue=epilogue)
 
 
-def traffic(problem: Problem) -> tuple[int, int]:
+def traffic(problem: Problem, way: int) -> tuple[int, int]:
     """The bytes that the copy reads and writes, and its programs."""
-    copies = _copies(problem).values()
+    copies = _copies(problem, way).values()
     return sum(2 * copy.padded.bytes for copy in copies), sum(copy.blocks for copy in copies)
 
 
-def ahead_of(launches: Sequence[Launch], problem: Problem, device: Device) -> list[Launch]:
-    """The copy, and then `launches`, which are for `repacked(problem)`, reading from it."""
-    copies, end = _copies(problem), max(launch.scratch_bytes for launch in launches)
+def ahead_of(
+    launches: Sequence[Launch], problem: Problem, way: int, device: Device
+) -> list[Launch]:
+    """The copy, and then `launches`, which are for the `repacked` problem, reading from it."""
+    copies, end = _copies(problem, way), max(launch.scratch_bytes for launch in launches)
     starts: dict[Slot, int] = {}
     for slot, copy in copies.items():
         starts[slot] = round_up(end, LINE_BYTES)

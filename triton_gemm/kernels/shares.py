@@ -17,6 +17,7 @@ from triton_gemm.kernels.schedule import Tiling
 from triton_gemm.problem import Problem
 
 _MAX_PARTS = 256  # `partials` counts them in 12 bits
+_DEPTH_FOR_A_PART = 32  # so many float64 multiply-adds take an SM as long as moving their sum
 
 
 class Cuts(NamedTuple):
@@ -25,10 +26,16 @@ class Cuts(NamedTuple):
     parts: Any  # the heads, and the tail if there is one
 
 
-def cut_cost(config: Config) -> float:
-    """Saving or fetching one part's sums, in steps: it takes twice as long as loading does."""
+def cut_cost(problem: Problem, config: Config) -> float:
+    """Saving or fetching one part's sums, in steps: it takes twice as long as loading does.
+
+    At float32's or float64's rate, a step's arithmetic may take longer than its loads.
+    """
     step_elements = (config.block_m + config.block_n) * config.block_k
-    return 4 * config.block_m * config.block_n / step_elements
+    cost = 4 * config.block_m * config.block_n / step_elements
+    if problem.arithmetic in ("fp32", "fp64"):
+        return min(cost / 2, _DEPTH_FOR_A_PART / config.block_k)
+    return cost
 
 
 def plan_cuts(cut_tiles: Any, steps: Any, programs: Any, cost: Any, hidden: Any) -> Cuts:
@@ -65,17 +72,20 @@ class Shares(NamedTuple):
     first_tail: int  # as a job number
 
     @classmethod
-    def of(cls, tiling: Tiling, config: Config, programs: int) -> "Shares":
+    def uncut(cls, tiling: Tiling) -> "Shares":
+        return cls(tiling.tiles, tiling.tiles, 1, tiling.steps, tiling.steps, 1, tiling.tiles)
+
+    @classmethod
+    def of(cls, tiling: Tiling, config: Config, programs: int, cost: float) -> "Shares":
         """With the last wave of `programs` cut where that pays. With 0, nothing is cut."""
-        uncut = cls(tiling.tiles, tiling.tiles, 1, tiling.steps, tiling.steps, 1, tiling.tiles)
         if not (programs and tiling.tiles % programs):
-            return uncut
+            return cls.uncut(tiling)
         waves, cut_tiles = divmod(tiling.tiles, programs)
         hidden = waves > 0 and config.option("turns") > 0
-        cuts = plan_cuts(cut_tiles, tiling.steps, programs, cut_cost(config), hidden)
+        cuts = plan_cuts(cut_tiles, tiling.steps, programs, cost, hidden)
         heads, head_steps, parts = map(int, cuts)
         if parts == 1:
-            return uncut
+            return cls.uncut(tiling)
         whole = waves * programs
         jobs, first_tail = whole + parts * cut_tiles, whole + heads * cut_tiles
         return cls(jobs, whole, cut_tiles, tiling.steps, head_steps, parts, first_tail)
@@ -85,7 +95,8 @@ class Shares(NamedTuple):
         """In batch-invariant mode every tile is cut into the problem's runs, all as tails."""
         tiling = Tiling.of(problem, config)
         if not (problem.has_several_runs and tiling.tiles):
-            return cls.of(tiling, config, 0 if problem.run_length else programs)
+            programs = 0 if problem.run_length else programs
+            return cls.of(tiling, config, programs, cut_cost(problem, config))
         run_steps = problem.run_length // config.block_k
         parts = -(-tiling.steps // run_steps)
         return cls(parts * tiling.tiles, 0, tiling.tiles, tiling.steps, run_steps, parts, 0)

@@ -65,10 +65,10 @@ def tma_gemm(
         for step in range(steps):
             a_block = _load(a, matrix, row, step * block_k, a_transposed)
             b_block = _load(b, matrix, step * block_k, col, b_transposed)
-            sums = multiply_add(a_block, b_block, sums, tf32=False)
+            sums = multiply_add(a_block, b_block, sums, tf32="")
             if up is not None:
                 up_block = _load(up, matrix, step * block_k, col, b_transposed)
-                up_sums = multiply_add(a_block, up_block, up_sums, tf32=False)
+                up_sums = multiply_add(a_block, up_block, up_sums, tf32="")
         totals = (sums,) if up is None else (sums, up_sums)
         _store(out, matrix, row, col, totals, terms, recipe, store_n, out_transposed)
 
@@ -143,9 +143,7 @@ _SPACE = in_each_order(
         (64, 128, 128, 4, 4),
         (128, 64, 64, 4, 4),
         (64, 128, 64, 4, 4),
-        (64, 64, 128, 4, 6),
         (64, 64, 64, 4, 4),
-        (64, 32, 256, 4, 4),
         (64, 16, 256, 4, 5),
     ],
 )
@@ -154,6 +152,7 @@ _NARROWEST_STORE = 16  # columns
 
 class TmaFamily(Family):
     name = "tma"
+    retired = in_each_order("tma", [(64, 64, 128, 4, 6), (64, 32, 256, 4, 4)])
 
     def refusal(self, problem: Problem, device: Device) -> str | None:
         if problem.a.dtype.itemsize != 2:
@@ -182,7 +181,7 @@ class TmaFamily(Family):
             path="tma",
             resident=self._resident(problem, device, config),
             prefetched=config.num_stages - 1,
-            feed=costs.feed_clocks(problem, config, 64, config.block_n),
+            feed=costs.feed_clocks(problem, config, costs.WGMMA_ROWS, config.block_n),
             loads=2,
             stores=0,
             niche=True,  # beside the Gluon kernel

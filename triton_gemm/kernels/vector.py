@@ -7,14 +7,20 @@ enough programs to fill the GPU and no cut in K. With a small box it takes many 
 
 import math
 
-import torch
 import triton
 import triton.language as tl
 
 from triton_gemm.device import Device
 from triton_gemm.kernels import costs, epilogue, names
 from triton_gemm.kernels.addressing import Strided, inside, pointers_to, strided, unravel
-from triton_gemm.kernels.arithmetic import round_to, sums_dtype, widen
+from triton_gemm.kernels.arithmetic import (
+    as_triton,
+    round_to,
+    sums_dtype,
+    tf32_rounding,
+    to_tf32,
+    widen,
+)
 from triton_gemm.kernels.config import Config
 from triton_gemm.kernels.costs import Demands
 from triton_gemm.kernels.family import Family
@@ -39,7 +45,8 @@ def vector_gemm(
     block_m: tl.constexpr,
     block_n: tl.constexpr,
     block_k: tl.constexpr,
-    wide_sums: tl.constexpr,
+    tf32: tl.constexpr,
+    sums_type: tl.constexpr,
     starts_early: tl.constexpr,
     recipe: tl.constexpr,
     label: tl.constexpr,
@@ -52,15 +59,15 @@ def vector_gemm(
     exists = matrix < matrices
 
     await_previous_kernel(starts_early)
-    dtype: tl.constexpr = tl.float64 if wide_sums else tl.float32
-    products = tl.zeros((block_batch, block_m, width, block_k), dtype)
+    products = tl.zeros((block_batch, block_m, width, block_k), sums_type)
     up_products = products
     for step in range(steps):
         depth = step * block_k + tl.arange(0, block_k)[None, None, None, :]
-        a_block = _load(a, batch, matrix, rows, depth, exists).to(dtype)
-        products += a_block * _load(b, batch, matrix, depth, cols, exists).to(dtype)
+        a_block = _load(a, batch, matrix, rows, depth, exists, tf32).to(sums_type)
+        products += a_block * _load(b, batch, matrix, depth, cols, exists, tf32).to(sums_type)
         if up is not None:
-            up_products += a_block * _load(up, batch, matrix, depth, cols, exists).to(dtype)
+            up_block = _load(up, batch, matrix, depth, cols, exists, tf32).to(sums_type)
+            up_products += a_block * up_block
 
     boxes = (products,) if up is None else (products, up_products)
     sums = [tl.sum(box, 3, keep_dims=True) for box in boxes]
@@ -77,9 +84,10 @@ def _load(
     rows: tl.tensor,
     cols: tl.tensor,
     exists: tl.tensor,
+    tf32: tl.constexpr,
 ) -> tl.tensor:
     pointers = pointers_to(x, batch, matrix, rows, cols)
-    return widen(tl.load(pointers, exists & inside(x, rows, cols), 0.0))
+    return to_tf32(widen(tl.load(pointers, exists & inside(x, rows, cols), 0.0)), tf32)
 
 
 # Rows of (matrices, block_m, block_n, block_k, num_warps).
@@ -89,6 +97,10 @@ _BOXES = [
     (1, 1, 16, 128, 4),
     (1, 4, 1, 1024, 4),
     (1, 16, 1, 128, 4),
+    (1, 1, 32, 32, 2),
+    (1, 32, 1, 32, 2),
+    (1, 4, 4, 64, 2),
+    (1, 128, 4, 1, 2),
     (32, 4, 4, 1, 2),
     (16, 8, 8, 1, 4),
 ]
@@ -96,19 +108,18 @@ _SPACE = [
     Config("vector", m, n, k, warps, 1, (("matrices", matrices),) if matrices > 1 else ())
     for matrices, m, n, k, warps in _BOXES
 ]
-_TINY_SIDE = 8
+_THIN_SIDE, _TINY_SIDE = 4, 8
+_DEEP = 128
 
 
 class VectorFamily(Family):
     name = "vector"
 
     def refusal(self, problem: Problem, device: Device) -> str | None:
-        if problem.precision == "tf32":
-            return "does not round to tf32"
         if problem.a.dtype.itemsize == 1 or problem.groups:
             return "takes no groups and no 8-bit operands"
-        if min(problem.m, problem.n) != 1 and max(problem.m, problem.n) > _TINY_SIDE:
-            return f"takes one row, one column, or at most {_TINY_SIDE} of each"
+        if min(problem.m, problem.n) > _THIN_SIDE and max(problem.m, problem.n) > _TINY_SIDE:
+            return f"takes up to {_THIN_SIDE} rows or columns, or up to {_TINY_SIDE} of each"
         if problem.flops == 0:
             return "takes no empty operand"
         if max(problem.k, problem.matrices * math.prod(problem.sides)) > MAX_COUNT:
@@ -124,6 +135,8 @@ class VectorFamily(Family):
                 return False
             if config.block_batch > 1:
                 return bool(problem.batch)
+            if config.block_k < _DEEP:
+                return True
             return (a_is_deep or config.block_m == 1) and (b_is_deep or config.block_n == 1)
 
         return list(filter(suits, _SPACE))
@@ -141,7 +154,7 @@ class VectorFamily(Family):
         products = _box(config) / (32 * config.num_warps)
         registers = products * sums_dtype(problem, device).itemsize / 4 + loads + 28
         return Demands(
-            path="vector, tiny" if config.block_k == 1 else "vector",
+            path=_path(config),
             resident=costs.resident_programs(device, config, 0, registers),
             prefetched=0,
             feed=products * config.num_warps / 4,
@@ -167,10 +180,17 @@ class VectorFamily(Family):
             "block_m": Constant(config.block_m),
             "block_n": Constant(config.block_n),
             "block_k": Constant(config.block_k),
-            "wide_sums": Constant(sums_dtype(problem, device) == torch.float64),
+            "tf32": Constant(tf32_rounding(problem, device)),
+            "sums_type": Constant(as_triton(sums_dtype(problem, device))),
             "starts_early": Constant(starts_early),
         }
         return [Launch(vector_gemm, tiling.tiles, arguments, config.num_warps, 1, starts_early)]
+
+
+def _path(config: Config) -> str:
+    if config.block_batch > 1:
+        return "vector, tiny"
+    return "vector, shallow" if config.block_k < _DEEP else "vector"
 
 
 def _box(config: Config) -> int:

@@ -11,7 +11,6 @@ from torch.compiler import is_dynamo_compiling
 from triton_gemm import fallback, modes, rules, runtime
 from triton_gemm.fusion import Fusion
 from triton_gemm.kernels.config import Config
-from triton_gemm.observer import is_dense
 from triton_gemm.ops import batching as batching  # registers the operator's rule for vmap
 from triton_gemm.ops import gradients, layer, library, sharding, shortcuts
 from triton_gemm.ops.library import Options, is_plain, is_watched
@@ -57,7 +56,8 @@ def product(
         _refuse_gradients(op, tensors)
     a, b, fusion = autocast(a, b, out, out_dtype, fusion)
     if not (
-        rules.suits_the_kernels(a.dtype, out_dtype, None) and all(map(is_dense, tensors.values()))
+        rules.suits_the_kernels(a.dtype, out_dtype, None)
+        and all(map(rules.is_dense, tensors.values()))
     ):
         return fallback.multiply(op, a, b, out, out_dtype, fusion)
     if not (a.is_cuda or runtime.INTERPRETING or is_watched()) and is_plain(a) and is_plain(b):
@@ -138,7 +138,7 @@ def check_dense(op: str, **tensors: object) -> None:
     for name, tensor in tensors.items():
         if not isinstance(tensor, torch.Tensor):
             raise rules.not_a_tensor(op, name, tensor)
-        if not is_dense(tensor):
+        if not rules.is_dense(tensor):
             raise RuntimeError(f"{op} needs dense tensors, but {name} is sparse or nested")
 
 

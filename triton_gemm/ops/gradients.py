@@ -29,7 +29,7 @@ def multiply(a: Tensor, b: Tensor, fusion: Fusion, options: Options) -> Tensor:
 
 
 def _tracked(operator: Callable[..., Any], *arguments: Any) -> tuple[Tensor, Tensor]:
-    a, _, fusion, options, keep = library.grouped(arguments)
+    a, _, fusion, options, keep = library.bundled(arguments)
     if not torch._C._len_torch_dispatch_stack():  # a trace must not hold today's settings
         options = options.settled(a.dtype)
     settings = partial(library.call, operator=operator), fusion[4:], options, keep

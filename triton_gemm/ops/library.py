@@ -122,7 +122,7 @@ def call(
     return operator(a, b, *fusion.terms, *scalars, out_dtype, precision, text, mode, keep)
 
 
-def grouped(arguments: Sequence[Any]) -> tuple[torch.Tensor, torch.Tensor, Fusion, Options, bool]:
+def bundled(arguments: Sequence[Any]) -> tuple[torch.Tensor, torch.Tensor, Fusion, Options, bool]:
     """The operator's arguments as `call` takes them."""
     a, b, *rest, keep = arguments
     return a, b, Fusion(*rest[:7]), Options(*rest[7:]), keep
@@ -168,14 +168,14 @@ def _kept_count(fusion: Fusion, keep: bool) -> int:
 
 @torch.library.register_kernel(PRODUCT, None, lib=LIBRARY)
 def _real(*arguments: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    result, kept = compute(*grouped(arguments))
+    result, kept = compute(*bundled(arguments))
     # torch's own result, on another device, may lie as its addend does.
     return result.contiguous(), arguments[0].new_empty((0, *result.shape)) if kept is None else kept
 
 
 @torch.library.register_fake(PRODUCT, lib=LIBRARY)
 def _fake(*arguments: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    a, b, fusion, options, keep = grouped(arguments)
+    a, b, fusion, options, keep = bundled(arguments)
     shape, dtype = rules.check_operands("matmul", a, b, None, options.out_dtype, fusion)
     with observer.counting(a, b, None, options.out_dtype, options.precision, fusion):  # if meta
         return a.new_empty(shape, dtype=dtype), a.new_empty((_kept_count(fusion, keep), *shape))

@@ -16,8 +16,8 @@ from torch._C import _get_deterministic_algorithms
 from triton_gemm import dispatch, modes, observer
 from triton_gemm.fusion import Fusion
 from triton_gemm.kernels.config import Config
+from triton_gemm.operand import VECTOR_BYTES
 from triton_gemm.ops.library import PLAIN_TYPES, is_plain
-from triton_gemm.problem import VECTOR_BYTES
 
 _MAX_KEYS = 4096
 _MAX_ALIKE = 8  # with the same sizes and options; each one that does not match takes time

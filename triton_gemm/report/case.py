@@ -9,7 +9,8 @@ from triton_gemm import kernels, scales
 from triton_gemm.device import Device
 from triton_gemm.fusion import ACTIVATIONS, Fusion
 from triton_gemm.lowering import lower
-from triton_gemm.problem import DTYPE_NAMES, PRECISIONS, Problem, TensorSpec
+from triton_gemm.operand import TensorSpec
+from triton_gemm.problem import DTYPE_NAMES, PRECISIONS, Problem
 from triton_gemm.report.strides import Strides
 
 LAYOUTS = ("nn", "nt", "tn", "tt")

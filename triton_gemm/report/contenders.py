@@ -13,7 +13,8 @@ from triton_gemm.device import Device
 from triton_gemm.explanation import explain_problem
 from triton_gemm.fusion import Fusion
 from triton_gemm.kernels.config import Config
-from triton_gemm.problem import PRECISIONS, TensorSpec
+from triton_gemm.operand import TensorSpec
+from triton_gemm.problem import PRECISIONS
 from triton_gemm.report import baselines
 from triton_gemm.report.case import Case
 from triton_gemm.report.results import BASELINE, INDUCTOR, INVARIANT, OURS, RUNG, TORCH_TF32

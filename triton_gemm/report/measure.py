@@ -91,7 +91,7 @@ def outputs_of(racers: Sequence[Contender], first_set: Operands) -> list[torch.T
 def _why_too_large(case: Case, where: torch.device) -> str | None:
     """For sizes that would fail with some other error than a lack of memory."""
     if where.type == "cuda":
-        needed = sum(spec.span * spec.dtype.itemsize for spec in case.specs())
+        needed = sum(spec.span_bytes for spec in case.specs())
         if needed > (total := torch.cuda.get_device_properties(where).total_memory):
             return f"it does not fit the GPU: {needed / 2**30:,.0f} GiB of {total / 2**30:.0f}"
     if max(case.m, case.n, case.k, case.batch) >= _CUBLAS_LIMIT:

@@ -4,7 +4,8 @@ import math
 import re
 from typing import NamedTuple
 
-from triton_gemm.problem import Problem, TensorSpec
+from triton_gemm.operand import TensorSpec
+from triton_gemm.problem import Problem
 
 _TENSORS = ("a", "b", "out")
 _UNALIGNED = "+1"

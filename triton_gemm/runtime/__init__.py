@@ -1,4 +1,4 @@
-"""Compiles and runs launches. The only code that knows Triton's internals and versions."""
+"""Compiles and runs launches. Triton's internals are known here alone, Gluon's aside."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -9,7 +9,7 @@ import triton
 from triton_gemm.device import INTERPRETER, Device, probe_gpu, within_limit
 from triton_gemm.fusion import Fusion
 from triton_gemm.kernels.launch import Launch
-from triton_gemm.problem import TensorSpec
+from triton_gemm.operand import TensorSpec
 from triton_gemm.runtime import compiler, direct, public
 
 # `@triton.jit` read this when the kernels were imported, so a later change has no effect.

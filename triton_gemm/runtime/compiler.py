@@ -29,7 +29,8 @@ from triton_gemm.kernels.launch import (
     Scalar,
     like,
 )
-from triton_gemm.problem import DTYPE_NAMES, VECTOR_BYTES
+from triton_gemm.operand import VECTOR_BYTES
+from triton_gemm.problem import DTYPE_NAMES
 from triton_gemm.runtime.arguments import in_order, is_gluon, shared_layout
 
 __all__ = ["OutOfResources", "build", "build_in_parallel", "load"]

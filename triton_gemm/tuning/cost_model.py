@@ -24,6 +24,7 @@ from triton_gemm.tuning.formula import Estimate, Weights
 from triton_gemm.tuning.traits import Sizes, Traits, rounded_rows, stacked
 
 WEIGHTS = Path(__file__).parent / "tables" / "weights.json"
+VARIANT = ": "  # in a path's name, after that of the 16-bit path which it resembles
 # What a niche design must save to earn its compile: this share of the time, or these microseconds.
 _NICHE_SHARE, _NICHE_US = 0.05, 6.0
 _LEADERS = 24
@@ -137,7 +138,12 @@ def predict_us(problem: Problem, device: Device, config: Config) -> float:
 
 def table(problem: Problem, device: Device) -> Table:
     routes = kernels.routes(problem, device)
-    key = (device, routes[0].problem.kind, routes[-1].problem.kind, *(r.family for r in routes))
+    forms = {route.repacks: route.problem for route in routes}
+    key = (
+        device,
+        *(form.kind for form in forms.values()),
+        *((r.family, r.repacks) for r in routes),
+    )
     if (found := _tables.get(key)) is None:
         if len(_tables) >= _MAX_TABLES:
             _tables.clear()
@@ -165,10 +171,11 @@ def _build_table(routes: list[Route], device: Device) -> Table:
         for config in route.configs(device):
             if config.unordered not in designs:
                 demands = route.family.demands(route.problem, device, config)
-                weights.append(fitted.get(demands.path, Weights()))
+                like_16_bits = fitted.get(demands.path, Weights())
                 if route.problem.a.dtype.itemsize == 1:
-                    # Byte for byte they run as 16-bit operands do. The correction has seen none.
-                    demands = demands._replace(path=f"{demands.path}, 8-bit")
+                    sums = "promoted" if route.problem.promotes else "8-bit"
+                    demands = demands._replace(path=f"{demands.path}{VARIANT}{sums}")
+                weights.append(fitted.get(demands.path, like_16_bits))
                 traits.append(Traits.of(route.problem, device, config, demands))
             designs.setdefault(config.unordered, []).append(config)
     return Table(list(designs.values()), traits, stacked(traits), stacked(weights), device)

@@ -11,7 +11,7 @@ import numpy as np
 
 from triton_gemm.device import Device
 from triton_gemm.kernels import shares
-from triton_gemm.problem import LINE_BYTES
+from triton_gemm.operand import LINE_BYTES
 from triton_gemm.tuning.traits import Block, Sizes, Traits
 
 _SLICES = 32  # about as many distinct lines as L2 serves at once
@@ -168,7 +168,7 @@ def estimate(t: Traits, s: Sizes, w: Weights, device: Device) -> Estimate:
     programs = device.sm_count * np.maximum(demands.cut_programs, 1)
     full_waves, cut_tiles = np.divmod(tiles, programs)
     hidden = full_waves * t.turns > 0
-    cuts = shares.plan_cuts(np.maximum(cut_tiles, 1), steps, programs, t.cut_cost, hidden)
+    cuts = shares.plan_cuts(np.maximum(cut_tiles, 1), steps, programs, demands.cut_cost, hidden)
     is_cut = demands.cut_programs * cut_tiles * (cuts.parts - 1) > 0
     combine = w.cut + cuts.parts * (w.part + w.fetched_sum * area)
     combine = is_cut * np.maximum(combine - hidden * steps * step_busy, 0)
@@ -192,8 +192,9 @@ def estimate(t: Traits, s: Sizes, w: Weights, device: Device) -> Estimate:
     on_chip *= 1 + w.throttle * np.minimum(waves, 1) * on_chip / (on_chip + w.throttle_clocks)
     dram /= bytes_per_clock
     clocks = _overlapped(on_chip, dram) + combine + w.last_store * tile_busy
-    copy = w.copy * (s.copied_bytes / bytes_per_clock)
-    copy = _overlapped(copy, w.copy_block * (s.copied_blocks / device.sm_count))
+    copy = w.copy * np.where(t.turns_a, s.turned_bytes, s.copied_bytes) / bytes_per_clock
+    copied_blocks = np.where(t.turns_a, s.turned_blocks, s.copied_blocks)
+    copy = _overlapped(copy, w.copy_block * copied_blocks / device.sm_count)
     copy_us = t.repacks * (w.copy_us + copy / device.clock_mhz)
     if np.any(demands.splits):
         copy_us = copy_us + demands.splits * _split_us(t, s, w, bytes_per_clock, device)

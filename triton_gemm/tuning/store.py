@@ -187,7 +187,7 @@ class Records:
         key = Key.of(problem, device)
         found = self.near(key, problem.m)
         if problem.run_length:
-            found += self.near(key._replace(op=problem.epilogue.op), problem.m)
+            found += self.near(key._replace(op=problem.op), problem.m)
         return found
 
 

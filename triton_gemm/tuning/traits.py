@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from triton_gemm.device import Device
-from triton_gemm.kernels import repack, shares
+from triton_gemm.kernels import repack
 from triton_gemm.kernels.config import Config
 from triton_gemm.kernels.costs import Demands
-from triton_gemm.problem import LINE_BYTES, Epilogue, Operand, Problem
+from triton_gemm.operand import LINE_BYTES, Operand
+from triton_gemm.problem import Epilogue, Problem
 
 _SECTOR_BYTES = 32
 _LARGEST_UNIT = 64
@@ -31,6 +32,8 @@ class Sizes(NamedTuple):
     written_bytes: Any
     copied_bytes: Any  # if the operands are repacked
     copied_blocks: Any
+    turned_bytes: Any  # likewise, in the way that turns a
+    turned_blocks: Any
 
     @classmethod
     def of(cls, problem: Problem) -> "Sizes":
@@ -43,7 +46,8 @@ class Sizes(NamedTuple):
         sizes = (*problem.sides, max(problem.k, 1), problem.matrices)
         if problem.groups:
             written, sizes = _as_a_batch(problem, written)
-        traffic = (max(problem.bytes_moved - written, 1), written, *repack.traffic(problem))
+        copied = (count for way in repack.WAYS for count in repack.traffic(problem, way))
+        traffic = (max(problem.bytes_moved - written, 1), written, *copied)
         return cls(*map(float, sizes + traffic))
 
 
@@ -96,8 +100,8 @@ class Traits(NamedTuple):
     out_off_line: Any
     out_off_sector: Any
     repacks: Any
+    turns_a: Any
     turns: Any
-    cut_cost: Any
 
     @classmethod
     def of(cls, problem: Problem, device: Device, config: Config, demands: Demands) -> "Traits":
@@ -116,9 +120,9 @@ class Traits(NamedTuple):
             _finishing_clocks(problem.epilogue),
             problem.out.dtype.itemsize / problem.epilogue.ways,
             *_misalignment(problem.out),
-            config.option("repack"),
+            config.option("repack") > 0,
+            config.option("repack") == repack.TURNING_A,
             config.option("turns"),
-            shares.cut_cost(config),
         )
 
 

@@ -10,7 +10,8 @@ import torch
 from triton_gemm import reference, scales
 from triton_gemm.device import Device
 from triton_gemm.fusion import Fusion
-from triton_gemm.problem import FLOATS, Problem, TensorSpec
+from triton_gemm.operand import TensorSpec
+from triton_gemm.problem import FLOATS, Problem
 from triton_gemm.runtime import Runner
 from triton_gemm.tuning import timer
 
@@ -28,7 +29,7 @@ class Workbench:
     def __init__(self, problem: Problem, device: Device, where: torch.device) -> None:
         self._problem = problem
         specs = problem.specs()
-        self.sets = timer.input_sets(sum(x.span * x.dtype.itemsize for x in specs), device)
+        self.sets = timer.input_sets(sum(x.span_bytes for x in specs), device)
         operands = random_operands(specs, self.sets, where)
         fusions = random_fusions(problem.fusion(), operands)
         self._operands = [(*each, fusion) for each, fusion in zip(operands, fusions, strict=True)]
@@ -76,25 +77,29 @@ class Workbench:
         return tensor[picks]
 
 
-def random_operands(specs: Sequence[TensorSpec], sets: int, where: torch.device) -> list[Operands]:
-    """`sets` separate copies of (a, b, out), normally distributed and the same on every run.
+def random_operands(
+    specs: Sequence[TensorSpec], sets: int, where: torch.device, seed: int = 0
+) -> list[Operands]:
+    """`sets` separate copies of (a, b, out), normally distributed and the same for one seed.
 
     Zeros would hide wrong indexing, and draw less power than real data.
     """
-    generator = torch.Generator(where).manual_seed(0)  # the user's own stays as it is
+    generator = torch.Generator(where).manual_seed(seed)  # the user's own stays as it is
     a, b, out = (_random(spec, sets, generator) for spec in specs)
     return list(zip(a, b, out, strict=True))
 
 
-def random_fusions(specs: Fusion | None, operands: Sequence[Operands]) -> list[Fusion | None]:
+def random_fusions(
+    specs: Fusion | None, operands: Sequence[Operands], seed: int = 0
+) -> list[Fusion | None]:
     """One for each set of operands. It scales their b, to put the sums where activations bend."""
     if specs is None:
         return [None] * len(operands)
     a, sets = operands[0][0], len(operands)
-    generator = torch.Generator(a.device).manual_seed(1)
+    generator = torch.Generator(a.device).manual_seed(seed + 1)
     if specs.offsets:
         size = len(a) if operands[0][1].dim() == 3 else a.shape[1]
-        return [Fusion(offsets=_random_offsets(specs.offsets, size, a.device))] * sets
+        return [Fusion(offsets=_random_offsets(specs.offsets, size, a.device, seed + 2))] * sets
     terms = [_random(x, sets, generator) if x else [None] * sets for x in specs.terms]
     if specs.scales:
         pairs = zip(
@@ -111,9 +116,10 @@ def random_fusions(specs: Fusion | None, operands: Sequence[Operands]) -> list[F
     ]
 
 
-def _random_offsets(spec: TensorSpec, size: int, where: torch.device) -> torch.Tensor:
+def _random_offsets(spec: TensorSpec, size: int, where: torch.device, seed: int) -> torch.Tensor:
     """Cuts at random places, so the largest group is several times the mean."""
-    ends = torch.randint(size + 1, spec.shape, generator=torch.Generator().manual_seed(2)).sort()[0]
+    generator = torch.Generator().manual_seed(seed)
+    ends = torch.randint(size + 1, spec.shape, generator=generator).sort()[0]
     ends[-1] = size
     offsets = torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device=where)
     return offsets.copy_(ends) if spec.strides[0] else ends[-1:].to(offsets).expand(spec.shape)

@@ -10,13 +10,12 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
-import torch
 import triton
 
 from triton_gemm.device import Device
 from triton_gemm.kernels import costs, descriptors, epilogue, groups, names, partials, scaling
 from triton_gemm.kernels.addressing import strided
-from triton_gemm.kernels.arithmetic import adds_in_one_order
+from triton_gemm.kernels.arithmetic import adds_in_one_order, sums_dtype
 from triton_gemm.kernels.config import Config
 from triton_gemm.kernels.costs import Demands
 from triton_gemm.kernels.family import Family, FamilyUnavailable
@@ -30,8 +29,9 @@ from triton_gemm.kernels.schedule import (
     even_programs,
     tile_order,
 )
-from triton_gemm.kernels.shares import Shares
-from triton_gemm.problem import Operand, Problem
+from triton_gemm.kernels.shares import Shares, cut_cost
+from triton_gemm.operand import Operand
+from triton_gemm.problem import Problem
 
 _MULTIPLIED = (Slot.A, Slot.B, Slot.UP)
 _RAGGED = {"": (), "m": (Slot.OUT,), "k": (Slot.A, Slot.B)}  # by the side that offsets cut
@@ -52,8 +52,10 @@ class GluonFamily(Family):
     _failure_lock = threading.Lock()
 
     def refusal(self, problem: Problem, device: Device) -> str | None:
-        if problem.a.dtype.itemsize > 2 and problem.precision != "tf32":
-            return f"takes 8-bit and 16-bit operands and tf32, not {problem.arithmetic}"
+        if problem.arithmetic == "fp32":
+            return "takes float32 only as tf32"
+        if problem.arithmetic == "fp64" and (problem.epilogue.activation or problem.epilogue.up):
+            return "has no registers for an activation or a gate in float64"
         layouts = problem.a.layout + problem.b.layout
         if problem.a.dtype.itemsize == 1 and layouts != "nt":
             return "needs 8-bit operands to be contiguous along K"
@@ -87,16 +89,18 @@ class GluonFamily(Family):
         problem, config = _oriented(problem, config)
         design = Design.of(problem, device, config)
         a_reads = 1 if design.a_in_registers else len(design.widths)
-        path = "gluon, in turn" if design.turns else f"gluon, {design.consumers} consumers"
+        rows = costs.WGMMA_ROWS // (WARPGROUP if problem.arithmetic == "fp64" else 1)
         return Demands(
-            path="gluon, tf32" if problem.precision == "tf32" else path,
+            path=f"gluon, {_path(problem, design)}",
             resident=2 if design.turns else 1,
             prefetched=config.num_stages - 1,
-            feed=costs.feed_clocks(problem, config, tiles.WGMMA_ROWS, config.block_n // a_reads),
+            feed=costs.feed_clocks(problem, config, rows, config.block_n // a_reads),
             loads=design.sharers + len(design.widths),
             stores=0 if design.store_buffers else costs.results_per_thread(config),
             cut_programs=config.option("stream"),
-            niche=(config.block_m, config.block_n, design.turns) in tiles.NICHES,
+            cut_cost=cut_cost(problem, config),
+            niche=problem.arithmetic != "fp64"
+            and (config.block_m, config.block_n, design.turns) in tiles.NICHES,
         )
 
     def launches(self, problem: Problem, device: Device, config: Config) -> list[Launch]:
@@ -122,7 +126,7 @@ class GluonFamily(Family):
         """For a problem and a config as the kernel sees them. `offsets` are those of a panel."""
         design, tiling = Design.of(problem, device, config), Tiling.of(problem, config)
         shares = Shares.for_problem(problem, config, device.sm_count * config.option("stream"))
-        sums = torch.int32 if design.integer_sums else torch.float32
+        sums = sums_dtype(problem, device)
         scratch, scratch_bytes = partials.scratch(
             shares, design.sharers, design.rows * design.block_n, sums, scratch_start
         )
@@ -215,13 +219,19 @@ class GluonFamily(Family):
             raise FamilyUnavailable(f"the gluon kernel {self.failure}") from error
 
 
+def _path(problem: Problem, design: Design) -> str:
+    if problem.a.dtype.itemsize > 2:
+        return problem.arithmetic
+    return "in turn" if design.turns else f"{design.consumers} consumers"
+
+
 def _is_swapped(problem: Problem, config: Config) -> bool:
     """wgmma takes 64 rows at a time but as few as 8 columns, so few rows become the columns.
 
     It reads TF32 from shared memory only along K, and only its first operand from registers.
     """
     must = problem.precision == "tf32" and problem.b.layout != "t"
-    return must or config.block_m % tiles.WGMMA_ROWS != 0
+    return must or config.block_m % costs.WGMMA_ROWS != 0
 
 
 def _oriented(problem: Problem, config: Config) -> tuple[Problem, Config]:

@@ -4,11 +4,12 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 import torch
+import triton.language as tl
 
 from triton_gemm import scales
 from triton_gemm.device import Device
 from triton_gemm.kernels import costs, descriptors
-from triton_gemm.kernels.arithmetic import sums_dtype
+from triton_gemm.kernels.arithmetic import as_triton, sums_dtype
 from triton_gemm.kernels.config import Config
 from triton_gemm.problem import Problem
 
@@ -29,7 +30,7 @@ class Design:
     block_m: int
     block_n: int
     block_k: int
-    wgmma_k: int  # the depth of one instruction
+    wgmma_k: int  # the depth of one wgmma, which the layout of the sums names
     num_stages: int
     consumers: int
     turns: bool  # the consumers take whole tiles in turn, so one stores while the other multiplies
@@ -40,10 +41,10 @@ class Design:
     row_ways: int
     col_ways: int
     grouped: str  # the side that offsets cut, or ""
-    integer_sums: bool
+    sums_type: tl.dtype
     a_in_registers: bool
     steps_in_flight: int  # while the next is issued
-    sums_per_thread: int
+    sum_registers: int  # of a thread
     stage_bytes: int
     registers: int
     loader_registers: int
@@ -120,10 +121,10 @@ class Design:
             row_ways=row_ways,
             col_ways=col_ways,
             grouped=problem.groups.side if problem.groups else "",
-            integer_sums=sums_dtype(problem, device) == torch.int32,
+            sums_type=as_triton(sums_dtype(problem, device)),
             a_in_registers=a_in_registers,
             steps_in_flight=0 if waits else 1,
-            sums_per_thread=_sums_per_thread(config),
+            sum_registers=_sums_per_thread(config) * (2 if a.dtype == torch.float64 else 1),
             stage_bytes=stage_bytes,
             registers=_REGISTERS[consumers][0],
             loader_registers=_REGISTERS[consumers][1],
@@ -202,6 +203,7 @@ def _room_for_biases(problem: Problem, config: Config, a_in_registers: bool) -> 
         or problem.epilogue.up
         or config.kernel == "planes"
         or problem.promotes
+        or problem.a.dtype == torch.float64
     ):
         return 0
     registers, _ = _REGISTERS[config.num_warps // WARPGROUP]

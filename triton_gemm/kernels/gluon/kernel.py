@@ -13,7 +13,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from triton_gemm.kernels import groups, names, partials
 from triton_gemm.kernels.addressing import unravel
-from triton_gemm.kernels.gluon import ahead, blocks, factors, products, stores
+from triton_gemm.kernels.gluon import ahead, blocks, doubles, factors, products, stores
 from triton_gemm.kernels.gluon.ring import Ring, allocate, landing, wait_until_empty
 from triton_gemm.kernels.planes.split import first_plane
 from triton_gemm.kernels.schedule import await_previous_kernel, tile_corner
@@ -197,6 +197,8 @@ def _consume(
 
             if len(planes) > 0:
                 sums = products.multiply_planes(ring, position, steps, stages, design, consumer)
+            elif design.sums_type == gl.float64:
+                sums = doubles.multiply(ring, position, steps, design, consumer)
             elif scale.promotes:
                 sums = products.multiply_promoting(ring, position, steps, design, consumer)
             else:
@@ -296,7 +298,7 @@ def _combine(
         flat += (split.permute(0, 3, 2, 4, 1, 5).reshape(sums[i].numel),)
         offsets += (i * sums[0].numel + gl.arange(0, sums[i].numel, flat[i].type.layout),)
     flat, is_last = partials.combine(
-        flat, offsets, scratch, slot, seen, part, parts, design.sums_per_thread
+        flat, offsets, scratch, slot, seen, part, parts, design.sum_registers
     )
     totals = ()
     for i in gl.static_range(len(sums)):

@@ -201,4 +201,4 @@ def _zeros(cols: gl.constexpr, design: gl.constexpr) -> gl.tensor:
     depth: gl.constexpr = design.wgmma_k
     rows: gl.constexpr = design.rows
     layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, cols, depth])
-    return gl.zeros((rows, cols), gl.int32 if design.integer_sums else gl.float32, layout)
+    return gl.zeros((rows, cols), design.sums_type, layout)

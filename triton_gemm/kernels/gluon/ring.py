@@ -1,7 +1,7 @@
 """The ring of stages in shared memory, through which the loader feeds the consumers.
 
 Each stage has two barriers: `full`, which TMA signals when the bytes have landed, and `empty`,
-which the consumers signal when wgmma has read them. A program counts the stages that it has used,
+which the consumers signal when they have read them. A program counts the stages that it has used,
 and that `position` gives the stage and the lap.
 """
 

@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 from triton_gemm.kernels.config import Config
+from triton_gemm.kernels.costs import WGMMA_ROWS
 from triton_gemm.kernels.gluon.design import with_streams
 from triton_gemm.kernels.schedule import in_each_order
 from triton_gemm.problem import Problem
 
-WGMMA_ROWS = 64
 _NARROWEST_GATED = 32  # columns of an accumulator, which is stored as half as many
 
 # Rows of (block_m, block_n, block_k, num_warps, num_stages). The loader's warp is not counted.
@@ -19,17 +19,23 @@ _SHARED_TILES = [
     (192, 160, 64, 12, 4),
     (192, 144, 64, 12, 4),
     (192, 128, 64, 12, 5),
+    (144, 192, 64, 12, 4),
     (128, 192, 64, 8, 4),
     (128, 128, 128, 8, 3),
     (128, 96, 64, 8, 7),
+    (128, 80, 64, 8, 7),
     (128, 64, 128, 8, 4),
     (128, 32, 128, 4, 5),
+    (96, 128, 64, 8, 7),
+    (80, 128, 64, 8, 7),
     (64, 128, 128, 4, 4),
+    (64, 96, 128, 4, 5),
     (64, 64, 128, 4, 6),
     (64, 32, 256, 4, 4),
     (64, 16, 256, 4, 5),
     (64, 16, 128, 4, 5),
     (32, 64, 256, 4, 4),
+    (32, 64, 128, 4, 8),
     (16, 64, 256, 4, 4),
     (16, 64, 128, 4, 5),
 ]
@@ -42,8 +48,10 @@ _TILES_IN_TURN = [
 ]
 NICHES = {
     *((192, block_n, False) for block_n in (128, 144, 160, 256)),
-    *((128, block_n, False) for block_n in (32, 96, 128, 192)),
-    (256, 128, False),
+    *((128, block_n, False) for block_n in (32, 80, 96, 128, 192)),
+    *((block_m, 128, False) for block_m in (80, 96, 256)),
+    (144, 192, False),
+    (64, 96, False),
     (128, 64, True),
     (64, 128, True),
 }
@@ -68,6 +76,19 @@ _TF32_SWAPPED_SPACE = with_streams(
     in_each_order("gluon", [(n, m, k, warps, stages) for m, n, k, warps, stages in _TF32_TILES])
 )
 _TF32_FEW_ROWS = [config for config in _TF32_SWAPPED_SPACE if config.block_m < WGMMA_ROWS]
+
+# Each warp reads all of b's block, so wider and taller ones would ask too much of shared memory.
+_FLOAT64_TILES = [
+    (128, 128, 16, 8, 4),
+    (128, 64, 32, 8, 4),
+    (128, 32, 32, 8, 4),
+    (64, 64, 32, 4, 5),
+    (64, 32, 32, 4, 6),
+    (64, 16, 64, 4, 5),
+    (32, 128, 32, 8, 4),
+    (16, 64, 64, 4, 5),
+]
+_FLOAT64_SPACE = with_streams(in_each_order("gluon", _FLOAT64_TILES))
 
 # A consumer holds its totals, and beside them one accumulator of up to 64x128.
 _PROMOTING_TILES = [
@@ -98,14 +119,17 @@ _BYTE_SPACE = [
 # Few rows are not swapped: the weights' bytes set the time either way. Where consumers take turns,
 # ptxas serialises the wgmma of a grouped loop.
 _GROUPED_SPACE = [
-    *in_each_order("gluon", [tile for tile in _SHARED_TILES if min(tile[:2]) >= WGMMA_ROWS]),
-    *in_each_order("gluon", [(64, 256, 64, 4, 5)]),
+    config
+    for config in in_each_order("gluon", [*_SHARED_TILES, (64, 256, 64, 4, 5)])
+    if config.block_m % WGMMA_ROWS == 0 and config.block_n >= WGMMA_ROWS
 ]
 
 
 def space(problem: Problem) -> list[Config]:
     if problem.groups:
         return _GROUPED_SPACE
+    if problem.arithmetic == "fp64":
+        return _FLOAT64_SPACE
     if problem.scales and problem.scales.blockwise:  # or an accumulator could span two blocks
         return [config for config in _PROMOTING_SPACE if config.block_n.bit_count() == 1]
     if problem.a.dtype.itemsize == 1:

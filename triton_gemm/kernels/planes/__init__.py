@@ -29,7 +29,8 @@ from triton_gemm.kernels.schedule import (
     in_each_order,
     tile_order,
 )
-from triton_gemm.problem import LINE_BYTES, Epilogue, Problem
+from triton_gemm.operand import LINE_BYTES
+from triton_gemm.problem import Epilogue, Problem
 
 # Rows of (block_m, block_n, block_k, num_warps, num_stages). A stage holds one plane of each.
 _SPACE = with_streams(in_each_order("planes", [(128, 128, 64, 8, 6), (128, 64, 64, 8, 8)]))

@@ -103,6 +103,6 @@ def _multiply_unsplit(
         down = start + tl.arange(0, _PIECE_DEPTH)[:, None]
         a_block = tl.load(pointers_to(a, batch, matrix, rows, across), inside(a, rows, across), 0.0)
         b_block = tl.load(pointers_to(b, batch, matrix, cols, down), inside(b, cols, down), 0.0)
-        sums = multiply_add(a_block, b_block, sums, tf32=False)
+        sums = multiply_add(a_block, b_block, sums, tf32="")
     results = epilogue.finish((sums,), terms, recipe, (unravel(matrix, batch), rows, cols, True))
     tl.store(pointers_to(out, batch, matrix, rows, cols), results, inside(out, rows, cols))

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from triton_gemm.kernels.launch import Slot
 from triton_gemm.kernels.padded import float32_room, round_up
-from triton_gemm.problem import VECTOR_BYTES, Operand, Problem
+from triton_gemm.operand import VECTOR_BYTES, Operand
+from triton_gemm.problem import Problem
 
 _LINE_UNIT = 128
 _MOST_PANELS = 512

@@ -10,7 +10,7 @@ from triton_gemm.kernels.addressing import Strided, strided
 from triton_gemm.kernels.launch import Multiple, Slot
 from triton_gemm.kernels.padded import Padded, goes_by_columns, round_up
 from triton_gemm.kernels.planes.split import MOST_SPANS, NOTES, PLANES, SAMPLES, Lines
-from triton_gemm.problem import LINE_BYTES, VECTOR_BYTES, Operand
+from triton_gemm.operand import LINE_BYTES, VECTOR_BYTES, Operand
 
 _BLOCK_ELEMENTS = 4096
 _DEPTHS = (256, 1024, 4096)

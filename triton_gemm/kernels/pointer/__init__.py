@@ -5,12 +5,11 @@ import math
 from typing import NamedTuple
 
 import torch
-import triton.language as tl
 
 from triton_gemm.device import HOPPER, Device
 from triton_gemm.kernels import costs, epilogue, groups, names, partials, scaling
 from triton_gemm.kernels.addressing import strided
-from triton_gemm.kernels.arithmetic import adds_in_one_order, sums_dtype
+from triton_gemm.kernels.arithmetic import adds_in_one_order, as_triton, sums_dtype, tf32_rounding
 from triton_gemm.kernels.config import Config
 from triton_gemm.kernels.costs import Demands
 from triton_gemm.kernels.family import Family
@@ -25,10 +24,9 @@ from triton_gemm.kernels.schedule import (
     can_start_early,
     in_each_order,
 )
-from triton_gemm.kernels.shares import Shares
-from triton_gemm.problem import VECTOR_BYTES, Problem
-
-_WGMMA_ROWS = 64
+from triton_gemm.kernels.shares import Shares, cut_cost
+from triton_gemm.operand import VECTOR_BYTES
+from triton_gemm.problem import Problem
 
 # How many of a thread's 255 registers may go to sums and addresses before it spills. Operands
 # wider than 16 bits pass through registers too, and more of them outside Hopper.
@@ -63,7 +61,7 @@ class PointerFamily(Family):
             return [
                 c
                 for c in self.space(problem, device)
-                if c.block_m >= _WGMMA_ROWS and c.option("split") == cut
+                if c.block_m >= costs.WGMMA_ROWS and c.option("split") == cut
             ]
         tile = tiles.INVARIANT_TILES.get(problem.arithmetic, tiles.INVARIANT_TILE)
         return [config.with_option("split", cut) for config in in_each_order("pointer", [tile])]
@@ -73,7 +71,7 @@ class PointerFamily(Family):
         # first, which frees its buffer.
         in_place = (
             HOPPER <= device.capability < 120
-            and config.block_m >= _WGMMA_ROWS
+            and config.block_m >= costs.WGMMA_ROWS
             and problem.arithmetic in ("fp8", "int8", "fp16", "bf16", "tf32")
         )
         buffers = config.num_stages if in_place else max(1, config.num_stages - 1)
@@ -100,6 +98,7 @@ class PointerFamily(Family):
             loads=widths.loads(config),
             stores=results / out.vector,
             cut_programs=config.option("split") * min(resident, _MAX_CUT_PROGRAMS),
+            cut_cost=cut_cost(problem, config),
             niche=math_path == "wgmma",  # beside the Gluon kernel
         )
 
@@ -109,7 +108,7 @@ class PointerFamily(Family):
         if problem.promotes and dtype == torch.int32:  # Triton would add int32 in the tensor core,
             dtype = torch.int64  # which saturates
         scratch: Argument = Constant(None)
-        shares, scratch_bytes, up = Shares.of(tiling, config, programs=0), 0, problem.epilogue.up
+        shares, scratch_bytes, up = Shares.uncut(tiling), 0, problem.epilogue.up
         if config.option("split") and tiling.tiles <= MAX_COUNT // 2:
             programs = device.sm_count * self.demands(problem, device, config).cut_programs
             shares = Shares.for_problem(problem, config, programs)
@@ -135,8 +134,8 @@ class PointerFamily(Family):
             "block_n": Constant(config.block_n),
             "block_k": Constant(config.block_k),
             "many_tiles": Constant(tiling.tiles > MAX_COUNT),
-            "tf32": Constant(problem.precision == "tf32"),
-            "sums_type": Constant(getattr(tl, str(dtype).removeprefix("torch."))),
+            "tf32": Constant(tf32_rounding(problem, device)),
+            "sums_type": Constant(as_triton(dtype)),
             "scale": Constant(Scaling.of(problem)),
             "grouped": Constant(problem.groups.side if problem.groups else ""),
             "starts_early": Constant(starts_early),
@@ -204,7 +203,7 @@ def _space(widths: _Widths, max_registers: int) -> list[Config]:
 
 def _math_path(problem: Problem, config: Config, arithmetic: str) -> str:
     if problem.a.dtype.itemsize <= 2:
-        instruction = "wgmma" if config.block_m >= _WGMMA_ROWS else "mma"
+        instruction = "wgmma" if config.block_m >= costs.WGMMA_ROWS else "mma"
         narrowest = min(problem.a.vector, problem.b.vector) * problem.a.dtype.itemsize
         turned = problem.a.dtype.itemsize == 1 and problem.a.layout + problem.b.layout != "nt"
         if narrowest < _NARROWEST_ASYNC_COPY or turned:

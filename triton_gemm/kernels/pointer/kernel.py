@@ -95,7 +95,7 @@ def pointer_gemm(
         if scale.promotes:
             zeros = tl.zeros(sums.shape, tl.int32 if a_block.dtype == tl.int8 else tl.float32)
             factor = _factor(scales, rows, cols, step, scale) if is_blockwise else 1.0
-            sums = scaling.promoted(sums, multiply_add(a_block, b_block, zeros, False), factor)
+            sums = scaling.promoted(sums, multiply_add(a_block, b_block, zeros, tf32), factor)
         else:
             sums = multiply_add(a_block, b_block, sums, tf32)
         a_pointers += a_step

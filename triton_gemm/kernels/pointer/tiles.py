@@ -41,7 +41,15 @@ _FP32_TILES = [
     (16, 32, 64, 4, 4),
     (16, 16, 16, 1, 2),
 ]
-_WIDENED_TILES = [*_FP32_TILES, (64, 64, 16, 4, 3), (32, 32, 64, 2, 4), (16, 16, 64, 2, 4)]
+# With a K of one step, starting a program takes longer than its work.
+_SHALLOW_TILES = [(64, 32, 16, 2, 2), (32, 32, 16, 1, 2), (32, 16, 16, 1, 2), (16, 64, 16, 1, 2)]
+_WIDENED_TILES = [
+    *_FP32_TILES,
+    *_SHALLOW_TILES,
+    (64, 64, 16, 4, 3),
+    (32, 32, 64, 2, 4),
+    (16, 16, 64, 2, 4),
+]
 _TF32_TILES = [
     (256, 128, 32, 8, 3),
     (128, 128, 32, 8, 3),
@@ -49,6 +57,7 @@ _TF32_TILES = [
     (64, 32, 64, 4, 4),
     (32, 32, 64, 4, 4),
     (16, 32, 128, 4, 4),
+    *_SHALLOW_TILES,
     (16, 16, 16, 1, 2),
 ]
 _FP64_TILES = [
@@ -95,7 +104,7 @@ SPLIT_TILES = {
     "bf16": _HALF_SPLIT_TILES,
     "fp32": _WIDE_SPLIT_TILES,
     WIDENED: [*_WIDE_SPLIT_TILES, (32, 32, 64, 2, 4), (16, 16, 128, 2, 4)],
-    "tf32": _WIDE_SPLIT_TILES,
+    "tf32": [*_WIDE_SPLIT_TILES, (16, 128, 32, 4, 4), (16, 64, 32, 2, 4)],
     "fp64": _WIDE_SPLIT_TILES[1:],
 }
 
