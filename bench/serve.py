@@ -1,0 +1,221 @@
+"""Serves random products from several threads, checks each result, and watches memory.
+
+Each thread has its own stream, and changes shape, dtype and mode from call to call. There are
+more distinct calls than any cache holds, so a cache without a limit would show as growth.
+"""
+
+import argparse
+import contextlib
+import faulthandler
+import os
+import random
+import re
+import resource
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import product
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+import triton_gemm as tg
+from bench import draws, untuned
+from triton_gemm import reference
+from triton_gemm.device import Device, current_gpu
+from triton_gemm.fusion import Fusion
+from triton_gemm.lowering import lower
+from triton_gemm.report.case import Case
+from triton_gemm.tuning.workbench import random_fusions, random_operands
+
+LAPS = 9  # memory is read between them, when no product is in flight
+_THREADS = 4
+# A thread enqueues so many kinds of call before it waits for any. The first of a kind makes a plan,
+# the second finds it, and the third takes the shortcut.
+_KINDS, _REPEATS = 2, 3
+_EVERY = 9  # of the mixed products, one in so many is served
+ROWS = range(1, 2048, 7)
+_LONGEST_SIDE = 2048
+_MOST_ELEMENTS = 2**24
+_HANG_SECONDS = 60
+_MOST_GROWTH = 0.02
+_CONTEXTS: dict[str, Callable[[], Any]] = {
+    "plain": contextlib.nullcontext,
+    "out=": contextlib.nullcontext,
+    "autocast": lambda: torch.autocast("cuda", torch.bfloat16),
+    "inference": torch.inference_mode,
+    "invariant": tg.batch_invariant,  # for every thread, so it cuts across the others' calls
+}
+MODES = list(_CONTEXTS)
+
+
+class Request(NamedTuple):
+    case: Case
+    mode: str
+    a: torch.Tensor
+    b: torch.Tensor
+    out: torch.Tensor
+    fusion: Fusion | None
+
+    @classmethod
+    def of(cls, case: Case, mode: str, where: torch.device, seed: int) -> "Request":
+        """With values of its own, so that reading an earlier call's tensors is an error."""
+        ((a, b, out),) = random_operands(case.specs(), 1, where, seed)
+        (fusion,) = random_fusions(case.fusion(), [(a, b, out)], seed)
+        if (mode == "autocast" and case.dtype != "bf16") or (mode == "out=" and fusion):
+            mode = "plain"
+        return cls(case, mode, a, b, reference.spoil(out), fusion)
+
+    def submit(self) -> torch.Tensor:
+        case, mode, a, b, out, fusion = self
+        with _CONTEXTS[mode]():
+            if fusion is not None and fusion.scales:
+                return tg.scaled_mm(a, b, *fusion.scales, bias=fusion.addend)
+            if fusion is not None and fusion.offsets is not None:
+                return tg.grouped_mm(a, b, fusion.offsets)
+            a = a.float() if mode == "autocast" else a
+            options: dict[str, Any] = {"precision": case.precision} if case.dtype == "tf32" else {}
+            if fusion is None:
+                options |= {"out_dtype": out.dtype} if out.dtype != b.dtype else {}
+                return tg.matmul(a, b, out=out if mode == "out=" else None, **options)
+            options["activation"] = fusion.activation
+            if fusion.up is None:
+                return tg.linear(a, b.T, fusion.addend, residual=fusion.residual, **options)
+            return tg.gated_linear(a, b.T, fusion.up.T, fusion.addend, fusion.up_addend, **options)
+
+    def is_answered_by(self, result: torch.Tensor) -> bool:
+        """It spoils the result, or a call that wrote nothing could pass in the same memory."""
+        tf32 = self.case.dtype == "tf32"
+        with torch.inference_mode():
+            (verdict,) = reference.judge(self.a, self.b, [result], fusion=self.fusion, tf32=tf32)
+            reference.spoil(result)
+        return verdict.right
+
+
+@dataclass
+class Log:
+    checked: list[int] = field(default_factory=lambda: [0] * _THREADS)
+    faults: list[str] = field(default_factory=list)
+    memory: dict[str, list[float]] = field(default_factory=dict)  # MiB, after each lap
+
+    def growing(self) -> list[str]:
+        """The kinds of memory that had not levelled off by the last third of the laps."""
+        settled = 2 * LAPS // 3
+        return [
+            name
+            for name, used in self.memory.items()
+            if max(used) > (1 + _MOST_GROWTH) * max(used[:settled])
+        ]
+
+
+def cases(rows: Sequence[int]) -> list[Case]:
+    """Layers whose number of rows varies, as a server's do."""
+    layers = [
+        replace(case, n=_shortened(case.n), k=_shortened(case.k), batch=min(case.batch, 8))
+        for case in list(draws.mixed_cases(seed=0))[::_EVERY]
+    ]
+    # Where M is contiguous, keeping its remainder keeps its alignment, and so the binaries few.
+    served = (
+        replace(layer, m=m if layer.layout[0] == "n" else 16 * (m // 16 + 1) + layer.m % 16)
+        for layer, m in product(layers, rows)
+    )
+    return [case for case in served if case.batch * case.m * case.n <= _MOST_ELEMENTS]
+
+
+def serve(served: Sequence[Case], seconds: float, device: Device) -> Log:
+    served = [case for case in served if not case.unsupported_on(device)]
+    untuned.compile_choices(
+        (
+            lower(*case.specs(), case.precision, case.fusion(), invariant=invariant)
+            for case, invariant in product(served, (False, True))
+        ),
+        device,
+    )
+    log = Log()
+    clients = [(number, random.Random(number), torch.cuda.Stream()) for number in range(_THREADS)]
+    for _ in range(LAPS):
+        end = time.monotonic() + seconds / LAPS
+        threads = [
+            threading.Thread(target=_work, args=(*client, served, end, log), daemon=True)
+            for client in clients
+        ]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join(end + _HANG_SECONDS - time.monotonic())
+        if any(thread.is_alive() for thread in threads):
+            faulthandler.dump_traceback()
+            log.faults.append(f"a thread was still busy {_HANG_SECONDS} s after its lap")
+            break
+        for name, used in _memory().items():
+            log.memory.setdefault(name, []).append(used / 2**20)
+    return log
+
+
+def _work(
+    number: int,
+    draw: random.Random,
+    stream: torch.cuda.Stream,
+    served: Sequence[Case],
+    end: float,
+    log: Log,
+) -> None:
+    with torch.cuda.stream(stream):
+        while time.monotonic() < end:
+            kinds = [(case, draw.choice(MODES)) for case in draw.choices(served, k=_KINDS)]
+            try:
+                burst = [
+                    Request.of(*kind, stream.device, seed=draw.getrandbits(32))
+                    for kind in kinds * _REPEATS
+                ]
+                for asked, result in [(each, each.submit()) for each in burst]:
+                    if not asked.is_answered_by(result):
+                        log.faults.append(f"{asked.case} was wrong in the mode {asked.mode}")
+                    log.checked[number] += 1
+            except Exception as error:
+                log.faults.append(f"{error!r} among {', '.join(f'{x} {y}' for x, y in kinds)}")
+                return
+
+
+def _memory() -> dict[str, int]:
+    """In bytes. The driver's count takes in kernels and graphs, where it can be had."""
+    pages = int(Path("/proc/self/statm").read_text().split()[1])
+    used = {
+        "host": pages * resource.getpagesize(),
+        "GPU, in tensors": torch.cuda.memory_allocated(),
+        "GPU, in torch's allocator": torch.cuda.memory_reserved(),
+    }
+    with contextlib.suppress(OSError):
+        query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,nounits"]
+        listed = subprocess.run(query, capture_output=True, text=True, check=False).stdout
+        if ours := re.search(rf"^{os.getpid()}, (\d+)$", listed, re.MULTILINE):
+            used["GPU, by the driver's count"] = int(ours[1]) * 2**20
+    return used
+
+
+def _shortened(side: int) -> int:
+    return side if side <= _LONGEST_SIDE else _LONGEST_SIDE + side % 512
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m bench.serve", description=__doc__)
+    parser.add_argument("--seconds", type=float, default=180)
+    args = parser.parse_args()
+    if (device := current_gpu()) is None:
+        parser.error("this needs a GPU")
+    with untuned.empty_store():
+        log = serve(cases(ROWS), args.seconds, device)
+    print(f"Checked {sum(log.checked)} results, by thread {log.checked}.")
+    for name, used in log.memory.items():
+        print(f"MiB after each lap, {name}:", *(f"{each:.0f}" for each in used))
+    faults = log.faults + [f"memory was still growing: {name}" for name in log.growing()]
+    print(*faults or ["No faults."], sep="\n")
+    return int(bool(faults))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,15 @@
+"""What `bench.serve` counts as a leak, and that it has the variety to show one."""
+
+from bench import serve
+from triton_gemm import dispatch
+
+
+def test_memory_may_grow_early_but_not_late():
+    early, late = [100, 150, 180, *[200] * 6], [100 + lap for lap in range(9)]
+    assert serve.Log(memory={"early": early, "late": late}).growing() == ["late"]
+
+
+def test_there_are_more_products_than_the_plan_cache_holds():
+    served = set(serve.cases(serve.ROWS))
+    assert len(served) > dispatch._MAX_PLANS
+    assert len({case.dtype for case in served}) >= 6
