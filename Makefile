@@ -6,7 +6,6 @@ BIN := $(VENV)/bin
 unexport PYTHONDONTWRITEBYTECODE
 PYTEST = -m pytest -q -n auto --maxprocesses 16 --dist worksteal
 RECORDED := bench/results/h100.json
-RECORDED_MODELS := bench/results/h100-models.json
 OLDEST_TRITON := 3.6.0
 TRITON_COMPILE_TESTS := $(foreach name,binaries epilogues quantised,tests/compile/test_$(name).py)
 KERNEL_TESTS := $(foreach name,cuts epilogues kernels planes precision properties repack vector,\
@@ -72,8 +71,9 @@ table: $(SETUP)
 
 # A run that misses a target ends with 1, and is published all the same.
 record: $(SETUP)
-	$(RUN) -m bench.models --out $(RECORDED_MODELS); models=$$?; \
-		$(RUN) -m bench.run --out $(RECORDED); status=$$(($$? | models)); \
+	$(RUN) -m bench.models --out $(RECORDED:.json=-models.json); status=$$?; \
+		$(RUN) -m bench.mixed --out $(RECORDED:.json=-mixed.json); status=$$(($$? | status)); \
+		$(RUN) -m bench.run --out $(RECORDED); status=$$(($$? | status)); \
 		test $$status -gt 1 || $(RUN) -m bench.publish || exit; exit $$status
 
 $(VENV)/installed: pyproject.toml

@@ -1,24 +1,19 @@
 """Races 300 seeded random products, untuned, against torch, and prints where we lose."""
 
 import argparse
-import os
 import sys
-import tempfile
 from pathlib import Path
 from statistics import geometric_mean
 
 import torch
 
-from bench import draws
-from triton_gemm import kernels
+from bench import draws, recording, untuned
 from triton_gemm.device import Device, current_gpu
 from triton_gemm.report import text
 from triton_gemm.report.measure import Pace, measure
-from triton_gemm.report.results import Run, environment
-from triton_gemm.runtime import compiler
-from triton_gemm.tuning import cost_model
+from triton_gemm.report.results import Run
 
-SEED = 1  # once its results have guided a change, take the next
+SEED = 2  # once its results have guided a change, take the next
 AIM = 0.90  # for every product
 _BRISK = Pace(rounds=7, sample_ms=2, warm_ms=20)
 _LISTED = 10
@@ -26,11 +21,8 @@ _LISTED = 10
 
 def race(seed: int, device: Device, path: Path) -> Run:
     cases = list(draws.mixed_cases(seed))
-    problems = (case.problem() for case in cases)
-    chosen = (kernels.launches(p, device, cost_model.rank(p, device)[0]) for p in problems)
-    for _ in compiler.build_in_parallel((x for launches in chosen for x in launches), device):
-        pass
-    run = Run(environment(device) | {"seed": str(seed)}, timed=True)
+    untuned.compile_choices((case.problem() for case in cases), device)
+    run = recording.new_run(device, seed=str(seed))
     with run.saving(path) as add:
         for case in cases:
             torch.cuda.empty_cache()  # or the last shape's graphs would keep their memory
@@ -45,9 +37,7 @@ def main() -> int:
     args = parser.parse_args()
     if (device := current_gpu()) is None:
         parser.error("this needs a GPU")
-    with tempfile.TemporaryDirectory() as empty:
-        os.environ["TRITON_GEMM_STORE"] = empty
-        os.environ.pop("TRITON_GEMM_AUTOTUNE", None)
+    with untuned.empty_store():
         run = race(args.seed, device, args.out)
     for result in sorted(run.results, key=lambda result: result.ratio or 0)[:_LISTED]:
         print(text.rows(result, timed=True))

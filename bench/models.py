@@ -5,10 +5,8 @@ The models are built from their configs, so nothing is downloaded. It needs `tra
 
 import argparse
 import gc
-import os
 import statistics
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -17,10 +15,10 @@ from typing import Any, NamedTuple
 import torch
 
 import triton_gemm as tg
-from bench.run import source_digest
+from bench import recording, untuned
 from bench.targets import Target
 from triton_gemm.device import current_gpu
-from triton_gemm.report.results import Run, environment
+from triton_gemm.report.results import Run
 
 STEPS = 20
 _PROMPT_TOKENS = 128
@@ -243,10 +241,9 @@ def main() -> int:
     except ValueError as error:
         parser.error(str(error))
     missed = False
-    with tempfile.TemporaryDirectory() as empty:
+    with untuned.empty_store():
         for workload in chosen:
             if not args.show:
-                os.environ["TRITON_GEMM_STORE"] = empty
                 run.figures |= measure(workload)
                 run.save(args.out)
             found = list(targets(workload, run.figures))
@@ -262,9 +259,7 @@ def _new_run() -> Run:
         import transformers
     except ImportError:
         raise ValueError("this needs transformers: pip install '.[models]'") from None
-    os.environ.pop("TRITON_GEMM_AUTOTUNE", None)
-    versions = {"transformers": transformers.__version__, "source": source_digest()}
-    return Run(environment(device) | versions, timed=True)
+    return recording.new_run(device, transformers=transformers.__version__)
 
 
 if __name__ == "__main__":

@@ -5,10 +5,17 @@ import textwrap
 from pathlib import Path
 from statistics import geometric_mean
 
-from bench import models
-from bench.targets import ACCURACY_CASE, FLOAT32_GOALS, INVARIANT_TARGETS, Goal, invariant_ratios
+from bench import mixed, models
+from bench.targets import (
+    ACCURACY_CASE,
+    FLOAT32_GOALS,
+    INVARIANT_TARGETS,
+    REPEATING_SUITES,
+    Goal,
+    invariant_ratios,
+)
 from triton_gemm.report import formats
-from triton_gemm.report.contenders import FUSED_SUITE, LADDER_SUITE
+from triton_gemm.report.contenders import FUSED_SUITE
 from triton_gemm.report.render import accuracy, markdown_text, standings
 from triton_gemm.report.results import BASELINE, INDUCTOR, OURS, RUNG, Result, Run
 from triton_gemm.report.summary import LOSS, Standing, by_suite
@@ -16,11 +23,11 @@ from triton_gemm.report.summary import LOSS, Standing, by_suite
 ROOT = Path(__file__).parents[1]
 RECORDED = ROOT / "bench" / "results" / "h100.json"
 RECORDED_MODELS = RECORDED.with_name("h100-models.json")
+RECORDED_MIXED = RECORDED.with_name("h100-mixed.json")
 CHART = "docs/speed.svg"
 
 _CHART_WIDTH = 7.5  # inches
 _LINE_WIDTH = 100
-_UNLISTED = ("quick", LADDER_SUITE)  # they repeat the others' shapes
 _HOLDS = {
     "large": "large 16-bit products",
     "waves": "16-bit sizes that leave a wave part empty",
@@ -45,7 +52,7 @@ def main() -> None:
 
 def publications(run: Run) -> dict[str, str]:
     """Each file's path from the root, and all that it should hold."""
-    suites = [s for s in by_suite(run) if (s.duels or s.wrong) and s.name not in _UNLISTED]
+    suites = [s for s in by_suite(run) if (s.duels or s.wrong) and s.name not in REPEATING_SUITES]
     if not suites:
         raise ValueError("the run has no timed suite")
     inductor = {standing.name: standing for standing in by_suite(run, INDUCTOR)}
@@ -65,6 +72,7 @@ def publications(run: Run) -> dict[str, str]:
             ),
             float32=_table([_goal_row(goal, run) for goal in FLOAT32_GOALS]),
             accuracy=_accuracy(run),
+            mixed=_mixed(Run.load(RECORDED_MIXED)),
         ),
     }
 
@@ -143,6 +151,21 @@ def _model_row(workload: models.Workload, run: Run) -> dict[str, str]:
         "Logits differ by": figure("logits", ".0e"),
         "Losses differ by": figure("losses", ".0e"),
     }
+
+
+def _mixed(run: Run) -> str:
+    rows = [
+        {
+            "Kind": standing.name,
+            "Products": str(len(standing.duels)),
+            "Geometric mean": _mean(standing),
+            "Worst": f"{standing.duels[0].ratio:.2f}",
+            f"Under {mixed.AIM:.2f}": str(sum(duel.ratio < mixed.AIM for duel in standing.duels)),
+            "The worst product": str(standing.duels[0].result.case),
+        }
+        for standing in [*by_suite(run), Standing.of("**all**", run.results)]
+    ]
+    return _table(rows)
 
 
 def _accuracy(run: Run) -> str:

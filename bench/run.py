@@ -4,20 +4,17 @@ A run that was stopped resumes, if the code, the versions and the GPU are the sa
 """
 
 import argparse
-import hashlib
-import os
 import sys
-import tempfile
 from pathlib import Path
 
-import triton_gemm
+from bench import recording, untuned
 from bench.figures import MEASUREMENTS
 from bench.targets import INDUCTOR_CASES, INVARIANT_CASES, LADDER_CASE, programmes, targets
 from triton_gemm import runtime
 from triton_gemm.cli.bench import race_all
 from triton_gemm.device import current_gpu
 from triton_gemm.report import shapes, text
-from triton_gemm.report.results import Run, environment
+from triton_gemm.report.results import Run
 
 
 def main() -> int:
@@ -64,12 +61,10 @@ def measure(suites: list[str], path: Path, *, inductor: bool, figures: bool) -> 
     device = current_gpu()
     if device is None or runtime.INTERPRETING:
         raise ValueError("this needs a GPU; --show bench/results/h100.json prints the recorded run")
-    run = resume(path, Run(environment(device) | {"source": source_digest()}, timed=True))
+    run = resume(path, recording.new_run(device))
     finished = {result.case for result in run.results}
     cases = [case for name in suites for case in shapes.suite(name)]
-    os.environ.pop("TRITON_GEMM_AUTOTUNE", None)
-    with tempfile.TemporaryDirectory() as empty:
-        os.environ["TRITON_GEMM_STORE"] = empty
+    with untuned.empty_store():
         left = [case for case in cases if case not in finished]
         rivalled = INDUCTOR_CASES if inductor else []
         race_all(
@@ -95,14 +90,6 @@ def resume(path: Path, fresh: Run) -> Run:
         print(f"Resuming {path}, which has {len(saved.results)} results; delete it to start anew.")
         return saved
     return fresh
-
-
-def source_digest() -> str:
-    digest = hashlib.sha256()
-    for file in sorted(Path(triton_gemm.__file__).parent.rglob("*")):
-        if file.suffix in (".py", ".json", ".jsonl", ".csv"):
-            digest.update(file.read_bytes())
-    return digest.hexdigest()[:12]
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ _SUITE_TARGETS = {
     "odd": (3.5, 1.8),
     "batched": (1.3, 0.95),
 }
-_TARGETS_WITHOUT_INDUCTOR = {"fp8": (1.00, 0.90), "int8": (1.5, 1.0), "grouped": (1.05, 0.95)}
+_OTHER_TARGETS = {"fp8": (1.00, 0.90), "int8": (1.5, 1.0), "grouped": (1.05, 0.95)}
 _FUSED_TARGETS = (1.25, 1.05)
 INVARIANT_TARGETS = {"decode": 0.90, "large": 0.95}  # in geometric mean
 _FIGURE_TARGETS = {
@@ -31,7 +31,13 @@ _FIGURE_TARGETS = {
 }
 LADDER_CASE = shapes.suite("ladder")[0]  # 4096 cubed
 ACCURACY_CASE = shapes.suite("fp32")[0]  # likewise
-INDUCTOR_CASES = [shapes.suite(name)[end] for name in _SUITE_TARGETS for end in (0, -1)]
+REPEATING_SUITES = ("quick", "ladder")  # their shapes are of the others' kinds
+INDUCTOR_CASES = [
+    cases[end]
+    for name, cases in shapes.suites().items()
+    if name not in REPEATING_SUITES
+    for end in (0, -1)
+]
 INVARIANT_CASES = [case for name in INVARIANT_TARGETS for case in shapes.suite(name)]
 _COMPARISONS = {">=": operator.ge, "<=": operator.le, "<": operator.lt}
 
@@ -94,7 +100,7 @@ def programmes() -> dict[Case, accuracy.Programme]:
 
 
 def targets(run: Run) -> Iterator[Target]:
-    limits = _SUITE_TARGETS | {"fused": _FUSED_TARGETS} | _TARGETS_WITHOUT_INDUCTOR
+    limits = _SUITE_TARGETS | {"fused": _FUSED_TARGETS} | _OTHER_TARGETS
     for goal in (*(Goal(suite, suite, *least) for suite, least in limits.items()), *FLOAT32_GOALS):
         mean, worst = goal.figures(run)
         yield Target(f"{goal.name}, geometric mean", ">=", goal.mean, mean)
@@ -131,9 +137,11 @@ def _accuracy_target(run: Run) -> Target:
 
 
 def _inductor_target(run: Run) -> Target:
-    results = [result for result in run.results if result.case in INDUCTOR_CASES]
+    """On the plain 16-bit suites."""
+    cases = [case for case in INDUCTOR_CASES if case.suite in _SUITE_TARGETS]
+    results = [result for result in run.results if result.case in cases]
     standing = Standing.of("", results, INDUCTOR)
-    mean = standing.mean if len(standing.duels) == len(INDUCTOR_CASES) else None
+    mean = standing.mean if len(standing.duels) == len(cases) else None
     return Target("Inductor's time over ours, geometric mean", ">=", 1.0, mean)
 
 

@@ -1,0 +1,16 @@
+"""A run that says which code it measured."""
+
+import hashlib
+from pathlib import Path
+
+import triton_gemm
+from triton_gemm.device import Device
+from triton_gemm.report.results import Run, environment
+
+
+def new_run(device: Device, **details: str) -> Run:
+    digest = hashlib.sha256()
+    for file in sorted(Path(triton_gemm.__file__).parent.rglob("*")):
+        if file.suffix in (".py", ".json", ".jsonl", ".csv"):
+            digest.update(file.read_bytes())
+    return Run(environment(device) | details | {"source": digest.hexdigest()[:12]}, timed=True)
