@@ -136,49 +136,47 @@ def serve(served: Sequence[Case], seconds: float, device: Device) -> Log:
         device,
     )
     log = Log()
-    clients = [(number, random.Random(number), torch.cuda.Stream()) for number in range(_THREADS)]
-    for _ in range(LAPS):
-        end = time.monotonic() + seconds / LAPS
-        threads = [
-            threading.Thread(target=_work, args=(*client, served, end, log), daemon=True)
-            for client in clients
-        ]
-        for thread in threads:
-            thread.start()
-        for thread in threads:
-            thread.join(end + _HANG_SECONDS - time.monotonic())
-        if any(thread.is_alive() for thread in threads):
-            faulthandler.dump_traceback()
-            log.faults.append(f"a thread was still busy {_HANG_SECONDS} s after its lap")
-            break
-        for name, used in _memory().items():
-            log.memory.setdefault(name, []).append(used / 2**20)
+    # The threads last, as a server's do. torch gives each new pair of a thread and a stream a
+    # workspace for the reference's products, which would show as growth.
+    between_laps = threading.Barrier(_THREADS + 1, timeout=seconds / LAPS + _HANG_SECONDS)
+
+    def client(number: int) -> None:
+        draw, stream = random.Random(number), torch.cuda.Stream()
+        with contextlib.suppress(threading.BrokenBarrierError), torch.cuda.stream(stream):
+            for _ in range(LAPS):
+                between_laps.wait()
+                end = time.monotonic() + seconds / LAPS
+                while time.monotonic() < end and (checked := _burst(draw, served, log.faults)):
+                    log.checked[number] += checked
+                between_laps.wait()
+
+    for number in range(_THREADS):
+        threading.Thread(target=client, args=(number,), daemon=True).start()
+    try:
+        for _ in range(LAPS):
+            between_laps.wait()
+            between_laps.wait()
+            for name, used in _memory().items():
+                log.memory.setdefault(name, []).append(used / 2**20)
+    except threading.BrokenBarrierError:
+        faulthandler.dump_traceback()
+        log.faults.append(f"a thread was still busy {_HANG_SECONDS} s after its lap")
     return log
 
 
-def _work(
-    number: int,
-    draw: random.Random,
-    stream: torch.cuda.Stream,
-    served: Sequence[Case],
-    end: float,
-    log: Log,
-) -> None:
-    with torch.cuda.stream(stream):
-        while time.monotonic() < end:
-            kinds = [(case, draw.choice(MODES)) for case in draw.choices(served, k=_KINDS)]
-            try:
-                burst = [
-                    Request.of(*kind, stream.device, seed=draw.getrandbits(32))
-                    for kind in kinds * _REPEATS
-                ]
-                for asked, result in [(each, each.submit()) for each in burst]:
-                    if not asked.is_answered_by(result):
-                        log.faults.append(f"{asked.case} was wrong in the mode {asked.mode}")
-                    log.checked[number] += 1
-            except Exception as error:
-                log.faults.append(f"{error!r} among {', '.join(f'{x} {y}' for x, y in kinds)}")
-                return
+def _burst(draw: random.Random, served: Sequence[Case], faults: list[str]) -> int:
+    """The number of results that it checked: 0 after an error."""
+    kinds = [(case, draw.choice(MODES)) for case in draw.choices(served, k=_KINDS)]
+    try:
+        where = torch.cuda.current_stream().device
+        burst = [Request.of(*kind, where, seed=draw.getrandbits(32)) for kind in kinds * _REPEATS]
+        for asked, result in [(each, each.submit()) for each in burst]:
+            if not asked.is_answered_by(result):
+                faults.append(f"{asked.case} was wrong in the mode {asked.mode}")
+    except Exception as error:
+        faults.append(f"{error!r} among {', '.join(f'{x} {y}' for x, y in kinds)}")
+        return 0
+    return len(burst)
 
 
 def _memory() -> dict[str, int]:
