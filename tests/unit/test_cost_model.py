@@ -21,6 +21,7 @@ def test_the_choice_is_near_the_best_on_shapes_that_it_has_not_seen():
     assert len(scores) == 100
     assert geometric_mean(scores) >= 0.96
     assert sum(score < 0.80 for score in scores) <= 1
+    assert min(scores) >= 0.77  # the known miss below may not grow
 
 
 @pytest.mark.xfail(
