@@ -64,7 +64,7 @@ def mixed_cases(seed: int) -> Iterator[Case]:
 
 def held_out_cases() -> Iterator[Case]:
     """Once their score has guided a change, move them to the fit and take a new seed."""
-    return _of_any_size(seed=4)
+    return _of_any_size(seed=6)
 
 
 def _of_any_size(seed: int) -> Iterator[Case]:
@@ -77,7 +77,7 @@ def _of_any_size(seed: int) -> Iterator[Case]:
 
 def fitting_cases() -> Iterator[Case]:
     held_out = {(case.m, case.n, case.k) for case in held_out_cases()}
-    drawn = chain(_drawn_for_fitting(), _corners())
+    drawn = chain(_drawn_for_fitting(), _corners(), _of_any_size(seed=4), _few_waves())
     return (case for case in drawn if (case.m, case.n, case.k) not in held_out)
 
 
@@ -178,6 +178,16 @@ def _corners() -> Iterator[Case]:
         yield _case(draw, [m, n, k], dtype, _COMMON_LAYOUTS, between(8, 2**25 // (m * n)))
     for _ in range(40):  # where either operand may be turned
         yield _case(draw, one_side(16, 4096), "tf32", ["tn"], aligned=1)
+
+
+def _few_waves() -> Iterator[Case]:
+    """Aligned, for 10 to 200 us: the tile's fit decides, and whether K is cut."""
+    draw = random.Random(7)
+    for _ in range(320):
+        m, n, k = sides = _sides(draw, 2**36)
+        while min(sides) < 24 or not (m * n * k > 2**32 or (m + n) * k > 2**24):
+            m, n, k = sides = _sides(draw, 2**36)
+        yield _case(draw, sides, "bf16", LAYOUTS, aligned=1)
 
 
 def _sides(draw: random.Random, most: int) -> list[int]:

@@ -1,7 +1,7 @@
 """Times every plausible design on seeded random shapes, for the cost model's fit and its score.
 
-The result is a tuning store whose records keep all the timings. A later run times only the shapes
-that it lacks, or on which it lacks a plausible family.
+The result is a tuning store whose records keep all the timings. A later run times only the designs
+that a shape lacks, if one of them may well be the best.
 """
 
 import argparse
@@ -30,10 +30,14 @@ _HOPELESS = 2.0  # times the best prediction
 _FEWEST_DESIGNS, _MOST_DESIGNS = 4, 16
 _MOST_REPACKED = 2  # of a family that can also run without
 _FINALISTS = 4
+_ANCHORS = 3  # designs that are timed again, to put new times and old on one scale
+_PROMISING = 1.15  # times the best prediction
 _THROTTLED_US = 150  # longer products meet the power limit, which makes rough times noisy
 _CALLS_IN_A_SAMPLE = 24
 _MOST_CACHED_BYTES = 2**35
 _UNTIMED_US = 1e9  # so that a choice which was not timed scores near 0
+
+Times = dict[Config, float]  # in microseconds, the fastest first if they were saved
 
 SETS = {"fitting": draws.fitting_cases, "held-out": draws.held_out_cases}
 
@@ -83,18 +87,31 @@ def plausible(problem: Problem, device: Device) -> list[Config]:
     return configs
 
 
-def measure(problem: Problem, device: Device, *, rough: bool) -> Record:
+def to_time(problem: Problem, device: Device, known: Times) -> list[Config]:
+    """The plausible designs that are not `known`, and then a few that are."""
+    configs, predicted = plausible(problem, device), search.distinct_designs(problem, device)
+    timed = {config.unordered for config in known}
+    new = [config for config in configs if config.unordered not in timed]
+    limit_us, families = _PROMISING * min(predicted.values()), {c.kernel for c in known}
+    if not any(predicted[c] <= limit_us or c.kernel not in families for c in new):
+        return []
+    return new + [c for c in known if not kernels.why_illegal(problem, device, c)][:_ANCHORS]
+
+
+def measure(
+    problem: Problem, device: Device, configs: Sequence[Config], known: Times, *, rough: bool
+) -> Record:
     """A fit gains more from many `rough` shapes than from few exact ones. A score does not."""
     where = torch.device("cuda", torch.cuda.current_device())
     if torch.cuda.memory_reserved() > _MOST_CACHED_BYTES:
         torch.cuda.empty_cache()  # earlier graphs' pools, which a capture could not free
     bench = Workbench(problem, device, where)
-    launches = {c: kernels.launches(problem, device, c) for c in plausible(problem, device)}
+    launches = {c: kernels.launches(problem, device, c) for c in configs}
     calls, rejected = search.check(launches, bench, device, where)
     for config, cause in rejected.items():
         print(f"{problem}: {config} {cause}", flush=True)
 
-    def race(configs: Sequence[Config], **schedule: Any) -> dict[Config, float]:
+    def race(configs: Sequence[Config], **schedule: Any) -> Times:
         racing, sets = [calls[c] for c in configs], min(bench.sets, _CALLS_IN_A_SAMPLE)
         samples = timer.race(racing, device, sets=sets, warm_ms=0, graphs=True, **schedule)
         return dict(zip(configs, map(statistics.median, samples), strict=True))
@@ -104,11 +121,16 @@ def measure(problem: Problem, device: Device, *, rough: bool) -> Record:
         # The least of many rough times is too low by chance, so the leaders race again, with the
         # model's favourites.
         leaders = sorted(times, key=times.__getitem__)[:_FINALISTS] + list(times)[: _FINALISTS // 2]
-        final = race(list(dict.fromkeys(leaders)), rounds=7, sample_ms=1)
-        scale = statistics.median(final[config] / times[config] for config in final)
-        times = {config: us * scale for config, us in times.items()} | final
+        times = _updated(times, race(list(dict.fromkeys(leaders)), rounds=7, sample_ms=1))
+    times = _updated(known, times)
     winner = min(times, key=times.__getitem__)
     return Record.measured(problem, device, winner, times[winner], times)
+
+
+def _updated(earlier: Times, later: Times) -> Times:
+    """The card's clock differs from race to race, so the earlier times are scaled to suit."""
+    scale = statistics.median([later[c] / earlier[c] for c in later if c in earlier] or [1])
+    return {config: us * scale for config, us in earlier.items()} | later
 
 
 def main() -> int:
@@ -120,16 +142,15 @@ def main() -> int:
     if device is None or device.name != _H100.name:
         parser.error("the cost model is fitted to an H100, and this machine has none")
 
-    timed = {(r.key, r.m): {c.kernel for c, _ in r.timings} for r in store.records().all}
-    problems = [
-        p
-        for p in (case.problem() for case in SETS[args.name]())
-        if {c.kernel for c in plausible(p, device)} - timed.get((Key.of(p, device), p.m), set())
-    ]
-    untuned.compile_all(((p, c) for p in problems for c in plausible(p, device)), device)
-    for number, problem in enumerate(problems, 1):
-        store.save(record := measure(problem, device, rough=args.name == "fitting"))
-        print(f"[{number}/{len(problems)}] {problem}: {record.config}", flush=True)
+    saved, jobs = {(r.key, r.m): dict(r.timings) for r in store.records().all}, []
+    for problem in (case.problem() for case in SETS[args.name]()):
+        known = saved.get((Key.of(problem, device), problem.m), {})
+        if configs := to_time(problem, device, known):
+            jobs.append((problem, configs, known))
+    untuned.compile_all(((problem, c) for problem, configs, _ in jobs for c in configs), device)
+    for number, (problem, configs, known) in enumerate(jobs, 1):
+        store.save(record := measure(problem, device, configs, known, rough=args.name == "fitting"))
+        print(f"[{number}/{len(jobs)}] {problem}: {record.config}", flush=True)
     return 0
 
 

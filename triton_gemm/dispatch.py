@@ -257,7 +257,7 @@ def _make_plan(key: Hashable, call: Call, mode: int, *, has_out: bool) -> Plan:
         device,
         where.index if where.type == "cuda" else None,
         _span_bytes(problem) if has_out else (),
-        problem.epilogue.addend == problem.out,
+        problem.may_update_in_place,
         runtime.allocator(TensorSpec.contiguous(shape, problem.out.dtype), where),
         run,
     )

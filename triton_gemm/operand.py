@@ -10,6 +10,7 @@ import torch
 
 # The widest access that a thread can make, and the alignment that TMA demands.
 VECTOR_BYTES = 16
+SECTOR_BYTES = 32  # the least that L2 sends
 LINE_BYTES = 128
 
 

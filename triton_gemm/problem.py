@@ -226,13 +226,18 @@ class Problem:
             return self.k >= _OVERFLOWING_K
         return bool(self.scales and not self.scales.fast_accum)
 
+    @property
+    def may_update_in_place(self) -> bool:
+        """Whether the addend lies as out does, so that a call may pass one tensor as both."""
+        return self.epilogue.addend == self.out
+
     @cached_property
     def kind(self) -> Hashable:
         """All but the sizes: dtypes, layouts and alignment."""
         return (
             self.precision, bool(self.batch), bool(self.run_length), self.has_several_runs,
             *self.a.kind, *self.b.kind, *self.out.kind,
-            *(() if self.epilogue == PLAIN else self.epilogue.kind),
+            *(() if self.epilogue == PLAIN else (*self.epilogue.kind, self.may_update_in_place)),
             self.promotes, self.scales and self.scales.kind, self.groups and self.groups.side,
         )  # fmt: skip
 

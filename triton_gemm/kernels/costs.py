@@ -25,6 +25,7 @@ class Demands(NamedTuple):
     cut_programs: int = 0  # for each SM, among which K may be cut
     cut_cost: float = 1.0  # `shares.cut_cost`, if it may
     splits: bool = False  # float32 operands into halves beforehand, for three fp16 products
+    moves: bool = False  # a last tile back inside the edge
     niche: bool = False  # it wins on few sizes, or by little: it must earn its compile
 
 

@@ -19,12 +19,13 @@ from triton_gemm.kernels.addressing import inside, pointers_to, strided
 from triton_gemm.kernels.launch import Argument, Constant, Descriptor, Launch, Pointer, Slot
 from triton_gemm.kernels.padded import Padded, float32_room, goes_by_columns, round_up
 from triton_gemm.kernels.schedule import MAX_COUNT, await_previous_kernel, can_start_early
-from triton_gemm.operand import LINE_BYTES, VECTOR_BYTES, Operand, TensorSpec
+from triton_gemm.operand import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, Operand, TensorSpec
 from triton_gemm.problem import Problem
 
 _BLOCK_ELEMENTS = tl.constexpr(4096)
 _WIDE_BLOCK, _SQUARE_BLOCK, _NARROW_BLOCK = 256, 64, 32  # columns
 _NUM_WARPS = 4
+_USES_FOR_A_COPY = 2048  # of each element
 
 # The values of a config's option "repack". They differ where turning either operand would do.
 USUAL, TURNING_A = WAYS = 1, 2
@@ -106,21 +107,39 @@ def _copies(problem: Problem, way: int) -> dict[Slot, _Copy]:
     inputs = {Slot.A: problem.a, Slot.B: problem.b}
     if problem.epilogue.up is not None:
         inputs[Slot.UP] = problem.epilogue.up
-    aligned = min(operand.alignment for operand in inputs.values()) == VECTOR_BYTES
-    if (aligned and not to_turn) or problem.flops == 0:
+    if problem.flops == 0:
+        return {}
+    wanted = [slot for slot, x in inputs.items() if slot in to_turn or x.alignment < VECTOR_BYTES]
+    if not (wanted := wanted or _off_sectors(problem, inputs)):
         return {}
     if problem.run_length and problem.a.dtype.itemsize > 2:  # it might reorder their sums
         return {}
     copies = {
-        slot: _Copy.of(operand, problem.batch, turned)
-        for slot, operand in inputs.items()
-        for turned in [slot in to_turn]
-        if (turned or operand.alignment < VECTOR_BYTES) and not _repeats_elements(operand)
+        slot: _Copy.of(inputs[slot], problem.batch, slot in to_turn)
+        for slot in wanted
+        if not _repeats_elements(inputs[slot])
     }
     if problem.precision and sum(c.padded.bytes for c in copies.values()) > float32_room(problem):
         return {}
     counts = (problem.m, problem.n, problem.k, sum(copy.blocks for copy in copies.values()))
     return copies if max(counts) <= MAX_COUNT else {}
+
+
+def _off_sectors(problem: Problem, inputs: dict[Slot, Operand]) -> list[Slot]:
+    """Rows that start in mid-sector take TMA half as long again, so a much-used operand repays a
+    copy. One is enough: the products then hide the other's loads."""
+    if problem.groups or problem.arithmetic in ("fp32", "fp64"):  # those hide both already
+        return []
+    m, n = problem.sides
+    uses = {
+        slot: n if slot is Slot.A else m
+        for slot, operand in inputs.items()
+        if operand.pitch_alignment < SECTOR_BYTES
+        and _Copy.of(operand, problem.batch, False).result.pitch_alignment >= SECTOR_BYTES
+    }
+    if (most := max(uses.values(), default=0)) < _USES_FOR_A_COPY:
+        return []
+    return [Slot.A] if uses.get(Slot.A) == most else [slot for slot in uses if slot is not Slot.A]
 
 
 def _lying_the_wrong_way(problem: Problem) -> tuple[Slot, ...]:

@@ -9,10 +9,11 @@ import triton
 import triton.language as tl
 
 from triton_gemm.device import Device
-from triton_gemm.kernels import costs, descriptors, epilogue, names
+from triton_gemm.kernels import costs, descriptors, edges, epilogue, names
 from triton_gemm.kernels.arithmetic import adds_in_one_order, halves, multiply_add, round_to
 from triton_gemm.kernels.config import Config
 from triton_gemm.kernels.costs import Demands
+from triton_gemm.kernels.edges import move_inside
 from triton_gemm.kernels.family import Family
 from triton_gemm.kernels.launch import Argument, Constant, Launch, Slot
 from triton_gemm.kernels.schedule import (
@@ -39,6 +40,7 @@ def tma_gemm(
     tiles_n: tl.tensor,
     steps: tl.tensor,
     group: tl.tensor,
+    edges: tl.tuple,
     block_m: tl.constexpr,
     block_n: tl.constexpr,
     block_k: tl.constexpr,
@@ -59,7 +61,7 @@ def tma_gemm(
     # the tile before. With two accumulators, ptxas would then serialise wgmma.
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=up is None):
         matrix, tile_m, tile_n = locate_tile(tile, tiles_m, tiles_n, group, batched)
-        row, col = tile_m * block_m, tile_n * width
+        row, col = move_inside(tile, tile_m * block_m, tile_n * width, edges)
         sums = tl.zeros((block_m, width), tl.float32)
         up_sums = sums
         for step in range(steps):
@@ -184,6 +186,7 @@ class TmaFamily(Family):
             feed=costs.feed_clocks(problem, config, costs.WGMMA_ROWS, config.block_n),
             loads=2,
             stores=0,
+            moves=edges.may_move(problem),
             niche=True,  # beside the Gluon kernel
         )
 
@@ -205,6 +208,7 @@ class TmaFamily(Family):
             "label": names.label(problem, config),
             **tiling._asdict(),
             "group": band_rows(tiling, config),
+            "edges": edges.argument(problem, config, tiling.tiles),
             "block_m": Constant(block_m),
             "block_n": Constant(block_n),
             "block_k": Constant(block_k),

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from triton_gemm.device import Device
-from triton_gemm.kernels import shares
+from triton_gemm.kernels import edges, shares
 from triton_gemm.operand import LINE_BYTES
 from triton_gemm.tuning.traits import Block, Sizes, Traits
 
@@ -108,6 +108,11 @@ class _Side(NamedTuple):
         blocks = np.ceil(filled)
         return cls(size, blocks, filled / blocks, filled + 1 - blocks)
 
+    def fetched(self, block: Any, moves: Any) -> "_Side":
+        """A last tile that moves back fetches real lines in place of most of the missing ones."""
+        moved = self.blocks * block - -self.size % edges.UNIT.value
+        return _Side.of(np.where(moves * self.blocks > 1, moved, self.size), block)
+
 
 class _Fetch(NamedTuple):
     """What one step asks of L2 for one operand, on average."""
@@ -138,8 +143,9 @@ def estimate(t: Traits, s: Sizes, w: Weights, device: Device) -> Estimate:
     rows, cols, depth = _Side.of(s.m, t.block_m), _Side.of(s.n, t.block_n), _Side.of(s.k, t.block_k)
     tiles, steps = np.ceil(s.matrices / t.block_batch) * rows.blocks * cols.blocks, depth.blocks
     waves, demands = tiles / device.sm_count, t.demands
-    both = zip(_Fetch.of(t.a, rows, depth, t, w), _Fetch.of(t.b, cols, depth, t, w), strict=True)
-    fetch = _Fetch(*(a + b for a, b in both))
+    of_a = _Fetch.of(t.a, rows.fetched(t.block_m, demands.moves), depth, t, w)
+    of_b = _Fetch.of(t.b, cols.fetched(t.block_n, demands.moves), depth, t, w)
+    fetch = _Fetch(*(a + b for a, b in zip(of_a, of_b, strict=True)))
 
     # `busy` clocks keep an SM's other programs waiting. `alone` ones include stalls that they fill.
     missing = fetch.missing + fetch.edge_missing / np.ceil(waves)

@@ -13,10 +13,9 @@ from triton_gemm.device import Device
 from triton_gemm.kernels import repack
 from triton_gemm.kernels.config import Config
 from triton_gemm.kernels.costs import Demands
-from triton_gemm.operand import LINE_BYTES, Operand
+from triton_gemm.operand import LINE_BYTES, SECTOR_BYTES, Operand
 from triton_gemm.problem import Epilogue, Problem
 
-_SECTOR_BYTES = 32
 _LARGEST_UNIT = 64
 # An SM's clocks for each result: of an activation, and of reading a matrix to add.
 _ACTIVATION_CLOCKS = {"gelu": 0.15, "gelu_tanh": 0.12, "silu": 0.09}
@@ -140,4 +139,4 @@ def _finishing_clocks(epilogue: Epilogue) -> float:
 
 def _misalignment(operand: Operand) -> tuple[float, float]:
     aligned = operand.pitch_alignment
-    return 1 - aligned / LINE_BYTES, max(0, 1 - aligned / _SECTOR_BYTES)
+    return 1 - aligned / LINE_BYTES, max(0, 1 - aligned / SECTOR_BYTES)

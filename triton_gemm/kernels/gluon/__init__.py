@@ -13,7 +13,16 @@ from typing import NamedTuple
 import triton
 
 from triton_gemm.device import Device
-from triton_gemm.kernels import costs, descriptors, epilogue, groups, names, partials, scaling
+from triton_gemm.kernels import (
+    costs,
+    descriptors,
+    edges,
+    epilogue,
+    groups,
+    names,
+    partials,
+    scaling,
+)
 from triton_gemm.kernels.addressing import strided
 from triton_gemm.kernels.arithmetic import adds_in_one_order, sums_dtype
 from triton_gemm.kernels.config import Config
@@ -99,6 +108,7 @@ class GluonFamily(Family):
             stores=0 if design.store_buffers else costs.results_per_thread(config),
             cut_programs=config.option("stream"),
             cut_cost=cut_cost(problem, config),
+            moves=edges.may_move(problem),
             niche=problem.arithmetic != "fp64"
             and (config.block_m, config.block_n, design.turns) in tiles.NICHES,
         )
@@ -186,6 +196,8 @@ class GluonFamily(Family):
             "planes": planes or absent,
             "batch": problem.batch,
             "order": tile_order(tiling, config),
+            # Tiles of planes may take different routes, and so differ in their last bits.
+            "edges": () if planes else edges.argument(problem, config, shares.whole_tiles),
             "shares": shares,
             "design": Constant(design),
             **epilogue.arguments(problem, offsets),

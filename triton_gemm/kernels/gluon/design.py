@@ -21,7 +21,7 @@ _STRIP_BYTES = 128  # the widest swizzle
 # For each thread of a consumer and of the loader, by the number of consumers. A program starts
 # with their mean. With one consumer that is 128, so the next kernel can start beside it.
 _REGISTERS = {1: (216, 40), 2: (232, 40), 3: (160, 32)}
-_REGISTERS_TO_COMBINE = 56
+_REGISTERS_TO_COMBINE, _MOST_SUMS_TO_COMBINE = 56, 128  # with more, ptxas spills them all
 _OTHER_REGISTERS, _REGISTERS_FOR_A, _REGISTERS_FOR_A_BIAS = 32, 16, 8  # the last for each strip
 
 
@@ -158,7 +158,7 @@ _designs: dict[Hashable, Design] = {}
 def can_stream(config: Config) -> bool:
     """Whether a consumer has the registers left to add up a cut tile."""
     registers, _ = _REGISTERS[config.num_warps // WARPGROUP]
-    return _sums_per_thread(config) + _REGISTERS_TO_COMBINE <= registers
+    return _sums_per_thread(config) <= min(registers - _REGISTERS_TO_COMBINE, _MOST_SUMS_TO_COMBINE)
 
 
 def with_streams(configs: list[Config]) -> list[Config]:

@@ -26,6 +26,7 @@ _DEPTH = gl.constexpr(8)
 def multiply(
     ring: Ring, position: gl.tensor, steps: gl.tensor, design: gl.constexpr, consumer: gl.constexpr
 ) -> gl.tuple:
+    gl.static_assert(len(design.widths) == 1, "a float64 tile must be a power of two wide")
     (sums,) = products.zeros(design)
     # A thread may take any elements of K, if it takes the same from a and b. With these runs, no
     # two lanes meet in a bank of b's swizzled block. Every warp reads all of that.

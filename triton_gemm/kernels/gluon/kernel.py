@@ -13,6 +13,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from triton_gemm.kernels import groups, names, partials
 from triton_gemm.kernels.addressing import unravel
+from triton_gemm.kernels.edges import move_inside
 from triton_gemm.kernels.gluon import ahead, blocks, doubles, factors, products, stores
 from triton_gemm.kernels.gluon.ring import Ring, allocate, landing, wait_until_empty
 from triton_gemm.kernels.planes.split import first_plane
@@ -44,6 +45,7 @@ def gluon_gemm(
     planes: gl.tuple,
     batch: gl.tuple,
     order: gl.tuple,
+    edges: gl.tuple,
     shares: gl.tuple,
     design: gl.constexpr,
     recipe: gl.constexpr,
@@ -55,7 +57,7 @@ def gluon_gemm(
     if b_narrow is not None:
         right += (_present(b_narrow, up_narrow),)
     ring = allocate(left, right, design, scale)
-    work = (batch, order, shares, () if planes is None else planes, offsets, scales)
+    work = ((batch, order, edges), shares, () if planes is None else planes, offsets, scales)
     out = out_strided if out_wide is None else _present(out_wide, out_narrow)
     kept = () if kept_wide is None else (_present(kept_wide, kept_narrow),)
     if kept_up_wide is not None:
@@ -110,20 +112,19 @@ def _present(first: tma.tensor_descriptor, second: tma.tensor_descriptor) -> gl.
 def _load(
     ring: Ring, work: gl.tuple, a: gl.tuple, b: gl.tuple, design: gl.constexpr, scale: gl.constexpr
 ) -> None:
-    batch, order, shares, planes, _, scales = work
+    tiling, shares, planes, _, scales = work
     job, position, window = first_job(shares), 0, _first_window(1, design)
     while job < shares.jobs:
         tile, _part, first_step, last_step = locate_job(job, shares)
         if design.grouped == "":
-            matrix, row, col = _corner(tile, batch, order, design)
+            matrix, row, col = _corner(tile, tiling, design)
         else:
             window, corner, span, last_step, stages = _in_group(tile, window, work, design)
             matrix, row, col = corner
-        # TMA is slower at zeros than at data. So a consumer whose rows are all past the edge gets
-        # the last real block again, and its store drops the result.
-        last_row = (blocks.rows(a[0], design.a_transposed) - 1) // design.out_rows * design.out_rows
-        if design.grouped == "m":  # a group's blocks start on any row
-            last_row = row + (span[1] - 1 - row) // design.out_rows * design.out_rows
+        # TMA is slower at zeros than at data. So where the tile could not move, a consumer whose
+        # rows are all past the edge gets the last real block again, and its store drops the result.
+        end = span[1] if design.grouped == "m" else blocks.rows(a[0], design.a_transposed)
+        last_row = row + (end - 1 - row) // design.out_rows * design.out_rows
         await_previous_kernel(True)
         if design.grouped == "":
             stages = _stages_per_step(planes, tile)
@@ -168,7 +169,7 @@ def _consume(
     scale: gl.constexpr,
     consumer: gl.constexpr,
 ) -> None:
-    batch, order, shares, planes, offsets, scales = work
+    tiling, shares, planes, offsets, scales = work
     share: gl.constexpr = consumer % design.sharers
     out, kept, staged = ends
     buffers, staging = stores.allocate(out, design), (staged, landing(ring, consumer, design))
@@ -182,9 +183,7 @@ def _consume(
             window, corner, span, last_step, stages = _in_group(tile, window, work, design)
         steps = last_step - first_step
         if stages > 0 and (not design.turns or count % 2 == consumer):
-            matrix, row, col = (
-                _corner(tile, batch, order, design) if design.grouped == "" else corner
-            )
+            matrix, row, col = _corner(tile, tiling, design) if design.grouped == "" else corner
             mine = (matrix, row + share * design.out_rows, col)
             slot = (tile - shares.whole_tiles) * design.sharers + share
             await_previous_kernel(True)
@@ -254,11 +253,11 @@ def _in_group(tile: gl.tensor, window: gl.tuple, work: gl.tuple, design: gl.cons
 
     Zeros take one step too, so that both roles go round the ring as for any tile.
     """
-    _, order, shares, _, offsets, _ = work
+    tiling, shares, _, offsets, _ = work
     side: gl.constexpr = design.grouped
     block_m: gl.constexpr = design.block_m
     block_n: gl.constexpr = design.block_n
-    window, corner, span = groups.locate(tile, window, offsets, order, side, block_m, block_n)
+    window, corner, span = groups.locate(tile, window, offsets, tiling[1], side, block_m, block_n)
     group, row, col = corner
     if side == "m":
         steps = gl.where(group < offsets.count, shares.steps, 1)
@@ -270,12 +269,14 @@ def _in_group(tile: gl.tensor, window: gl.tuple, work: gl.tuple, design: gl.cons
 
 @gluon.jit
 def _corner(
-    tile: gl.tensor, batch: gl.tuple, order: gl.tuple, design: gl.constexpr
+    tile: gl.tensor, tiling: gl.tuple, design: gl.constexpr
 ) -> tuple[gl.tuple, gl.tensor, gl.tensor]:
     """The tile's index in each batch dimension, and its first row and column."""
+    batch, order, edges = tiling
     height: gl.constexpr = design.block_m // design.row_ways
     width: gl.constexpr = design.block_n // design.col_ways
     number, row, col = tile_corner(tile, batch, order, height, width)
+    row, col = move_inside(tile, row, col, edges)
     # Put off, the divisions would delay a load or a store.
     return unravel(number, batch), products.now(row), products.now(col)
 

@@ -6,6 +6,7 @@ A thread keeps the elements that wgmma gave it, so an epilogue moves nothing bet
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from triton_gemm.kernels import edges
 from triton_gemm.kernels.arithmetic import halves
 
 
@@ -59,6 +60,6 @@ def _cut(ways: gl.tuple, width: gl.constexpr) -> gl.tuple:
 
 @gluon.jit
 def _count(first: gl.tensor, strip: gl.tensor, dim: gl.constexpr) -> gl.tensor:
-    """The strip's rows or columns. Strips start on multiples of 16, which widens accesses."""
+    """The strip's rows or columns. The compiler widens accesses if it sees the unit."""
     layout: gl.constexpr = gl.SliceLayout(1 - dim, strip.type.layout)
-    return first // 16 * 16 + gl.arange(0, strip.shape[dim], layout)
+    return first // edges.UNIT * edges.UNIT + gl.arange(0, strip.shape[dim], layout)

@@ -39,6 +39,13 @@ _SHARED_TILES = [
     (16, 64, 256, 4, 4),
     (16, 64, 128, 4, 5),
 ]
+# For one full wave of 16-bit tiles, where 128x256 would make two and 192x256 leave SMs idle.
+_BETWEEN_TILES = [
+    (256, 160, 64, 8, 3),
+    (160, 256, 64, 8, 3),
+    (256, 144, 64, 8, 3),
+    (144, 256, 64, 8, 3),
+]
 _TILES_IN_TURN = [
     (128, 192, 64, 8, 4),
     (128, 128, 64, 8, 5),
@@ -50,6 +57,7 @@ NICHES = {
     *((192, block_n, False) for block_n in (128, 144, 160, 256)),
     *((128, block_n, False) for block_n in (32, 80, 96, 128, 192)),
     *((block_m, 128, False) for block_m in (80, 96, 256)),
+    *((block_m, block_n, False) for block_m, block_n, *_ in _BETWEEN_TILES),
     (144, 192, False),
     (64, 96, False),
     (128, 64, True),
@@ -61,6 +69,7 @@ _SPACE = with_streams(
         *(config.with_option("turns", 1) for config in in_each_order("gluon", _TILES_IN_TURN)),
     ]
 )
+_HALF_SPACE = _SPACE + in_each_order("gluon", _BETWEEN_TILES)
 
 # As the kernel sees them. Their stages have as many bytes as those of the 16-bit tiles.
 _TF32_TILES = [
@@ -87,6 +96,7 @@ _FLOAT64_TILES = [
     (64, 16, 64, 4, 5),
     (32, 128, 32, 8, 4),
     (16, 64, 64, 4, 5),
+    (16, 64, 32, 4, 5),
 ]
 _FLOAT64_SPACE = with_streams(in_each_order("gluon", _FLOAT64_TILES))
 
@@ -135,7 +145,7 @@ def space(problem: Problem) -> list[Config]:
     if problem.a.dtype.itemsize == 1:
         return _PROMOTING_SPACE if problem.promotes else _BYTE_SPACE
     if problem.precision != "tf32":
-        configs = _SPACE
+        configs = _HALF_SPACE
     elif problem.b.layout != "t":
         configs = _TF32_SWAPPED_SPACE
     else:

@@ -83,6 +83,7 @@ class PlanesFamily(Family):
             feed=3 * one_plane.feed,
             loads=2 * one_plane.loads,
             splits=True,
+            moves=False,
             niche=False,
         )
 

@@ -104,8 +104,14 @@ SPLIT_TILES = {
     "bf16": _HALF_SPLIT_TILES,
     "fp32": _WIDE_SPLIT_TILES,
     WIDENED: [*_WIDE_SPLIT_TILES, (32, 32, 64, 2, 4), (16, 16, 128, 2, 4)],
-    "tf32": [*_WIDE_SPLIT_TILES, (16, 128, 32, 4, 4), (16, 64, 32, 2, 4)],
-    "fp64": _WIDE_SPLIT_TILES[1:],
+    "tf32": [
+        *_WIDE_SPLIT_TILES,
+        (64, 32, 32, 2, 4),
+        (32, 64, 32, 2, 4),
+        (16, 128, 32, 4, 4),
+        (16, 64, 32, 2, 4),
+    ],
+    "fp64": [*_WIDE_SPLIT_TILES[1:], (64, 16, 16, 2, 4), (16, 64, 16, 2, 4)],
 }
 
 # Outside 8- and 16-bit wgmma, only one tile for every M makes sure of one order of summation.
