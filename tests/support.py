@@ -4,7 +4,9 @@ import math
 import os
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -12,7 +14,10 @@ import torch
 import triton_gemm as tg
 from triton_gemm import api, dispatch, kernels, reference, runtime
 from triton_gemm.device import HOPPER, PRESETS
+from triton_gemm.kernels import edges
 from triton_gemm.kernels.config import Config
+from triton_gemm.kernels.launch import Multiple
+from triton_gemm.ops import shortcuts
 from triton_gemm.report.case import Case
 from triton_gemm.tuning.store import Record, user_store
 
@@ -118,6 +123,17 @@ def launches_of(config, a, b, **options):
 
 def forced(family, a, b, **options):
     return tg.matmul(a, b, config=config_of(family, a, b, **options), **options)
+
+
+@contextmanager
+def tiles_unmoved():
+    """The same binaries, with no tile over its neighbour. If the bits differ, those two race."""
+    with (
+        mock.patch.object(edges, "_last_start", return_value=Multiple(2**30, edges.UNIT.value)),
+        mock.patch.object(dispatch, "_plans", {}),
+        mock.patch.object(shortcuts, "_shortcuts", {}),
+    ):
+        yield
 
 
 def record_for(a, b, config):

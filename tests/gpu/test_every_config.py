@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import triton_gemm as tg
-from tests.support import among_nans, assert_only_wrote, assert_right, nans, normal
+from tests.support import among_nans, assert_only_wrote, assert_right, nans, normal, tiles_unmoved
 from triton_gemm.problem import PRECISIONS
 from triton_gemm.report.case import LAYOUTS
 
@@ -31,6 +31,8 @@ def check_every_config(part, a, b, out, **options):
         assert_right(result, a, b, tf32=options.get("precision") == "tf32")
         assert_only_wrote(out)
         assert torch.equal(tg.matmul(a, b, out=out, config=config, **options), result)
+        with tiles_unmoved():
+            assert torch.equal(tg.matmul(a, b, out=out, config=config, **options), result)
 
 
 @pytest.mark.parametrize("part", range(PARTS))

@@ -8,7 +8,7 @@ import torch
 import triton_gemm as tg
 from tests import float32
 from tests.layers import CROWDING, Layer
-from tests.support import integers, normal, of_family
+from tests.support import integers, normal, of_family, tiles_unmoved
 from triton_gemm.kernels.config import Config
 
 PARTS = 4  # so that parallel workers share the compiling
@@ -42,6 +42,8 @@ def test_every_config(kind, dtype, part):
         print(config)
         layer.assert_right(result := layer(config=config))
         assert torch.equal(layer(config=config), result)
+        with tiles_unmoved():
+            assert torch.equal(layer(config=config), result)
 
 
 def test_float64_scales_and_adds_in_place_without_a_float32_step():

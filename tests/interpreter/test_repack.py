@@ -78,6 +78,32 @@ def test_aligned_operands_are_not_repacked():
         tg.mm(a, a, config=config)
 
 
+@each_family
+def test_rows_that_start_in_mid_sector(family):
+    a, b = integers(24, 264), integers(2048, 264).T
+    assert_exact(forced(family, a, b), a, b)
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "pitches"),
+    [
+        ("1000x4096x1032", {}, (1088, 1032)),
+        ("4096x1000x1032", {}, (1032, 1088)),
+        ("4096x4096x1032", {}, (1088, 1032)),
+        ("4096x1000x1032", {"op": "gated+silu"}, (1032, 1088)),
+        ("4096x4096x1028", {"dtype": "tf32"}, (1056, 1028)),
+        ("1000x1000x1032", {}, None),  # too few uses
+        ("4096x4096x1040", {}, None),  # on sectors already
+        ("4096x4096x72", {}, None),  # a copy of short rows would be no better
+        ("4096x4096x1026", {"dtype": "fp64"}, None),
+    ],
+)
+def test_only_the_more_used_operand_is_moved_onto_sectors(shape, options, pitches):
+    seen = repack.repacked(problem(shape, layout="nt", **options), repack.USUAL)
+    assert (seen and (seen.a.row_stride, seen.b.col_stride)) == pitches
+    assert not seen or seen.epilogue.up in (None, seen.b)
+
+
 @pytest.mark.parametrize(
     ("precision", "layouts", "way", "turned"),
     [
