@@ -10,7 +10,7 @@ from triton_gemm.tuning.correction import LIMIT, Network
 
 # Chosen by the score on a third of the fitting shapes, with the training on the rest.
 _MEMBERS, _WIDTHS = 4, (48, 24)
-_STEPS, _RATE, _DECAY = 600, 0.01, 2e-4
+_STEPS, _RATE, _DECAY = 600, 0.01, 5e-5
 _OUTLIER = 0.05  # errors past this, in the logarithm, count linearly
 _FORGIVEN = 0.8  # of an error that all of a shape's configs share, since that changes no choice
 

@@ -146,15 +146,13 @@ _SPACE = in_each_order(
         (128, 64, 64, 4, 4),
         (64, 128, 64, 4, 4),
         (64, 64, 64, 4, 4),
-        (64, 16, 256, 4, 5),
     ],
 )
-_NARROWEST_STORE = 16  # columns
 
 
 class TmaFamily(Family):
     name = "tma"
-    retired = in_each_order("tma", [(64, 64, 128, 4, 6), (64, 32, 256, 4, 4)])
+    retired = in_each_order("tma", [(64, 64, 128, 4, 6), (64, 32, 256, 4, 4), (64, 16, 256, 4, 5)])
 
     def refusal(self, problem: Problem, device: Device) -> str | None:
         if problem.a.dtype.itemsize != 2:
@@ -165,7 +163,7 @@ class TmaFamily(Family):
         return cause or descriptors.why_unstorable(problem.out)
 
     def space(self, problem: Problem, device: Device) -> list[Config]:
-        return [c for c in _SPACE if c.block_n >= _NARROWEST_STORE * problem.epilogue.ways]
+        return _SPACE
 
     def invariant_space(self, problem: Problem, device: Device) -> list[Config]:
         is_invariant = adds_in_one_order(problem, device) and not problem.has_several_runs
@@ -234,7 +232,7 @@ class TmaFamily(Family):
 
 def _store_n(problem: Problem, config: Config) -> int:
     """The columns of one store: half a tile of 16-bit results, or as many bytes of float32."""
-    return max(_NARROWEST_STORE, config.block_n // problem.out.dtype.itemsize)
+    return config.block_n // problem.out.dtype.itemsize
 
 
 FAMILY = TmaFamily()

@@ -96,7 +96,6 @@ _BOXES = [
     (1, 1, 1, 2048, 8),
     (1, 1, 16, 128, 4),
     (1, 4, 1, 1024, 4),
-    (1, 16, 1, 128, 4),
     (1, 1, 32, 32, 2),
     (1, 32, 1, 32, 2),
     (1, 4, 4, 64, 2),
@@ -114,6 +113,7 @@ _DEEP = 128
 
 class VectorFamily(Family):
     name = "vector"
+    retired = (Config("vector", 16, 1, 128, 4, 1),)
 
     def refusal(self, problem: Problem, device: Device) -> str | None:
         if problem.a.dtype.itemsize == 1 or problem.groups:

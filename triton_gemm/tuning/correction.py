@@ -57,15 +57,17 @@ def design_features(t: Traits, paths: Sequence[str]) -> Any:
     counts = [t.block_batch, t.block_m, t.block_n, t.block_k, t.warps, t.math, t.element_bytes]
     counts += [d.resident, 1 + d.prefetched, 1 + d.loads, 1 + d.stores]
     layouts = [x for block in (t.a, t.b) for x in (block.along_k, block.off_line, block.off_sector)]
-    flags = [t.out_off_line, t.out_off_sector, t.repacks, t.turns]
+    flags = [t.out_off_line, t.out_off_sector, t.repacks, t.turns_a, t.turns]
     return np.array([*(d.path == path for path in paths), *np.log(counts), *layouts, *flags]).T
 
 
 def estimate_features(s: Sizes, e: Estimate) -> Any:
     """Along a new last axis."""
     sides = np.log(np.broadcast_arrays(s.matrices, s.m, s.n, s.k, e.us))
-    counts = np.log([e.waves, e.steps, e.parts])
-    fills = [e.waves / np.ceil(e.waves), e.rows_inside, e.cols_inside, e.depth_inside]
-    fewness = 1 / np.array([e.row_blocks, e.col_blocks, e.steps, e.parts])
+    counts = np.log([e.waves, e.steps, e.parts, e.row_blocks, e.col_blocks])
+    waves, cut_waves = np.ceil(e.waves), e.waves * e.parts
+    fills = [np.minimum(e.waves, 1), e.waves / waves, cut_waves / np.ceil(cut_waves)]
+    fills += [e.rows_inside, e.cols_inside, e.depth_inside]
+    fewness = 1 / np.array([waves, e.row_blocks, e.col_blocks, e.steps, e.parts])
     shares = np.array([e.sm_us, e.shared_us, e.dram_us, e.combine_us, e.copy_us]) / e.us
     return np.moveaxis(np.concatenate([sides, counts, fills, fewness, shares]), 0, -1)

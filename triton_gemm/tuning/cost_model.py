@@ -26,7 +26,7 @@ from triton_gemm.tuning.traits import Sizes, Traits, rounded_rows, stacked
 WEIGHTS = Path(__file__).parent / "tables" / "weights.json"
 VARIANT = ": "  # in a path's name, after that of the 16-bit path which it resembles
 # What a niche design must save to earn its compile: this share of the time, or these microseconds.
-_NICHE_SHARE, _NICHE_US = 0.05, 7.0
+_NICHE_SHARE, _NICHE_US = 0.07, 10.0
 _LEADERS = 24
 _MAX_TABLES = 512
 _MAX_RANKINGS = 4096

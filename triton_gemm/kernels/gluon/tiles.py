@@ -53,12 +53,11 @@ _TILES_IN_TURN = [
     (64, 128, 64, 8, 8),
     (64, 64, 64, 8, 8),
 ]
+# As the kernel sees them, and whether consumers take turns.
 NICHES = {
+    *((256, block_n, False) for block_n in (128, 144, 160)),
     *((192, block_n, False) for block_n in (128, 144, 160, 256)),
     *((128, block_n, False) for block_n in (32, 80, 96, 128, 192)),
-    *((block_m, 128, False) for block_m in (80, 96, 256)),
-    *((block_m, block_n, False) for block_m, block_n, *_ in _BETWEEN_TILES),
-    (144, 192, False),
     (64, 96, False),
     (128, 64, True),
     (64, 128, True),
