@@ -77,7 +77,7 @@ def _of_any_size(seed: int) -> Iterator[Case]:
 
 def fitting_cases() -> Iterator[Case]:
     held_out = {(case.m, case.n, case.k) for case in held_out_cases()}
-    drawn = chain(_drawn_for_fitting(), _corners(), _of_any_size(seed=4), _few_waves())
+    drawn = chain(_drawn_for_fitting(), _corners(), _of_any_size(seed=4), _few_waves(), _as_mixed())
     return (case for case in drawn if (case.m, case.n, case.k) not in held_out)
 
 
@@ -188,6 +188,14 @@ def _few_waves() -> Iterator[Case]:
         while min(sides) < 24 or not (m * n * k > 2**32 or (m + n) * k > 2**24):
             m, n, k = sides = _sides(draw, 2**36)
         yield _case(draw, sides, "bf16", LAYOUTS, aligned=1)
+
+
+def _as_mixed() -> Iterator[Case]:
+    """Plain products as `mixed_cases` draws them, on seeds that no record will take."""
+    for seed in range(100, 106):
+        kinds = ("tf32", "float32", "float64", "16-bit")[: 4 if seed < 103 else 3]
+        for case in (case for case in mixed_cases(seed) if case.suite in kinds):
+            yield replace(case, dtype="bf16") if case.dtype == "fp16" else case
 
 
 def _sides(draw: random.Random, most: int) -> list[int]:
