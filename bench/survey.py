@@ -95,7 +95,7 @@ def to_time(problem: Problem, device: Device, known: Times) -> list[Config]:
     limit_us, families = _PROMISING * min(predicted.values()), {c.kernel for c in known}
     if not any(predicted[c] <= limit_us or c.kernel not in families for c in new):
         return []
-    return new + [c for c in known if not kernels.why_illegal(problem, device, c)][:_ANCHORS]
+    return new + list(known)[:_ANCHORS]
 
 
 def measure(
@@ -144,7 +144,8 @@ def main() -> int:
 
     saved, jobs = {(r.key, r.m): dict(r.timings) for r in store.records().all}, []
     for problem in (case.problem() for case in SETS[args.name]()):
-        known = saved.get((Key.of(problem, device), problem.m), {})
+        times = saved.get((Key.of(problem, device), problem.m), {})
+        known = {c: us for c, us in times.items() if not kernels.why_illegal(problem, device, c)}
         if configs := to_time(problem, device, known):
             jobs.append((problem, configs, known))
     untuned.compile_all(((problem, c) for problem, configs, _ in jobs for c in configs), device)

@@ -148,7 +148,7 @@ def _term_key(x: torch.Tensor) -> tuple[object, ...]:
 
 
 def _overlaps_addend(plan: Plan, out_start: int, addend: torch.Tensor) -> bool:
-    """An addend that is out itself is safe: whoever writes an element has read it."""
+    """An addend that is out itself is safe: tiles do not overlap then (`edges.may_move`)."""
     _, _, out_bytes, addend_bytes = plan.span_bytes
     start = addend.data_ptr()
     if start == out_start and plan.updates_in_place:

@@ -81,7 +81,10 @@ def why_illegal(problem: Problem, device: Device, config: Config) -> str | None:
         if (padded := repack.repacked(problem, way)) is None:
             if way == repack.TURNING_A:
                 return "only a TF32 a is turned, where it and an aligned b both lie across K"
-            return "these operands already lie as the kernels want them, so none is repacked"
+            return (
+                "these operands lie as the kernels want them, or are only off 32-byte sectors and "
+                f"feed under {repack.USES_FOR_A_COPY} results an element, so none is repacked"
+            )
         problem, config = padded, config.with_option("repack", 0)
     if refusal := family.refusal(problem, device):
         return f"the {family.name} kernel {refusal}"

@@ -16,19 +16,20 @@ from triton_gemm.kernels.schedule import Tiling, band_rows
 from triton_gemm.operand import SECTOR_BYTES, Operand
 from triton_gemm.problem import Problem
 
-UNIT = tl.constexpr(8)  # every tile starts on a multiple of it, since TMA needs 16 bytes
+# Every tile starts on a multiple of it. TMA needs 16 bytes, and 8-bit operands lie along K.
+UNIT = tl.constexpr(8)
 
 
 class Edge(NamedTuple):
     last_start: Multiple
     # A cut tile adds in another order than a whole one, so tiles that might overlap the other kind
-    # stay where they are. These bound their numbers.
+    # stay where they are: those numbered from the first of these up to the second.
     first_staying: int
     end_staying: int
 
 
 def may_move(problem: Problem) -> bool:
-    """Not if a result may be its own addend, nor out of a group or a block of scales."""
+    """An update in place would add twice, and a tile must keep to its group or block of scales."""
     blockwise = problem.scales and problem.scales.blockwise
     return not (problem.may_update_in_place or problem.groups or blockwise)
 
@@ -42,7 +43,8 @@ def argument(problem: Problem, config: Config, whole_tiles: int) -> tuple[Edge, 
     last_col = _last_start(problem.b.transposed(), config.block_n * problem.n // n)
     if whole_tiles in (0, tiling.tiles):
         return Edge(last_row, 0, 0), Edge(last_col, 0, 0)
-    # How far off a neighbour's number can be. The one above may lie in another band.
+    # Whole tiles have the lower numbers. The tile above comes earlier, perhaps in another band, so
+    # a whole tile may always move up. The one to the left comes later where a band runs backward.
     beside = band_rows(tiling, config)
     above = 1 if (tiling.tiles_m - 1) % beside else (beside + 1) * tiling.tiles_n
     end = min(whole_tiles + above, tiling.tiles)

@@ -2,7 +2,8 @@
 
 TMA cannot address rows that are off 16-byte boundaries, and pointers read them an element at a
 time, once for every tile that needs them. A copy at memory speed reads them so only once.
-An operand is also turned, where the instructions that read it want it the other way round.
+An operand is also turned, where the instructions that read it want it the other way round, or moved
+onto sectors, where it is read often enough.
 """
 
 import functools
@@ -25,7 +26,7 @@ from triton_gemm.problem import Problem
 _BLOCK_ELEMENTS = tl.constexpr(4096)
 _WIDE_BLOCK, _SQUARE_BLOCK, _NARROW_BLOCK = 256, 64, 32  # columns
 _NUM_WARPS = 4
-_USES_FOR_A_COPY = 2048  # of each element
+USES_FOR_A_COPY = 2048  # of each element of an operand that is only off sectors
 
 # The values of a config's option "repack". They differ where turning either operand would do.
 USUAL, TURNING_A = WAYS = 1, 2
@@ -126,9 +127,9 @@ def _copies(problem: Problem, way: int) -> dict[Slot, _Copy]:
 
 
 def _off_sectors(problem: Problem, inputs: dict[Slot, Operand]) -> list[Slot]:
-    """Rows that start in mid-sector take TMA half as long again, so a much-used operand repays a
+    """Rows that start in mid-sector take TMA 1.5 times as long, so a much-used operand repays a
     copy. One is enough: the products then hide the other's loads."""
-    if problem.groups or problem.arithmetic in ("fp32", "fp64"):  # those hide both already
+    if problem.groups or problem.arithmetic in ("fp32", "fp64"):  # their products hide all loads
         return []
     m, n = problem.sides
     uses = {
@@ -137,7 +138,7 @@ def _off_sectors(problem: Problem, inputs: dict[Slot, Operand]) -> list[Slot]:
         if operand.pitch_alignment < SECTOR_BYTES
         and _Copy.of(operand, problem.batch, False).result.pitch_alignment >= SECTOR_BYTES
     }
-    if (most := max(uses.values(), default=0)) < _USES_FOR_A_COPY:
+    if (most := max(uses.values(), default=0)) < USES_FOR_A_COPY:
         return []
     return [Slot.A] if uses.get(Slot.A) == most else [slot for slot in uses if slot is not Slot.A]
 

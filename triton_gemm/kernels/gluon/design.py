@@ -21,7 +21,8 @@ _STRIP_BYTES = 128  # the widest swizzle
 # For each thread of a consumer and of the loader, by the number of consumers. A program starts
 # with their mean. With one consumer that is 128, so the next kernel can start beside it.
 _REGISTERS = {1: (216, 40), 2: (232, 40), 3: (160, 32)}
-_REGISTERS_TO_COMBINE, _MOST_SUMS_TO_COMBINE = 56, 128  # with more, ptxas spills them all
+_REGISTERS_TO_COMBINE = 56
+_MOST_SUMS_TO_COMBINE = 128  # for a thread; with more, ptxas spills them all
 _OTHER_REGISTERS, _REGISTERS_FOR_A, _REGISTERS_FOR_A_BIAS = 32, 16, 8  # the last for each strip
 
 
