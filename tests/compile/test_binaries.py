@@ -90,11 +90,10 @@ def test_aligned_problems(build, device, lowered, config):
         instructions = set(re.findall(r"mma\S*\.(m\d+n\d+k\d+)", ptx))
         assert config.kernel != "gluon" or instructions == {"m16n8k8"}
     else:
-        newest = (
-            {90: "wgmma.mma_async", 100: "tcgen05.mma"}
-            if config.block_m >= 64 or config.kernel == "gluon"
-            else {}
+        fills_a_warpgroup = config.kernel == "gluon" or (
+            config.block_m >= 64 and config.num_warps >= 4
         )
+        newest = {90: "wgmma.mma_async", 100: "tcgen05.mma"} if fills_a_warpgroup else {}
         assert tensor_core[0] == newest.get(device.capability, "mma.sync")
 
 

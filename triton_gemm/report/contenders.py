@@ -138,10 +138,15 @@ def torch_precision(case: Case) -> Iterator[None]:
     """The baseline uses TF32 where the case says so, and nowhere else."""
     settings = torch.backends.cuda.matmul
     before = settings.fp32_precision
+    # Inductor reads torch's older switch, and fails if that forbids what the newer one allows.
+    if allowing := case.dtype == "tf32" and before != "tf32":
+        settings.allow_tf32 = True
     settings.fp32_precision = "tf32" if case.dtype == "tf32" else "ieee"
     try:
         yield
     finally:
+        if allowing:
+            settings.allow_tf32 = False
         settings.fp32_precision = before
 
 
