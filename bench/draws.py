@@ -183,19 +183,25 @@ def _corners() -> Iterator[Case]:
 def _few_waves() -> Iterator[Case]:
     """Aligned, for 10 to 200 us: the tile's fit decides, and whether K is cut."""
     draw = random.Random(7)
-    for _ in range(320):
-        m, n, k = sides = _sides(draw, 2**36)
-        while min(sides) < 24 or not (m * n * k > 2**32 or (m + n) * k > 2**24):
+
+    def long_enough() -> list[int]:
+        while True:
             m, n, k = sides = _sides(draw, 2**36)
-        yield _case(draw, sides, "bf16", LAYOUTS, aligned=1)
+            if min(sides) >= 24 and (m * n * k > 2**32 or (m + n) * k > 2**24):
+                return sides
+
+    for _ in range(320):
+        yield _case(draw, long_enough(), "bf16", LAYOUTS, aligned=1)
 
 
 def _as_mixed() -> Iterator[Case]:
     """Plain products as `mixed_cases` draws them, on seeds that no record will take."""
     for seed in range(100, 106):
-        kinds = ("tf32", "float32", "float64", "16-bit")[: 4 if seed < 103 else 3]
-        for case in (case for case in mixed_cases(seed) if case.suite in kinds):
-            yield replace(case, dtype="bf16") if case.dtype == "fp16" else case
+        for case in mixed_cases(seed):
+            if case.suite in ("tf32", "float32", "float64"):
+                yield case
+            elif case.suite == "16-bit" and seed < 103:  # the other draws have many of these
+                yield replace(case, dtype="bf16")
 
 
 def _sides(draw: random.Random, most: int) -> list[int]:
