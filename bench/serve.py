@@ -126,6 +126,12 @@ def cases(rows: Sequence[int]) -> list[Case]:
     return [case for case in served if case.batch * case.m * case.n <= _MOST_ELEMENTS]
 
 
+def largest(served: Sequence[Case]) -> list[Case]:
+    """Each layer with its most rows."""
+    by_rows = sorted(served, key=lambda case: case.m)
+    return list({replace(case, m=1): case for case in by_rows}.values())
+
+
 def serve(served: Sequence[Case], seconds: float, device: Device) -> Log:
     served = [case for case in served if not case.unsupported_on(device)]
     untuned.compile_choices(
@@ -143,6 +149,10 @@ def serve(served: Sequence[Case], seconds: float, device: Device) -> Log:
     def client(number: int) -> None:
         draw, stream = random.Random(number), torch.cuda.Stream()
         with contextlib.suppress(threading.BrokenBarrierError), torch.cuda.stream(stream):
+            # torch keeps the blocks of a stream's largest burst so far, and random bursts go on
+            # setting records. So the largest come first, as in a server's warm-up.
+            for case in largest(served):
+                log.checked[number] += _burst(draw, [case], log.faults)
             for _ in range(LAPS):
                 between_laps.wait()
                 end = time.monotonic() + seconds / LAPS

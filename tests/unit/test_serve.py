@@ -13,3 +13,7 @@ def test_there_are_more_products_than_the_plan_cache_holds():
     served = set(serve.cases(serve.ROWS))
     assert len(served) > dispatch._MAX_PLANS
     assert len({case.dtype for case in served}) >= 6
+
+
+def test_the_warm_up_has_each_layer_with_its_most_rows():
+    assert set(serve.largest(serve.cases([3, 200, 50]))) == set(serve.cases([200]))
