@@ -8,7 +8,8 @@ PYTEST = -m pytest -q -n auto --maxprocesses 16 --dist worksteal
 RECORDED := bench/results/h100.json
 OLDEST_TRITON := 3.6.0
 TRITON_COMPILE_TESTS := $(foreach name,binaries epilogues quantised,tests/compile/test_$(name).py)
-KERNEL_TESTS := $(foreach name,cuts edges epilogues kernels planes precision properties repack vector,\
+KERNEL_TESTS := $(foreach name,\
+	cuts edges epilogues kernels legs planes precision properties repack vector,\
 	tests/interpreter/test_$(name).py)
 
 # A Python that can already run the package is used as it is; any other gets the virtual one.

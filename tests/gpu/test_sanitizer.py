@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -12,9 +13,10 @@ import reference_cuda
 import triton_gemm as tg
 from tests.layers import EAGER
 from tests.quantised import Scaled, assert_grouped
-from tests.support import ROOT, assert_exact, integers
+from tests.support import ROOT, assert_exact, integers, launches_of
 from triton_gemm import dispatch, fallback
 from triton_gemm.fusion import Fusion
+from triton_gemm.kernels import legs
 from triton_gemm.tuning import cost_model
 
 pytestmark = pytest.mark.own_process
@@ -29,6 +31,7 @@ WORKLOADS = {
     "planes": lambda: (integers(2, 133, 262).float(), integers(2, 262, 77).float().triu()),
     "float64": lambda: (integers(35, 18).double(), integers(78, 18).double().T),
 }
+OTHERS = ["epilogues", "scaled", "grouped", "legs"]
 
 
 def sanitize(workload, tool="memcheck"):
@@ -55,7 +58,7 @@ def test_every_binary_is_clean(workload):
     assert "ERROR SUMMARY: 0 errors" in done.stdout
 
 
-@pytest.mark.parametrize("name", ["epilogues", "scaled", "grouped"])
+@pytest.mark.parametrize("name", OTHERS)
 def test_the_other_products_are_clean(name):
     globals()[f"run_{name}"]()
     done = sanitize(name)
@@ -130,6 +133,15 @@ def run_grouped():
             assert torch.equal(result, fallback.group_by_group(a, b, offsets.tolist()))
 
 
+def run_legs():
+    a, b = integers(3080, 1032), integers(3080, 1032).T
+    configs = {(c.kernel, c.option("stream")): c for c in tg.configs(tg.matmul, a, b)[::-1]}
+    with mock.patch.object(legs, "_wanted", return_value=3):
+        for config in (configs["tma", 0], configs["gluon", 0], configs["gluon", 1]):
+            assert sum("first_tile" in x.arguments for x in launches_of(config, a, b)) > 1
+            assert torch.equal(tg.matmul(a, b, config=config), (a.float() @ b.float()).half())
+
+
 def run_every_rung():
     for m, n, k in [(35, 79, 19), (131, 259, 85), (132, 260, 100), (1, 4, 4)]:
         a, b, c = (integers(*shape).float() for shape in ((m, k), (k, n), (m, n)))
@@ -149,7 +161,7 @@ def overrun_the_output():
 if __name__ == "__main__":
     if sys.argv[1] == "planted":
         overrun_the_output()
-    elif sys.argv[1] in ("epilogues", "scaled", "grouped"):
+    elif sys.argv[1] in OTHERS:
         globals()[f"run_{sys.argv[1]}"]()
     elif sys.argv[1] == "ladder":
         run_every_rung()

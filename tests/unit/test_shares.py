@@ -24,7 +24,7 @@ CONFIGS = [
 ]
 
 
-def jobs_of(program, programs, shares, monkeypatch):
+def jobs_of(program, programs, shares, legs, monkeypatch):
     language = SimpleNamespace(
         program_id=lambda axis: program,
         num_programs=lambda axis: programs,
@@ -32,10 +32,12 @@ def jobs_of(program, programs, shares, monkeypatch):
         where=lambda condition, yes, no: yes if condition else no,
     )
     monkeypatch.setattr(module, "tl", language)
-    job = first_job.fn(shares)
-    while job < shares.jobs:
-        yield locate_job.fn(job, shares)
-        job = next_job.fn(job, shares)
+    for leg in legs:
+        own = shares.up_to(leg.stop)
+        job = first_job.fn(own, leg.start)
+        while job < own.jobs:
+            yield locate_job.fn(job, own)
+            job = next_job.fn(job, own, leg.start)
 
 
 @pytest.mark.parametrize("config", CONFIGS, ids=str)
@@ -48,7 +50,9 @@ def test_every_step_of_every_tile_is_taken_once(config, monkeypatch):
             Tiling(tiles, 1, tiles, steps), config, fit, module.cut_cost(problem("1x1x1"), config)
         )
         programs = min(fit, shares.jobs)
-        loads = [list(jobs_of(p, programs, shares, monkeypatch)) for p in range(programs)]
+        middle = draw.randrange(0, shares.whole_tiles or 1, programs)
+        legs = [range(middle)] * (middle > 0) + [range(middle, shares.whole_tiles)]
+        loads = [list(jobs_of(p, programs, shares, legs, monkeypatch)) for p in range(programs)]
         reached, parts = [0] * tiles, [0] * tiles
         for tile, part, first, last in sorted(job for load in loads for job in load):
             assert (part, first) == (parts[tile], reached[tile])

@@ -101,6 +101,12 @@ class Shares(NamedTuple):
         parts = -(-tiling.steps // run_steps)
         return cls(parts * tiling.tiles, 0, tiling.tiles, tiling.steps, run_steps, parts, 0)
 
+    def up_to(self, tile: int) -> "Shares":
+        """For a launch that ends before this tile. The cut tiles go with the last whole one."""
+        if tile == self.whole_tiles:
+            return self
+        return self._replace(jobs=tile, whole_tiles=tile, first_tail=tile)
+
 
 @triton.jit
 def locate_job(job: tl.tensor, shares: Shares) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
@@ -114,17 +120,17 @@ def locate_job(job: tl.tensor, shares: Shares) -> tuple[tl.tensor, tl.tensor, tl
 
 
 @triton.jit
-def first_job(shares: Shares) -> tl.tensor:
+def first_job(shares: Shares, first_tile: tl.tensor) -> tl.tensor:
     """For a program that takes job after job. Parts come first: later jobs may hide their sum."""
     part_job = shares.whole_tiles + tl.program_id(0)
-    return tl.where(part_job < shares.jobs, part_job, tl.program_id(0))
+    return tl.where(part_job < shares.jobs, part_job, first_tile + tl.program_id(0))
 
 
 @triton.jit
-def next_job(job: tl.tensor, shares: Shares) -> tl.tensor:
+def next_job(job: tl.tensor, shares: Shares, first_tile: tl.tensor) -> tl.tensor:
     """`shares.jobs` if the program has no more."""
     programs = tl.num_programs(0)
-    whole = tl.where(job < shares.whole_tiles, job + programs, tl.program_id(0))
+    whole = tl.where(job < shares.whole_tiles, job + programs, first_tile + tl.program_id(0))
     whole = tl.where(whole < shares.whole_tiles, whole, shares.jobs)
     tail = job + programs - (shares.first_tail - shares.whole_tiles)
     return tl.where((job >= shares.first_tail) & (tail < shares.jobs), tail, whole)

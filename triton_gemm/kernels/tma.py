@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from triton_gemm.device import Device
-from triton_gemm.kernels import costs, descriptors, edges, epilogue, names
+from triton_gemm.kernels import costs, descriptors, edges, epilogue, legs, names
 from triton_gemm.kernels.arithmetic import adds_in_one_order, halves, multiply_add, round_to
 from triton_gemm.kernels.config import Config
 from triton_gemm.kernels.costs import Demands
@@ -35,7 +35,8 @@ def tma_gemm(
     up: tl.tensor_descriptor,
     out: tl.tensor_descriptor,
     terms: epilogue.Terms,
-    tiles: tl.tensor,
+    first_tile: tl.tensor,
+    end_tile: tl.tensor,
     tiles_m: tl.tensor,
     tiles_n: tl.tensor,
     steps: tl.tensor,
@@ -59,7 +60,8 @@ def tma_gemm(
 
     # Flattening makes the two loops one pipeline: a tile's first loads run under the stores of
     # the tile before. With two accumulators, ptxas would then serialise wgmma.
-    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=up is None):
+    first_tile += tl.program_id(0)
+    for tile in tl.range(first_tile, end_tile, tl.num_programs(0), flatten=up is None):
         matrix, tile_m, tile_n = locate_tile(tile, tiles_m, tiles_n, group, batched)
         row, col = move_inside(tile, tile_m * block_m, tile_n * width, edges)
         sums = tl.zeros((block_m, width), tl.float32)
@@ -204,7 +206,9 @@ class TmaFamily(Family):
             "out": descriptors.describe(Slot.OUT, out, batch, block_m, store_n),
             **epilogue.arguments(problem),
             "label": names.label(problem, config),
-            **tiling._asdict(),
+            "tiles_m": tiling.tiles_m,
+            "tiles_n": tiling.tiles_n,
+            "steps": tiling.steps,
             "group": band_rows(tiling, config),
             "edges": edges.argument(problem, config, tiling.tiles),
             "block_m": Constant(block_m),
@@ -218,8 +222,13 @@ class TmaFamily(Family):
         }
         fit = device.sm_count * self._resident(problem, device, config)
         programs = even_programs(tiling.tiles, fit)
+        for_each_leg: list[dict[str, Argument]] = [
+            {**arguments, "first_tile": leg.start, "end_tile": leg.stop}
+            for leg in legs.of(problem, device, config, tiling.tiles, programs)
+        ]
         return [
-            Launch(tma_gemm, programs, arguments, config.num_warps, config.num_stages, starts_early)
+            Launch(tma_gemm, programs, given, config.num_warps, config.num_stages, starts_early)
+            for given in for_each_leg
         ]
 
     def _resident(self, problem: Problem, device: Device, config: Config) -> int:

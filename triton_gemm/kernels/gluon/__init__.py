@@ -19,6 +19,7 @@ from triton_gemm.kernels import (
     edges,
     epilogue,
     groups,
+    legs,
     names,
     partials,
     scaling,
@@ -118,9 +119,9 @@ class GluonFamily(Family):
         label = names.label(problem, config)
         problem, config = _oriented(problem, config)
         a, b = Source(a_slot, problem.a, problem.batch), Source(b_slot, problem.b, problem.batch)
-        return [self.launch(problem, device, config, a, b, label)]
+        return self.launches_from(problem, device, config, a, b, label)
 
-    def launch(
+    def launches_from(
         self,
         problem: Problem,
         device: Device,
@@ -132,7 +133,7 @@ class GluonFamily(Family):
         offsets: dict[Slot, int] | None = None,
         scratch_start: int = 0,
         planes: Argument | None = None,
-    ) -> Launch:
+    ) -> list[Launch]:
         """For a problem and a config as the kernel sees them. `offsets` are those of a panel."""
         design, tiling = Design.of(problem, device, config), Tiling.of(problem, config)
         shares = Shares.for_problem(problem, config, device.sm_count * config.option("stream"))
@@ -198,7 +199,6 @@ class GluonFamily(Family):
             "order": tile_order(tiling, config),
             # Tiles of planes may take different routes, and so differ in their last bits.
             "edges": () if planes else edges.argument(problem, config, shares.whole_tiles),
-            "shares": shares,
             "design": Constant(design),
             **epilogue.arguments(problem, offsets),
             "label": label,
@@ -210,9 +210,14 @@ class GluonFamily(Family):
             from triton_gemm.kernels.gluon.kernel import gluon_gemm
 
         early, registers = can_start_early(device), design.starting_registers
-        return Launch(
-            gluon_gemm, programs, arguments, WARPGROUP, 1, early, scratch_bytes, registers
-        )
+        for_each_leg: list[dict[str, Argument]] = [
+            {**arguments, "shares": shares.up_to(leg.stop), "first_tile": leg.start}
+            for leg in legs.of(problem, device, config, shares.whole_tiles, programs)
+        ]
+        return [
+            Launch(gluon_gemm, programs, given, WARPGROUP, 1, early, scratch_bytes, registers)
+            for given in for_each_leg
+        ]
 
     @contextmanager
     def giving_up_on_error(self) -> Iterator[None]:

@@ -47,6 +47,7 @@ def gluon_gemm(
     order: gl.tuple,
     edges: gl.tuple,
     shares: gl.tuple,
+    first_tile: gl.tensor,
     design: gl.constexpr,
     recipe: gl.constexpr,
     scale: gl.constexpr,
@@ -57,7 +58,8 @@ def gluon_gemm(
     if b_narrow is not None:
         right += (_present(b_narrow, up_narrow),)
     ring = allocate(left, right, design, scale)
-    work = ((batch, order, edges), shares, () if planes is None else planes, offsets, scales)
+    tiling = (batch, order, edges)
+    work = (tiling, shares, first_tile, () if planes is None else planes, offsets, scales)
     out = out_strided if out_wide is None else _present(out_wide, out_narrow)
     kept = () if kept_wide is None else (_present(kept_wide, kept_narrow),)
     if kept_up_wide is not None:
@@ -112,8 +114,8 @@ def _present(first: tma.tensor_descriptor, second: tma.tensor_descriptor) -> gl.
 def _load(
     ring: Ring, work: gl.tuple, a: gl.tuple, b: gl.tuple, design: gl.constexpr, scale: gl.constexpr
 ) -> None:
-    tiling, shares, planes, _, scales = work
-    job, position, window = first_job(shares), 0, _first_window(1, design)
+    tiling, shares, first_tile, planes, _, scales = work
+    job, position, window = first_job(shares, first_tile), 0, _first_window(1, design)
     while job < shares.jobs:
         tile, _part, first_step, last_step = locate_job(job, shares)
         if design.grouped == "":
@@ -154,7 +156,7 @@ def _load(
                     at = (depth, col + i * (design.widths[0] // design.col_ways))
                     blocks.load(b[i], b_matrix, at, design.b_transposed, full, block)
                 position += 1
-        job = next_job(job, shares)
+        job = next_job(job, shares, first_tile)
 
 
 @gluon.jit
@@ -169,11 +171,11 @@ def _consume(
     scale: gl.constexpr,
     consumer: gl.constexpr,
 ) -> None:
-    tiling, shares, planes, offsets, scales = work
+    tiling, shares, first_tile, planes, offsets, scales = work
     share: gl.constexpr = consumer % design.sharers
     out, kept, staged = ends
     buffers, staging = stores.allocate(out, design), (staged, landing(ring, consumer, design))
-    job, position, count, tiles_stored = first_job(shares), 0, 0, 0
+    job, position, count, tiles_stored = first_job(shares, first_tile), 0, 0, 0
     window = _first_window(4, design)
     while job < shares.jobs:
         tile, part, first_step, last_step = locate_job(job, shares)
@@ -222,7 +224,7 @@ def _consume(
                 tiles_stored += 1
         position += steps * stages
         count += 1
-        job = next_job(job, shares)
+        job = next_job(job, shares, first_tile)
     stores.finish(buffers)
 
 
@@ -253,11 +255,12 @@ def _in_group(tile: gl.tensor, window: gl.tuple, work: gl.tuple, design: gl.cons
 
     Zeros take one step too, so that both roles go round the ring as for any tile.
     """
-    tiling, shares, _, offsets, _ = work
+    tiling, shares, _, _, offsets, _ = work
+    _, order, _ = tiling
     side: gl.constexpr = design.grouped
     block_m: gl.constexpr = design.block_m
     block_n: gl.constexpr = design.block_n
-    window, corner, span = groups.locate(tile, window, offsets, tiling[1], side, block_m, block_n)
+    window, corner, span = groups.locate(tile, window, offsets, order, side, block_m, block_n)
     group, row, col = corner
     if side == "m":
         steps = gl.where(group < offsets.count, shares.steps, 1)

@@ -144,7 +144,7 @@ class PlanesFamily(Family):
             "starts_early": Constant(starts_early),
         }
         stacked = (PLANES, *problem.batch)
-        product = gluon.FAMILY.launch(
+        products = gluon.FAMILY.launches_from(
             _one_plane(problem),
             device,
             config,
@@ -161,7 +161,7 @@ class PlanesFamily(Family):
             *split(HALVES.value, a.jobs + b.jobs),
             Launch(guard_tiles, guards, guard, _GUARD_WARPS, _GUARD_STAGES, starts_early),
             *split(THIRDS.value, a.jobs + b.jobs, _THIRDS_PROGRAMS * device.sm_count),
-            product,
+            *products,
         ]
 
 
