@@ -77,7 +77,9 @@ def _of_any_size(seed: int) -> Iterator[Case]:
 
 def fitting_cases() -> Iterator[Case]:
     held_out = {(case.m, case.n, case.k) for case in held_out_cases()}
-    drawn = chain(_drawn_for_fitting(), _corners(), _of_any_size(seed=4), _few_waves(), _as_mixed())
+    drawn = chain(
+        _drawn_for_fitting(), _corners(), _of_any_size(4), _few_waves(), _as_mixed(), _extremes()
+    )
     return (case for case in drawn if (case.m, case.n, case.k) not in held_out)
 
 
@@ -192,6 +194,18 @@ def _few_waves() -> Iterator[Case]:
 
     for _ in range(320):
         yield _case(draw, long_enough(), "bf16", LAYOUTS, aligned=1)
+
+
+def _extremes() -> Iterator[Case]:
+    """Large products on CUDA cores, very large 16-bit ones, and thin unaligned float32."""
+    draw = random.Random(8)
+    for dtype, count, least, most in (("ieee", 40, 1500, 5000), ("bf16", 8, 8000, 18000)):
+        for _ in range(count):
+            sides = [draw.randint(least, most) for _ in "mnk"]
+            yield _case(draw, sides, dtype, LAYOUTS, aligned=0.3)
+    for dtype in ("tf32", "tf32", "fp32") * 70:
+        sides = draw.sample([draw.randint(17, 160), _uniform(draw, 8192)], 2)
+        yield _case(draw, [*sides, _uniform(draw, 8192)], dtype, LAYOUTS, aligned=0.15)
 
 
 def _as_mixed() -> Iterator[Case]:

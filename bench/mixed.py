@@ -13,7 +13,7 @@ from triton_gemm.report import text
 from triton_gemm.report.measure import Pace, measure
 from triton_gemm.report.results import Run
 
-SEED = 3  # once its results have guided a change, take the next
+SEED = 4  # once its results have guided a change, take the next
 AIM = 0.90  # for every product
 _BRISK = Pace(rounds=7, sample_ms=2, warm_ms=20)
 _LISTED = 10

@@ -46,6 +46,7 @@ from triton_gemm.problem import Problem
 _MULTIPLIED = (Slot.A, Slot.B, Slot.UP)
 _RAGGED = {"": (), "m": (Slot.OUT,), "k": (Slot.A, Slot.B)}  # by the side that offsets cut
 _BATCH_DIMS = 3  # a descriptor has at most five
+_USUAL_SUMS = 128  # for a thread
 
 
 class Source(NamedTuple):
@@ -239,7 +240,9 @@ class GluonFamily(Family):
 def _path(problem: Problem, design: Design) -> str:
     if problem.a.dtype.itemsize > 2:
         return problem.arithmetic
-    return "in turn" if design.turns else f"{design.consumers} consumers"
+    if design.turns:
+        return "in turn"
+    return f"{design.consumers} consumers" + ", outsize" * (design.sum_registers > _USUAL_SUMS)
 
 
 def _is_swapped(problem: Problem, config: Config) -> bool:
