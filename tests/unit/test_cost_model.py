@@ -20,13 +20,7 @@ def test_the_choice_is_near_the_best_on_shapes_that_it_has_not_seen():
     scores = survey.scores("held-out")
     assert len(scores) == 100
     assert geometric_mean(scores) >= 0.96
-    assert sum(score < 0.80 for score in scores) <= 1
-    assert min(scores) >= 0.72  # the known miss below may not grow
-
-
-@pytest.mark.xfail(strict=True, reason="0.73 at 6855x14192x11256")
-def test_no_choice_is_far_from_the_best():
-    assert min(survey.scores("held-out")) >= 0.80
+    assert min(scores) >= 0.80
 
 
 def test_neither_the_fit_nor_the_table_has_seen_them():

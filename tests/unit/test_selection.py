@@ -57,6 +57,21 @@ def test_repacking_is_chosen_only_where_the_copy_is_read_often():
     assert not first_choice(problem("33x33x33")).config.option("repack")
 
 
+@pytest.mark.parametrize("fields", [{"dtype": "int8"}, {"dtype": "e4m3", "op": "scaled+row"}])
+def test_aligned_bytes_along_k_are_copied_only_on_request(fields):
+    lowered = problem("4096x4096x6288", **fields)  # its rows start off sectors
+    ranked = cost_model.rank(lowered, H100)
+    assert not [config for config in ranked if config.option("repack")]
+    pinned = ranked[0].with_option("repack", 1)
+    assert first_choice(lowered, requested=pinned).config == pinned
+    assert len(kernels.launches(lowered, H100, pinned)) == 2
+    assert first_choice(problem("4096x4096x6287", **fields)).config.option("repack")
+
+
+def test_a_large_unaligned_product_on_cuda_cores_is_repacked():
+    assert first_choice(problem("3001x2999x3003", dtype="ieee")).config.option("repack")
+
+
 def test_the_order_of_choice():
     lowered = shapes.suite("large")[0].problem()
     record = Record.measured(lowered, H100, SMALL, 1.0)

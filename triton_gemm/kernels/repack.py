@@ -183,6 +183,13 @@ def repacked(problem: Problem, way: int) -> Problem | None:
     return replace(problem, a=a, b=b, epilogue=epilogue)
 
 
+def only_on_request(problem: Problem) -> bool:
+    """Aligned 8-bit operands that lie along K are promised to take no memory for a copy."""
+    if problem.a.dtype.itemsize > 1 or _lying_the_wrong_way(problem):
+        return False
+    return problem.a.alignment == problem.b.alignment == VECTOR_BYTES
+
+
 def traffic(problem: Problem, way: int) -> tuple[int, int]:
     """The bytes that the copy reads and writes, and its programs."""
     copies = _copies(problem, way).values()
