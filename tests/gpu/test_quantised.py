@@ -18,7 +18,8 @@ from tests.quantised import (
 from tests.support import among_nans, assert_exact, integers, normal
 from triton_gemm import dispatch, kernels, modes
 from triton_gemm.fusion import Fusion
-from triton_gemm.tuning import cost_model
+from triton_gemm.tuning import cost_model, selection
+from triton_gemm.tuning.store import Records
 
 PARTS = 3  # so that parallel workers share the compiling
 each_part = pytest.mark.parametrize("part", range(PARTS))
@@ -193,7 +194,7 @@ def test_native_layouts_allocate_only_the_output():
     ):
         run()
         (plan,) = list(dispatch._plans.values())[-1:]
-        config = cost_model.rank(plan.problem, plan.device)[0]
+        config = next(selection.choices(plan.problem, plan.device, Records())).config
         scratch = max(x.scratch_bytes for x in kernels.launches(plan.problem, plan.device, config))
         torch.cuda.reset_peak_memory_stats()
         before, result = torch.cuda.memory_allocated(), run()

@@ -7,6 +7,7 @@ import pytest
 from tests.support import H100, SAMPLES, problem
 from triton_gemm import kernels
 from triton_gemm.device import PRESETS
+from triton_gemm.explanation import explain_problem
 from triton_gemm.kernels.config import Config
 from triton_gemm.report import shapes
 from triton_gemm.runtime import compiler
@@ -60,9 +61,11 @@ def test_repacking_is_chosen_only_where_the_copy_is_read_often():
 @pytest.mark.parametrize("fields", [{"dtype": "int8"}, {"dtype": "e4m3", "op": "scaled+row"}])
 def test_aligned_bytes_along_k_are_copied_only_on_request(fields):
     lowered = problem("4096x4096x6288", **fields)  # its rows start off sectors
-    ranked = cost_model.rank(lowered, H100)
-    assert not [config for config in ranked if config.option("repack")]
-    pinned = ranked[0].with_option("repack", 1)
+    untuned = [choice.config for choice in selection.choices(lowered, H100, Records())]
+    assert not [config for config in untuned if config.option("repack")]
+    pinned = untuned[0].with_option("repack", 1)
+    assert explain_problem(lowered, H100, Records(), pinned).predicted_us > 0
+    assert pinned in cost_model.rank(lowered, H100)
     assert first_choice(lowered, requested=pinned).config == pinned
     assert len(kernels.launches(lowered, H100, pinned)) == 2
     assert first_choice(problem("4096x4096x6287", **fields)).config.option("repack")

@@ -57,8 +57,8 @@ def what_is_lacking(problem: Problem, device: Device) -> str | None:
 
 
 def routes(problem: Problem, device: Device) -> list[Route]:
-    forms, ways = [(problem, 0)], () if repack.only_on_request(problem) else repack.WAYS
-    forms += [(padded, way) for way in ways if (padded := repack.repacked(problem, way))]
+    forms = [(problem, 0)]
+    forms += [(padded, way) for way in repack.WAYS if (padded := repack.repacked(problem, way))]
     return [
         Route(family, form, repacks)
         for form, repacks in forms

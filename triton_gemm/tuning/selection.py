@@ -11,6 +11,7 @@ import torch
 
 from triton_gemm import kernels
 from triton_gemm.device import Device
+from triton_gemm.kernels import repack
 from triton_gemm.kernels.config import Config
 from triton_gemm.kernels.launch import Launch
 from triton_gemm.problem import Problem
@@ -73,7 +74,8 @@ def _untuned_choices(problem: Problem, device: Device) -> Iterator[Choice]:
         if record.m == problem.m and kernels.why_illegal(problem, device, record.config) is None:
             yield Choice(record.config, "table", record)
     for config, _ in cost_model.predictions(problem, device):
-        yield Choice(config, "model")
+        if not (config.option("repack") and repack.only_on_request(problem)):
+            yield Choice(config, "model")
 
 
 def first_that_loads(
