@@ -10,7 +10,6 @@ from bench.targets import (
     ACCURACY_CASE,
     FLOAT32_GOALS,
     INVARIANT_TARGETS,
-    REPEATING_SUITES,
     Goal,
     invariant_ratios,
 )
@@ -28,6 +27,7 @@ CHART = "docs/speed.svg"
 
 _CHART_WIDTH = 7.5  # inches
 _LINE_WIDTH = 100
+_REPEATING_SUITES = ("quick", "ladder")  # their shapes are of the others' kinds
 _HOLDS = {
     "large": "large 16-bit products",
     "waves": "16-bit sizes that leave a wave part empty",
@@ -52,7 +52,7 @@ def main() -> None:
 
 def publications(run: Run) -> dict[str, str]:
     """Each file's path from the root, and all that it should hold."""
-    suites = [s for s in by_suite(run) if (s.duels or s.wrong) and s.name not in REPEATING_SUITES]
+    suites = [s for s in by_suite(run) if (s.duels or s.wrong) and s.name not in _REPEATING_SUITES]
     if not suites:
         raise ValueError("the run has no timed suite")
     inductor = {standing.name: standing for standing in by_suite(run, INDUCTOR)}

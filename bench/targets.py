@@ -31,13 +31,7 @@ _FIGURE_TARGETS = {
 }
 LADDER_CASE = shapes.suite("ladder")[0]  # 4096 cubed
 ACCURACY_CASE = shapes.suite("fp32")[0]  # likewise
-REPEATING_SUITES = ("quick", "ladder")  # their shapes are of the others' kinds
-INDUCTOR_CASES = [
-    cases[end]
-    for name, cases in shapes.suites().items()
-    if name not in REPEATING_SUITES
-    for end in (0, -1)
-]
+INDUCTOR_CASES = [cases[end] for cases in shapes.suites().values() for end in (0, -1)]
 INVARIANT_CASES = [case for name in INVARIANT_TARGETS for case in shapes.suite(name)]
 _COMPARISONS = {">=": operator.ge, "<=": operator.le, "<": operator.lt}
 

@@ -89,6 +89,9 @@ class Launch:
     scratch_bytes: int = 0  # the launches of one product share their scratch
     max_registers: int | None = None  # for each thread
 
+    def given(self, **arguments: Argument) -> "Launch":
+        return replace(self, arguments={**self.arguments, **arguments})
+
     def redirected(self, change: Callable[[Any], Argument]) -> "Launch":
         """With `change` of each `Pointer` and `Descriptor`."""
         arguments = {name: _changed(x, change) for name, x in self.arguments.items()}

@@ -222,13 +222,12 @@ class TmaFamily(Family):
         }
         fit = device.sm_count * self._resident(problem, device, config)
         programs = even_programs(tiling.tiles, fit)
-        for_each_leg: list[dict[str, Argument]] = [
-            {**arguments, "first_tile": leg.start, "end_tile": leg.stop}
-            for leg in legs.of(problem, device, config, tiling.tiles, programs)
-        ]
+        launch = Launch(
+            tma_gemm, programs, arguments, config.num_warps, config.num_stages, starts_early
+        )
         return [
-            Launch(tma_gemm, programs, given, config.num_warps, config.num_stages, starts_early)
-            for given in for_each_leg
+            launch.given(first_tile=leg.start, end_tile=leg.stop)
+            for leg in legs.of(problem, device, config, tiling.tiles, programs)
         ]
 
     def _resident(self, problem: Problem, device: Device, config: Config) -> int:

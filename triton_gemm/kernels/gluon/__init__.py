@@ -211,13 +211,12 @@ class GluonFamily(Family):
             from triton_gemm.kernels.gluon.kernel import gluon_gemm
 
         early, registers = can_start_early(device), design.starting_registers
-        for_each_leg: list[dict[str, Argument]] = [
-            {**arguments, "shares": shares.up_to(leg.stop), "first_tile": leg.start}
-            for leg in legs.of(problem, device, config, shares.whole_tiles, programs)
-        ]
+        launch = Launch(
+            gluon_gemm, programs, arguments, WARPGROUP, 1, early, scratch_bytes, registers
+        )
         return [
-            Launch(gluon_gemm, programs, given, WARPGROUP, 1, early, scratch_bytes, registers)
-            for given in for_each_leg
+            launch.given(shares=shares.up_to(leg.stop), first_tile=leg.start)
+            for leg in legs.of(problem, device, config, shares.whole_tiles, programs)
         ]
 
     @contextmanager
