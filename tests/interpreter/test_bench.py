@@ -77,6 +77,12 @@ def test_quantised_and_grouped_products_race(fields):
     assert all(entry.right for entry in result.entries)
 
 
+@pytest.mark.parametrize("shape", ["48x144x160", "48x144x256"])
+def test_ours_is_right_on_few_blocks_of_scales_where_torch_may_not_be(shape):
+    entries = {entry.name: entry for entry in race(shape, **QUANTISED["block"]).entries}
+    assert entries[OURS].right
+
+
 @pytest.mark.parametrize("fields", QUANTISED.values(), ids=QUANTISED)
 def test_the_tuner_tells_their_right_results_from_wrong_ones(fields, monkeypatch):
     monkeypatch.setattr(workbench, "_CHECKED_LINES", 20)
