@@ -64,7 +64,7 @@ def mixed_cases(seed: int) -> Iterator[Case]:
 
 def held_out_cases() -> Iterator[Case]:
     """Once their score has guided a change, move them to the fit and take a new seed."""
-    return _of_any_size(seed=6)
+    return _of_any_size(seed=9)
 
 
 def _of_any_size(seed: int) -> Iterator[Case]:
@@ -78,7 +78,13 @@ def _of_any_size(seed: int) -> Iterator[Case]:
 def fitting_cases() -> Iterator[Case]:
     held_out = {(case.m, case.n, case.k) for case in held_out_cases()}
     drawn = chain(
-        _drawn_for_fitting(), _corners(), _of_any_size(4), _few_waves(), _as_mixed(), _extremes()
+        _drawn_for_fitting(),
+        _corners(),
+        _of_any_size(4),
+        _few_waves(),
+        _as_mixed(),
+        _extremes(),
+        _of_any_size(6),
     )
     return (case for case in drawn if (case.m, case.n, case.k) not in held_out)
 
