@@ -5,12 +5,15 @@ import textwrap
 from pathlib import Path
 from statistics import geometric_mean
 
-from bench import mixed, models
+from bench import ladder_tables, mixed, models
+from bench.figures import HOST_CASES
 from bench.targets import (
     ACCURACY_CASE,
     FLOAT32_GOALS,
     INVARIANT_TARGETS,
     Goal,
+    Target,
+    figure_targets,
     invariant_ratios,
 )
 from triton_gemm.report import formats
@@ -24,6 +27,7 @@ RECORDED = ROOT / "bench" / "results" / "h100.json"
 RECORDED_MODELS = RECORDED.with_name("h100-models.json")
 RECORDED_MIXED = RECORDED.with_name("h100-mixed.json")
 CHART = "docs/speed.svg"
+LADDER_PAGE = "docs/cuda-ladder.md"
 
 _CHART_WIDTH = 7.5  # inches
 _LINE_WIDTH = 100
@@ -41,6 +45,15 @@ _HOLDS = {
     "fp8": "scaled FP8, against `torch._scaled_mm`",
     "int8": "int8, against `torch._int_mm`",
     "grouped": "bf16 experts, against `torch._grouped_mm`",
+}
+_HOST_PATHS = {
+    "uneven tile": "a tile of two widths",
+    "split-K": "K is cut",
+    "pointer": "small and unaligned",
+    "repacked": "repacked, which takes two launches",
+    "bias": "`linear` with a bias",
+    "float32": "small float32",
+    "split float32": "float32 in planes, which takes five launches",
 }
 
 
@@ -73,6 +86,14 @@ def publications(run: Run) -> dict[str, str]:
             float32=_table([_goal_row(goal, run) for goal in FLOAT32_GOALS]),
             accuracy=_accuracy(run),
             mixed=_mixed(Run.load(RECORDED_MIXED)),
+            host=_table([_host_row(path, run) for path in HOST_CASES]),
+            waits=_table([_target_row(target) for target in figure_targets(run)]),
+        ),
+        LADDER_PAGE: _fill(
+            LADDER_PAGE,
+            rungs=_table(ladder_tables.rungs(run)),
+            stages=_table(ladder_tables.stages(run)),
+            counters=_table(ladder_tables.counters(run)),
         ),
     }
 
@@ -150,6 +171,27 @@ def _model_row(workload: models.Workload, run: Run) -> dict[str, str]:
         "Peak memory over torch's": figure("memory", ".2f"),
         "Logits differ by": figure("logits", ".0e"),
         "Losses differ by": figure("losses", ".0e"),
+    }
+
+
+def _host_row(path: str, run: Run) -> dict[str, str]:
+    case = HOST_CASES[path]
+    return {
+        "Warm call, in us on the host": _HOST_PATHS.get(path, path),
+        "Shape": f"{case.m}x{case.n}x{case.k}",
+        **{
+            who: formats.number(run.figures.get(f"host us, {path}, {who}"), ".1f")
+            for who in ("ours", "torch")
+        },
+    }
+
+
+def _target_row(target: Target) -> dict[str, str]:
+    return {
+        "Figure": target.name,
+        "Target": f"{target.comparison} {target.limit:,g}",
+        "Measured": formats.three_digits(target.figure),
+        "State": target.status,
     }
 
 

@@ -110,6 +110,10 @@ def targets(run: Run) -> Iterator[Target]:
         theirs, ours = (run.figures.get(f"host us, {path}, {who}") for who in ("torch", "ours"))
         ratio = theirs / ours if theirs and ours else None
         yield Target(f"host time, {path}: torch's over ours", ">=", 1.0, ratio)
+    yield from figure_targets(run)
+
+
+def figure_targets(run: Run) -> Iterator[Target]:
     for name, (comparison, limit) in _FIGURE_TARGETS.items():
         yield Target(name, comparison, limit, run.figures.get(name))
 

@@ -3,9 +3,11 @@
 import re
 from xml.etree import ElementTree
 
+import reference_cuda
+from bench import ladder_tables
 from bench.invented import invented_run
-from bench.publish import CHART, RECORDED, ROOT, publications
-from bench.targets import ACCURACY_CASE
+from bench.publish import CHART, LADDER_PAGE, RECORDED, ROOT, publications
+from bench.targets import ACCURACY_CASE, LADDER_CASE
 from triton_gemm.report.results import OURS, Entry, Run
 
 STALE = "run `python -m bench.publish`"
@@ -33,7 +35,19 @@ def test_another_run_changes_every_file_and_shows_inductor_and_wrong_results():
     files = publications(run)
     assert re.search(r"\| softmax \| \S+ \(1.00.\) \|.*\| yes ", files["docs/performance.md"])
     assert drawn(files.pop(CHART)) != drawn((ROOT / CHART).read_text())
+    assert files.pop(LADDER_PAGE).count("The recorded run has no such figures") == 3
     for text in files.values():
         assert "Against Inductor" in text
         assert "without 1 WRONG" in text
         assert "| `large` | large 16-bit" not in text
+
+
+def test_the_ladder_lists_every_rung_and_gives_a_wrong_one_no_speed():
+    run = Run.load(RECORDED)
+    cubed = next(result for result in run.results if result.case == LADDER_CASE)
+    cubed.entries = [
+        Entry(e.name, False, None) if e.name == "cuda padded" else e for e in cubed.entries
+    ]
+    speeds = {row["Name"].strip("`"): row["4096x4096x4096"] for row in ladder_tables.rungs(run)}
+    assert list(speeds) == [*reference_cuda.variants(), "Triton", "cuBLAS"]
+    assert [name for name, speed in speeds.items() if speed == "-"] == ["padded"]
