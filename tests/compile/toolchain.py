@@ -31,8 +31,16 @@ def toolchain():
         yield lambda *job: child.submit(_compile, *job).result()
 
 
+_built = {}  # legs share a binary, and so do many products' copies
+
+
 def _compile(problem, device, config):
-    return [_build(launch, device) for launch in kernels.launches(problem, device, config)]
+    launches = kernels.launches(problem, device, config)
+    keys = [(compiler._variant(launch), device.capability) for launch in launches]
+    for key, launch in zip(keys, launches, strict=True):
+        if key not in _built:
+            _built[key] = _build(launch, device)
+    return [_built[key] for key in keys]
 
 
 def _build(launch, device):
