@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -16,6 +17,28 @@ def pytest_addoption(parser):
         action="store_true",
         help="compile every config for every GPU, not only a sample",
     )
+
+
+def pytest_collection_finish():
+    """Two savings that make interpreted kernels about a seventh faster, and change no result."""
+    if torch.cuda.is_available():
+        return
+    from triton.runtime import interpreter
+
+    # Each operation makes small objects, and the collector would walk all of torch's for them.
+    gc.freeze()
+    gc.set_threshold(50_000)
+
+    # Each also builds the whole table of NumPy's dtypes again.
+    if look_up := getattr(interpreter, "_get_np_dtype", None):
+        known = {}
+
+        def remembering(dtype):
+            if (name := dtype.scalar.name) not in known:
+                known[name] = look_up(dtype)
+            return known[name]
+
+        interpreter._get_np_dtype = remembering
 
 
 @pytest.fixture(autouse=True)
