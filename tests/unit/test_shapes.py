@@ -70,7 +70,48 @@ SAVED = {
 @pytest.mark.parametrize("form", SAVED)
 def test_each_form_reads_as_the_clean_file(read, cli, form):
     assert read(SAVED[form]).splitlines() == CLEAN
+    assert all("these columns are ignored" in line for line in cli.stderr.splitlines())
+
+
+@pytest.mark.parametrize(
+    ("content", "meaning"),
+    [
+        ("B,M,N,K\n6,48,640,2304", "48x640x2304 bf16 nt bmm batch=6"),
+        ("m,n,k,Batch Size\n1,2,3,8", "1x2x3 bf16 nt bmm batch=8"),
+        ('m,n,k,batchCount\n1,2,3,"1,200"', "1x2x3 bf16 nt bmm batch=1200"),
+        (
+            "M,N,K,dtype,outdtype\n24,384,1536,torch.bfloat16,torch.float32",
+            "24x384x1536 bf16->fp32 nt mm",
+        ),
+        ("m,n,k,out_dtype\n1,2,3,fp32", "1x2x3 bf16->fp32 nt mm"),
+        (
+            "m,n,k,a_type,b_type,c_type,d_type\n1,2,3,f16_r,f16_r,f32_r,f32_r",
+            "1x2x3 fp16->fp32 nt mm",
+        ),
+        ("m,n,k,op,dtype_a,dtype_b\n1,2,3,scaled,e4m3,e5m2", "1x2x3 e4m3*e5m2 nt scaled"),
+        ("m,n,k,op,input_dtype,weight_dtype\n1,2,3,scaled,e4m3,e5m2", "1x2x3 e4m3*e5m2 nt scaled"),
+        ("m,n,k,d_type\n1,2,3,fp16", "1x2x3 fp16 nt mm"),
+        ("m,n,k,precision,batchCnt\n1,2,3,D,4", "1x2x3 fp64 nt bmm batch=4"),
+        ("m,n,k,itype,otype\n1,2,3,CUDA_R_16F,CUDA_R_32F", "1x2x3 fp16->fp32 nt mm"),
+        ("m,n,k,dtype,computeType\n1,2,3,fp32,CUBLAS_COMPUTE_32F_FAST_TF32", "1x2x3 tf32 nt mm"),
+        ("m,n,k,Data Type\n1,2,3,half", "1x2x3 fp16 nt mm"),
+        ("m,n,k,precision\n1,2,3,FP64", "1x2x3 fp64 nt mm"),
+        ("m,n,k,dtype,precision\n1,2,3,float32,tf32", "1x2x3 tf32 nt mm"),
+        ("m,n,k,strides\n1,2,3,a=8x1", "1x2x3 bf16 nt mm (a=8x1)"),
+    ],
+)
+def test_a_column_that_changes_the_product_is_read_under_its_usual_names(
+    read, cli, content, meaning
+):
+    assert read(content) == f"{meaning}\n"
     assert not cli.stderr
+
+
+def test_the_ignored_columns_are_named_in_one_line(read, cli):
+    content = "m,n,k,Layer,type,batch,batch_size,layout,transA,\n1,2,3,up,fwd,1,8,tn,T,\n"
+    assert read(content + "m,n,k,ms\n1,2,3,0.5\n") == "1x2x3 bf16 tn mm\n1x2x3 bf16 nt mm\n"
+    (line,) = cli.stderr.splitlines()
+    assert line.endswith("these columns are ignored: layer, batch_size, transa, type, ms")
 
 
 def test_options_fill_the_cells_that_a_file_leaves_out(read):
@@ -104,6 +145,19 @@ def test_options_fill_the_cells_that_a_file_leaves_out(read):
         (V2 + "m,n,k,strides\n1,2,3,c=3x1\n", "line 3: strides is 'c=3x1'"),
         (V2 + "m,n,k,batch,strides\n1,2,3,4,a=3x1\n", "a needs 3 strides"),
         (V2 + "m,n,k,batch,strides\n1,2,3,4,batch=2x3\n", "the batch column says 4"),
+        ("m,n,k,a_t,b_t\n960,40,1216,true,false", "line 1: column a_t transposes an operand"),
+        ("transA,transB,m,n,k\nT,N,1,2,3", "line 1: column transa transposes an operand"),
+        ("m,n,k,Transpose B\n1,2,3,1", "line 1: column transpose_b transposes an operand"),
+        ("m,n,k,adj_y\n1,2,3,1", "line 1: column adj_y transposes an operand"),
+        ("m,n,k,layout,transA\n1,2,3,,T", "line 2: column transa transposes an operand"),
+        ("m,n,k,batch_size,seq_len\n8,2,3,2,4", "column batch_size may be a model's batch"),
+        ("m,n,k,weight_dtype\n1,2,3,int8", "line 2: column weight_dtype gives b's type alone"),
+        ("m,n,k,num_groups\n1,2,3,8", "line 1: column num_groups may count matrices or groups"),
+        ("m,n,k,A,B\n1,2,3,f16:row,f16:column", "line 1: columns a and b may describe"),
+        ("b,m,n,k,batch_count\n1,1,2,3,4", "columns b and batch_count may each be the batch"),
+        ("m,n,k,dtype,b_type\n1,2,3,bf16,int8", "line 2: one tensor has two types: dtype is"),
+        ("m,n,k,a_type,b_type\n1,2,3,bf16,int8", "line 2: dtype is 'bf16*int8'"),
+        ("m,n,k,type\n1,2,3,fp4", "line 2: dtype is 'fp4'"),
         ("m,n,k\n", "has no shapes"),
         (b"PK\x03\x04\x14\x00\xff", "is not text"),
         pytest.param("x" * 2**24, "line 1: it is too long", id="endless"),
@@ -117,8 +171,8 @@ def test_a_bad_file_gets_the_line_and_the_cause(read, content, message):
     ("content", "meaning", "doubt"),
     [
         ("m,n,k,count\n1,2,3,lots\n", "1x2x3", "line 2: a count that is not"),
-        ("m,n,k,strides,out_dtype\n1,2,3,?,fp32\n", "1x2x3", "line 1: column strides is ignored"),
-        ("m,n,k,Batch Size\n1,2,3,8\n", "1x2x3", "line 1: column batch_size is ignored"),
+        ("m,n,k,act_type\n1,2,3,relu\n", "1x2x3", "these columns are ignored: act_type"),
+        ("m,n,k,strides\n1,2,3,?\n", "1x2x3", "these columns are ignored: strides"),
         ("m,n,k,note\n4,096,2,3\n", "4x96x2", "line 2: each comma is read as a cell's end"),
         ("m,n,k,note\n14,336,2,3,\n", "14x336x2", "line 2: each comma is read as a cell's end"),
         ("name,m,n,k\nTotal,1,2,3\n", "1x2x3", "line 2: the row 'Total' is read as a shape"),

@@ -1,9 +1,11 @@
 """`triton-gemm store list`, `merge` and `prune`. They need no GPU."""
 
 import argparse
+import os
 import sys
 from collections.abc import Iterable
 
+from triton_gemm import files
 from triton_gemm.tuning import upkeep
 from triton_gemm.tuning.store import Record, Store, store_at, user_store
 
@@ -34,7 +36,10 @@ def run(args: argparse.Namespace) -> int:
     store = store_at(args.store) if args.store else user_store()
     if args.action == "merge":
         sources = [_existing(store_at(source)).path for source in args.sources]
-        added, present = upkeep.merge(sources, store)
+        try:
+            added, present = upkeep.merge(sources, store)
+        except OSError as error:
+            raise ValueError(store.why_unwritable(error)) from None
         print(f"{added} lines added to {store.path}; {present} were there already")
     elif not args.store and not store.path.exists():
         print(f"0 records in {store.path}")
@@ -47,7 +52,8 @@ def run(args: argparse.Namespace) -> int:
 
 def _existing(store: Store) -> Store:
     try:
-        store.path.open("rb").close()
+        with store.path.open("rb") as file:
+            files.check_size(os.fstat(file.fileno()).st_size)
     except OSError as error:
         raise ValueError(f"cannot read the store {store.path}: {error.strerror}") from None
     return store

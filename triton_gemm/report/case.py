@@ -20,6 +20,10 @@ _TORCH_DTYPES |= dict.fromkeys(PRECISIONS, torch.float32)
 _FP8 = ("e4m3", "e5m2", "e4m3*e5m2", "e5m2*e4m3")  # a's, then b's if it differs
 _DTYPE_ALIASES = {str(dtype).removeprefix("torch."): name for dtype, name in DTYPE_NAMES.items()}
 _DTYPE_ALIASES |= {"half": "fp16", "float": "fp32", "double": "fp64"}
+_DTYPE_ALIASES |= {"f16": "fp16", "f32": "fp32", "f64": "fp64", "i8": "int8", "i32": "int32"}
+_DTYPE_ALIASES |= {"h": "fp16", "s": "fp32", "single": "fp32", "d": "fp64"}  # as in BLAS
+_DTYPE_ALIASES |= {"16f": "fp16", "16bf": "bf16", "32f": "fp32", "64f": "fp64"}  # and in CUDA
+_DTYPE_ALIASES |= {"8i": "int8", "32i": "int32", "8f_e4m3": "e4m3", "8f_e5m2": "e5m2"}
 _PLAIN_OPS = ("mm", "bmm")
 _FUSED_OPS = {"linear": ("bias", "residual"), "gated": ("bias",)}  # and any one activation
 _SCALED_OP = re.compile(r"scaled(\+(tensor|row|block))?(\+bias|\+fast)*")
@@ -59,7 +63,7 @@ class Case:
         strides: str = "",
     ) -> "Case":
         """Raises `ValueError` with the field and its value."""
-        dtype, layout, op = _dtype_name(dtype), layout.lower(), op.lower()
+        dtype, layout, op = dtype_name(dtype), layout.lower(), op.lower()
         for name, value, allowed in (
             ("dtype", dtype, _DTYPES),
             ("layout", layout, LAYOUTS),
@@ -72,7 +76,7 @@ class Case:
         sizes = _size("m", m), _size("n", n), _size("k", k)
         extras = (
             _size("count", count, least=0) if count else None,
-            _unusual_out_dtype(op, dtype, _dtype_name(out_dtype)) if out_dtype else "",
+            _unusual_out_dtype(op, dtype, dtype_name(out_dtype)) if out_dtype else "",
             str(Strides.parse(strides, matrices)) if strides else "",
         )
         return cls(*sizes, dtype, layout, matrices, op, suite, *extras)
@@ -199,8 +203,9 @@ class Case:
         return f"{self.m}x{self.n}x{self.k} {dtype} {self.layout} {self.op}{batch}{strides}"
 
 
-def _dtype_name(text: str) -> str:
+def dtype_name(text: str) -> str:
     name = text.lower().removeprefix("torch.")
+    name = name.removeprefix("cuda_r_").removesuffix("_r")  # real, as in CUDA_R_16F and f16_r
     return _DTYPE_ALIASES.get(name, name)
 
 

@@ -125,7 +125,7 @@ def what_the_rungs_lack(device: Device) -> str | None:
     """Builds the ladder, if it can be built."""
     if device.interpreted:
         return "it needs a GPU"
-    one = torch.ones(1, 1, device="cuda")
+    one = torch.ones(1, 1, dtype=torch.float32, device="cuda")
     try:
         reference_cuda.sgemm("naive", one, one)
     except RuntimeError as error:

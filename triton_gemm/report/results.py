@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from triton_gemm import runtime
+from triton_gemm import files, runtime
 from triton_gemm.device import Device
 from triton_gemm.problem import PRECISIONS
 from triton_gemm.report.case import Case
@@ -147,6 +147,10 @@ class Run:
             def add(result: Result) -> None:
                 addition = (b"," if self.results else b"") + _line(result) + _ENDING
                 place = file.seek(-len(_ENDING), os.SEEK_END)
+                if place + len(addition) > files.MAX_BYTES:
+                    raise OSError(
+                        f"{path} has reached its size limit; bench fewer shapes at a time"
+                    )
                 if file.write(addition) != len(addition):
                     os.pwrite(file.fileno(), _ENDING, place)
                     file.truncate(place + len(_ENDING))
@@ -159,7 +163,8 @@ class Run:
     def load(cls, path: Path) -> "Run":
         """Raises `ValueError` with the cause."""
         try:
-            document = json.loads(path.read_text(encoding="utf-8-sig"))
+            with path.open("rb") as file:
+                document = json.loads(files.read(file).decode("utf-8-sig"))
             if not isinstance(document, dict) or document.pop("format", None) != FORMAT:
                 raise ValueError(f"its format is not {FORMAT}")
             if (version := document.pop("version", None)) not in range(1, FORMAT_VERSION + 1):
@@ -171,6 +176,8 @@ class Run:
             return decode(cls, {"date": "an unknown date"} | document)
         except OSError as error:
             cause = error.strerror
+        except MemoryError:
+            cause = "there is too little memory"
         except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
             cause = f"it is not JSON ({error})"
         except ValueError as error:

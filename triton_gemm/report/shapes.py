@@ -9,8 +9,9 @@ from dataclasses import replace
 from itertools import islice, pairwise, takewhile
 from pathlib import Path
 
-from triton_gemm.report import spreadsheet
+from triton_gemm.report import columns, spreadsheet
 from triton_gemm.report.case import Case
+from triton_gemm.report.formats import printable
 from triton_gemm.report.spreadsheet import DELIMITERS, Line, Numbers
 
 FORMAT_VERSION = 2
@@ -21,9 +22,6 @@ RANK_COLUMN = "rank"
 _SUITES = Path(__file__).with_name("suites.csv")
 _REQUIRED = ("m", "n", "k")
 _NUMBERS = (*_REQUIRED, "batch", "count")
-_VERSION_1 = (*_REQUIRED, "dtype", "layout", "batch", "op", "suite")
-_COLUMNS = {1: _VERSION_1, 2: (*_VERSION_1, "count", "out_dtype", "strides")}
-_NEAR_MISSES = {"batch_size": "batch", "data_type": "dtype", "datatype": "dtype"}
 _MAX_TITLE_LINES = 1000
 # A row that begins with a spreadsheet's error, such as #REF! or #N/A, is a bad row and no comment.
 _HASH = r"#(?![A-Z0-9/]+[!?]|N/A)"
@@ -122,6 +120,8 @@ class _Reader:
         self._version = 1
         self._delimiter = ","
         self._header: list[str] = []
+        self._meanings: list[str | None] = []  # of the header's columns
+        self._ignored: dict[str, None] = {}  # their names, in order
         self._numbers: dict[str, Numbers] = {}
         self._doubts: dict[str, int] = {}  # each with the first line that raised it
         self._line_number = 0
@@ -138,6 +138,9 @@ class _Reader:
                 raise ValueError(f"{self._path}, line {self._line_number}: {error}") from None
         if not cases:
             raise ValueError(self._why_empty())
+        if self._ignored:
+            names = ", ".join(map(printable, self._ignored))
+            warnings.warn(f"{self._path}: these columns are ignored: {names}", stacklevel=3)
         for doubt, number in self._doubts.items():
             warnings.warn(f"{self._path}, line {number}: {doubt}", stacklevel=3)
         return _add_up(cases) if self._has_ranks else cases
@@ -166,27 +169,23 @@ class _Reader:
     def _read_version(self, comment: str) -> None:
         if match := _VERSION.fullmatch(comment):
             self._version = int(match[1])
-            if self._version not in _COLUMNS:
+            if not 1 <= self._version <= FORMAT_VERSION:
                 raise ValueError(
                     f"the format is version {match[1]}; this release reads 1 to {FORMAT_VERSION}"
                 )
 
     def _read_header(self, delimiter: str, cells: list[str]) -> None:
         header = [re.sub(r"[\s-]+", "_", cell) for cell in cells]
-        known = _COLUMNS[self._version]
-        if repeated := [name for name in known if header.count(name) > 1]:
-            raise ValueError(f"the header has column {repeated[0]} twice")
-        for name in ("out_dtype", "strides"):
-            if name in header and name not in known:
-                self._doubt(f"column {name} is ignored unless the file begins {VERSION_LINE!r}")
-        for name, meant in _NEAR_MISSES.items():
-            if name in header and meant not in header:
-                self._doubt(f"column {name} is ignored; rename it {meant} to have it read")
+        self._meanings = columns.meanings(header)
+        has_ranks = self._version > 1 and {RANK_COLUMN, "count"} <= set(header)
+        for name, meaning in zip(header, self._meanings, strict=True):
+            if name and meaning is None and not (has_ranks and name == RANK_COLUMN):
+                self._ignored[name] = None
         if delimiter not in self._numbers:
             rows = (text for _, text in self._lines if not _COMMENT.match(text))
             self._numbers[delimiter] = Numbers.of("\n".join(rows), delimiter)
         self._delimiter, self._header = delimiter, header
-        self._has_ranks |= self._version > 1 and {RANK_COLUMN, "count"} <= set(header)
+        self._has_ranks |= has_ranks
 
     def _read_row(self, cells: list[str]) -> Case:
         header, cells = self._header, self._without_comment(cells)
@@ -195,8 +194,14 @@ class _Reader:
             raise ValueError(
                 f"the row has {len(cells)} cells, but the header has {len(header)}{hint}"
             )
-        given = {name: cell for name, cell in zip(header, cells, strict=False) if cell}
-        known = {name: given[name] for name in _COLUMNS[self._version] if name in given}
+        filled = [x for x in zip(header, self._meanings, cells, strict=False) if x[2]]
+        columns.refuse_the_ambiguous(tuple(name for name, _, _ in filled))
+        known, unread = columns.fields([(name, x, cell) for name, x, cell in filled if x])
+        count = known.pop("count", None) if self._version == 1 else None
+        if self._version == 1 and "=" not in known.get("strides", "="):
+            del known["strides"]
+            unread.append("strides")
+        self._ignored |= dict.fromkeys(unread)
         digits = self._numbers[self._delimiter].digits
         known |= {name: digits(name, known[name]) for name in _NUMBERS if name in known}
         case = Case.parse(**dict.fromkeys(_REQUIRED, "") | self._defaults | known)
@@ -204,29 +209,32 @@ class _Reader:
             self._doubt("each comma is read as a cell's end; a number such as 4,096 needs quotes")
         if cells[0].lower() in ("total", "totals", "sum"):
             self._doubt(f"the row {cells[0]!r} is read as a shape; delete it if it holds sums")
-        if self._version == 1 and "count" in given:
-            return replace(case, count=self._optional_count(given["count"]))
-        return case
+        return case if count is None else replace(case, count=self._optional_count(count))
 
     def _without_comment(self, cells: list[str]) -> list[str]:
         """A comment may end a row, but not from a cell that holds free text."""
         for place, cell in enumerate(cells):
-            name = self._header[place] if place < len(self._header) else None
-            if "#" in cell and name != "suite" and name in (None, *_COLUMNS[self._version]):
-                start = re.search(rf"\s{_HASH}" if name else rf"(?:^|\s){_HASH}", cell)
+            is_extra = place >= len(self._header)
+            if "#" in cell and (is_extra or self._is_strict(self._meanings[place])):
+                start = re.search(rf"(?:^|\s){_HASH}" if is_extra else rf"\s{_HASH}", cell)
                 if start:
                     value = cell[: start.start()].strip()
                     return cells[:place] + ([value] if value else [])
         return cells
 
+    def _is_strict(self, meaning: str | None) -> bool:
+        """Whether a column's cells must be of one form. Version 1 left the last two names free."""
+        free = ("count", "strides") if self._version == 1 else ()
+        return meaning not in (None, "suite", "maybe_dtype", "maybe_tf32", *free)
+
     def _may_have_split_a_number(self, cells: list[str]) -> bool:
         """Such a row is still legal if its last cells slid into columns that are ignored."""
         last = len(self._header) - 1
-        slid = len(cells) > last + 1 and self._header[last] not in _NUMBERS and cells[last]
+        slid = len(cells) > last + 1 and self._meanings[last] not in _NUMBERS and cells[last]
         thousands = r"[1-9]\d{0,2},\d{3}" if slid else r"[1-9]\d{0,2},0\d\d"
         return any(
             name in _NUMBERS and re.fullmatch(thousands, ",".join(pair))
-            for name, pair in zip(self._header, pairwise(cells), strict=False)
+            for name, pair in zip(self._meanings, pairwise(cells), strict=False)
         )
 
     def _optional_count(self, cell: str) -> int | None:

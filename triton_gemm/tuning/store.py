@@ -4,6 +4,7 @@ Appending never rewrites a finished record, so a killed writer can spoil one lin
 lines that this release cannot read stay as they are.
 """
 
+import errno
 import fcntl
 import json
 import os
@@ -15,6 +16,7 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
+from triton_gemm import files
 from triton_gemm.device import Device
 from triton_gemm.kernels.config import Config
 from triton_gemm.problem import DTYPE_NAMES, Problem
@@ -23,6 +25,7 @@ from triton_gemm.runtime import TRITON_VERSION
 FORMAT_VERSION = 1
 _FILE_NAME = "store.jsonl"
 _INVARIANT = "+invariant"  # ends the op of a record that was tuned in that mode
+_MOST_COMPLAINTS = 100_000  # each takes time and memory
 _SMALLEST_BUCKET = 16  # the fewest rows that a tile has
 
 
@@ -159,11 +162,17 @@ class Records:
     def read(cls, path: Path) -> "Records":
         """Never raises: a call must not fail over its store."""
         try:
-            text = path.read_text(encoding="utf-8-sig", errors="replace")
+            with path.open("rb") as file:
+                return cls._parse(files.read(file).decode("utf-8-sig", errors="replace"), path)
         except FileNotFoundError:
             return cls()
         except OSError as error:
             return cls(complaints=[f"{path} cannot be read: {error.strerror}"])
+        except MemoryError:
+            return cls(complaints=[f"{path} cannot be read: there is too little memory"])
+
+    @classmethod
+    def _parse(cls, text: str, path: Path) -> "Records":
         records, complaints = [], []
         for number, line in enumerate(text.splitlines(), 1):
             if line.strip() and not line.lstrip().startswith("#"):
@@ -171,6 +180,9 @@ class Records:
                     records.append(Record.from_line(line))
                 except ValueError as error:
                     complaints.append(f"line {number} of {path} is skipped: {error}")
+                if len(complaints) > _MOST_COMPLAINTS:
+                    cause = f"over {_MOST_COMPLAINTS:,} of its lines are not records"
+                    return cls(records, [f"{path} is read only up to line {number}: {cause}"])
         return cls(records, complaints)
 
     def current(self) -> list[Record]:
@@ -221,6 +233,10 @@ class Store:
                 self._unsaved.append(record)
             raise
 
+    def why_unwritable(self, error: OSError) -> str:
+        cause = f"cannot write to the store {self.path}: {error.strerror}"
+        return f"{cause}; set TRITON_GEMM_STORE to another file"
+
     def check_writable(self) -> None:
         with self.locked():
             pass
@@ -228,9 +244,12 @@ class Store:
     @contextmanager
     def locked(self) -> Iterator[BinaryIO]:
         """The file, made if need be and open for appending, with no other writer at work."""
+        if not self.path.is_absolute():  # it starts with a `~` that could not be expanded
+            raise OSError(errno.ENOENT, "there is no home folder")
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with self.path.open("a+b") as file:
             fcntl.flock(file, fcntl.LOCK_EX)  # the kernel releases it if we are killed
+            files.check_size(os.fstat(file.fileno()).st_size)
             yield file
 
     def _file_stamp(self) -> tuple[int, ...] | None:
@@ -246,6 +265,8 @@ def append_lines(file: BinaryIO, lines: bytes) -> None:
     size = file.seek(0, os.SEEK_END)
     if lines and size and os.pread(file.fileno(), 1, size - 1) != b"\n":
         lines = b"\n" + lines
+    if size + len(lines) > files.MAX_BYTES:  # or none of the store could be read
+        raise OSError(errno.EFBIG, "it has reached its size limit; `triton-gemm store prune` helps")
     file.write(lines)
 
 
@@ -262,7 +283,8 @@ def user_store() -> Store:
 
 def store_at(name: str) -> Store:
     """The store in a file, or in a folder's `store.jsonl`."""
-    path = os.path.abspath(os.path.expanduser(name))
+    path = os.path.expanduser(name)
+    path = path if path.partition(os.sep)[0] == "~" else os.path.abspath(path)
     if name.endswith(os.sep) or os.path.isdir(path):
         path = os.path.join(path, _FILE_NAME)
     return _stores.get(path) or _stores.setdefault(path, Store(Path(path)))

@@ -2,13 +2,14 @@
 
 import codecs
 import contextlib
+import fcntl
 import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from triton_gemm import kernels
+from triton_gemm import files, kernels
 from triton_gemm.tuning.store import Record, Store, append_lines
 
 
@@ -22,7 +23,7 @@ def merge(sources: Sequence[Path], store: Store) -> tuple[int, int]:
     """Append the lines that the store lacks. Returns how many there were, and how many it had."""
     offered: dict[bytes, None] = {}
     for source in sources:
-        offered |= dict.fromkeys(_store_lines(source.read_bytes(), source))
+        offered |= dict.fromkeys(_store_lines(_read(source), source))
     with store.locked() as file:
         file.seek(0)
         present = set(_store_lines(file.read(), store.path))
@@ -34,7 +35,7 @@ def merge(sources: Sequence[Path], store: Store) -> tuple[int, int]:
 def prune(store: Store, *, old: bool, dry_run: bool) -> Pruned:
     """Remove each record that a newer one replaces and, with `old`, those of other Tritons."""
     if dry_run:
-        kept, removed = _sort_out(store.path.read_bytes(), old=old)
+        kept, removed = _sort_out(_read(store.path), old=old)
         return Pruned(removed, len(kept), None)
     with store.locked() as file:
         file.seek(0)
@@ -49,10 +50,20 @@ def prune(store: Store, *, old: bool, dry_run: bool) -> Pruned:
             copy.write(content)
             copy.flush()
             os.fsync(copy.fileno())
-        with store.path.open("r+b") as rewritten:
-            rewritten.writelines(kept)
-            rewritten.truncate()
+        # SMB shares refuse a second descriptor while the lock is held, so this one stops appending.
+        fcntl.fcntl(file, fcntl.F_SETFL, fcntl.fcntl(file, fcntl.F_GETFL) & ~os.O_APPEND)
+        file.seek(0)
+        file.writelines(kept)
+        file.truncate()
     return Pruned(removed, len(kept), backup)
+
+
+def _read(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return files.read(file)
+    except OSError as error:
+        raise ValueError(f"cannot read the store {path}: {error.strerror}") from None
 
 
 def _store_lines(content: bytes, path: Path) -> list[bytes]:
