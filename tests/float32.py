@@ -123,6 +123,50 @@ def small_integers_are_exact(multiply, shape):
                 assert_same(multiply(x, y).double(), x.double() @ y.double())
 
 
+def integers_of_any_size_are_exact(multiply, shape):
+    """Dense ones with a few that are too long for one half, or for two."""
+    m, n, k = shape
+    long_pairs = [(2049, 2049), (4095, 2051), (2**23 + 1, 1), (2**22 - 1, 3), (2**17 + 1, 127)]
+    for a_top, b_top in (*long_pairs, *(pair[::-1] for pair in long_pairs)):
+        for signed in (True, False):
+            room = (2**24 - 1 - a_top * b_top) // k
+            a_rest = min(max(1, a_top // 32), room)
+            b_rest = min(max(1, b_top // 32), room // a_rest)
+            a = _draw(-a_rest if signed else a_rest, a_rest, (m, k)).float()
+            b = _draw(-b_rest if signed else b_rest, b_rest, (k, n), seed=1).float()
+            for place in (0, k - 1):  # the guard samples the first, and perhaps not the last
+                x, y = a.clone(), b.clone()
+                x[:, place], y[place] = a_top, b_top
+                assert (x.double().abs() @ y.double().abs()).max() < 2**24
+                assert_same(multiply(x, y).double(), x.double() @ y.double())
+
+
+def repeated(kind, side, seed=0):
+    """A matrix whose powers neither grow nor shrink."""
+    generator = torch.Generator(DEVICE).manual_seed(seed)
+    normal = torch.randn(side, side, generator=generator, device=DEVICE)
+    uniform = torch.rand(side, side, generator=generator, device=DEVICE)
+    if kind == "orthogonal":
+        return torch.linalg.qr(normal.double())[0].float().contiguous()
+    identity = torch.eye(side, device=DEVICE)
+    weights = {
+        "softmax": normal.exp(),
+        "peaked softmax": (2 * normal).exp(),
+        "uniform": uniform,
+        "sparse": uniform * (normal > 1.9) + identity / 10,
+    }[kind]
+    return weights / weights.sum(1, keepdim=True)
+
+
+REPEATED = ["orthogonal", "softmax", "peaked softmax", "uniform", "sparse"]
+
+
+def bias(result, a, b):
+    """The share by which the results are too large, on average."""
+    exact = a.double() @ b.double()
+    return (((result - exact) * exact).sum() / exact.square().sum()).item()
+
+
 def infinities_and_nans_stay_in_place(multiply, shape):
     k = shape[2]
     for value in (math.inf, -math.inf, math.nan):
@@ -163,6 +207,7 @@ def the_ends_of_the_range_lose_nothing(multiply, shape):
 CLAUSES = [
     selections_are_exact,
     small_integers_are_exact,
+    integers_of_any_size_are_exact,
     infinities_and_nans_stay_in_place,
     only_sums_that_are_too_large_overflow,
     the_ends_of_the_range_lose_nothing,

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 HALVES, THIRDS, UNSPLIT = 2, 3, 0
 RUN, STEP, INSTRUCTION = 512, 64, 16  # elements of K
+MEAN_TRUNCATION, ALLOWANCE = 2.0**-24 / math.log(4), 2.0**-24 / 3
 _SUMS_AT_ONCE = 2**14
 
 
@@ -29,22 +30,47 @@ def shifts(lines, route):
 
 
 def planes(lines, route):
-    rest, parts = (lines.double() * two_to(shifts(lines, route))).float(), []
-    for _ in range(route):
+    scaled = (lines.double() * two_to(shifts(lines, route))).float()
+    rest, parts = scaled, []
+    for plane in range(route):
+        if plane == 2:
+            may_be_exact = (rest == 0) | ((lines == lines.floor()) & (lines.abs() < 2**24))
+            rest = rest.where(may_be_exact, fma(scaled, ALLOWANCE, rest))
         parts.append(rest.to(torch.float16 if route == HALVES else torch.bfloat16))
         rest = rest - parts[-1].float()
     return parts
 
 
-def samples(lines):
+def fma(x, factor, addend):
+    return (x.double() * torch.tensor(factor).float().item() + addend.double()).float()
+
+
+def sampled(lines):
     k, index = lines.shape[1], torch.arange(128, device=lines.device)
-    places = index // 8 * max(k // 16, 8) + index % 8
+    return F.pad(lines, (0, 128))[:, index // 8 * max(k // 16, 8) + index % 8]
+
+
+def samples(lines):
     scaled = (lines.abs().double() * two_to(shifts(lines, HALVES))).float()
     largest = scaled.amax(1, keepdim=True)
-    levels = F.pad(scaled, (0, 128))[:, places] * (127 * 64 / largest.double()).float()
+    levels = sampled(scaled) * (127 * 64 / largest.double()).float()
     return (
         torch.where(largest == 0, 127, levels.where(largest.isfinite(), 0)).clamp(max=127).floor()
     )
+
+
+def largest_integers(lines):
+    """0 for a line with a fraction among its samples."""
+    values, largest = sampled(lines), lines.abs().amax(1)
+    return largest.where((values == values.floor()).all(1) & (largest < 2**34), 0)
+
+
+def sign_classes(lines):
+    """0 for mixed signs, 1 for mostly one, and 2 if most samples are also far below the largest."""
+    positive, negative = (sampled(lines) > 0).sum(1), (sampled(lines) < 0).sum(1)
+    is_peaked = 4 * (samples(lines) == 127).sum(1) < positive + negative
+    is_one_signed = positive.maximum(negative) > 3 * positive.minimum(negative)
+    return (is_one_signed * (1 + is_peaked)).float()
 
 
 def ceilings(lines):
@@ -56,10 +82,17 @@ def ceilings(lines):
 
 def route_of(a, b):
     """For the rows and columns of one tile."""
-    if (samples(a).double() @ samples(b.T).double().T).min() >= 4 * 127**2:
+
+    def product_of_largest(note):
+        return note(a).max() * note(b.T).max()
+
+    if (
+        (samples(a).double() @ samples(b.T).double().T).min() >= 4 * 127**2
+        and product_of_largest(largest_integers) <= 2**22
+        and product_of_largest(sign_classes) <= 1
+    ):
         return HALVES
-    largest_sum = ceilings(a).max() * ceilings(b.T).max() * a.shape[1]
-    return THIRDS if largest_sum < 2.0**126 else UNSPLIT
+    return THIRDS if product_of_largest(ceilings) * a.shape[1] < 2.0**126 else UNSPLIT
 
 
 def wgmma(a, b, sums):
@@ -75,22 +108,26 @@ def wgmma(a, b, sums):
     return ((total / unit).trunc() * unit).float()
 
 
-def step_sums(a, b, route):
-    """Of each step in turn. Each starts from zero, so many are computed together."""
+def partial_sums(a, b, route):
+    """In the kernel's order. Each starts from zero, so many are computed together."""
     together = max(1, _SUMS_AT_ONCE // (len(a) * b.shape[1]))
 
-    def in_steps(lines):
+    def in_order(lines):
         stack = F.pad(torch.stack(planes(lines, route)), (0, -lines.shape[1] % STEP))
-        return stack.mT.contiguous().unflatten(1, (-1, STEP)).split(together, 1)
+        steps = stack.mT.unflatten(1, (-1, STEP // INSTRUCTION, INSTRUCTION))
+        return steps.flip(2).flatten(1, 2).split(together, 1)
 
-    for a_planes, b_planes in zip(in_steps(a), in_steps(b.T), strict=True):
+    for a_planes, b_planes in zip(in_order(a), in_order(b.T), strict=True):
         sums = a.new_zeros(a_planes.shape[1], len(a), b.shape[1])
         for order in reversed(range(route)):
             for i in range(order + 1):
-                blocks = (x.split(INSTRUCTION, 1) for x in (a_planes[order - i], b_planes[i]))
-                for a_block, b_block in zip(*blocks, strict=True):
-                    sums = wgmma(a_block, b_block, sums)
+                sums = wgmma(a_planes[order - i], b_planes[i], sums)
         yield from sums
+
+
+def two_sum(large, small):
+    total = large + small
+    return total, small - (total - large)
 
 
 def multiply(a, b, route):
@@ -99,11 +136,14 @@ def multiply(a, b, route):
         return (a.double() @ b.double()).float()
 
     totals = run = a.new_zeros(len(a), b.shape[1])
-    for step, sums in enumerate(step_sums(a, b, route), 1):
+    for count, sums in enumerate(partial_sums(a, b, route), 1):
+        done = count * INSTRUCTION
+        if done % RUN == 0 or (done % STEP == 0 and done >= a.shape[1]):
+            totals, run = two_sum(totals, run)
         run = run + sums
-        if step * STEP % RUN == 0 or step * STEP >= a.shape[1]:
-            totals, before = totals + run, totals
-            run = run - (totals - before)
+    totals, remainder = two_sum(totals, run)
+    allowance = fma(totals, MEAN_TRUNCATION if route == HALVES else 0.0, remainder)
+    totals = totals + allowance.where(remainder != 0, 0)
     root = two_to(-(shifts(a, route) + shifts(b.T, route).T) // 2).float()
     return totals * root * root
 

@@ -124,6 +124,23 @@ def test_a_k_of_a_million(family):
     float32.assert_long_sums_beat_a_sequential_one(multiply, 8)
 
 
+@pytest.mark.parametrize("kind", float32.REPEATED)
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_two_thousand_products_drift_no_more_than_twice_cublas(kind, side):
+    q, start = float32.repeated(kind, 1024), operands("all-positive", (1024, 1024, 1024))[1]
+    assert tg.explain(tg.mm, q, start, precision="fp32").kernel == "planes"
+
+    def chain(multiply, dtype):
+        matrix, y = q.to(dtype), start.to(dtype)
+        for _ in range(2000):
+            y = multiply(matrix, y) if side == "left" else multiply(y, matrix)
+        return y
+
+    exact = chain(torch.mm, torch.float64)
+    mine, cublas = ((chain(f, torch.float32) - exact).norm() for f in (ours, torch.mm))
+    assert mine <= 2 * cublas
+
+
 @each_width
 def test_the_bits_are_the_models(width):
     """With routes that differ along both sides, and sums of several runs."""

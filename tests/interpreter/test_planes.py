@@ -65,6 +65,8 @@ def checked_lines(lines, stack, notes, samples, routes):
     finite = lines.isfinite().all(1)
     assert_same(samples.float(), model.samples(lines))
     assert_same(notes[:, 0], model.ceilings(lines))
+    assert_same(notes[:, 3], model.largest_integers(lines))
+    assert_same(notes[finite, 4], model.sign_classes(lines)[finite])
     joined = {}
     for route, planes in ((HALVES, stack[:2]), (THIRDS, stack[2:].view(torch.bfloat16))):
         undo = notes[:, route - 1, None].double() ** 2
@@ -173,6 +175,20 @@ def test_either_side_of_each_of_the_guards_limits():
     assert routes_of(a, b) == [[route for _, route in cases]]
 
 
+def test_large_integers_and_peaked_lines_of_one_sign_take_thirds():
+    peaked = [1] * 8 + [1 / 100] * 56
+    cases = [
+        ([2048] * 64, [2048] * 64, HALVES),
+        ([2049] * 64, [2048] * 64, THIRDS),
+        ([2049.5] * 64, [2048] * 64, HALVES),
+        (peaked, [1] * 64, THIRDS),
+        ([-1] * 64, peaked, THIRDS),
+        (peaked, [1, -1] * 32, HALVES),
+    ]
+    a, b = (torch.tensor([[case[side]] * 2 for case in cases]).float() for side in range(2))
+    assert routes_of(a, b.mT) == [[route for *_, route in cases]]
+
+
 def test_broadcast_batches_with_any_strides():
     a, b = floats(2, 1, 130, 3)[..., ::2, :].mT, floats(1, 2, 65, 10)[..., ::2]
     a[1, 0, 2, 64], b[0, 1, 0, 0] = 1e9, math.nan
@@ -182,7 +198,7 @@ def test_broadcast_batches_with_any_strides():
 
 def test_panels_take_the_same_scratch_in_turn(monkeypatch):
     """The second has one row, and must not inherit the first's need for thirds."""
-    limit_scratch(monkeypatch, 102_400)
+    limit_scratch(monkeypatch, 103_680)
     a, b = floats(129, 64), floats(2, 64).T
     a[0, 0] = 1e9
     assert routes_of(a, b) == [[THIRDS], [HALVES]]

@@ -85,12 +85,50 @@ def test_operands_can_be_steered_to_each_route(route):
     assert model.route_of(*steered(*operands("normal", (8, 8, 100)), [route])) == route
 
 
+@pytest.mark.parametrize("kind", float32.REPEATED)
+def test_sums_are_not_biased(kind):
+    """2,000 products then drift by under 2e-5, which is about twice what cuBLAS's do."""
+    a, (_, b) = float32.repeated(kind, 1024)[:64], operands("all-positive", (1, 48, 1024))
+    assert abs(float32.bias(multiply(a, b), a, b)) < 0.16 * float32.UNIT
+
+
+def test_the_product_of_two_low_halves_counts():
+    a = torch.full((4, 1024), 64.0)
+    a[:, 0] = 2049
+    assert multiply(a, a.T).unique().tolist() == [8388609]
+    assert model.multiply(a, a.T, HALVES).unique().tolist() == [8388608]
+
+
+@pytest.mark.parametrize(
+    ("a_kind", "b_kind", "route"),
+    [
+        ("peaked", "positive", THIRDS),
+        ("peaked", "normal", HALVES),
+        ("large integers", "large integers", THIRDS),
+        ("large integers", "normal", HALVES),
+        ("small integers", "small integers", HALVES),
+    ],
+)
+def test_only_pairs_that_halves_would_spoil_take_thirds(a_kind, b_kind, route):
+    normal, _ = operands("normal", (32, 1, 1024))
+    lines = {
+        "normal": normal,
+        "positive": normal.abs(),
+        "peaked": (1.5 * normal).exp(),
+        "large integers": (1000 * normal).round(),
+        "small integers": (100 * normal).round(),
+    }
+    assert model.route_of(lines[a_kind], lines[b_kind].T) == route
+    assert model.route_of(lines[b_kind], lines[a_kind].T) == route
+
+
 def built_around_the_samples(large, k=1024):
     """`large` samples are just full, and all else in a lies below what halves can hold."""
     a, b = torch.full((2, k), 0.99 * 2.0**-39), torch.ones(k, 2)
     a[:, 0], b[0] = 1, 0
     a[:, 1 : 1 + large], b[1 : 1 + large] = 1 / 63, 1 / 63
-    return a, b
+    signs = 1 - torch.arange(k) % 2 * 2  # lines of one sign would be refused for being peaked
+    return a * signs, b * signs[:, None]
 
 
 def test_the_bound_holds_on_the_least_that_the_guard_accepts():

@@ -103,7 +103,9 @@ class Design:
         strip_n = min(wide // col_ways, _STRIP_BYTES // out.dtype.itemsize)
         strips, last_n = divmod(config.block_n // col_ways, strip_n)
         column_bytes, buffers = consumers * out_rows * out.dtype.itemsize, 0
-        if descriptors.why_unstorable(out) is None:
+        # TMA can end a group only between rows. A lone column counts as column-major.
+        ends_groups = out.layout == "n" or not (problem.groups and problem.groups.side == "m")
+        if ends_groups and descriptors.why_unstorable(out) is None:
             room_n = (device.shared_bytes - ring_bytes) // column_bytes
             buffers = max(1, min(strips, (room_n - last_n) // strip_n))
         buffered_n = max(buffers, 1) * strip_n + last_n

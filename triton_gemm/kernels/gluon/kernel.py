@@ -189,8 +189,6 @@ def _consume(
             mine = (matrix, row + share * design.out_rows, col)
             slot = (tile - shares.whole_tiles) * design.sharers + share
             await_previous_kernel(True)
-            if scratch is not None:
-                seen = partials.glance(scratch, slot, slot >= 0)
             biases = ahead.first_biases(terms, mine, design, recipe)
             fetched = factors.of_tile(scales, mine[1:], design, scale)
             if design.staged != "" and slot < 0:
@@ -207,7 +205,7 @@ def _consume(
 
             is_last = True
             if scratch is not None and slot >= 0:
-                sums, is_last = _combine(sums, scratch, slot, seen, part, shares.parts, design)
+                sums, is_last = _combine(sums, scratch, slot, part, shares.parts, design)
                 if design.staged != "" and is_last:  # only now is the tile known to be ours
                     ahead.request_first(staging, buffers, mine, design)
             if is_last:
@@ -289,7 +287,6 @@ def _combine(
     sums: gl.tuple,
     scratch: gl.tuple,
     slot: gl.tensor,
-    seen: gl.tensor,
     part: gl.tensor,
     parts: gl.tensor,
     design: gl.constexpr,
@@ -302,7 +299,7 @@ def _combine(
         flat += (split.permute(0, 3, 2, 4, 1, 5).reshape(sums[i].numel),)
         offsets += (i * sums[0].numel + gl.arange(0, sums[i].numel, flat[i].type.layout),)
     flat, is_last = partials.combine(
-        flat, offsets, scratch, slot, seen, part, parts, design.sum_registers
+        flat, offsets, scratch, slot, part, parts, design.sum_registers
     )
     totals = ()
     for i in gl.static_range(len(sums)):

@@ -8,7 +8,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from triton_gemm.kernels import scaling
 from triton_gemm.kernels.gluon import blocks, factors
 from triton_gemm.kernels.gluon.ring import Ring, release, wait_until_full
-from triton_gemm.kernels.planes.split import HALVES, THIRDS, scale_note
+from triton_gemm.kernels.planes.split import HALVES, MEAN_TRUNCATION, THIRDS, scale_note
 
 _RUN_STEPS = gl.constexpr(8)
 
@@ -105,19 +105,29 @@ def multiply_planes(
     design: gl.constexpr,
     consumer: gl.constexpr,
 ) -> gl.tuple:
-    """Steps add up in runs, and runs with Kahan's compensation, so a long K adds no error."""
-    totals, run = _zeros(design.block_n, design), _zeros(design.block_n, design)
+    """Partial sums add up in runs, and runs with Kahan's compensation: a long K adds no error."""
+    sums = _zeros(design.block_n, design), _zeros(design.block_n, design)
     gl.assume(steps > 0)
-    for first in range(0, steps, _RUN_STEPS):
-        for step in range(first, gl.minimum(first + _RUN_STEPS, steps)):
-            if route == HALVES:
-                run += _step(ring, position + step * HALVES, HALVES, gl.float16, design, consumer)
-            else:
-                run += _step(ring, position + step * THIRDS, THIRDS, gl.bfloat16, design, consumer)
-        before = totals
-        totals += run
-        run -= totals - before
-    return (totals,)
+    for step in range(steps):
+        ends_run = (step % _RUN_STEPS == _RUN_STEPS - 1) | (step == steps - 1)
+        if route == HALVES:
+            sums = _step(ring, position + step * HALVES, sums, ends_run, HALVES, design, consumer)
+        else:
+            sums = _step(ring, position + step * THIRDS, sums, ends_run, THIRDS, design, consumer)
+
+    # Each partial sum was rounded toward zero. Their mean loss is under an ulp of the total, so it
+    # counts only if it joins the remainder before the last rounding. An exact total has no
+    # remainder, and stays as it is. Thirds carry their allowance in their planes.
+    totals, remainder = _two_sum(sums[0], sums[1])
+    allowance = gl.fma(totals, gl.where(route == HALVES, MEAN_TRUNCATION, 0.0), remainder)
+    return (totals + gl.where(remainder != 0, allowance, 0.0),)
+
+
+@gluon.jit
+def _two_sum(large: gl.tensor, small: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """The rounded sum, and what the rounding left out (Dekker's Fast2Sum)."""
+    total = large + small
+    return total, small - (total - large)
 
 
 @gluon.jit
@@ -144,32 +154,46 @@ def _roots(notes: gl.tuple, route: gl.tensor, matrix: gl.tuple, lines: gl.tensor
 def _step(
     ring: Ring,
     position: gl.tensor,
+    sums: gl.tuple,
+    ends_run: gl.tensor,
     count: gl.constexpr,
-    dtype: gl.constexpr,
     design: gl.constexpr,
     consumer: gl.constexpr,
-) -> gl.tensor:
-    """A step takes `count` stages: a's planes from the last to the first, and b's the other way.
+) -> tuple[gl.tensor, gl.tensor]:
+    """A step takes `count` stages, each with one plane of a and one of b.
 
-    Tensor cores round toward zero. So the smallest products go first, and each step's sum is
-    added up outside them, while another consumer keeps them busy.
+    A wgmma drops what lies far below its largest term, and its accumulator counts as a term. So
+    a partial sum covers only one wgmma's depth, with the smallest products first. CUDA cores add
+    it to the run while the other consumer keeps the tensor cores busy.
     """
+    dtype: gl.constexpr = gl.float16 if count == HALVES else gl.bfloat16
+    depth: gl.constexpr = design.wgmma_k
     a, b = (), ()
-    sums = _zeros(design.block_n, design)
     for i in gl.static_range(count):
         stage = wait_until_full(ring, position + i, design)
         a_block = blocks.as_dtype(ring.a.index(stage * design.sharers + consumer), dtype)
         b_block = blocks.as_dtype(ring.b[0].index(stage), dtype)
         a = (blocks.as_matrix(a_block, design.a_transposed),) + a  # noqa: RUF005
         b += (blocks.as_matrix(b_block, design.b_transposed),)
-        sums = hopper.warpgroup_mma(a[0], b[i], sums, use_acc=i > 0, is_async=True)
-    for order in gl.static_range(count - 2, -1, -1):
-        for i in gl.static_range(order + 1):
-            sums = hopper.warpgroup_mma(a[order - i], b[i], sums, is_async=True)
-    sums = hopper.warpgroup_mma_wait(0, deps=(sums,))
-    for i in gl.static_range(count):
-        release(ring, position + i, True, design)
-    return sums
+    totals, run = sums
+    # A run ends one partial sum early, so that the tile's last addition leaves a remainder of
+    # many bits. K goes backward, so that this partial sum is never all past its end.
+    for k in gl.static_range(design.block_k - depth, -1, -depth):
+        if k == 0 and ends_run:
+            totals, run = _two_sum(totals, now(run))  # or every step would do it, and then select
+        partial = gl.zeros_like(run)
+        for order in gl.static_range(count - 1, -1, -1):
+            for i in gl.static_range(order + 1):
+                left, right = a[order - i].slice(k, depth, 1), b[i].slice(k, depth, 0)
+                adds = order < count - 1 or i > 0
+                partial = hopper.warpgroup_mma(left, right, partial, use_acc=adds, is_async=True)
+        partial = hopper.warpgroup_mma_wait(0, deps=(partial,))
+        if k == 0:
+            for i in gl.static_range(count):
+                release(ring, position + i, True, design)
+        # If the next wgmma started first, two partial sums would be alive, and spill.
+        run = now(run + partial)
+    return totals, run
 
 
 @gluon.jit

@@ -48,7 +48,7 @@ class PlanesFamily(Family):
     name = "planes"
 
     @property
-    def failure(self) -> str | None:  # type: ignore[override]
+    def failure(self) -> str | None:
         return gluon.FAMILY.failure
 
     def refusal(self, problem: Problem, device: Device) -> str | None:

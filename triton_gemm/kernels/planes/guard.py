@@ -1,6 +1,6 @@
 """Chooses each tile's route on the device, and computes the tiles that no split can serve.
 
-docs/precision.md derives both tests.
+docs/precision.md derives its tests.
 """
 
 import triton
@@ -13,7 +13,10 @@ from triton_gemm.kernels.planes.split import (
     CEILING,
     FULL_SAMPLE,
     HALVES,
+    LARGEST_INTEGER,
+    ONE_SIGNED,
     SAMPLES,
+    SIGN_CLASS,
     THIRDS,
     UNSPLIT,
     Lines,
@@ -21,6 +24,7 @@ from triton_gemm.kernels.planes.split import (
 from triton_gemm.kernels.schedule import await_previous_kernel, tile_corner
 
 _LEAST_OVERLAP = tl.constexpr(4 * FULL_SAMPLE.value**2)
+_LARGEST_EXACT_PRODUCT = tl.constexpr(2.0**22)  # of two integers, in halves
 _LARGEST_SUM = tl.constexpr(2.0**126)
 _PIECE, _PIECE_DEPTH = tl.constexpr(64), tl.constexpr(16)
 
@@ -46,10 +50,17 @@ def guard_tiles(
     sample, refusals = tl.arange(0, SAMPLES)[None, :], 0
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
         matrix, row, col = tile_corner(tile, batch, order, block_m, block_n)
-        a_samples = tl.load(pointers_to(a.samples, batch, matrix, _lines(a, row, block_m), sample))
-        b_samples = tl.load(pointers_to(b.samples, batch, matrix, _lines(b, col, block_n), sample))
+        rows, cols = _lines(a, row, block_m), _lines(b, col, block_n)
+        a_samples = tl.load(pointers_to(a.samples, batch, matrix, rows, sample))
+        b_samples = tl.load(pointers_to(b.samples, batch, matrix, cols, sample))
         # Where a row and a column are large at the same places, |a||b| dwarfs what halves lose.
         refused = tl.min(tl.dot(a_samples, b_samples.T, out_dtype=tl.int32)) < _LEAST_OVERLAP
+        # Halves leave out the product of the two low halves, which large integers need.
+        integers = _product_of_largest(a, b, batch, matrix, rows, cols, LARGEST_INTEGER)
+        refused |= integers > _LARGEST_EXACT_PRODUCT
+        # Tensor cores shorten the small terms beside a large one, and with one sign those losses
+        # add up. The products of thirds have fewer bits to lose.
+        refused |= _product_of_largest(a, b, batch, matrix, rows, cols, SIGN_CLASS) > ONE_SIGNED
         tl.store(routes + tile, tl.where(refused, THIRDS, HALVES))
         refusals += refused.to(tl.int32)
     if refusals == 0:
@@ -59,9 +70,9 @@ def guard_tiles(
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
         if tl.load(routes + tile) == THIRDS:
             matrix, row, col = tile_corner(tile, batch, order, block_m, block_n)
-            a_ceiling = _ceiling(a, batch, matrix, _lines(a, row, block_m))
-            b_ceiling = _ceiling(b, batch, matrix, _lines(b, col, block_n))
-            if a_ceiling * b_ceiling * a.source.sizes[1] < _LARGEST_SUM:
+            rows, cols = _lines(a, row, block_m), _lines(b, col, block_n)
+            ceiling = _product_of_largest(a, b, batch, matrix, rows, cols, CEILING)
+            if ceiling * a.source.sizes[1] < _LARGEST_SUM:
                 tl.store(needs_thirds, 1)
             else:
                 tl.debug_barrier()  # all have read the route
@@ -79,8 +90,19 @@ def _lines(x: Lines, first: tl.tensor, count: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _ceiling(x: Lines, batch: tl.tuple, matrix: tl.tensor, lines: tl.tensor) -> tl.tensor:
-    return tl.max(tl.load(pointers_to(x.notes, batch, matrix, lines, 0 * lines + CEILING)))
+def _product_of_largest(
+    a: Lines,
+    b: Lines,
+    batch: tl.tuple,
+    matrix: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    note: tl.constexpr,
+) -> tl.tensor:
+    """A note's largest value among the rows, times its largest among the columns."""
+    of_rows = tl.load(pointers_to(a.notes, batch, matrix, rows, 0 * rows + note))
+    of_cols = tl.load(pointers_to(b.notes, batch, matrix, cols, 0 * cols + note))
+    return tl.max(of_rows) * tl.max(of_cols)
 
 
 @triton.jit

@@ -4,6 +4,7 @@ Each line is first scaled by a power of two of its own. Plane 0 is the line roun
 and each further plane is what the planes before it left over.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import triton
@@ -20,9 +21,23 @@ PLANES = HALVES.value + THIRDS.value
 # The guard sees this many elements of a line, in runs that are spread evenly along K.
 SAMPLES, _RUN = tl.constexpr(128), tl.constexpr(8)
 FULL_SAMPLE, _SAMPLE_GAIN = tl.constexpr(127), tl.constexpr(64)
+_SAMPLES_AT_ONCE = tl.constexpr(2048)  # of all of a program's lines; more would take registers
 
-# A line's notes: a bound on its thirds, then the root of the factor that undoes each route's scale.
-NOTES, CEILING = 3, tl.constexpr(0)
+# A line's notes. Between the first two lies, for each route, the root of what undoes its scale.
+CEILING = tl.constexpr(0)  # a bound on its thirds
+LARGEST_INTEGER = tl.constexpr(3)  # its largest magnitude if it may hold only integers, or 0
+SIGN_CLASS = tl.constexpr(4)  # 0 for mixed signs, or one of these two
+ONE_SIGNED, ONE_SIGNED_AND_PEAKED = tl.constexpr(1.0), tl.constexpr(2.0)
+NOTES = 5
+
+# With a larger element, the guard passes a line only where |a||b| is over 2^24 anyway.
+_INTEGER_LIMIT = tl.constexpr(2.0**34)
+
+# What rounding toward zero takes from a float32, on average: half an ulp, which is this share of
+# a number whose logarithm is uniform.
+MEAN_TRUNCATION = tl.constexpr(2.0**-24 / math.log(4))
+# Each operand's thirds make up for half of that, less what the tensor core's two guard bits save.
+_ALLOWANCE = tl.constexpr(2.0**-24 / 3)
 
 MOST_SPANS = tl.constexpr(16)
 MEASURE = tl.constexpr(1)  # a phase ahead of the two that are named for their routes
@@ -113,10 +128,7 @@ def _split_job(x: Lines, job: tl.tensor, block: tl.constexpr, phase: tl.constexp
             if block.across:
                 smallest = tl.min(_measured(x, matrix, lines, MOST_SPANS), 1, keep_dims=True)
             _save_notes(x, matrix, lines, power, largest, smallest)
-        width: tl.constexpr = _RUN if block.across else SAMPLES
-        for first in range(span * width, SAMPLES, x.spans * width):
-            sample = first + tl.arange(0, width)[None, :]
-            _save_samples(x, matrix, lines, sample, _two_to(power), largest)
+            _save_samples(x, matrix, lines, _two_to(power), largest)
         _save_planes(x, matrix, lines, depth, _two_to(power), HALVES, tl.float16)
     else:
         note = pointers_to(x.notes, x.batch, matrix, lines, 0 * lines + scale_note(THIRDS))
@@ -166,14 +178,31 @@ def _save_planes(
 ) -> None:
     for step in range(x.steps):
         here = (x.steps - 1 - step) * depth.shape[1] + depth  # the cache has what was read last
-        rest = _load(x, matrix, lines, here, "evict_first") * root * root
+        values = _load(x, matrix, lines, here, "evict_first")
+        scaled = values * root * root
+        rest = scaled
         pointers = pointers_to(x.planes, x.batch, matrix, lines, here)
         pointers += first_plane(route) * x.plane_stride.to(tl.int64)
-        for _ in tl.static_range(route):
+        for i in tl.static_range(route):
+            if i == THIRDS - 1:
+                rest = _with_allowance(rest, scaled, values)
             plane = round_to(rest, dtype)
             tl.store(pointers, plane.to(tl.float16, bitcast=True), inside(x.planes, lines, here))
             rest -= widen(plane)  # exact
             pointers += x.plane_stride
+
+
+@triton.jit
+def _with_allowance(last_plane: tl.tensor, scaled: tl.tensor, values: tl.tensor) -> tl.tensor:
+    """Makes an element slightly larger, so that rounding its sums toward zero is unbiased.
+
+    It adds under half an ulp, which that rounding takes off again if the sum has one term.
+    Integers and elements of 16 bits or fewer are left alone, since their sums may be exact.
+    """
+    is_integer = (values == tl.floor(values)) & (tl.abs(values) < 2.0**24)
+    return tl.where(
+        (last_plane == 0) | is_integer, last_plane, tl.fma(scaled, _ALLOWANCE, last_plane)
+    )
 
 
 @triton.jit
@@ -197,24 +226,45 @@ def _save_notes(
 
 @triton.jit
 def _save_samples(
-    x: Lines,
-    matrix: tl.tensor,
-    lines: tl.tensor,
-    sample: tl.tensor,
-    root: tl.tensor,
-    largest: tl.tensor,
+    x: Lines, matrix: tl.tensor, lines: tl.tensor, root: tl.tensor, largest: tl.tensor
 ) -> None:
-    """Magnitudes as int8, rounded down. One of 1/64 of the line's largest, or more, is full."""
+    """Magnitudes as int8, rounded down. One of 1/64 of the line's largest, or more, is full.
+
+    It also saves the two notes that the samples give.
+    """
     spacing = tl.maximum(x.source.sizes[1] // (SAMPLES // _RUN), _RUN)
-    values = _load(x, matrix, lines, sample // _RUN * spacing + sample % _RUN, "")
-    top = largest.to(tl.float32, bitcast=True) * root * root
-    levels = tl.abs(values) * root * root * tl.div_rn(1.0 * FULL_SAMPLE * _SAMPLE_GAIN, top)
-    # A line of zeros loses nothing, and one that is not finite must be refused.
-    levels = tl.where(largest == 0, FULL_SAMPLE, tl.where(largest < _INFINITY, levels, 0))
-    pointers = pointers_to(x.samples, x.batch, matrix, lines, sample)
-    tl.store(
-        pointers, tl.minimum(levels, FULL_SAMPLE).to(tl.int8), inside(x.samples, lines, sample)
-    )
+    top = largest.to(tl.float32, bitcast=True)
+    gain = tl.div_rn(1.0 * FULL_SAMPLE * _SAMPLE_GAIN, top * root * root)
+    width: tl.constexpr = min(SAMPLES, _SAMPLES_AT_ONCE // lines.shape[0])
+    # Four counts in the bytes of one number, so that one reduction gives them all.
+    counts = tl.zeros((lines.shape[0], width), tl.uint32)
+    for first in range(0, SAMPLES, width):
+        sample = first + tl.arange(0, width)[None, :]
+        values = _load(x, matrix, lines, sample // _RUN * spacing + sample % _RUN, "")
+        levels = tl.abs(values) * root * root * gain
+        # A line of zeros loses nothing, and one that is not finite must be refused.
+        levels = tl.where(largest == 0, FULL_SAMPLE, tl.where(largest < _INFINITY, levels, 0))
+        pointers = pointers_to(x.samples, x.batch, matrix, lines, sample)
+        tl.store(
+            pointers, tl.minimum(levels, FULL_SAMPLE).to(tl.int8), inside(x.samples, lines, sample)
+        )
+        counts += _in_byte(0, values > 0) | _in_byte(1, values < 0)
+        counts += _in_byte(2, levels >= FULL_SAMPLE) | _in_byte(3, values != tl.floor(values))
+
+    counts = tl.sum(counts, 1, keep_dims=True)
+    positive, negative, full, fractions = (
+        counts & 255, counts >> 8 & 255, counts >> 16 & 255, counts >> 24,
+    )  # fmt: skip
+    is_integer = (fractions == 0) & (top < _INTEGER_LIMIT)
+    _save(x.notes, x, matrix, lines, LARGEST_INTEGER, tl.where(is_integer, top, 0.0))
+    is_one_signed = tl.maximum(positive, negative) > 3 * tl.minimum(positive, negative)
+    sign_class = tl.where(4 * full < positive + negative, ONE_SIGNED_AND_PEAKED, ONE_SIGNED)
+    _save(x.notes, x, matrix, lines, SIGN_CLASS, tl.where(is_one_signed, sign_class, 0.0))
+
+
+@triton.jit
+def _in_byte(byte: tl.constexpr, flags: tl.tensor) -> tl.tensor:
+    return flags.to(tl.uint32) << 8 * byte
 
 
 @triton.jit
