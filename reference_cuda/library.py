@@ -33,7 +33,8 @@ def entry_point(name: str, capability: int) -> Callable[..., bytes | None]:
     try:
         return sgemm_function(ctypes.CDLL(str(build(LADDER, capability))), name)
     except OSError as error:
-        raise RuntimeError(f"the CUDA ladder cannot use {_cache_folder()}: {error}") from error
+        cause = f"the CUDA ladder cannot use {_cache_folder()}: {error}"
+        raise RuntimeError(f"{cause}; set TORCH_EXTENSIONS_DIR to another folder") from error
 
 
 def sgemm_function(library: ctypes.CDLL, name: str) -> Callable[..., bytes | None]:
@@ -134,4 +135,6 @@ def _build_environment(cpp_extension: Any, toolkit: Path, ninja_folder: str) -> 
 def _cache_folder() -> Path:
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     root = os.environ.get("TORCH_EXTENSIONS_DIR") or Path(cache, "torch_extensions")
+    if Path(root).parts[:1] == ("~",):
+        raise RuntimeError("the CUDA ladder finds no home folder; set TORCH_EXTENSIONS_DIR")
     return Path(root, "reference_cuda").absolute()

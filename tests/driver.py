@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import torch
 
-from triton_gemm.runtime import direct, graphs, libcuda, tensor_maps
+from triton_gemm.runtime import counters, direct, graphs, libcuda, tensor_maps
 
 PTX_TYPES = {
     "i": ".u32 p",
@@ -15,6 +15,7 @@ PTX_TYPES = {
     "Q": ".u64 .ptr .global .align 1 p",
     "128s": ".align 64 .b8 p[128]",
 }
+COUNTERS = 2**43
 _FIRST_FUNCTION = 2**42
 _signatures = []  # by function
 
@@ -63,14 +64,17 @@ class Driver:
         self.launched, self.stream, self.status = [], 0, 0
         self.has_context, self.during_launch = True, []
         self.graphs, self.graph_status, self.capturing = [], 0, False
-        self.capture_mode = 0
+        self.capture_mode, self.capture_id, self.green_streams = 0, 1, set()
+        self.allocated, self.user_objects = [], {}
 
     def install(self, monkeypatch):
         monkeypatch.setattr(direct, "available", lambda: True)
         monkeypatch.setattr(libcuda, "library", lambda: self)
         monkeypatch.setattr(libcuda, "bind_context", lambda: setattr(self, "has_context", True))
         monkeypatch.setattr(graphs, "of", functools.cache(graphs.of.__wrapped__))
+        monkeypatch.setattr(counters, "_pools", {})
         monkeypatch.setattr(tensor_maps, "encode", encode)
+        monkeypatch.setattr(tensor_maps, "agree_with_the_driver", lambda index: True)
         for name, stand_in in {
             "_cuda_getCurrentRawStream": lambda index: self.stream,
             "_cuda_isCurrentStreamCapturing": lambda: self.capturing,
@@ -125,6 +129,34 @@ class Driver:
             launch = (x.function, x.geometry, stream.value or 0, x.early, x.values)
             self.launched.append(launch)
         return self.status
+
+    def cuStreamGetId(self, stream, found):
+        found[0] = (stream.value or 0) + 1
+        return 0
+
+    def cuStreamGetGreenCtx(self, stream, context):
+        context._obj.value = int(stream.value in self.green_streams)
+        return 0
+
+    def cuStreamGetCaptureInfo_v2(self, stream, status, number, graph, *_):
+        number._obj.value = graph._obj.value = self.capture_id
+        return 0
+
+    def cuMemAlloc_v2(self, start, size):
+        assert self.capture_mode == 2
+        start._obj.value = COUNTERS + sum(self.allocated)
+        self.allocated.append(size.value)
+        return 0
+
+    def cuUserObjectCreate(self, handle, argument, destroy, *_):
+        self.user_objects[self.capture_id] = functools.partial(destroy, argument)
+        return 0
+
+    def _succeed(self, *_):
+        return 0
+
+    cuStreamCreate = cuStreamSynchronize = cuStreamDestroy_v2 = _succeed
+    cuMemsetD8Async = cuGraphRetainUserObject = _succeed
 
     def cuCtxGetCurrent(self, context):
         context._obj.value = int(self.has_context)

@@ -7,8 +7,8 @@ import torch
 
 from tests.driver import Driver, Kernel, tensor_map
 from triton_gemm import runtime
-from triton_gemm.kernels.launch import Constant, Descriptor, Multiple, Pointer, Scalar
-from triton_gemm.runtime import direct
+from triton_gemm.kernels.launch import Constant, Descriptor, Multiple, Pointer, Scalar, Slot
+from triton_gemm.runtime import counters, direct, libcuda
 from triton_gemm.runtime.arguments import bind, in_order
 
 TRITONS_SCRATCH = [0, 0]  # every kernel's last two parameters
@@ -27,10 +27,13 @@ class Shadow:
         scratch_bytes = max((launch.scratch_bytes for launch in launches), default=0)
         scratch = torch.empty(scratch_bytes, dtype=torch.uint8) if scratch_bytes else None
         kernels = [Kernel([*formats(tuple(in_order(x))), "Q", "Q"]) for x in launches]
-        enqueue = direct.runner(launches, kernels, (lambda: scratch) if scratch_bytes else None, 0)
+        size = counters.block_bytes(max((launch.counters for launch in launches), default=0))
+        allocate = (lambda: scratch) if scratch_bytes else None
+        enqueue = direct.runner(launches, kernels, allocate, size, 0)
 
         def run(a, b, out, fusion=None):
-            supplies = (a, b, out, scratch, None, *(fusion.supplies() if fusion else ()))
+            block = size and counters.pool(0).block(size, 0, libcuda.stream_id(0))
+            supplies = (a, b, out, scratch, block, None, *(fusion.supplies() if fusion else ()))
             with self._lock:
                 self.driver.launched = []
                 enqueue(a, b, out, fusion)
@@ -70,6 +73,8 @@ def values(argument, supplies):
             return [x for item in argument for x in values(item, supplies)]
     bound = bind(argument, supplies)
     match argument:
+        case Pointer(slot=Slot.COUNTERS):
+            return [bound]
         case Pointer():  # no kernel follows a pointer to nothing
             return [bound.data_ptr() if bound.numel() else mock.ANY]
         case Descriptor():

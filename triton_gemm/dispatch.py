@@ -23,6 +23,8 @@ from triton_gemm.tuning.store import Records, user_store
 
 _MAX_PLANS = 4096
 
+Extents = tuple[tuple[int, int], ...]  # for `rules.check_memory`
+
 
 class Call(NamedTuple):
     """A call that the kernels take."""
@@ -41,6 +43,7 @@ class Plan:
     problem: Problem
     device: Device
     gpu: int | None
+    extents: Extents  # of a, b, the fusion's inputs, and out if it is passed
     span_bytes: tuple[int, ...]  # of a, b, out and the addend, for calls that pass out
     updates_in_place: bool  # if the addend starts where out does
     allocate: Callable[[], torch.Tensor]
@@ -81,6 +84,9 @@ def multiply(
         None if out is None else (out.shape, out.stride(), out.dtype, out.device),
         out_start % VECTOR_BYTES == 0,
     )  # fmt: skip
+    tensors = [a, b] if fusion is None else [a, b, *fusion.inputs]
+    if out is not None:
+        tensors.append(out)
     plan = _plans.get(key)
     if plan is None:
         call = examine(op, a, b, out, out_dtype, precision, config, fusion, mode)
@@ -91,9 +97,12 @@ def multiply(
             if out.untyped_storage().nbytes():
                 return fallback.deliver(result, out)
             return out.set_(result.untyped_storage(), 0, call.shape, result.stride())
-        plan = _make_plan(key, call, mode, has_out=out is not None)
+        extents = tuple((x.itemsize, TensorSpec.of(x).span_bytes) for x in tensors)
+        by_torch = functools.partial(_by_torch, op, out_dtype)
+        plan = _make_plan(key, call, mode, extents, by_torch, has_out=out is not None)
     elif on_reuse is not None:
         on_reuse(plan)
+    rules.check_memory(op, tensors, plan.extents)
 
     if plan.gpu is not None and plan.gpu != torch._C._cuda_getDevice():
         with torch.cuda.device(plan.gpu):
@@ -172,7 +181,7 @@ def examine(
     where = a.device
     device = runtime.device_for(where)
     if device is None:
-        return f"{where} is not an NVIDIA GPU of sm_{OLDEST_CAPABILITY} or later"
+        return f"{where} is not an NVIDIA GPU of sm_{OLDEST_CAPABILITY} or later that Triton knows"
     if not rules.suits_the_kernels(a.dtype, out_dtype, fusion):
         return f"{op}'s kernels take fp16, bf16, fp32, fp64, and int8 into int32, not {a.dtype}"
     b, fusion = rules.as_matmul(op, b, fusion or Fusion())
@@ -205,7 +214,7 @@ def describe(
         TensorSpec.of(a),
         TensorSpec.of(b),
         out_spec,
-        precision or modes.default_precision(),
+        modes.allowed_precision(precision or modes.default_precision()),
         fusion and fusion.map_all(TensorSpec.of),
         invariant=bool(mode & modes.INVARIANT),
     )
@@ -219,7 +228,7 @@ def tune(problem: Problem, device: Device, where: torch.device) -> Config:
         try:
             store.save(outcome.record)
         except OSError as error:
-            message = f"cannot save to {store.path} ({error}); tuning lasts for this process only"
+            message = f"{store.why_unwritable(error)}. This tuning lasts for this process only"
             warnings.warn(message, stacklevel=2)
     current_records()
     for config, cause in outcome.rejected.items():
@@ -246,16 +255,31 @@ def current_records() -> Records:
     return records
 
 
-def _make_plan(key: Hashable, call: Call, mode: int, *, has_out: bool) -> Plan:
+def _make_plan(
+    key: Hashable,
+    call: Call,
+    mode: int,
+    extents: Extents,
+    by_torch: runtime.Runner,
+    *,
+    has_out: bool,
+) -> Plan:
     problem, device, where, shape, requested = call
     settled = requested is not None or _tune_at_first_sight(problem, device, where, mode)
     records = current_records()
     prepare = functools.partial(runtime.prepare, device=device, where=where)
-    run = selection.first_that_loads(problem, device, records, prepare, requested)
+    try:
+        run = selection.first_that_loads(problem, device, records, prepare, requested)
+    except selection.NothingBuilds as error:
+        if mode & modes.INVARIANT:  # torch's products are not
+            raise
+        selection.warn_once("torch", f"triton_gemm: {error}. torch computes such products")
+        run = by_torch
     plan = Plan(
         problem,
         device,
         where.index if where.type == "cuda" else None,
+        extents,
         _span_bytes(problem) if has_out else (),
         problem.may_update_in_place,
         runtime.allocator(TensorSpec.contiguous(shape, problem.out.dtype), where),
@@ -267,6 +291,17 @@ def _make_plan(key: Hashable, call: Call, mode: int, *, has_out: bool) -> Plan:
                 del _plans[next(iter(_plans))]  # the oldest: a hit then needs no bookkeeping
             _plans[key] = plan
     return plan
+
+
+def _by_torch(
+    op: str,
+    out_dtype: torch.dtype | None,
+    a: torch.Tensor,
+    b: torch.Tensor,
+    out: torch.Tensor,
+    fusion: Fusion | None,
+) -> None:
+    fallback.multiply(op, a, b, out, out_dtype, fusion)
 
 
 def _span_bytes(problem: Problem) -> tuple[int, ...]:

@@ -155,7 +155,7 @@ def _describe(
         _spec(b),
         None if out is None else _spec(out),
         out_dtype or a.dtype,
-        precision or modes.default_precision(),
+        modes.allowed_precision(precision or modes.default_precision()),
         fusion,
     )
 

@@ -30,7 +30,7 @@ def cutting_config(family, a, b, **options):
 
 @pytest.fixture
 def leftovers(monkeypatch):
-    """Scratch comes filled with the byte that this list holds, or not at all if that is None."""
+    """Scratch comes filled with the byte or word that this list holds, or not at all for None."""
     byte, allocator = [0], runtime.allocator
 
     def dirty_allocator(spec, where):
@@ -39,7 +39,9 @@ def leftovers(monkeypatch):
         def scratch():
             if byte[0] is None:
                 raise torch.OutOfMemoryError("no room")
-            return allocate().fill_(byte[0])
+            memory = allocate()
+            (memory if byte[0] < 256 else memory.view(torch.int64)).fill_(byte[0])
+            return memory
 
         return scratch if spec.dtype == torch.uint8 else allocate
 
@@ -52,7 +54,7 @@ def leftovers(monkeypatch):
 def test_whatever_scratch_held_before(family, batch, leftovers):
     a, b = among_nans(integers(*batch, 9, 2100)), among_nans(integers(*batch, 2100, 13), "t")
     config = cutting_config(family, a, b)
-    for leftovers[0] in (0, 1, 0x7F, 0xFF):
+    for leftovers[0] in (0, 1, 0x7F, 0xFF, 0x7FFA_FFB5_7FCD_F001):  # the last looks like a counter
         out = among_nans(nans(*batch, 9, 13))
         assert_exact(tg.matmul(a, b, out=out, config=config), a, b)
         assert_only_wrote(out)

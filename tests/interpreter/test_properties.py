@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import triton_gemm as tg
+from tests.quantised import assert_grouped, offsets_of
 from tests.support import FLOATS, among_nans, assert_exact, assert_only_wrote, integers, nans
 
 
@@ -34,8 +35,8 @@ def some_config(rng, a, b, **options):
 def test_any_shapes_and_strides(seed):
     rng = random.Random(seed)
     dtype = rng.choice(FLOATS)
-    m, n, k = (rng.choice([1, 2, 8, 16, 17, rng.randrange(50)]) for _ in range(3))
-    batch = [rng.randint(1, 3) for _ in range(rng.choice([0, 0, 1, 1, 2, 3]))]
+    m, n, k = (rng.choice([0, 1, 1, 1, 1, 2, 8, 16, 17, rng.randrange(50)]) for _ in range(3))
+    batch = [rng.choice([1, 1, 2, 3]) for _ in range(rng.choice([0, 0, 1, 1, 2, 3]))]
 
     def operand(*matrix):
         if rng.random() < 0.1:
@@ -57,8 +58,10 @@ def test_any_problem_that_tma_takes(seed):
     dtype = rng.choice([torch.float16, torch.bfloat16])
     out_dtype = rng.choice([dtype, dtype, torch.float32])
     m, n, k = rng.randint(2, 300), 8 * rng.randint(1, 40), rng.randint(2, 200)
-    batch = rng.choice([(), (), (2,)])
-    a = among_nans(integers(*rng.choice([(), batch]), m, k, dtype=dtype), rng.choice("nt"))
+    batch = rng.choice([(), (), (1,), (2,)])
+    m = 1 if rng.random() < 0.25 and batch != (2,) else m
+    a_layout = "n" if m == 1 else rng.choice("nt")  # a lone row with gaps is not TMA's
+    a = among_nans(integers(*rng.choice([(), batch]), m, k, dtype=dtype), a_layout)
     b = among_nans(integers(*batch, k, n, dtype=dtype), rng.choice("nt"))
     options = {"out": among_nans(nans(*batch, m, n, dtype=out_dtype)), "out_dtype": out_dtype}
     legal = [c for c in tg.configs(tg.matmul, a, b, **options) if c.kernel == "tma"]
@@ -66,3 +69,12 @@ def test_any_problem_that_tma_takes(seed):
         pytest.skip("TMA needs Hopper")
     assert_exact(tg.matmul(a, b, config=rng.choice(legal), **options), a, b)
     assert_only_wrote(options["out"])
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_any_groups(seed):
+    rng = random.Random(seed)
+    groups, m, n, k = (rng.choice([1, 1, 1, 2, 8, 16, 17]) for _ in range(4))
+    a, b = (scattered(integers(*shape), rng) for shape in [(m, k), (groups, k, n)])
+    offsets = offsets_of([rng.choice([0, 1, 1, rng.randint(0, m)]) for _ in range(groups)])
+    assert_grouped(a, b, offsets, config=rng.choice(tg.configs(tg.grouped_mm, a, b, offsets)))

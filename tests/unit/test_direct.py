@@ -2,15 +2,17 @@
 
 import random
 import struct
+import warnings
 from types import SimpleNamespace
 
 import pytest
 import torch
+import triton
 
 from tests.driver import Driver, Kernel, tensor_map
 from triton_gemm.fusion import Fusion
 from triton_gemm.kernels.launch import Constant, Descriptor, Launch, Multiple, Pointer, Scalar, Slot
-from triton_gemm.runtime import direct
+from triton_gemm.runtime import counters, direct, tensor_maps
 
 ARGUMENTS = {
     "job": (7, (Constant(1), Pointer(Slot.B, torch.half, True, 32)), Multiple(2**40, 8)),
@@ -28,12 +30,11 @@ def driver(monkeypatch):
     return driver
 
 
-def runner(*programs, kernel=None, **changes):
+def runner(*programs, kernel=None, counter_bytes=0, **changes):
     source, arguments = SimpleNamespace(arg_names=list(ARGUMENTS)), ARGUMENTS | changes
     launches = [Launch(source, count, arguments, 4, 1, count > 1) for count in programs]
-    return direct.runner(
-        launches, [kernel or Kernel(FORMATS)] * len(launches), lambda: tensors(SCRATCH)[0], 0
-    )
+    kernels = [kernel or Kernel(FORMATS)] * len(launches)
+    return direct.runner(launches, kernels, lambda: tensors(SCRATCH)[0], counter_bytes, 0)
 
 
 def tensors(*addresses):
@@ -46,7 +47,7 @@ def values(a, b, out):
 
 @pytest.mark.parametrize(
     ("capturing", "graph_status", "graphs_made"),
-    [(False, 0, 2), (True, 0, 0), (False, 2, 1)],
+    [(False, 0, 2), (True, 0, 0), (False, 2, 2)],
     ids=["as a graph", "in a capture", "graph refused"],
 )
 def test_each_call_has_its_own_addresses_and_stream(driver, capturing, graph_status, graphs_made):
@@ -104,6 +105,58 @@ def test_a_call_that_overtakes_another_leaves_its_parameters_alone(driver):
     assert [launch[4] for launch in driver.launched[1:]] == [values(64, 80, 96), values(16, 32, 48)]
 
 
+def test_a_green_contexts_stream_gets_no_graph(driver):
+    driver.stream, driver.green_streams = 64, {64}
+    runner(1, 1)(*tensors(16, 32, 48))
+    assert [launch[2] for launch in driver.launched] == [64, 64]
+    assert not driver.graphs
+
+
+def test_counters_are_shared_only_by_launches_that_run_in_turn(driver, monkeypatch):
+    monkeypatch.setattr(counters, "_SLAB_BYTES", 4096)
+    ends = Pointer(Slot.COUNTERS, torch.int32, True), Pointer(Slot.OUT, torch.half, True)
+    runs = [runner(programs, counter_bytes=4096, ends=ends) for programs in (1, 2)]
+
+    def block(stream, capture=None):
+        driver.stream, driver.capturing, driver.capture_id = stream, bool(capture), capture
+        for run in runs:
+            run(*tensors(16, 32, 48))
+        (address,) = {launch[4][8] for launch in driver.launched[-2:]}
+        return address
+
+    owners = [(0, None), (64, None), (64, 1), (128, 1), (64, 2)]
+    blocks = [block(*owner) for owner in owners]
+    assert len(set(blocks)) == len(owners)
+    assert [block(*owner) for owner in owners] == blocks
+    driver.user_objects[2]()  # that graph is destroyed
+    assert block(64, 3) == blocks[-1]
+    assert block(64, 4) not in blocks
+
+
+@pytest.mark.parametrize(
+    ("version", "is_direct"), [("3.7.1", True), ("3.9.0+git0abc", True), ("3.10.0", False)]
+)
+def test_any_patch_release_is_direct_and_a_newer_triton_warns_once(version, is_direct, monkeypatch):
+    monkeypatch.setattr(triton, "__version__", version)
+    direct._warn_of_the_public_launcher.cache_clear()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert [direct.available.__wrapped__() for _ in range(2)] == [is_direct] * 2
+    assert ["public launcher" in str(x.message) for x in caught] == [True] * (not is_direct)
+
+
+def test_an_unknown_encoder_costs_only_kernels_with_descriptors_their_launcher(driver, monkeypatch):
+    monkeypatch.setattr(tensor_maps, "agree_with_the_driver", lambda index: False)
+    direct._warn_of_the_public_launcher.cache_clear()
+    with pytest.warns(UserWarning, match="TMA descriptors"):
+        assert runner(1) is None
+    kernel = Kernel("QQQ")
+    launch = Launch(
+        SimpleNamespace(arg_names=["a"]), 1, {"a": Pointer(Slot.A, torch.half, True)}, 4, 1
+    )
+    assert direct.runner([launch], [kernel], None, 0, 0)
+
+
 def test_a_thread_with_no_context_gets_one(driver):
     driver.has_context = False
     runner(1)(*tensors(16, 32, 48))
@@ -117,6 +170,7 @@ def test_a_launch_that_fails_raises(driver, programs):
         runner(*programs)(*tensors(16, 32, 48))
 
 
+@pytest.mark.filterwarnings("ignore:.*public launcher")
 @pytest.mark.parametrize(
     "kernel",
     [

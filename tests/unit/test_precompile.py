@@ -50,7 +50,7 @@ def test_a_build_that_fails_is_reported(cli, built, monkeypatch):
         raise RuntimeError("ptxas crashed")
 
     monkeypatch.setattr(compiler, "build", build)
-    assert "failed: ptxas crashed" in cli("precompile", SHAPE, "--gpu=a100", status=1)
+    assert "(ptxas crashed)" in cli("precompile", SHAPE, "--gpu=a100", status=1)
 
 
 def test_it_says_what_it_needs(cli, built, monkeypatch):

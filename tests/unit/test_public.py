@@ -24,7 +24,6 @@ def test_every_launch_finds_its_tensors(shape, dtype, layout, monkeypatch):
     """Repacked operands, planes and panels start part of the way into theirs."""
     float32.limit_scratch(monkeypatch, 1_000_000)
     monkeypatch.setattr(public, "bind_context", lambda: None)
-    monkeypatch.setattr(kernels.FAMILIES["gluon"], "failure", None)
     lowered = problem(shape, dtype=dtype, layout=layout)
     operands = [torch.empty(spec.shape, dtype=spec.dtype) for spec in lowered.specs()]
     configs = legal_configs(lowered, H100)
@@ -34,5 +33,5 @@ def test_every_launch_finds_its_tensors(shape, dtype, layout, monkeypatch):
         scratch = torch.empty(max(launch.scratch_bytes for launch in launches), dtype=torch.uint8)
         for launch in launches:
             kernel = mock.MagicMock()
-            public.runner(launch, kernel)(*operands, scratch)
+            public.runner(launch, kernel)(*operands, scratch, 4096)
             assert len(kernel[launch.programs].call_args.args) == len(launch.kernel.arg_names)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.support import H100, problem
-from triton_gemm.fallback import eager
+from triton_gemm.fallback import eager, multiply
 from triton_gemm.tuning.workbench import Workbench
 
 
@@ -33,3 +33,22 @@ def test_an_epilogue_is_checked_too(op):
     runners = [runner(), runner(addend=None), runner(activation="gelu_tanh")]
     verdicts = bench.judge([bench.try_out(run) for run in runners])
     assert [verdict.right for verdict in verdicts] == [True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("op", "dtype"), [("grouped", "bf16"), ("scaled+block", "e4m3"), ("gated+silu", "fp32")]
+)
+def test_torchs_default_device_and_dtype_make_no_difference(op, dtype):
+    lowered = problem("33x17x64", op=op, dtype=dtype, batch="3" if op == "grouped" else "1")
+
+    def run(a, b, out, fusion):
+        with torch.device("cpu"):
+            multiply("matmul", a, b, out, out.dtype if fusion.scales else None, fusion)
+
+    torch.set_default_dtype(torch.float64)
+    try:
+        with torch.device("meta"):
+            bench = Workbench(lowered, H100, torch.device("cpu"))
+            assert [verdict.right for verdict in bench.judge([bench.try_out(run)])] == [True]
+    finally:
+        torch.set_default_dtype(torch.float32)

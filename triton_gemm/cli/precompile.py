@@ -63,10 +63,8 @@ def precompile_all(cases: Sequence[Case], device: Device, finish: _Finish) -> in
         except Exception as error:  # Triton's compiler raises many kinds
             failed += 1
             progress.finish(f"{case} failed: {error}")
-    progress.finish(
-        f"{len(problems) - failed} ready, {failed} failed; "
-        f"{binaries} binaries are in Triton's cache"
-    )
+    cached = "" if failed else f"; {binaries} binaries are in Triton's cache"
+    progress.finish(f"{len(problems) - failed} ready, {failed} failed{cached}")
     return int(failed > 0 or not problems)
 
 

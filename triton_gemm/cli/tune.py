@@ -98,8 +98,7 @@ def tune_all(
     try:
         store.check_writable()
     except OSError as error:
-        cause = f"cannot write to the store {store.path}: {error.strerror}"
-        raise ValueError(f"{cause}; set TRITON_GEMM_STORE to another file") from None
+        raise ValueError(store.why_unwritable(error)) from None
     who = f"rank {rank.number} of {rank.world_size}: " if rank.world_size > 1 else ""
     print(f"{who}Tuning on {device.name} into {store.path}\n", end="", flush=True)
 

@@ -1,14 +1,13 @@
 """The registry of kernel families, and which of their configs are legal for a problem."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from importlib import import_module
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from triton_gemm.device import FP8_CAPABILITY, Device
 from triton_gemm.kernels import repack
 from triton_gemm.kernels.config import Config
-from triton_gemm.kernels.family import Family, FamilyUnavailable
+from triton_gemm.kernels.family import Family
 from triton_gemm.kernels.launch import Launch
 from triton_gemm.kernels.schedule import MAX_COUNT
 from triton_gemm.problem import Problem
@@ -25,8 +24,6 @@ _REGISTRY = (
 FAMILIES: dict[str, Family] = {
     name: import_module(f"{__name__}.{name}").FAMILY for name in _REGISTRY
 }
-
-_Result = TypeVar("_Result")
 
 
 class Route(NamedTuple):
@@ -68,7 +65,7 @@ def routes(problem: Problem, device: Device) -> list[Route]:
 
 
 def is_retired(config: Config) -> bool:
-    """Whether this release lacks the config or its kernel, or this Triton cannot build that."""
+    """Whether this release lacks the config or its kernel, or this Triton cannot run that."""
     family = FAMILIES.get(config.kernel)
     return not family or bool(family.failure) or config.with_option("repack", 0) in family.retired
 
@@ -104,16 +101,8 @@ def give_same_bits(problem: Problem, device: Device, first: Config, second: Conf
 
 
 def launches(problem: Problem, device: Device, config: Config) -> list[Launch]:
-    """For a legal config. Raises `FamilyUnavailable` if this Triton cannot load its kernel."""
+    """For a legal config."""
     family = FAMILIES[config.kernel]
     if (way := config.option("repack")) and (padded := repack.repacked(problem, way)):
         return repack.ahead_of(family.launches(padded, device, config), problem, way, device)
     return family.launches(problem, device, config)
-
-
-def with_those_available(attempt: Callable[[], _Result]) -> _Result:
-    """Run `attempt`, which chooses and builds, and again if a family drops out meanwhile."""
-    try:
-        return attempt()
-    except FamilyUnavailable:
-        return attempt()

@@ -10,16 +10,16 @@ from triton_gemm.kernels.launch import Launch
 from triton_gemm.problem import Problem
 
 
-class FamilyUnavailable(RuntimeError):
-    """This Triton cannot build the family. It refuses every problem from now on, so ask again."""
-
-
 class Family(ABC):
     """Only `refusal` and `launches` may look at sizes. The rest is kept for each `Problem.kind`."""
 
     name: str
     retired: Sequence[Config] = ()  # an earlier release ran them, so a program may have pinned one
-    failure: str | None = None  # set when it raises `FamilyUnavailable`
+
+    @property
+    def failure(self) -> str | None:
+        """Why this Triton cannot run the family at all."""
+        return None
 
     @abstractmethod
     def refusal(self, problem: Problem, device: Device) -> str | None:

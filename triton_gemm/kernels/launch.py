@@ -15,18 +15,19 @@ class Slot(IntEnum):
     B = 1
     OUT = 2
     SCRATCH = 3  # bytes that the runtime allocates for each call, and does not clear
-    STREAM = 4
-    ADDEND = 5
-    RESIDUAL = 6
-    UP = 7
-    UP_ADDEND = 8
-    KEPT = 9
-    KEPT_UP = 10
-    ALPHA = 11
-    BETA = 12
-    SCALE_A = 13
-    SCALE_B = 14
-    OFFSETS = 15
+    COUNTERS = 4  # int32 zeros, which a kernel must leave as zeros
+    STREAM = 5
+    ADDEND = 6
+    RESIDUAL = 7
+    UP = 8
+    UP_ADDEND = 9
+    KEPT = 10
+    KEPT_UP = 11
+    ALPHA = 12
+    BETA = 13
+    SCALE_A = 14
+    SCALE_B = 15
+    OFFSETS = 16
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,7 @@ class Launch:
     # Programmatic dependent launch; the kernel must call `schedule.await_previous_kernel`.
     starts_early: bool = False
     scratch_bytes: int = 0  # the launches of one product share their scratch
+    counters: int = 0  # and their counters
     max_registers: int | None = None  # for each thread
 
     def given(self, **arguments: Argument) -> "Launch":

@@ -16,7 +16,7 @@ from triton_gemm.kernels.config import Config
 from triton_gemm.kernels.schedule import Tiling
 from triton_gemm.problem import Problem
 
-_MAX_PARTS = 256  # `partials` counts them in 12 bits
+_MAX_PARTS = 256
 _DEPTH_FOR_A_PART = 32  # so many float64 multiply-adds take an SM as long as moving their sum
 
 

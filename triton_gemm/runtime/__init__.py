@@ -10,7 +10,7 @@ from triton_gemm.device import INTERPRETER, Device, probe_gpu, within_limit
 from triton_gemm.fusion import Fusion
 from triton_gemm.kernels.launch import Launch
 from triton_gemm.operand import TensorSpec
-from triton_gemm.runtime import compiler, direct, public
+from triton_gemm.runtime import compiler, counters, direct, libcuda, public
 
 # `@triton.jit` read this when the kernels were imported, so a later change has no effect.
 INTERPRETING: bool = triton.knobs.runtime.interpret
@@ -23,7 +23,8 @@ def device_for(where: torch.device) -> Device | None:
     """What would run the kernels on tensors that are `where`; None if nothing can."""
     if INTERPRETING and where.type in ("cpu", "cuda"):
         return within_limit(INTERPRETER)
-    return probe_gpu(where.index) if where.type == "cuda" else None
+    device = probe_gpu(where.index) if where.type == "cuda" else None
+    return device if device and compiler.can_target(device) else None
 
 
 def launcher_name() -> str:
@@ -42,22 +43,36 @@ def prepare(launches: Sequence[Launch], device: Device, where: torch.device) -> 
     scratch_bytes = max((launch.scratch_bytes for launch in launches), default=0)
     spec = TensorSpec.contiguous((scratch_bytes,), torch.uint8)
     allocate = allocator(spec, where) if scratch_bytes else None
+    count = max((launch.counters for launch in launches), default=0)
     if device.interpreted:
         from triton_gemm.runtime import interpreter  # it imports NumPy and Triton's interpreter
 
-        return _in_turn(list(map(interpreter.runner, launches)), allocate)
+        zeros = partial(torch.zeros, count, dtype=torch.int32, device=where)
+        return _in_turn(list(map(interpreter.runner, launches)), allocate, zeros)
     kernels = [compiler.load(launch, device, where.index) for launch in launches]
-    if run := direct.runner(launches, kernels, allocate, where.index):
+    counter_bytes = counters.block_bytes(count)
+    if run := direct.runner(launches, kernels, allocate, counter_bytes, where.index):
         return run
-    return _in_turn(list(map(public.runner, launches, kernels)), allocate)
+    block = partial(_counter_block, counter_bytes, where.index)
+    return _in_turn(list(map(public.runner, launches, kernels)), allocate, block)
 
 
-def _in_turn(runners: list[Callable[..., None]], allocate: direct.Allocate | None) -> Runner:
+def _counter_block(size: int, index: int) -> int:
+    stream = torch._C._cuda_getCurrentRawStream(index)
+    return size and counters.pool(index).block(size, stream, libcuda.stream_id(stream))
+
+
+def _in_turn(
+    runners: list[Callable[..., None]],
+    allocate: direct.Allocate | None,
+    find_counters: Callable[[], torch.Tensor | int],
+) -> Runner:
     def run_all(
         a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, fusion: Fusion | None = None
     ) -> None:
         scratch, stream = None if allocate is None else allocate(), None
-        tensors = (a, b, out, scratch, stream, *(fusion.supplies() if fusion else ()))
+        supplies = fusion.supplies() if fusion else ()
+        tensors = (a, b, out, scratch, find_counters(), stream, *supplies)
         for runner in runners:
             runner(*tensors)
 

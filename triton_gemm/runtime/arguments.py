@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from triton_gemm.kernels.gluon import FAMILY
 from triton_gemm.kernels.launch import (
     Argument,
     Constant,
@@ -32,11 +31,10 @@ def is_gluon(launch: Launch) -> bool:
 @functools.cache
 def shared_layout(dtype: torch.dtype, block: tuple[int, ...]) -> Any:
     """Gluon leaves it to us: the widest swizzle that the block's rows allow, as wgmma reads it."""
-    swizzle_bytes = min(128, block[-1] * dtype.itemsize)
-    with FAMILY.giving_up_on_error():
-        from triton.experimental.gluon.language import NVMMASharedLayout
+    from triton.experimental.gluon.language import NVMMASharedLayout
 
-        return NVMMASharedLayout(swizzle_bytes, 8 * dtype.itemsize, len(block))
+    swizzle_bytes = min(128, block[-1] * dtype.itemsize)
+    return NVMMASharedLayout(swizzle_bytes, 8 * dtype.itemsize, len(block))
 
 
 def bind(argument: Argument, tensors: Sequence[Any], *, gluon: bool = False) -> Any:
@@ -46,7 +44,7 @@ def bind(argument: Argument, tensors: Sequence[Any], *, gluon: bool = False) -> 
             return argument
         case Multiple(value=value) | Constant(value=value):
             return value
-        case Scalar(slot=slot):
+        case Scalar(slot=slot) | Pointer(slot=Slot.COUNTERS as slot):
             return tensors[slot]
         case Pointer():
             return _tensor(argument, tensors)

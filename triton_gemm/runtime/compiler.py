@@ -2,9 +2,11 @@
 
 import contextlib
 import functools
+import io
 import os
 import sys
 import threading
+import warnings
 from collections.abc import Hashable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any, NamedTuple
@@ -13,11 +15,12 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
-from triton.runtime.errors import OutOfResources
+from triton.runtime.errors import OutOfResources as OutOfResources
+from triton.runtime.errors import PTXASError
 from triton.runtime.jit import JITFunction
 
 from triton_gemm import kernels
-from triton_gemm.device import Device
+from triton_gemm.device import HOPPER, Device
 from triton_gemm.kernels import gluon
 from triton_gemm.kernels.launch import (
     Argument,
@@ -33,7 +36,9 @@ from triton_gemm.operand import VECTOR_BYTES
 from triton_gemm.problem import DTYPE_NAMES
 from triton_gemm.runtime.arguments import in_order, is_gluon, shared_layout
 
-__all__ = ["OutOfResources", "build", "build_in_parallel", "load"]
+# A full disk or too little memory would stop any other kernel as well.
+NOT_THE_KERNELS_FAULT = (OSError, MemoryError, torch.OutOfMemoryError)
+_MOST_FAILURES = 2
 
 _Path = tuple[int, ...]
 _TYPE_NAMES = DTYPE_NAMES | {
@@ -47,6 +52,7 @@ _TENSOR_MAP_TFLOAT32 = 11  # in CUDA's CUtensorMapDataType
 
 # Never evicted: dropping a kernel unloads it, and a CUDA graph may still hold it.
 _loaded: dict[Hashable, CompiledKernel] = {}
+_failures: dict[Hashable, tuple[str, ...]] = {}
 _load_lock = threading.Lock()
 _hash_lock = threading.Lock()
 
@@ -62,13 +68,49 @@ class _Variant(NamedTuple):
 
 
 def build(launch: Launch, device: Device) -> CompiledKernel:
-    """Compile, or fetch from Triton's disk cache. Raises `FamilyUnavailable` if Gluon fails."""
-    if not is_gluon(launch):
-        return _compile(ASTSource, launch, device)
-    with gluon.FAMILY.giving_up_on_error():
-        from triton.experimental.gluon._runtime import GluonASTSource
+    """Compile, or fetch from Triton's disk cache.
 
-        return _compile(GluonASTSource, launch, device)
+    A binary that has failed twice fails at once from then on, or each new shape would wait for it.
+    """
+    key = _variant(launch), device.capability
+    if len(failures := _failures.get(key, ())) >= _MOST_FAILURES:
+        raise RuntimeError(failures[-1])
+    try:
+        return _compile(launch, device)
+    except Exception as error:  # Triton's compiler raises many kinds
+        if not isinstance(error, NOT_THE_KERNELS_FAULT):
+            _failures[key] = (*failures, describe_failure(error))
+        raise
+
+
+def describe_failure(error: BaseException) -> str:
+    """In one line. A compiler's error starts with the source, and ptxas's ends with its command."""
+    lines = str(error).strip().splitlines() or [repr(error)]
+    return next((line for line in lines if line.startswith("ptxas")), lines[-1]).strip()
+
+
+@functools.cache
+def can_target(device: Device) -> bool:
+    """Whether Triton's assembler knows the GPU, which may be newer than it. If not, it warns."""
+    if device.capability <= HOPPER:
+        return True
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):  # Triton prints the PTX that failed
+            _compile(Launch(_nothing, 1, {}, 1, 1), device)
+    except PTXASError as error:
+        warnings.warn(
+            f"Triton {triton.__version__} cannot compile for {device.name} "
+            f"({describe_failure(error)}), so torch computes triton_gemm's products. "
+            "A newer Triton may know this GPU",
+            stacklevel=2,
+        )
+        return False
+    return True
+
+
+@triton.jit
+def _nothing() -> None:
+    pass
 
 
 def build_in_parallel(launches: Iterable[Launch], device: Device) -> Iterator[tuple[int, int]]:
@@ -95,7 +137,8 @@ def load(launch: Launch, device: Device, index: int) -> CompiledKernel:
         if key not in _loaded:
             kernel = build(launch, device)
             _ask_tma_to_round(launch, kernel)
-            kernel[1, 1, 1]  # asking for a launcher loads the binary
+            with writing_the_cache():
+                kernel[1, 1, 1]  # asking for a launcher builds it, and loads the binary
             _loaded[key] = kernel
     return _loaded[key]
 
@@ -123,9 +166,26 @@ def _settle_cache_keys() -> None:
                     _ = value.cache_key
 
 
-def _compile(source_type: type, launch: Launch, device: Device) -> CompiledKernel:
+@contextlib.contextmanager
+def writing_the_cache() -> Iterator[None]:
+    """For whatever Triton builds. It cannot do without its disk cache."""
+    folder, advice = triton.knobs.cache.dir, "Set TRITON_CACHE_DIR to a folder that can be written"
+    if folder.startswith("~"):  # Triton would make a folder of that name
+        raise OSError(f"Triton has no home folder in which to find {folder}. {advice}")
+    try:
+        yield
+    except OSError as error:
+        raise OSError(f"Triton cannot build in {folder} ({error}). {advice}") from error
+
+
+def _compile(launch: Launch, device: Device) -> CompiledKernel:
     with _hash_lock:
         _settle_cache_keys()
+    source_type = ASTSource
+    if is_gluon(launch):
+        from triton.experimental.gluon._runtime import GluonASTSource
+
+        source_type = GluonASTSource
     variant = _variant(launch)
     source = source_type(
         launch.kernel,
@@ -133,7 +193,9 @@ def _compile(source_type: type, launch: Launch, device: Device) -> CompiledKerne
         constexprs=dict(variant.constants),
         attrs={path: [["tt.divisibility", factor]] for path, factor in variant.factors},
     )
-    return triton.compile(source, GPUTarget("cuda", device.capability, 32), dict(variant.options))
+    target = GPUTarget("cuda", device.capability, 32)
+    with writing_the_cache():
+        return triton.compile(source, target, dict(variant.options))
 
 
 def _variant(launch: Launch) -> _Variant:

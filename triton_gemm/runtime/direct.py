@@ -2,11 +2,11 @@
 
 Triton's public launcher rebuilds its arguments and every TMA descriptor on each call, which takes
 longer than all of `torch.matmul`. How it launches is private and may change between releases, so
-this one stands in for it only on those where the GPU tests have run.
+this one stands in for it only where it can check that: see `runner`.
 """
 
 import functools
-import importlib.metadata
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,12 +17,12 @@ from triton.compiler import CompiledKernel
 
 from triton_gemm.fusion import Fusion
 from triton_gemm.kernels.launch import Launch, Slot
-from triton_gemm.runtime import graphs, libcuda
+from triton_gemm.runtime import counters, graphs, libcuda, tensor_maps
 from triton_gemm.runtime.parameters import Addresses, Form, Template
 
 Allocate = Callable[[], Tensor]  # for scratch
 
-TESTED_VERSIONS = ("3.6.0", "3.8.0", "3.9.0")
+NEWEST_KNOWN_TRITON = (3, 9)  # raise it once the GPU tests pass on a newer one
 
 _GRAPHED_LAUNCHES = range(2, 9)  # more are panels, which take long and come in any number
 _TERMS = Slot.KEPT - Slot.ADDEND
@@ -31,28 +31,43 @@ _MAX_SHARED_BYTES = 228 * 1024  # more takes a launch attribute
 
 @functools.cache
 def available() -> bool:
-    try:
-        # A nightly has a release's `__version__`; only its package's version tells them apart.
-        installed = importlib.metadata.version("triton")
-    except importlib.metadata.PackageNotFoundError:
-        return False
-    return installed == triton.__version__ and installed in TESTED_VERSIONS
+    """Whether this Triton is known to launch as we do. If not, it warns once."""
+    is_known = tuple(map(int, triton.__version__.split(".")[:2])) <= NEWEST_KNOWN_TRITON
+    if not is_known:
+        _warn_of_the_public_launcher("is newer than any that this release knows")
+    return is_known
+
+
+@functools.cache
+def _warn_of_the_public_launcher(cause: str) -> None:
+    warnings.warn(
+        f"Triton {triton.__version__} {cause}, so triton_gemm uses its public launcher. "
+        "A call then takes the host several times as long",
+        stacklevel=2,
+    )
 
 
 def runner(
     launches: Sequence[Launch],
     kernels: Sequence[CompiledKernel],
     allocate: Allocate | None,
+    counter_bytes: int,
     index: int,
 ) -> Callable[..., None] | None:
     """None if a kernel needs the public launcher."""
-    if (
-        available()
-        and all(map(_is_ordinary, kernels))
-        and (known := Template.of(launches, kernels))
-    ):
-        return _Runner(known, allocate, index).run
-    return None
+    if not (available() and all(map(_is_ordinary, kernels))):
+        return None
+    if any(map(_takes_descriptors, kernels)) and not tensor_maps.agree_with_the_driver(index):
+        _warn_of_the_public_launcher("encodes TMA descriptors in an unknown way")
+        return None
+    if (template := Template.of(launches, kernels)) is None:
+        _warn_of_the_public_launcher("does not show that a kernel has the expected parameters")
+        return None
+    return _Runner(template, allocate, counter_bytes, index).run
+
+
+def _takes_descriptors(kernel: CompiledKernel) -> bool:
+    return bool(kernel.metadata.tensordesc_meta)
 
 
 def _is_ordinary(kernel: CompiledKernel) -> bool:
@@ -71,11 +86,15 @@ class _Runner:
     """Not a closure, whose cells would each be one more object for the garbage collector."""
 
     __slots__ = (
-        "_allocate", "_enqueue", "_graphs", "_idle_forms", "_index", "_supplies", "_template",
+        "_allocate", "_counter_bytes", "_counters", "_enqueue", "_graphs", "_idle_forms", "_index",
+        "_supplies", "_template",
     )  # fmt: skip
 
-    def __init__(self, template: Template, allocate: Allocate | None, index: int) -> None:
+    def __init__(
+        self, template: Template, allocate: Allocate | None, counter_bytes: int, index: int
+    ) -> None:
         self._template, self._allocate, self._index = template, allocate, index
+        self._counter_bytes, self._counters = counter_bytes, counters.pool(index)
         self._enqueue = libcuda.library().cuLaunchKernelEx
         self._idle_forms: list[Form] = []
         blanks = template.outline.blanks
@@ -92,12 +111,15 @@ class _Runner:
         except IndexError:  # the first call, or other threads have them all
             form = Form(self._template)
         stream = torch._C._cuda_getCurrentRawStream(self._index)
+        size, graphed = self._counter_bytes, self._graphs
+        stream_id = libcuda.stream_id(stream) if size or graphed else None
         scratch = out if self._allocate is None else self._allocate()
         addresses: Addresses = (
             a.data_ptr(),
             b.data_ptr(),
             out.data_ptr(),
             scratch.data_ptr(),
+            size and self._counters.block(size, stream, stream_id),
             stream,
         )
         if fusion is not None and self._supplies == 1:  # most layers take only a bias
@@ -108,11 +130,7 @@ class _Runner:
             for x in supplies:
                 addresses += (x if x is None or type(x) is int else x.data_ptr(),)
         launches = form.filled(addresses)
-        if (
-            self._graphs is None
-            or torch._C._cuda_isCurrentStreamCapturing()  # it also binds a thread's context
-            or not self._graphs.replay(form, stream)
-        ):
+        if graphed is None or stream_id is None or not graphed.replay(form, stream, stream_id):
             for arguments in launches:
                 if status := self._enqueue(*arguments):
                     libcuda.recover(status, arguments)

@@ -24,30 +24,35 @@ class Graphs:
 
     def __init__(self, starts_early: Sequence[bool]) -> None:
         self._starts_early = starts_early
-        self._idle: dict[int, list[_Graph]] = {}
-        self._refused = False
+        self._idle: dict[int, list[_Graph]] = {}  # by the stream's id
+        self._refused: set[int] = set()
 
-    def replay(self, form: Form, stream: int) -> bool:
+    def replay(self, form: Form, stream: int, stream_id: int) -> bool:
         """For a stream that is not being captured. False, with nothing enqueued, if it cannot."""
         try:
-            graph = self._idle[stream].pop()
+            graph = self._idle[stream_id].pop()
         except LookupError:  # the stream's first call, or other threads have them all
-            return self._replay_a_new_one(form, stream)
+            return self._replay_a_new_one(form, stream, stream_id)
         graph.replay(form)
-        self._idle[stream].append(graph)
+        self._idle[stream_id].append(graph)
         return True
 
-    def _replay_a_new_one(self, form: Form, stream: int) -> bool:
-        if self._refused or (stream not in self._idle and len(self._idle) >= _MAX_STREAMS):
+    def _replay_a_new_one(self, form: Form, stream: int, stream_id: int) -> bool:
+        is_full = len(self._idle) + len(self._refused) >= _MAX_STREAMS
+        if stream_id in self._refused or (is_full and stream_id not in self._idle):
             return False
         with libcuda.sparing_captures():
             try:
-                graph = _Graph(form, self._starts_early, stream)
+                # A node runs in the context that it was made in, not in that of the stream.
+                is_green = libcuda.is_green(stream)
+                graph = None if is_green else _Graph(form, self._starts_early, stream)
             except (AttributeError, RuntimeError):  # an older driver, or no memory
-                self._refused = True
+                graph = None
+            if graph is None:
+                self._refused.add(stream_id)
                 return False
             graph.replay(form)  # which uploads it
-        self._idle.setdefault(stream, []).append(graph)
+        self._idle.setdefault(stream_id, []).append(graph)
         return True
 
 

@@ -59,7 +59,7 @@ def check(status: int) -> None:
     if status:
         cause = ctypes.c_char_p()
         library().cuGetErrorString(status, ctypes.byref(cause))
-        raise RuntimeError(f"CUDA error {status} at a launch: {(cause.value or b'').decode()}")
+        raise RuntimeError(f"CUDA error {status} from the driver: {(cause.value or b'').decode()}")
 
 
 @contextmanager
@@ -71,6 +71,37 @@ def sparing_captures() -> Iterator[None]:
         yield
     finally:
         library().cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+
+
+def stream_id(stream: int) -> int | None:
+    """What tells streams apart, or None during a capture.
+
+    A handle does not: 0 means another stream in each context, and handles are used again.
+    """
+    if torch._C._cuda_isCurrentStreamCapturing():
+        return None
+    found, handle = (ctypes.c_uint64 * 1)(), ctypes.c_void_p(stream)
+    if library().cuStreamGetId(handle, found):
+        bind_context()
+        check(library().cuStreamGetId(handle, found))
+    return found[0]
+
+
+def capture(stream: int) -> tuple[int, ctypes.c_void_p]:
+    """The id and the graph of the capture that the stream is in."""
+    status, number, graph = ctypes.c_int(), ctypes.c_uint64(), ctypes.c_void_p()
+    results = map(ctypes.byref, (status, number, graph))
+    check(library().cuStreamGetCaptureInfo_v2(ctypes.c_void_p(stream), *results, None, None))
+    if not graph:
+        raise RuntimeError("an earlier error has invalidated this stream's CUDA graph capture")
+    return number.value, graph
+
+
+def is_green(stream: int) -> bool:
+    """Whether the stream belongs to a green context, which has only some of the SMs."""
+    context = ctypes.c_void_p()
+    check(library().cuStreamGetGreenCtx(ctypes.c_void_p(stream), ctypes.byref(context)))
+    return bool(context)
 
 
 def bind_context() -> None:

@@ -6,7 +6,6 @@ from dataclasses import replace
 import torch
 from triton.compiler import CompiledKernel
 
-from triton_gemm.kernels.gluon import FAMILY
 from triton_gemm.kernels.launch import Descriptor, Launch, Slot
 from triton_gemm.runtime.arguments import bind, in_order, is_gluon
 from triton_gemm.runtime.libcuda import bind_context
@@ -17,11 +16,11 @@ def runner(launch: Launch, kernel: CompiledKernel) -> Callable[..., None]:
     arguments = tuple(in_order(launch))
 
     if gluon := is_gluon(launch):
-        # Gluon's descriptors may have changed. Find out now, while another kernel can be chosen.
-        with FAMILY.giving_up_on_error():
-            first = next(argument for argument in arguments if isinstance(argument, Descriptor))
-            trial = replace(first, slot=Slot.A, offset=0)
-            bind(trial, [torch.empty(0, dtype=first.dtype)], gluon=True)
+        # Gluon's descriptors may refuse one of these. Find out while another kernel can be chosen.
+        for argument in arguments:
+            if isinstance(argument, Descriptor):
+                trial = replace(argument, slot=Slot.A, offset=0)
+                bind(trial, [torch.empty(0, dtype=argument.dtype, device="cpu")], gluon=True)
 
     def run(*tensors: torch.Tensor) -> None:
         bind_context()

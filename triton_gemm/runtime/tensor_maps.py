@@ -1,16 +1,20 @@
 """TMA descriptors as the bytes that a kernel takes. Triton's private encoder makes them."""
 
+import ctypes
 import functools
 import marshal
 from typing import Any
 
+import torch
 import triton
-from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
+from triton.backends.nvidia import driver
 
-from triton_gemm.kernels.launch import Descriptor
-from triton_gemm.runtime.libcuda import bind_context
+from triton_gemm.kernels.launch import Descriptor, Slot
+from triton_gemm.runtime import compiler, libcuda
 
 BYTES = 128
+# Of CUDA's enums for a tensor map: the type, the swizzle and the promotion in L2.
+_FLOAT16, _SWIZZLE_128B, _PROMOTE_128B = 6, 3, 2
 
 Fields = bytes  # as a key, they are hashed once, and are nothing to the garbage collector
 
@@ -21,7 +25,7 @@ def fields_of(descriptor: Descriptor, layout: dict[str, Any]) -> Fields:
     fields = (
         layout["swizzle"],
         layout["elem_size"],
-        TMA_DTYPE_DEVICE_TO_HOST[layout["elem_type"]],
+        driver.TMA_DTYPE_DEVICE_TO_HOST[layout["elem_type"]],
         layout["block_size"],
         descriptor.shape,
         descriptor.strides,
@@ -40,10 +44,39 @@ def encode(address: int, fields: Fields) -> tuple[object, int]:
     try:
         owner = _encoder()(address, *arguments)
     except RuntimeError:
-        bind_context()
+        libcuda.bind_context()
         owner = _encoder()(address, *arguments)
     # The object is a C struct whose last member is the map.
     return owner, id(owner) + type(owner).__basicsize__ - BYTES
+
+
+@functools.cache
+def agree_with_the_driver(index: int) -> bool:
+    """Whether `encode` finds the bytes that the driver gives for one matrix on this GPU.
+
+    Nothing is launched, since a wrong map would end the CUDA context.
+    """
+    rows, cols, pitch, block = 1000, 2000, 2048, [32, 64]
+    address = torch.empty(1, device=torch.device("cuda", index)).data_ptr()
+    matrix = Descriptor(Slot.A, torch.float16, (rows, cols), (pitch, 1), tuple(block))
+    layout = {"swizzle": _SWIZZLE_128B, "elem_size": 2, "elem_type": _FLOAT16, "block_size": block}
+    try:
+        with compiler.writing_the_cache():  # Triton builds its encoder on first use
+            _owner, place = encode(address, fields_of(matrix, layout))
+    except (AttributeError, KeyError, TypeError, RuntimeError):
+        return False
+
+    # A byte that the driver does not write keeps Triton's value, and so compares equal.
+    memory = ctypes.create_string_buffer(2 * BYTES)
+    aligned = -(-ctypes.addressof(memory) // BYTES) * BYTES
+    ctypes.memmove(aligned, place, BYTES)
+    sizes, byte_strides = (ctypes.c_uint64 * 2)(cols, rows), (ctypes.c_uint64 * 1)(2 * pitch)
+    box, steps = (ctypes.c_uint32 * 2)(*block[::-1]), (ctypes.c_uint32 * 2)(1, 1)
+    status = libcuda.library().cuTensorMapEncodeTiled(
+        ctypes.c_void_p(aligned), _FLOAT16, 2, ctypes.c_void_p(address),
+        sizes, byte_strides, box, steps, 0, _SWIZZLE_128B, _PROMOTE_128B, 0,
+    )  # fmt: skip
+    return not status and ctypes.string_at(place, BYTES) == ctypes.string_at(aligned, BYTES)
 
 
 @functools.cache

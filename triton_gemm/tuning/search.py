@@ -10,7 +10,6 @@ import torch
 from triton_gemm import kernels, runtime
 from triton_gemm.device import Device
 from triton_gemm.kernels.config import Config
-from triton_gemm.kernels.family import FamilyUnavailable
 from triton_gemm.kernels.launch import Launch
 from triton_gemm.problem import Problem
 from triton_gemm.runtime import compiler
@@ -83,15 +82,21 @@ def search(
     with torch.cuda.device(where), torch.inference_mode():
         bench = Workbench(problem, device, where)
 
-        def build_and_check() -> tuple[dict[Config, timer.Call], dict[Config, str]]:
-            configs = candidates(problem, device, skip)
+        def build_and_check(
+            configs: list[Config],
+        ) -> tuple[dict[Config, timer.Call], dict[Config, str]]:
             launches = {c: kernels.launches(problem, device, c) for c in configs}
             if parallel:
                 for done, total in compiler.build_in_parallel(chain(*launches.values()), device):
                     announce(Step("compiling", done, total))
             return check(launches, bench, device, where, announce)
 
-        calls, rejected = kernels.with_those_available(build_and_check)
+        calls, rejected = build_and_check(candidates(problem, device, skip))
+        if not calls:  # all may be of a family that this Triton cannot build for the problem
+            failed = {config.kernel for config in rejected}
+            its_others = [c for c in cost_model.rank(problem, device) if c.kernel in failed]
+            calls, more = build_and_check(candidates(problem, device, [*skip, *its_others]))
+            rejected |= more
         if not calls:
             causes = "".join(f"\n  {config} {cause}" for config, cause in rejected.items())
             raise TuningError(f"no config works for {problem}{causes}")
@@ -114,7 +119,7 @@ def check(
         announce(Step("checking", done, len(launches), config))
         try:
             runners[config] = runtime.prepare(launches[config], device, where)
-        except FamilyUnavailable:
+        except OSError:  # no config's fault
             raise
         except Exception as error:  # Triton's compiler raises many kinds
             rejected[config] = f"did not build: {error}"

@@ -4,6 +4,7 @@ import functools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -15,6 +16,7 @@ from triton_gemm.kernels import repack
 from triton_gemm.kernels.config import Config
 from triton_gemm.kernels.launch import Launch
 from triton_gemm.problem import Problem
+from triton_gemm.runtime import TRITON_VERSION, compiler
 from triton_gemm.runtime.compiler import OutOfResources
 from triton_gemm.tuning import cost_model
 from triton_gemm.tuning.store import Record, Records
@@ -23,6 +25,11 @@ TABLES = Path(__file__).parent / "tables"
 _FEWEST_STAGES = 2  # with one, no load overlaps a product
 
 _Loaded = TypeVar("_Loaded")
+_warned: set[str] = set()
+
+
+class NothingBuilds(RuntimeError):
+    pass
 
 
 class Choice(NamedTuple):
@@ -87,19 +94,46 @@ def first_that_loads(
     *,
     scratch: bool = True,
 ) -> _Loaded:
-    """`load`'s result for the first choice that builds and fits the GPU."""
+    """`load`'s result for the first choice that builds and fits the GPU.
 
-    def attempt() -> _Loaded:
-        for config, source, _ in choices(problem, device, records, requested):
+    After a failed build, this problem alone takes another family. Raises `NothingBuilds` if none
+    is left.
+    """
+    failures: dict[str, str] = {}
+    candidates = choices(problem, device, records, requested)
+    for config, source, _ in chain(candidates, choices(problem, device, records)):
+        if config.kernel in failures:
+            continue
+        try:
             launches = kernels.launches(problem, device, config)
-            try:
-                if scratch or not any(launch.scratch_bytes for launch in launches):
-                    return _load_to_fit(launches, load) if source == "config" else load(launches)
-            except OutOfResources as error:
-                cause = f"config {config} cannot run {problem} on {device.name}: {error}"
-        raise ValueError(cause)
+            if not scratch and any(launch.scratch_bytes for launch in launches):
+                continue
+            loaded = _load_to_fit(launches, load) if source == "config" else load(launches)
+        except OutOfResources as error:
+            if source == "config":
+                message = f"config {config} cannot run {problem} on {device.name}: {error}"
+                raise ValueError(message) from None
+        except compiler.NOT_THE_KERNELS_FAULT:
+            raise
+        except Exception as error:  # Triton's compiler raises many kinds
+            failures[config.kernel] = compiler.describe_failure(error)
+        else:
+            for family, cause in failures.items():
+                warn_once(
+                    family,
+                    f"triton_gemm's {family} kernel does not build for {problem} under Triton "
+                    f"{TRITON_VERSION} ({cause}). Wherever it fails, a slower kernel runs",
+                )
+            return loaded
+    cause = next(iter(failures.values()), f"none fits {device.name}")
+    raise NothingBuilds(f"no kernel builds for {problem} under Triton {TRITON_VERSION} ({cause})")
 
-    return kernels.with_those_available(attempt)
+
+def warn_once(subject: str, message: str) -> None:
+    """Once in a process for each `subject`, though the message names another problem."""
+    if subject not in _warned:
+        _warned.add(subject)
+        warnings.warn(message, stacklevel=3)
 
 
 def _load_to_fit(

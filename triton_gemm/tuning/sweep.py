@@ -125,8 +125,8 @@ def _serve(pipe: Connection, searcher: Callable[..., Outcome]) -> None:
             reply = searcher(
                 problem, device, where, skip=skip, parallel=parallel, announce=pipe.send
             )
-        except TuningError as error:
-            reply = error
+        except (TuningError, OSError) as error:
+            reply = TuningError(str(error))
         except torch.OutOfMemoryError:
             reply = TuningError("it does not fit the GPU's free memory")
         except Exception as error:  # a CUDA fault surfaces as one of several kinds

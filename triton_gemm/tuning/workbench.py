@@ -119,7 +119,7 @@ def random_fusions(
 def _random_offsets(spec: TensorSpec, size: int, where: torch.device, seed: int) -> torch.Tensor:
     """Cuts at random places, so the largest group is several times the mean."""
     generator = torch.Generator().manual_seed(seed)
-    ends = torch.randint(size + 1, spec.shape, generator=generator).sort()[0]
+    ends = torch.randint(size + 1, spec.shape, generator=generator, device="cpu").sort()[0]
     ends[-1] = size
     offsets = torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device=where)
     return offsets.copy_(ends) if spec.strides[0] else ends[-1:].to(offsets).expand(spec.shape)

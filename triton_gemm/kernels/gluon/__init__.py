@@ -1,13 +1,12 @@
 """The warp-specialised family for Hopper, in Gluon, Triton's lower-level language.
 
-Gluon is experimental, so nothing here imports it until a launch needs it.
+Gluon is experimental, so nothing here imports it until a product might use it.
 """
 
-import threading
+import functools
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
+from importlib import import_module
 from typing import NamedTuple
 
 import triton
@@ -28,7 +27,7 @@ from triton_gemm.kernels.addressing import strided
 from triton_gemm.kernels.arithmetic import adds_in_one_order, sums_dtype
 from triton_gemm.kernels.config import Config
 from triton_gemm.kernels.costs import Demands
-from triton_gemm.kernels.family import Family, FamilyUnavailable
+from triton_gemm.kernels.family import Family
 from triton_gemm.kernels.gluon import tiles
 from triton_gemm.kernels.gluon.design import WARPGROUP, Design, can_stream
 from triton_gemm.kernels.launch import Argument, Constant, Launch, Slot
@@ -60,7 +59,10 @@ class Source(NamedTuple):
 
 class GluonFamily(Family):
     name = "gluon"
-    _failure_lock = threading.Lock()
+
+    @property
+    def failure(self) -> str | None:
+        return _import_failure()
 
     def refusal(self, problem: Problem, device: Device) -> str | None:
         if problem.arithmetic == "fp32":
@@ -78,9 +80,9 @@ class GluonFamily(Family):
             return "needs one tf32 operand that is contiguous along K"
         if problem.epilogue.up and problem.b.layout != "t":
             return "needs a gated product's weights to be contiguous along K"
-        return self.why_unavailable(device) or descriptors.why_unloadable(
-            problem, device, _BATCH_DIMS, self.space(problem, device)
-        )
+        space = self.space(problem, device)
+        cause = descriptors.why_unloadable(problem, device, _BATCH_DIMS, space)
+        return cause or self.why_unavailable(device)
 
     def why_unavailable(self, device: Device) -> str | None:
         return "does not run in Triton's interpreter" if device.interpreted else self.failure
@@ -139,7 +141,7 @@ class GluonFamily(Family):
         design, tiling = Design.of(problem, device, config), Tiling.of(problem, config)
         shares = Shares.for_problem(problem, config, device.sm_count * config.option("stream"))
         sums = sums_dtype(problem, device)
-        scratch, scratch_bytes = partials.scratch(
+        workspace = partials.workspace(
             shares, design.sharers, design.rows * design.block_n, sums, scratch_start
         )
         absent, extras = Constant(None), problem.epilogue
@@ -194,7 +196,7 @@ class GluonFamily(Family):
             "scales": scaling.argument(problem),
             "scale": Constant(scaling.Scaling.of(problem)),
             "offsets": groups.argument(problem),
-            "scratch": scratch if can_stream(config) and not problem.groups else absent,
+            "scratch": workspace.argument if can_stream(config) and not problem.groups else absent,
             "planes": planes or absent,
             "batch": problem.batch,
             "order": tile_order(tiling, config),
@@ -207,33 +209,34 @@ class GluonFamily(Family):
         programs = min(device.sm_count, shares.jobs)
         if shares.parts == 1 and not problem.groups:
             programs = even_programs(tiling.tiles, programs)
-        with self.giving_up_on_error():
-            from triton_gemm.kernels.gluon.kernel import gluon_gemm
+        from triton_gemm.kernels.gluon.kernel import gluon_gemm
 
-        early, registers = can_start_early(device), design.starting_registers
         launch = Launch(
-            gluon_gemm, programs, arguments, WARPGROUP, 1, early, scratch_bytes, registers
+            gluon_gemm,
+            programs,
+            arguments,
+            num_warps=WARPGROUP,
+            num_stages=1,
+            starts_early=can_start_early(device),
+            scratch_bytes=workspace.scratch_bytes,
+            counters=workspace.counters,
+            max_registers=design.starting_registers,
         )
         return [
             launch.given(shares=shares.up_to(leg.stop), first_tile=leg.start)
             for leg in legs.of(problem, device, config, shares.whole_tiles, programs)
         ]
 
-    @contextmanager
-    def giving_up_on_error(self) -> Iterator[None]:
-        """For all that touches Gluon. An error warns, once, and becomes `FamilyUnavailable`."""
-        try:
-            yield
-        except (OSError, MemoryError, FamilyUnavailable):  # a full disk is no fault of Gluon's
-            raise
-        except Exception as error:  # the compiler raises many kinds
-            with self._failure_lock:
-                if self.failure is None:
-                    cause = str(error).strip().rpartition("\n")[2] or repr(error)
-                    self.failure = f"does not build under Triton {triton.__version__} ({cause})"
-                    message = f"triton_gemm's gluon kernel {self.failure}; slower ones are used"
-                    warnings.warn(message, stacklevel=2)
-            raise FamilyUnavailable(f"the gluon kernel {self.failure}") from error
+
+@functools.cache
+def _import_failure() -> str | None:
+    try:
+        import_module(f"{__name__}.kernel")
+    except (ImportError, AttributeError, TypeError) as error:
+        failure = f"does not import under Triton {triton.__version__} ({error})"
+        warnings.warn(f"triton_gemm's gluon kernel {failure}; slower ones are used", stacklevel=2)
+        return failure
+    return None
 
 
 def _path(problem: Problem, design: Design) -> str:

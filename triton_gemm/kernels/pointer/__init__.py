@@ -107,13 +107,12 @@ class PointerFamily(Family):
         starts_early, dtype = can_start_early(device), sums_dtype(problem, device)
         if problem.promotes and dtype == torch.int32:  # Triton would add int32 in the tensor core,
             dtype = torch.int64  # which saturates
-        scratch: Argument = Constant(None)
-        shares, scratch_bytes, up = Shares.uncut(tiling), 0, problem.epilogue.up
+        shares, workspace, up = Shares.uncut(tiling), partials.Workspace(), problem.epilogue.up
         if config.option("split") and tiling.tiles <= MAX_COUNT // 2:
             programs = device.sm_count * self.demands(problem, device, config).cut_programs
             shares = Shares.for_problem(problem, config, programs)
             size = config.block_m * config.block_n
-            scratch, scratch_bytes = partials.scratch(shares, 1, size, dtype)
+            workspace = partials.workspace(shares, 1, size, dtype)
         arguments: dict[str, Argument] = {
             "a": strided(Slot.A, problem.a),
             "b": strided(Slot.B, problem.b),
@@ -123,7 +122,7 @@ class PointerFamily(Family):
             "label": names.label(problem, config),
             "scales": scaling.argument(problem),
             "offsets": groups.argument(problem),
-            "scratch": scratch,
+            "scratch": workspace.argument,
             "batch": problem.batch,
             "tiles_m": tiling.tiles_m,
             "tiles_n": tiling.tiles_n,
@@ -148,7 +147,8 @@ class PointerFamily(Family):
                 config.num_warps,
                 config.num_stages,
                 starts_early,
-                scratch_bytes,
+                workspace.scratch_bytes,
+                workspace.counters,
             )
             for first_tile in range(0, shares.jobs, MAX_COUNT)
         ]

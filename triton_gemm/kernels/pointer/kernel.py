@@ -83,7 +83,6 @@ def pointer_gemm(
     await_previous_kernel(starts_early)
     if scratch is not None:
         slot = tile - shares.whole_tiles
-        seen = partials.glance(scratch, slot, slot >= 0)
     sums = tl.zeros((block_m, width), sums_type)
     up_sums = sums
     tl.assume(first_step < last_step)  # or ptxas may serialise wgmma
@@ -111,7 +110,7 @@ def pointer_gemm(
         places = tl.arange(0, block_m)[:, None] * width + tl.arange(0, width)[None, :]
         saved_at = (places,) if up is None else (places, places + block_m * width)
         totals, is_last = partials.combine(
-            totals, saved_at, scratch, slot, seen, part, shares.parts, sums_per_thread
+            totals, saved_at, scratch, slot, part, shares.parts, sums_per_thread
         )
     if scale.applies == "the total":
         totals = (scaling.scaled(totals[0], _factor(scales, rows, cols, 0, scale)),)
