@@ -46,11 +46,13 @@ def store_path(tmp_path, monkeypatch):
     """Each test has an empty store and no plans."""
     from triton_gemm import dispatch
     from triton_gemm.ops import shortcuts
+    from triton_gemm.tuning import selection
 
     path = tmp_path / "store.jsonl"
     monkeypatch.setenv("TRITON_GEMM_STORE", str(path))
     monkeypatch.delenv("TRITON_GEMM_AUTOTUNE", raising=False)
     monkeypatch.setattr(dispatch, "_plans", {})
+    monkeypatch.setattr(selection, "_warned", set())
     monkeypatch.setattr(shortcuts, "_shortcuts", {})
     dispatch._without_scratch.cache_clear()
     return path

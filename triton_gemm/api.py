@@ -10,7 +10,7 @@ from triton_gemm import dispatch, modes, observer, ops, rules
 from triton_gemm.explanation import Explanation, explain_fallback, explain_problem
 from triton_gemm.fusion import Fusion
 from triton_gemm.kernels.config import Config
-from triton_gemm.ops import grouped, scaled
+from triton_gemm.ops import autocast, foreign, grouped, scaled
 from triton_gemm.tuning import cost_model
 
 _FUSION_DEFAULTS = Fusion()[Fusion._fields.index("alpha") :]
@@ -275,7 +275,10 @@ def _examine(op: Callable[..., torch.Tensor], args: Any, kwargs: Any) -> dispatc
         a, b, out, out_dtype = given
 
     ops.check_options(precision, config)
-    if not all(map(rules.is_dense, ops.check_tensors(name, a, b, out, fusion).values())):
+    tensors = ops.check_tensors(name, a, b, out, fusion).values()
+    if not all(map(rules.is_dense, tensors)):
         return "the kernels take dense tensors only"
-    a, b, fusion = ops.autocast(a, b, out, out_dtype, fusion)
+    if reason := foreign.why_left_to_torch(tensors, None, config, precision):
+        return reason
+    a, b, fusion = autocast.operands(a, b, out, out_dtype, fusion)
     return dispatch.examine(name, a, b, out, out_dtype, precision, config, fusion, modes.active)

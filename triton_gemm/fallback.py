@@ -29,6 +29,8 @@ def multiply(
     if fusion is not None and fusion.scales:
         pairs = zip((a, b), fusion.scales, strict=True)
         a, b = (scales.dequantised(*pair, torch.float32) for pair in pairs)
+    elif a.is_cuda and out_dtype == torch.int32:  # a GPU has no integer matmul, and this is exact
+        a, b = a.double(), b.double()
     elif out_dtype is not None:  # torch has `out_dtype` on CUDA alone, so widen instead
         a, b = a.to(out_dtype), b.to(out_dtype)
         fusion = fusion and fusion.map(lambda term: term.to(out_dtype))

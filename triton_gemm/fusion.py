@@ -47,6 +47,11 @@ class Fusion(NamedTuple):
         return self[:4]
 
     @property
+    def inputs(self) -> list[Any]:
+        """All the tensors that it reads."""
+        return [x for x in (*self[:4], *self.scales, self.offsets) if x is not None]
+
+    @property
     def is_plain(self) -> bool:
         absent = self.addend is self.residual is self.up is self.activation is self.offsets is None
         return absent and self.alpha == 1 and not (self.kept or self.scales)

@@ -62,6 +62,12 @@ def autotuning(mode: int) -> bool:
     return asked and not torch.are_deterministic_algorithms_enabled()
 
 
+def allowed_precision(precision: str) -> str:
+    """`NVIDIA_TF32_OVERRIDE=0` forbids TF32 whatever a program asks for, as it does in cuBLAS."""
+    forbidden = precision == "tf32" and os.environ.get("NVIDIA_TF32_OVERRIDE", "").strip() == "0"
+    return "fp32" if forbidden else precision
+
+
 def default_precision() -> str:
     """What `precision=None` means now. Reading the older `allow_tf32` flag can raise."""
     setting = torch.backends.cuda.matmul.fp32_precision

@@ -11,7 +11,6 @@ from triton_gemm import api, rules
 __all__ = ["Linear"]
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
-_NO_OVERRIDE = torch._C._disabled_torch_function_impl
 
 
 class Linear(torch.nn.Linear):
@@ -35,8 +34,8 @@ class Linear(torch.nn.Linear):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         weight = self.weight
-        if type(weight) is not torch.nn.Parameter and _has_its_own_linear(weight):
-            return torch.nn.functional.linear(input, weight, self.bias)
+        if not (isinstance(weight, torch.Tensor) and isinstance(input, torch.Tensor)):
+            return torch.nn.functional.linear(input, weight, self.bias)  # torch.fx's proxies
         return api.linear(input, weight, self.bias, precision=self.precision)
 
     def extra_repr(self) -> str:
@@ -60,11 +59,6 @@ def convert(model: _Model, *, precision: str | None = None) -> _Model:
         if forward in (torch.nn.Linear.forward, Linear.forward):
             layer.precision = precision  # type: ignore[assignment]
     return model
-
-
-def _has_its_own_linear(weight: torch.Tensor) -> bool:
-    """As quantised weights do. A tracer's proxy does too, and so records torch's operator."""
-    return type(weight) is not torch.Tensor and type(weight).__torch_function__ is not _NO_OVERRIDE
 
 
 def _class_for(layer: torch.nn.Module) -> type:

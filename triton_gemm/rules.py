@@ -9,6 +9,7 @@ import torch
 from triton_gemm import scales
 from triton_gemm.fusion import ACTIVATIONS, Fusion
 from triton_gemm.problem import FLOATS, FP8, PRECISIONS
+from triton_gemm.symbolic import may_equal, surely
 
 UPDATES = ("addmm", "baddbmm")
 LAYERS = ("linear", "gated_linear")  # their b is a weight, of shape (N, K)
@@ -55,20 +56,22 @@ def result_shape(op: str, a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]
     if op in LAYERS:
         if len(b) > 2:
             raise refuse("a weight has at most 2 dimensions")
-        if a[-1] != b[-1]:
+        if surely(a[-1] != b[-1]):
             raise refuse(f"the last sizes {a[-1]} and {b[-1]} differ")
         return (*a[:-1], *b[:-1])
     b_rows = b[-2] if len(b) > 1 else b[0]
-    if a[-1] != b_rows:
+    if surely(a[-1] != b_rows):
         raise refuse(f"the inner sizes {a[-1]} and {b_rows} differ")
-    if _RANKS.get(op) == 3 and a[0] != b[0]:
+    if _RANKS.get(op) == 3 and surely(a[0] != b[0]):
         raise refuse(f"the batch sizes {a[0]} and {b[0]} differ; matmul broadcasts, {op} does not")
 
     batch = []
     for a_size, b_size in zip_longest(a[-3::-1], b[-3::-1], fillvalue=1):
-        if a_size != b_size and a_size != 1 and b_size != 1:
-            raise refuse(f"the batch sizes {a_size} and {b_size} do not broadcast")
-        batch.append(b_size if a_size == 1 else a_size)
+        if not (surely(a_size == 1) or surely(b_size == 1)):
+            if surely(a_size != b_size):
+                raise refuse(f"the batch sizes {a_size} and {b_size} do not broadcast")
+            torch._check(a_size == b_size)  # as torch assumes of sizes that depend on data
+        batch.append(b_size if surely(a_size == 1) else a_size)
     return (*reversed(batch), *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
 
 
@@ -152,14 +155,33 @@ def check_operands(
         raise RuntimeError(f"{op} has operands on {a.device}, but out is on {out.device}")
     if out.dtype != dtype:
         raise RuntimeError(f"{op} gives {dtype} here, but out is {out.dtype}")
-    if out.layout == torch.strided and out.shape == shape and 0 not in shape:
+    if out.layout == torch.strided and may_equal(out.shape, shape) and not surely(out.numel() == 0):
         strides = out.stride()
-        if any(size > 1 and stride == 0 for size, stride in zip(shape, strides, strict=True)):
+        axes = zip(shape, strides, strict=True)
+        if any(surely(size > 1) and surely(stride == 0) for size, stride in axes):
             raise RuntimeError(
                 f"{op} cannot write to out of shape {shape} and strides {strides}: "
                 "several of its elements share one memory location"
             )
     return shape, dtype
+
+
+def check_memory(
+    op: str, tensors: Sequence[torch.Tensor], extents: Sequence[tuple[int, int]]
+) -> None:
+    """Raise if a storage is too small for its tensor. An extent is an item's and the span's bytes.
+
+    FSDP and offloading free a storage and keep the tensor. A kernel that read it would end the
+    CUDA context.
+    """
+    for place, tensor in enumerate(tensors):  # quicker than `zip`
+        itemsize, span = extents[place]
+        needed, held = tensor.storage_offset() * itemsize + span, tensor.untyped_storage().nbytes()
+        if needed > held and span:
+            raise RuntimeError(
+                f"{op} got a tensor of shape {tuple(tensor.shape)} that needs {needed} bytes, but "
+                f"its storage has {held}: it was freed, or is not allocated yet"
+            )
 
 
 def _check_scaled(
@@ -182,7 +204,7 @@ def _check_scaled(
     scales.are_blockwise(m, n, a.shape[1], scale_a.shape, scale_b.shape)
     if bias is not None:
         _check_companion(op, a, "bias", bias, _SCALED_RESULTS)
-        if bias.shape != (n,):
+        if not may_equal(bias.shape, (n,)):
             raise RuntimeError(f"{op} needs a bias of shape {(n,)}, but got {tuple(bias.shape)}")
     return (m, n), out_dtype
 
@@ -200,7 +222,7 @@ def _check_grouped(
     _check_companion(op, a, "offs", offsets, (torch.int32, torch.int64))
     if b.dim() == 2:
         return (offsets.shape[0], a.shape[0], b.shape[1]), a.dtype
-    if offsets.shape != b.shape[:1]:
+    if not may_equal(offsets.shape, b.shape[:1]):
         raise RuntimeError(
             f"{op} needs an offset for each of b's {b.shape[0]} matrices, "
             f"but offs has shape {tuple(offsets.shape)}"
@@ -256,7 +278,7 @@ def _check_fusion(
         if term.device != a.device:
             raise RuntimeError(f"{op} has operands on {a.device}, but {name} is on {term.device}")
         if role == "up":
-            if term.shape != b.shape:
+            if not may_equal(term.shape, b.shape):
                 raise RuntimeError(
                     f"{op} needs {b_name} and {name} of one shape, "
                     f"but got {tuple(b.shape)} and {tuple(term.shape)}"
@@ -272,4 +294,5 @@ def _check_fusion(
 
 def _broadcasts(sizes: Sequence[int], shape: Sequence[int]) -> bool:
     pairs = zip(sizes[::-1], shape[::-1], strict=False)
-    return len(sizes) <= len(shape) and all(size == full or size == 1 for size, full in pairs)
+    clashes = (surely(size != full) and not surely(size == 1) for size, full in pairs)
+    return len(sizes) <= len(shape) and not any(clashes)

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 import torch
 
+from triton_gemm.symbolic import may_equal, surely
+
 BLOCK = 128  # elements of K, and columns of b, that share a scale
 
 
@@ -15,10 +17,11 @@ def blocks(size: int) -> int:
 def are_blockwise(m: int, n: int, k: int, of_a: Sequence[int], of_b: Sequence[int]) -> bool:
     """Raises if scales of these shapes fit in no way. If they fit in two, both mean the same."""
     of_a, of_b = tuple(of_a), tuple(of_b)
-    if (of_a == (m, 1) or math.prod(of_a) == 1) and (of_b == (1, n) or math.prod(of_b) == 1):
+    pairs = (of_a, (m, 1)), (of_b, (1, n))
+    if all(may_equal(shape, lines) or surely(math.prod(shape) == 1) for shape, lines in pairs):
         return False
     blockwise = (m, blocks(k)), (blocks(k), blocks(n))
-    if (of_a, of_b) == blockwise:
+    if may_equal(of_a, blockwise[0]) and may_equal(of_b, blockwise[1]):
         return True
     raise RuntimeError(
         f"scaled_mm on shapes {(m, k)} and {(k, n)} got scales of shapes {of_a} and {of_b}. It "

@@ -26,6 +26,12 @@ def test_the_default_follows_torch_at_every_call(matmul_settings):
     assert times_identity(2049.0) == 2049
 
 
+def test_nvidias_override_forbids_tf32(matmul_settings, monkeypatch):
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
+    matmul_settings.fp32_precision = "tf32"
+    assert times_identity(2049.0) == times_identity(2049.0, precision="tf32") == 2049
+
+
 def test_the_older_flag_is_followed_too(matmul_settings):
     try:
         matmul_settings.allow_tf32 = True

@@ -8,11 +8,12 @@ from torch._C import _is_any_autocast_enabled
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from triton_gemm import fallback, modes, rules, runtime
+from triton_gemm import fallback, modes, rules
 from triton_gemm.fusion import Fusion
 from triton_gemm.kernels.config import Config
+from triton_gemm.ops import autocast, foreign, gradients, library, sharding, shortcuts
 from triton_gemm.ops import batching as batching  # registers the operator's rule for vmap
-from triton_gemm.ops import gradients, layer, library, sharding, shortcuts
+from triton_gemm.ops import checkpointing as checkpointing  # and for selective checkpointing
 from triton_gemm.ops.library import Options, is_plain, is_watched
 
 
@@ -35,33 +36,33 @@ def product(
             result = shortcuts.multiply(op, a, b, out_dtype, precision, config, fusion, mode)
             if result is not None:
                 return result
-        tracks = is_grad_enabled()
         if (
-            is_plain(a, tracks)
-            and is_plain(b, tracks)
-            and (out is None or is_plain(out, tracks))
-            and (fusion is None or _has_plain_terms(fusion, tracks))
+            is_plain(a)
+            and is_plain(b)
+            and (out is None or is_plain(out, is_grad_enabled()))
+            and (fusion is None or _has_plain_terms(fusion))
         ):
             if _is_any_autocast_enabled():
-                a, b, fusion = autocast(a, b, out, out_dtype, fusion)
-            return library.run(op, a, b, out, out_dtype, precision, config, fusion, modes.active)
-        is_layer = op == "linear" and config is None and layer.takes(a, b, fusion)
-        if is_layer and (a.is_cuda or runtime.INTERPRETING):
-            if _is_any_autocast_enabled():
-                a, b, fusion = autocast(a, b, out, out_dtype, fusion)
-            return layer.Linear.apply(a, b, fusion and fusion.addend, precision)
+                a, b, fusion = autocast.operands(a, b, out, out_dtype, fusion)
+            if not (is_grad_enabled() and _needs_gradients(a, b, fusion)):
+                mode = modes.active
+                return library.run(op, a, b, out, out_dtype, precision, config, fusion, mode)
+            if out is None and gradients.can_skip_checks(a, b, fusion):
+                options = Options(out_dtype, precision, config, modes.active)
+                return gradients.multiply_unchecked(op, a, b, fusion, options)
 
     tensors = check_tensors(op, a, b, out, fusion)
     if out is not None:
         _refuse_gradients(op, tensors)
-    a, b, fusion = autocast(a, b, out, out_dtype, fusion)
-    if not (
+    is_left_to_torch = bool(foreign.why_left_to_torch(tensors.values(), None, config, precision))
+    if is_left_to_torch and out is None and out_dtype is None:
+        return fallback.eager(op, a, b, fusion)  # under torch's own autocast and checks
+    a, b, fusion = autocast.operands(a, b, out, out_dtype, fusion)
+    if is_left_to_torch or not (
         rules.suits_the_kernels(a.dtype, out_dtype, None)
         and all(map(rules.is_dense, tensors.values()))
     ):
         return fallback.multiply(op, a, b, out, out_dtype, fusion)
-    if not (a.is_cuda or runtime.INTERPRETING or is_watched()) and is_plain(a) and is_plain(b):
-        return library.run(op, a, b, out, out_dtype, precision, config, fusion, modes.active)
     rules.check_operands(op, a, b, out, out_dtype, fusion)
     sharding.register_once_imported()
     options = Options(out_dtype, precision, config, library.mode_to_trace())
@@ -107,32 +108,6 @@ def check_tensors(
     return tensors
 
 
-def autocast(
-    a: torch.Tensor,
-    b: torch.Tensor,
-    out: torch.Tensor | None,
-    out_dtype: torch.dtype | None,
-    fusion: Fusion | None,
-) -> tuple[torch.Tensor, torch.Tensor, Fusion | None]:
-    """The tensors as `torch.autocast` would cast them. It leaves a stated result dtype alone.
-
-    It leaves a residual alone too, as the addition in eager code would.
-    """
-    if out is not None or out_dtype is not None or a.is_meta:
-        return a, b, fusion
-    kind = "cuda" if a.is_cuda else a.device.type
-    if not torch.is_autocast_enabled(kind):
-        return a, b, fusion
-
-    def cast(tensor: torch.Tensor) -> torch.Tensor:
-        eligible = tensor.is_floating_point() and tensor.dtype is not torch.float64
-        return tensor.to(torch.get_autocast_dtype(kind)) if eligible else tensor
-
-    if fusion is not None:
-        fusion = fusion._replace(residual=None).map(cast)._replace(residual=fusion.residual)
-    return cast(a), cast(b), fusion
-
-
 def check_dense(op: str, **tensors: object) -> None:
     """For the products that torch has no general form of."""
     for name, tensor in tensors.items():
@@ -142,14 +117,18 @@ def check_dense(op: str, **tensors: object) -> None:
             raise RuntimeError(f"{op} needs dense tensors, but {name} is sparse or nested")
 
 
-def _has_plain_terms(fusion: Fusion, tracks: bool) -> bool:
+def _has_plain_terms(fusion: Fusion) -> bool:
     addend, residual, up, up_addend = fusion[:4]  # a loop would take twice as long
     return (
-        (addend is None or is_plain(addend, tracks))
-        and (residual is None or is_plain(residual, tracks))
-        and (up is None or is_plain(up, tracks))
-        and (up_addend is None or is_plain(up_addend, tracks))
+        (addend is None or is_plain(addend))
+        and (residual is None or is_plain(residual))
+        and (up is None or is_plain(up))
+        and (up_addend is None or is_plain(up_addend))
     )
+
+
+def _needs_gradients(a: torch.Tensor, b: torch.Tensor, fusion: Fusion | None) -> bool:
+    return torch._C._any_requires_grad(a, b, *(() if fusion is None else fusion[:4]))
 
 
 def _refuse_gradients(op: str, tensors: dict[str, torch.Tensor]) -> None:

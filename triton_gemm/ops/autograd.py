@@ -12,7 +12,7 @@ from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 
 from triton_gemm import modes
-from triton_gemm.ops import library
+from triton_gemm.ops import foreign, library
 
 
 class LeanFunction(_SingleLevelFunction):
@@ -21,13 +21,26 @@ class LeanFunction(_SingleLevelFunction):
     apply: Callable[..., Any]
     _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
 
+    def __init_subclass__(cls) -> None:
+        """Dynamo must not compile a backward that the engine calls from within a compiled function.
 
-def register(operator: Any, tracked: Callable[..., Any]) -> None:
-    """`tracked` applies a `LeanFunction`. It takes what that is to call, then the arguments."""
+        Its guards would unpack the saved tensors a second time, which a checkpoint forbids.
+        Compiled autograd can still inline it.
+        """
+        library.never_compiled(cls.backward)
+
+
+def register(operator: Any, tracked: Callable[..., Any], by_torch: Callable[..., Any]) -> None:
+    """`tracked` applies a `LeanFunction`. It takes what that is to call, then the arguments.
+
+    `by_torch` stands in for the operator when a program that holds it is exported to ONNX.
+    """
     mode = [argument.name for argument in operator._schema.arguments].index("mode")
 
     @torch._disable_dynamo
     def kernel(*arguments: Any) -> Any:
+        if foreign.is_exporting_to_onnx():
+            return by_torch(*arguments)
         if (arguments[mode] or 0) & modes.FORWARD and forward_ad._current_level < 0:
             # Dynamo's graph opens the dual level in C++ alone, and the tangents would be dropped.
             forward_ad._current_level = 0

@@ -7,69 +7,123 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
+from triton_gemm import fallback, rules
 from triton_gemm.fusion import ACTIVATIONS, Fusion
-from triton_gemm.ops import autograd, library
+from triton_gemm.ops import autograd, foreign, library, shortcuts
 from triton_gemm.ops.library import Options, is_watched
-from triton_gemm.ops.reductions import Shape, transposed_product
+from triton_gemm.ops.reductions import Shape, of_left, of_right
+from triton_gemm.problem import FLOATS
 
 Tensor = torch.Tensor
 
 _LARGE_GRADIENT = 2**20  # elements
+_PLAIN = Fusion()
 
 
 def multiply(a: Tensor, b: Tensor, fusion: Fusion, options: Options) -> Tensor:
     """A checked product of two or more dimensions, by the shortest way that loses nothing."""
+    if not is_watched():
+        out_dtype, precision, config, mode = options
+        fused, mode = None if fusion is _PLAIN else fusion, library.settled_mode(mode)
+        result = shortcuts.multiply("matmul", a, b, out_dtype, precision, config, fused, mode)
+        if result is not None:
+            return result
     tensors = [x for x in (a, b, *fusion[:4]) if x is not None]
     if not library.are_unobserved(tensors, tracks=False):
+        # A gradient may be of a subclass, though the operands were not.
+        if foreign.why_left_to_torch(tensors, options.mode, options.config, options.precision):
+            return fallback.multiply("matmul", a, b, None, options.out_dtype, fusion)
         return library.call(a, b, fusion, options, False)[0]
     if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
-        settings = library.compute, fusion[4:], options.settled(a.dtype), False
+        settings = library.compute, fusion, options.settled(a.dtype), False
         return _Product.apply(settings, a, b, *fusion[:4])[0]
     return library.compute(a, b, fusion, options, False)[0]
 
 
+def can_skip_checks(a: Tensor, b: Tensor, fusion: Fusion | None) -> bool:
+    """Whether `multiply_unchecked` takes these plain tensors."""
+    keeps_nothing = fusion is None or fusion.activation is fusion.up is None
+    return keeps_nothing and a.dim() >= 2 <= b.dim() and a.dtype in FLOATS
+
+
+def multiply_unchecked(
+    op: str, a: Tensor, b: Tensor, fusion: Fusion | None, options: Options
+) -> Tensor:
+    """For eager training, where a small model's step waits for the host.
+
+    The forward pass is the call as it was made, whose plan stands for its checks.
+    """
+    options = options.settled(a.dtype)
+    out_dtype, precision, config, _ = options
+    arguments = out_dtype, precision, config, fusion, library.settled_mode(options.mode)
+
+    def compute(*_: Any) -> tuple[Tensor, None]:
+        result = shortcuts.multiply(op, a, b, *arguments)
+        return library.run(op, a, b, None, *arguments) if result is None else result, None
+
+    right, fused = rules.as_matmul(op, b, fusion or _PLAIN)
+    return _Product.apply((compute, fused, options, False), a, right, *fused[:4])[0]
+
+
 def _tracked(operator: Callable[..., Any], *arguments: Any) -> tuple[Tensor, Tensor]:
     a, _, fusion, options, keep = library.bundled(arguments)
-    if not torch._C._len_torch_dispatch_stack():  # a trace must not hold today's settings
+    if not library.is_traced():  # a trace must not hold today's settings
         options = options.settled(a.dtype)
-    settings = partial(library.call, operator=operator), fusion[4:], options, keep
+    settings = partial(library.call, operator=operator), fusion, options, keep
     result, kept = _Product.apply(settings, *arguments[: library.TENSORS])
     return result, kept if keep or not len(kept) else a.new_empty((0, *result.shape))
 
 
-autograd.register(library.PRODUCT, _tracked)
+def _by_torch(*arguments: Any) -> tuple[Tensor, Tensor]:
+    a, b, fusion, options, _ = library.bundled(arguments)
+    fused = None if fusion.is_plain else fusion
+    result = fallback.multiply("matmul", a, b, None, options.out_dtype, fused)
+    return result, a.new_empty((0, *result.shape))
+
+
+autograd.register(library.PRODUCT, _tracked, _by_torch)
 
 
 class _Product(autograd.LeanFunction):
-    """Its results are the operator's. What is kept is one, so that second order can reach it."""
+    """Its results are the operator's. What is kept is one, so that second order can reach it.
+
+    What it saves for backward depends only on which inputs need gradients, and never on a mode or
+    a transform. A checkpoint's second pass may run under other ones, and is matched by position.
+    """
 
     @staticmethod
-    def forward(ctx: Any, settings: Any, a: Tensor, b: Tensor, *terms: Any) -> Any:
-        compute, scalars, options, keep = settings
-        fusion = Fusion(*terms, *scalars)
+    def forward(ctx: Any, settings: Any, a: Tensor, b: Tensor, *_terms: Any) -> Any:
+        """The fusion's terms are arguments too, so that autograd tracks them."""
+        compute, fusion, options, keep = settings
+        _, residual, up, _, activation, alpha, beta = fusion[:7]
         _, of_a, of_b, of_addend, _, of_up, of_up_addend = ctx.needs_input_grad
         has_tangents = forward_ad._current_level >= 0
-        bends = fusion.activation is not None or fusion.up is not None
-        bends &= has_tangents or of_a or of_b or of_addend or of_up or of_up_addend
+        bends = activation is not None or up is not None
+        needs_slope = of_a or of_b or of_addend
+        saves_bend = bends and (needs_slope or of_up or of_up_addend)
+        bends = saves_bend or (bends and has_tangents)
         # ReLU's slope shows in its result, which the next layer saves anyway.
-        ctx.by_result = fusion.activation == "relu" and fusion.residual is fusion.up is None
+        ctx.by_result = activation == "relu" and residual is up is None
         keep = keep or (bends and not ctx.by_result)
         result, kept = compute(a, b, fusion, options, keep)
 
         bend = None if not bends else result if ctx.by_result else kept
-        if fusion.up is not None and bends and not (of_a or of_b or of_addend or is_watched()):
-            bend = kept[:1].clone()  # only the gate's gradient needs the factor
-        weights = (b, fusion.up) if of_a else (None, None)
-        ctx.save_for_backward(a if of_b or of_up else None, *weights, bend)
+        saved_bend = bend if saves_bend else None
+        if saves_bend and not needs_slope:
+            saved_bend = kept[:1].clone()  # only the gate's gradient needs the factor
+        weights = (b, up) if of_a else (None, None)
+        ctx.save_for_backward(a if of_b or of_up else None, *weights, saved_bend)
         if has_tangents:
-            ctx.save_for_forward(a, b, fusion.up, bend)
+            ctx.save_for_forward(a, b, up, bend)
+            ctx.result_shape = result.shape
         if kept is not None and not keep:
             ctx.mark_non_differentiable(kept)
         ctx.set_materialize_grads(False)
-        ctx.scalars, ctx.keeps, ctx.dtypes = scalars[:3], keep, (a.dtype, result.dtype)
-        ctx.options = Options(None, options.precision, None, options.mode)
-        ctx.shapes = [None if x is None else Shape.of(x) for x in (a, b, fusion.up)]
-        ctx.result_shape = result.shape
+        if options.out_dtype is not None or options.config is not None:
+            options = options._replace(out_dtype=None, config=None)  # backward chooses its own
+        ctx.scalars, ctx.keeps = (activation, alpha, beta), keep
+        ctx.options, ctx.dtypes = options, (a.dtype, result.dtype)
+        ctx.shapes = Shape.of(a), Shape.of(b), None if up is None else Shape.of(up)
         return result, kept
 
     @staticmethod
@@ -94,16 +148,17 @@ class _Product(autograd.LeanFunction):
             of_sums = _total(of_sums, of_kept[0])
             of_up_sums = _total(of_up_sums, of_kept[1]) if up_shape else None
 
-        product = partial(transposed_product, partial(multiply, options=ctx.options))
+        product = partial(multiply, options=ctx.options)
         of_a = of_b = of_up = None
         if of_sums is not None and (needs_a or needs_b):
-            g, scaled = as_operand(of_sums, ctx.dtypes[0]), Fusion(alpha=alpha)
-            of_a = product(g.mT, b.mT, a_shape, scaled) if needs_a else None
-            of_b = product(a, g, b_shape, scaled) if needs_b else None
+            g = as_operand(of_sums, ctx.dtypes[0])
+            scaled = _PLAIN if alpha == 1 else Fusion(alpha=alpha)
+            of_a = of_left(product, g, b, a_shape, scaled) if needs_a else None
+            of_b = of_right(product, a, g, b_shape, scaled) if needs_b else None
         if of_up_sums is not None:
             if needs_a:
-                of_a = product(of_up_sums.mT, up.mT, a_shape, Fusion(addend=of_a))
-            of_up = product(a, of_up_sums, up_shape, Fusion()) if needs_up else None
+                of_a = of_left(product, of_up_sums, up, a_shape, Fusion(addend=of_a))
+            of_up = of_right(product, a, of_up_sums, up_shape, _PLAIN) if needs_up else None
         return (
             None,
             of_a,

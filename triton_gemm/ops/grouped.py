@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.utils.flop_counter import register_flop_formula
 
-from triton_gemm import observer, ops, rules
+from triton_gemm import fallback, observer, ops, rules
 from triton_gemm.fusion import Fusion
 from triton_gemm.kernels.config import Config
-from triton_gemm.ops import autograd, gradients, library
+from triton_gemm.ops import autocast, autograd, checkpointing, foreign, gradients, library
 from triton_gemm.ops.reductions import Shape
 
 _NAME = "grouped_mm"
@@ -29,13 +29,15 @@ def checked(a: Any, b: Any, offsets: Any, config: Any) -> tuple[Tensor, Tensor]:
     ops.check_options(None, config)
     ops.check_dense(_NAME, a=a, b=b, offs=offsets)
     rules.check_grouped_ranks(a, b)
-    return ops.autocast(a, b, None, None, None)[:2]
+    return autocast.operands(a, b, None, None, None)[:2]
 
 
 def multiply(
     a: Tensor, b: Tensor, offsets: Tensor, config: Config | str | None, mode: int | None = None
 ) -> Tensor:
     if not library.are_unobserved((a, b, offsets), tracks=False):
+        if foreign.why_left_to_torch((a, b, offsets), mode, config):
+            return _by_torch(a, b, offsets)
         rules.check_operands(_NAME, a, b, None, None, Fusion(offsets=offsets))
         mode = library.mode_to_trace() if mode is None else mode
         return _OPERATOR(a, b, offsets, config and str(config), mode)
@@ -54,13 +56,20 @@ def _compute(
 def _tracked(
     compute: Callable[..., Tensor], a: Tensor, b: Tensor, offsets: Tensor, config: Any, mode: Any
 ) -> Tensor:
-    if not torch._C._len_torch_dispatch_stack():  # a trace must not hold today's mode
+    if not library.is_traced():  # a trace must not hold today's mode
         mode = library.settled_mode(mode)
     return _Product.apply(a, b, offsets, (compute, config, mode))
 
 
+def _by_torch(a: Tensor, b: Tensor, offsets: Tensor, *_: Any) -> Tensor:
+    if foreign.is_exporting_to_onnx() or library.is_jit_tracing():  # it would hold today's offsets
+        raise NotImplementedError(f"{_NAME} cannot be traced as torch's operators, as ONNX needs")
+    return fallback.multiply(_NAME, a, b, None, None, Fusion(offsets=offsets))
+
+
 torch.library.register_kernel(_OPERATOR, None, _compute, lib=library.LIBRARY)
-autograd.register(_OPERATOR, _tracked)
+autograd.register(_OPERATOR, _tracked, _by_torch)
+checkpointing.register(_OPERATOR, lambda *args: (torch.ops.aten._grouped_mm.default, *args[:3]))
 
 
 class _Product(autograd.LeanFunction):

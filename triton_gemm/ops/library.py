@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch._C import _are_functorch_transforms_active, _has_storage, _len_torch_dispatch_stack
+from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.utils.flop_counter import register_flop_formula
@@ -17,7 +18,9 @@ from triton_gemm import dispatch, modes, observer, rules
 from triton_gemm.fusion import Fusion
 from triton_gemm.kernels.config import Config
 
-_Result = TypeVar("_Result")
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_MODE_KEYS = torch._C._TorchDispatchModeKey
+_TRACING_MODES = _MODE_KEYS.FAKE, _MODE_KEYS.PROXY, _MODE_KEYS.FUNCTIONAL
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 is_jit_tracing = getattr(torch._C, "_is_tracing", lambda: False)  # torch is dropping TorchScript
 
@@ -49,10 +52,12 @@ class Options(NamedTuple):
 
     def settled(self, dtype: torch.dtype) -> "Options":
         """With today's settings in place of None, so that backward follows them."""
-        precision = self.precision
+        out_dtype, precision, config, mode = self
         if precision is None and dtype is torch.float32:
             precision = modes.default_precision()
-        return Options(self.out_dtype, precision, self.config, settled_mode(self.mode))
+        elif mode is not None:
+            return self
+        return Options(out_dtype, precision, config, settled_mode(mode))
 
 
 def is_watched() -> bool:
@@ -66,9 +71,23 @@ def is_watched() -> bool:
     )
 
 
-def run_while_tracing(function: Callable[[], _Result]) -> Callable[[], _Result]:
+def is_traced() -> bool:
+    """Whether a program is being recorded to run later. A mode that only looks on does not."""
+    if is_dynamo_compiling() or is_jit_tracing():
+        return True
+    return _len_torch_dispatch_stack() > 0 and any(map(torch._C._get_dispatch_mode, _TRACING_MODES))
+
+
+def run_while_tracing(function: _Function) -> _Function:
     """`torch.compiler.assume_constant_result`, without the second that importing Dynamo takes."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def never_compiled(function: _Function) -> _Function:
+    """Dynamo starts no graph in it, or in what it calls. Unlike a wrapper, this costs no time."""
+    skip = _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)
+    set_code_exec_strategy(function.__code__, skip)
     return function
 
 
@@ -98,13 +117,13 @@ def is_plain(tensor: torch.Tensor, tracks: bool = False) -> bool:
         type(tensor) in PLAIN_TYPES
         and not (tracks and tensor.requires_grad)
         and _has_storage(tensor)  # sparse tensors and the wrappers of transforms have none
-        and not (tensor.is_nested or tensor.is_neg())
+        and not (tensor.is_nested or tensor.is_neg() or tensor._is_zerotensor())
     )
 
 
 def are_unobserved(tensors: Sequence[torch.Tensor], tracks: bool) -> bool:
     """Whether a product of these may skip its operator. `tracks` is as in `is_plain`."""
-    return not is_watched() and all(is_plain(x, tracks) and not x._is_zerotensor() for x in tensors)
+    return not is_watched() and all(is_plain(x, tracks) for x in tensors)
 
 
 def call(
@@ -128,6 +147,7 @@ def bundled(arguments: Sequence[Any]) -> tuple[torch.Tensor, torch.Tensor, Fusio
     return a, b, Fusion(*rest[:7]), Options(*rest[7:]), keep
 
 
+@never_compiled
 def run(
     op: str,
     a: torch.Tensor,

@@ -8,6 +8,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from triton_gemm.fusion import Fusion
+from triton_gemm.ops.library import is_watched
+from triton_gemm.symbolic import surely
 
 # A product for each matrix may take this many times the memory that copies would.
 _MOST_PARTIALS = 4
@@ -17,54 +19,76 @@ class Shape(NamedTuple):
     """All that backward needs of an operand whose values it does not."""
 
     sizes: tuple[int, ...]
-    by_columns: bool
+    strides: tuple[int, ...]
 
     @classmethod
     def of(cls, operand: Tensor) -> "Shape":
-        *_, down, across = operand.stride()
-        return cls(operand.shape, bool(down == 1 and across != 1))
+        return tuple.__new__(cls, (operand.shape, operand.stride()))  # `cls(...)` runs Python
+
+    @property
+    def by_columns(self) -> bool:
+        return not surely(self.strides[-1] == 1) and surely(self.strides[-2] == 1)
 
 
-def transposed_product(
-    multiply: Callable[[Tensor, Tensor, Fusion], Tensor],
-    x: Tensor,
-    y: Tensor,
-    shape: Shape,
-    fusion: Fusion,
+Multiply = Callable[[Tensor, Tensor, Fusion], Tensor]
+
+
+def of_left(
+    multiply: Multiply, gradient: Tensor, b: Tensor, shape: Shape, fusion: Fusion
 ) -> Tensor:
+    """`gradient @ b.mT`, which sums to `shape`."""
+    if b.dim() == 2 and not shape.by_columns:  # nothing was broadcast
+        return multiply(gradient, b.mT, fusion)
+    return of_right(multiply, gradient.mT, b.mT, shape, fusion)
+
+
+def of_right(multiply: Multiply, x: Tensor, y: Tensor, shape: Shape, fusion: Fusion) -> Tensor:
     """`x.mT @ y`, which sums to `shape`. A batch that must be summed joins K where that pays."""
-    dims = max(x.dim(), y.dim())
-    batch = (1,) * (dims - len(shape.sizes)) + tuple(shape.sizes[:-2])
-    summed = [
-        dim
-        for dim, size in enumerate(batch, -dims)
-        if size == 1 and -dim <= min(x.dim(), y.dim()) and x.shape[dim] != 1 and y.shape[dim] != 1
-    ]
-    if summed and fusion.addend is not None:  # it must not be added once for each matrix
-        alone = transposed_product(multiply, x, y, shape, fusion._replace(addend=None))
-        return alone.sum_to_size(shape.sizes) + fusion.addend.sum_to_size(shape.sizes)
-    if summed and _is_worth_folding(x, y, summed, math.prod(shape.sizes)):
-        x, y = _folded(x, summed, shape), _folded(y, summed, shape)
+    if summed := _summed_dims(x, y, shape):
+        if fusion.addend is not None:  # it must not be added once for each matrix
+            alone = of_right(multiply, x, y, shape, fusion._replace(addend=None))
+            return alone.sum_to_size(shape.sizes) + fusion.addend.sum_to_size(shape.sizes)
+        if _is_worth_folding(x, y, summed, shape):
+            x, y = _folded(x, summed, shape), _folded(y, summed, shape)
     if shape.by_columns:  # or autograd would copy a weight's gradient into the weight's layout
-        return multiply(y.mT, x, fusion.map(lambda addend: addend.mT)).mT
+        turned = fusion if fusion.addend is None else fusion._replace(addend=fusion.addend.mT)
+        return multiply(y.mT, x, turned).mT
     return multiply(x.mT, y, fusion)
 
 
-def _is_worth_folding(x: Tensor, y: Tensor, dims: list[int], elements: int) -> bool:
+def _summed_dims(x: Tensor, y: Tensor, shape: Shape) -> list[int]:
+    """The batch dimensions that x and y both have, and `shape` lacks."""
+    sizes, x_sizes, y_sizes = shape.sizes, x.shape, y.shape
+    dims = range(-min(len(x_sizes), len(y_sizes)), -2)
+    if len(sizes) == 2 and len(x_sizes) == len(y_sizes):  # a weight: only it was broadcast
+        return list(dims)
+    return [
+        dim
+        for dim in dims
+        if (-dim > len(sizes) or surely(sizes[dim] == 1))
+        and not (surely(x_sizes[dim] == 1) or surely(y_sizes[dim] == 1))
+    ]
+
+
+def _is_worth_folding(x: Tensor, y: Tensor, dims: list[int], shape: Shape) -> bool:
+    if not is_watched() and x.is_contiguous() and y.is_contiguous() and len(shape.sizes) == 2:
+        return True  # the same answer, sooner
     copied = sum(t.numel() for t in (x, y) if not _folds_as_a_view(t, dims))
-    return _MOST_PARTIALS * copied <= elements * math.prod([x.shape[dim] for dim in dims])
+    partials = math.prod(shape.sizes) * math.prod([x.shape[dim] for dim in dims])
+    return not surely(_MOST_PARTIALS * copied > partials)
 
 
 def _folds_as_a_view(tensor: Tensor, dims: list[int]) -> bool:
-    axes = [(tensor.shape[d], tensor.stride(d)) for d in (*dims, -2) if tensor.shape[d] != 1]
-    return all(far == size * near for (_, far), (size, near) in pairwise(axes))
+    axes = [(tensor.shape[d], tensor.stride(d)) for d in (*dims, -2)]
+    axes = [(size, stride) for size, stride in axes if not surely(size == 1)]
+    return all(surely(far == size * near) for (_, far), (size, near) in pairwise(axes))
 
 
 def _folded(tensor: Tensor, dims: list[int], shape: Shape) -> Tensor:
     """With `dims` made part of its rows. They stay, with size 1, unless `shape` has no batch."""
     *batch, rows, cols = tensor.shape
-    rows *= math.prod([tensor.shape[dim] for dim in dims])
     if len(shape.sizes) == 2:
-        return tensor.reshape(rows, cols)
+        return tensor.reshape(math.prod(batch) * rows, cols)
+    rows *= math.prod([tensor.shape[dim] for dim in dims])
     sizes = [1 if dim in dims else size for dim, size in enumerate(batch, -tensor.dim())]
     return tensor.movedim(dims, list(range(-2 - len(dims), -2))).reshape(*sizes, rows, cols)

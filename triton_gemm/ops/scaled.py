@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
-from triton_gemm import modes, observer, ops, rules
+from triton_gemm import fallback, modes, observer, ops, rules
 from triton_gemm.fusion import Fusion
 from triton_gemm.kernels.config import Config
-from triton_gemm.ops import autograd, library
+from triton_gemm.ops import autograd, checkpointing, foreign, library
 
 _NAME = "scaled_mm"
 _OPERATOR = library.define(
@@ -36,6 +36,8 @@ def multiply(
         fusion = Fusion(bias, scales=(scale_a, scale_b), fast_accum=bool(fast_accum))
         return library.run(_NAME, a, b, None, out_dtype, None, None, fusion, modes.active)
     fusion = checked(a, b, scale_a, scale_b, bias, fast_accum, config)
+    if foreign.why_left_to_torch(tensors, None, config):
+        return _by_torch(a, b, scale_a, scale_b, bias, out_dtype)
     rules.check_operands(_NAME, a, b, None, out_dtype, fusion)
     settings = fusion.fast_accum, config and str(config), library.mode_to_trace()
     return _OPERATOR(a, b, scale_a, scale_b, bias, out_dtype, *settings)
@@ -73,7 +75,13 @@ class _WithoutDerivatives(autograd.LeanFunction):
     jvp = backward
 
 
-autograd.register(_OPERATOR, _WithoutDerivatives.apply)
+def _by_torch(a: Tensor, b: Tensor, *rest: Any) -> Tensor:
+    scale_a, scale_b, bias, out_dtype, *_ = rest
+    return fallback.multiply(_NAME, a, b, None, out_dtype, Fusion(bias, scales=(scale_a, scale_b)))
+
+
+autograd.register(_OPERATOR, _WithoutDerivatives.apply, _by_torch)
+checkpointing.register(_OPERATOR, lambda *args: (torch.ops.aten._scaled_mm.default, *args[:4]))
 
 
 @torch.library.register_fake(_OPERATOR, lib=library.LIBRARY)

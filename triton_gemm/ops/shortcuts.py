@@ -13,11 +13,11 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch._C import _get_deterministic_algorithms
 
-from triton_gemm import dispatch, modes, observer
+from triton_gemm import dispatch, modes, observer, rules
 from triton_gemm.fusion import Fusion
 from triton_gemm.kernels.config import Config
 from triton_gemm.operand import VECTOR_BYTES
-from triton_gemm.ops.library import PLAIN_TYPES, is_plain
+from triton_gemm.ops.library import PLAIN_TYPES, is_plain, never_compiled
 
 _MAX_KEYS = 4096
 _MAX_ALIKE = 8  # with the same sizes and options; each one that does not match takes time
@@ -32,6 +32,7 @@ class _Shortcut(NamedTuple):
 _shortcuts: dict[Hashable, tuple[_Shortcut, ...]] = {}
 
 
+@never_compiled
 def multiply(
     op: str,
     a: Tensor,
@@ -77,6 +78,7 @@ def multiply(
         if matches(*tensors) and (plan := reference()):
             if plan.gpu is not None and plan.gpu != torch._C._cuda_getDevice():
                 return None
+            rules.check_memory(op, tensors, plan.extents)
             out = plan.allocate()
             try:
                 plan.run(a, b, out, fusion)

@@ -1,0 +1,97 @@
+"""`torch.autocast`: which tensors it casts, and its cache of weights' casts."""
+
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._C import _are_functorch_transforms_active
+
+from triton_gemm.fusion import Fusion
+from triton_gemm.ops import library
+
+
+class _Cast(NamedTuple):
+    weight: Tensor  # held, so that no other tensor gets its id
+    version: int
+    result: Tensor
+
+
+class _Casts(dict[tuple[int, torch.dtype, bool], _Cast]):
+    """One region's, by the weight's id, the dtype and the grad mode."""
+
+
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.casts: Callable[[], _Casts | None] = lambda: None  # a weak reference
+
+
+_thread = _ThreadState()
+
+
+def operands(
+    a: Tensor, b: Tensor, out: Tensor | None, out_dtype: torch.dtype | None, fusion: Fusion | None
+) -> tuple[Tensor, Tensor, Fusion | None]:
+    """The tensors as `torch.autocast` would cast them. It leaves a stated result dtype alone.
+
+    It leaves a residual alone too, as the addition in eager code would.
+    """
+    if out is not None or out_dtype is not None or a.is_meta:
+        return a, b, fusion
+    kind = "cuda" if a.is_cuda else a.device.type
+    if not torch.is_autocast_enabled(kind):
+        return a, b, fusion
+    dtype = torch.get_autocast_dtype(kind)
+
+    def cast(tensor: Tensor | None) -> Tensor | None:
+        return None if tensor is None else _cast(tensor, dtype)
+
+    if fusion is not None:
+        addend, residual, up, up_addend = fusion.terms
+        fusion = fusion.with_terms(cast(addend), residual, cast(up), cast(up_addend))
+    return _cast(a, dtype), _cast(b, dtype), fusion
+
+
+def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    if tensor.dtype in (dtype, torch.float64) or not tensor.is_floating_point():
+        return tensor
+    if library.is_traced() or not _is_cached(tensor):
+        return tensor.to(dtype)
+    if (casts := _thread.casts()) is None:
+        casts = _new_casts(tensor.device)
+    key = id(tensor), dtype, torch.is_grad_enabled()
+    if (found := casts.get(key)) is None or found.version != tensor._version:
+        found = casts[key] = _Cast(tensor, tensor._version, tensor.to(dtype))
+    return found.result
+
+
+def _is_cached(tensor: Tensor) -> bool:
+    """torch's rule for what is a weight. A cast made inside a transform must not outlive that."""
+    return (
+        tensor.requires_grad
+        and tensor.is_leaf
+        and tensor.dtype is torch.float32
+        and torch.is_autocast_cache_enabled()
+        and not (tensor._is_view() or tensor.is_inference())
+        and not (torch.is_inference_mode_enabled() or _are_functorch_transforms_active())
+    )
+
+
+def _new_casts(device: torch.device) -> _Casts:
+    """A cache that lasts just as long as torch's own, which Python cannot read.
+
+    torch caches its cast of an empty weight, and that cast's autograd node then owns our cache.
+    """
+    # No mode must see this product. Nor will a checkpoint, since an addend saves nothing.
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.enable_grad():
+        empty = torch.empty(0, 0, dtype=torch.float32, device=device)
+        product: Any = torch.addmm(
+            torch.empty_like(empty, requires_grad=True), empty, empty
+        ).grad_fn
+    cast_node, _ = product.next_functions[0]
+    casts = _Casts()
+    cast_node.metadata["casts"] = casts
+    _thread.casts = weakref.ref(casts)
+    return casts
