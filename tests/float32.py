@@ -146,19 +146,23 @@ def repeated(kind, side, seed=0):
     generator = torch.Generator(DEVICE).manual_seed(seed)
     normal = torch.randn(side, side, generator=generator, device=DEVICE)
     uniform = torch.rand(side, side, generator=generator, device=DEVICE)
-    if kind == "orthogonal":
-        return torch.linalg.qr(normal.double())[0].float().contiguous()
+    if kind in _ROTATED:
+        size = _ROTATED[kind] or side
+        blocks = normal.flatten()[: side * size].view(-1, size, size).double().cpu()
+        return torch.block_diag(*torch.linalg.qr(blocks)[0]).float().to(DEVICE)
     identity = torch.eye(side, device=DEVICE)
     weights = {
         "softmax": normal.exp(),
         "peaked softmax": (2 * normal).exp(),
         "uniform": uniform,
         "sparse": uniform * (normal > 1.9) + identity / 10,
+        "lazy": uniform + identity * side / 2,
     }[kind]
     return weights / weights.sum(1, keepdim=True)
 
 
-REPEATED = ["orthogonal", "softmax", "peaked softmax", "uniform", "sparse"]
+_ROTATED = {"orthogonal": None, "rotations of 2": 2, "rotations of 8": 8}  # the blocks' sides
+REPEATED = [*_ROTATED, "softmax", "peaked softmax", "uniform", "sparse", "lazy"]
 
 
 def bias(result, a, b):

@@ -60,17 +60,30 @@ def samples(lines):
 
 
 def largest_integers(lines):
-    """0 for a line with a fraction among its samples."""
+    """0 for a line with a fraction among its samples, or as its largest."""
     values, largest = sampled(lines), lines.abs().amax(1)
-    return largest.where((values == values.floor()).all(1) & (largest < 2**34), 0)
+    is_integer = (values == values.floor()).all(1) & (largest == largest.floor())
+    return largest.where(is_integer & (largest < 2**34), 0)
 
 
 def sign_classes(lines):
     """0 for mixed signs, 1 for mostly one, and 2 if most samples are also far below the largest."""
     positive, negative = (sampled(lines) > 0).sum(1), (sampled(lines) < 0).sum(1)
-    is_peaked = 4 * (samples(lines) == 127).sum(1) < positive + negative
+    is_peaked = (samples(lines) == 127).sum(1) < 32
     is_one_signed = positive.maximum(negative) > 3 * positive.minimum(negative)
     return (is_one_signed * (1 + is_peaked)).float()
+
+
+def nonzero_samples(lines):
+    return (sampled(lines).abs() > 0).sum(1).float()
+
+
+def would_drift(a, b):
+    sides = a, b.T
+    integer = any((largest_integers(x) > 0).float().mean() > 0.75 for x in sides)
+    sparse = any(nonzero_samples(x).mean() < 4 for x in sides)
+    one_signed = all((sign_classes(x) > 0).float().mean() > 0.75 for x in sides)
+    return not integer and (sparse or one_signed)
 
 
 def ceilings(lines):
@@ -92,7 +105,8 @@ def route_of(a, b):
         and product_of_largest(sign_classes) <= 1
     ):
         return HALVES
-    return THIRDS if product_of_largest(ceilings) * a.shape[1] < 2.0**126 else UNSPLIT
+    fits = product_of_largest(ceilings) * a.shape[1] < 2.0**126
+    return THIRDS if fits and not would_drift(a, b) else UNSPLIT
 
 
 def wgmma(a, b, sums):

@@ -128,7 +128,7 @@ def test_a_store_that_cannot_be_written_only_warns(store_path, monkeypatch):
     store_path.touch()
     monkeypatch.setenv("TRITON_GEMM_STORE", str(store_path / "under-a-file"))
     a, b = integers(200, 256), integers(256, 136)
-    with tg.autotune(), pytest.warns(UserWarning, match="cannot save"):
+    with tg.autotune(), pytest.warns(UserWarning, match="cannot write to the store"):
         assert_exact(tg.mm(a, b), a, b)
     assert tg.explain(tg.mm, a, b).source == "store"
 

@@ -53,7 +53,7 @@ def test_a_cast_lasts_until_the_outermost_region_ends():
 
     def saved_weight():
         result = tg.mm(X.clone().requires_grad_(), w)
-        return result.grad_fn.saved_tensors[1]
+        return result.grad_fn.saved_tensors[1]._base  # it saves the transpose
 
     gc.disable()
     try:

@@ -4,6 +4,7 @@ All operands are square, so that a tensor saved the wrong way round gives a wron
 """
 
 import itertools
+import re
 from functools import partial
 
 import pytest
@@ -114,8 +115,15 @@ def test_each_way_forward_with_each_way_backward(name, forward):
     ours, theirs, shapes = PRODUCTS[name]
     expected = gradients(theirs, inputs_for(shapes), WAYS["plain"], WAYS["plain"])
     for way, backward in WAYS.items():
-        if (forward, way) != ("compile", "vmap"):  # torch refuses that of any compiled function
+        try:
             found = gradients(ours, inputs_for(shapes), WAYS[forward], backward)
+        except RuntimeError as error:
+            # torch cannot map a compiled function's backward, nor in older releases a checkpoint.
+            if "vmap" not in (forward, way):
+                raise
+            with pytest.raises(RuntimeError, match=re.escape(str(error)[:60])):
+                gradients(torch.sin, inputs_for([MATRIX]), WAYS[forward], backward)
+        else:
             assert torch.equal(found, expected), way
 
 

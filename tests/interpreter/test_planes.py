@@ -67,6 +67,7 @@ def checked_lines(lines, stack, notes, samples, routes):
     assert_same(notes[:, 0], model.ceilings(lines))
     assert_same(notes[:, 3], model.largest_integers(lines))
     assert_same(notes[finite, 4], model.sign_classes(lines)[finite])
+    assert_same(notes[:, 5], model.nonzero_samples(lines))
     joined = {}
     for route, planes in ((HALVES, stack[:2]), (THIRDS, stack[2:].view(torch.bfloat16))):
         undo = notes[:, route - 1, None].double() ** 2
@@ -171,12 +172,12 @@ def test_either_side_of_each_of_the_guards_limits():
         ([2.0**89], UNSPLIT),
     ]
     a = torch.tensor([[start + [0] * (64 - len(start))] * 2 for start, _ in cases])
-    b = torch.ones(len(cases), 2, 64).mT
+    b = torch.tensor([1.0, -1]).repeat(len(cases), 2, 32).mT
     assert routes_of(a, b) == [[route for _, route in cases]]
 
 
-def test_large_integers_and_peaked_lines_of_one_sign_take_thirds():
-    peaked = [1] * 8 + [1 / 100] * 56
+def test_large_integers_and_sums_that_would_drift_are_refused():
+    peaked, sparse = [1] * 8 + [1 / 100] * 56, [0.3, -0.3, 0.3] + [0] * 61
     cases = [
         ([2048] * 64, [2048] * 64, HALVES),
         ([2049] * 64, [2048] * 64, THIRDS),
@@ -184,6 +185,11 @@ def test_large_integers_and_peaked_lines_of_one_sign_take_thirds():
         (peaked, [1] * 64, THIRDS),
         ([-1] * 64, peaked, THIRDS),
         (peaked, [1, -1] * 32, HALVES),
+        (peaked, [0.3] * 64, UNSPLIT),
+        (sparse, [0.3, -0.3] * 32, UNSPLIT),
+        ([0.3, -0.3] * 32, sparse, UNSPLIT),
+        ([*sparse[:-1], 1e-9], [0.3, -0.3] * 32, THIRDS),
+        (sparse, [1, -1] * 32, THIRDS),
     ]
     a, b = (torch.tensor([[case[side]] * 2 for case in cases]).float() for side in range(2))
     assert routes_of(a, b.mT) == [[route for *_, route in cases]]

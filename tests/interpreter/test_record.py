@@ -15,7 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import triton_gemm as tg
 from tests.quantised import E4M3, E5M2, INT8, Scaled, offsets_of
 from tests.support import DEVICE, among_nans, integers, nans
-from triton_gemm import dispatch, runtime
+from triton_gemm import dispatch, observer, runtime
 from triton_gemm.report import shapes
 from triton_gemm.tuning.store import Key, Record, user_store
 
@@ -23,6 +23,12 @@ from triton_gemm.tuning.store import Key, Record, user_store
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "shapes.csv"
+
+
+@pytest.fixture
+def _no_earlier_threads(monkeypatch):
+    """On a GPU, autograd's thread outlives the test that used it, and keeps torch intercepted."""
+    monkeypatch.setattr(observer, "_callers", set())
 
 
 def counts(path):
@@ -107,7 +113,10 @@ def test_the_transformers_fast_path_stays_on(path):
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-def test_compiled_code_counts_its_runs_and_is_not_compiled_again(path, tmp_path, backend):
+def test_compiled_code_counts_its_runs_and_is_not_compiled_again(
+    path, tmp_path, backend, monkeypatch
+):
+    monkeypatch.setattr("torch._inductor.config.shape_padding", False)  # it depends on timings
     torch.compiler.reset()
     compiled = torch.compile(lambda a, b: tg.mm(a @ b, b.T), backend=backend, fullgraph=True)
     a, b = ones(4, 5), ones(5, 6)
@@ -255,6 +264,7 @@ def test_tf32_follows_torchs_setting(path, matmul_settings):
     assert counts(path) == {"4x6x5 tf32 nn mm": 1}
 
 
+@pytest.mark.usefixtures("_no_earlier_threads")
 def test_every_thread_is_seen_even_one_that_was_running(path):
     a, b = ones(4, 5), ones(5, 6)
     with ThreadPoolExecutor(4) as pool:
@@ -289,6 +299,7 @@ def test_blocks_come_and_go_while_other_threads_multiply(path):
     assert [worker.exception() for worker in workers] == [None] * 3
 
 
+@pytest.mark.usefixtures("_no_earlier_threads")
 def test_blocks_may_overlap_and_leave_torch_as_it_was(path, tmp_path):
     other = tmp_path / "other.csv"
     blocks = [tg.record(path), tg.record(other), tg.record(str(path))]

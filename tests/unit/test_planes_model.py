@@ -102,19 +102,23 @@ def test_the_product_of_two_low_halves_counts():
 @pytest.mark.parametrize(
     ("a_kind", "b_kind", "route"),
     [
-        ("peaked", "positive", THIRDS),
+        ("peaked", "positive", UNSPLIT),
+        ("sparse", "normal", UNSPLIT),
+        ("one-hot", "positive", THIRDS),
         ("peaked", "normal", HALVES),
         ("large integers", "large integers", THIRDS),
         ("large integers", "normal", HALVES),
         ("small integers", "small integers", HALVES),
     ],
 )
-def test_only_pairs_that_halves_would_spoil_take_thirds(a_kind, b_kind, route):
+def test_only_pairs_that_halves_would_spoil_are_refused(a_kind, b_kind, route):
     normal, _ = operands("normal", (32, 1, 1024))
     lines = {
         "normal": normal,
         "positive": normal.abs(),
         "peaked": (1.5 * normal).exp(),
+        "sparse": normal * (normal.abs() > 2.5),
+        "one-hot": torch.eye(32, 1024, device=normal.device),
         "large integers": (1000 * normal).round(),
         "small integers": (100 * normal).round(),
     }

@@ -35,8 +35,7 @@ def multiply(a: Tensor, b: Tensor, fusion: Fusion, options: Options) -> Tensor:
             return fallback.multiply("matmul", a, b, None, options.out_dtype, fusion)
         return library.call(a, b, fusion, options, False)[0]
     if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
-        settings = library.compute, fusion, options.settled(a.dtype), False
-        return _Product.apply(settings, a, b, *fusion[:4])[0]
+        return _apply(library.compute, a, b, fusion, options.settled(a.dtype), False)[0]
     return library.compute(a, b, fusion, options, False)[0]
 
 
@@ -53,24 +52,32 @@ def multiply_unchecked(
 
     The forward pass is the call as it was made, whose plan stands for its checks.
     """
-    options = options.settled(a.dtype)
-    out_dtype, precision, config, _ = options
-    arguments = out_dtype, precision, config, fusion, library.settled_mode(options.mode)
+    out_dtype, precision, config, mode = options = options.settled(a.dtype)
 
-    def compute(*_: Any) -> tuple[Tensor, None]:
+    def compute(_keep: bool) -> tuple[Tensor, None]:
+        arguments = out_dtype, precision, config, fusion, library.settled_mode(mode)
         result = shortcuts.multiply(op, a, b, *arguments)
         return library.run(op, a, b, None, *arguments) if result is None else result, None
 
-    right, fused = rules.as_matmul(op, b, fusion or _PLAIN)
-    return _Product.apply((compute, fused, options, False), a, right, *fused[:4])[0]
+    weight, fused = b if op in rules.LAYERS else b.mT, fusion or _PLAIN
+    return _Product.apply((compute, fused, options, False), a, weight, *fused[:4])[0]
+
+
+def _apply(
+    call: Callable[..., Any], a: Tensor, b: Tensor, fusion: Fusion, options: Options, keep: bool
+) -> Any:
+    """`call` takes the other arguments, as `library.call` does."""
+    addend, residual, up, up_addend = fusion.terms
+    settings = partial(call, a, b, fusion, options), fusion, options, keep
+    up_weight = None if up is None else up.mT
+    return _Product.apply(settings, a, b.mT, addend, residual, up_weight, up_addend)
 
 
 def _tracked(operator: Callable[..., Any], *arguments: Any) -> tuple[Tensor, Tensor]:
-    a, _, fusion, options, keep = library.bundled(arguments)
+    a, b, fusion, options, keep = library.bundled(arguments)
     if not library.is_traced():  # a trace must not hold today's settings
         options = options.settled(a.dtype)
-    settings = partial(library.call, operator=operator), fusion, options, keep
-    result, kept = _Product.apply(settings, *arguments[: library.TENSORS])
+    result, kept = _apply(partial(library.call, operator=operator), a, b, fusion, options, keep)
     return result, kept if keep or not len(kept) else a.new_empty((0, *result.shape))
 
 
@@ -89,13 +96,15 @@ class _Product(autograd.LeanFunction):
 
     What it saves for backward depends only on which inputs need gradients, and never on a mode or
     a transform. A checkpoint's second pass may run under other ones, and is matched by position.
+
+    It takes b and up transposed, as a layer's weights are, so that a layer needs no extra node.
     """
 
     @staticmethod
-    def forward(ctx: Any, settings: Any, a: Tensor, b: Tensor, *_terms: Any) -> Any:
+    def forward(ctx: Any, settings: Any, a: Tensor, b: Tensor, *terms: Any) -> Any:
         """The fusion's terms are arguments too, so that autograd tracks them."""
         compute, fusion, options, keep = settings
-        _, residual, up, _, activation, alpha, beta = fusion[:7]
+        (_, residual, up, _), (activation, alpha, beta) = terms, fusion[4:7]
         _, of_a, of_b, of_addend, _, of_up, of_up_addend = ctx.needs_input_grad
         has_tangents = forward_ad._current_level >= 0
         bends = activation is not None or up is not None
@@ -105,7 +114,7 @@ class _Product(autograd.LeanFunction):
         # ReLU's slope shows in its result, which the next layer saves anyway.
         ctx.by_result = activation == "relu" and residual is up is None
         keep = keep or (bends and not ctx.by_result)
-        result, kept = compute(a, b, fusion, options, keep)
+        result, kept = compute(keep)
 
         bend = None if not bends else result if ctx.by_result else kept
         saved_bend = bend if saves_bend else None
@@ -154,11 +163,11 @@ class _Product(autograd.LeanFunction):
             g = as_operand(of_sums, ctx.dtypes[0])
             scaled = _PLAIN if alpha == 1 else Fusion(alpha=alpha)
             of_a = of_left(product, g, b, a_shape, scaled) if needs_a else None
-            of_b = of_right(product, a, g, b_shape, scaled) if needs_b else None
+            of_b = of_right(product, g, a, b_shape, scaled) if needs_b else None
         if of_up_sums is not None:
             if needs_a:
                 of_a = of_left(product, of_up_sums, up, a_shape, Fusion(addend=of_a))
-            of_up = of_right(product, a, of_up_sums, up_shape, _PLAIN) if needs_up else None
+            of_up = of_right(product, of_up_sums, a, up_shape, _PLAIN) if needs_up else None
         return (
             None,
             of_a,
@@ -189,7 +198,7 @@ def _tangents(ctx: Any, saved: list[Any], tangents: tuple[Any, ...]) -> Any:
     def of_sums(right: Tensor, d_right: Tensor | None, total: Any, scale: float) -> Tensor:
         for x, y in ((d_a, right), (a, d_right)):
             if x is not None and y is not None:
-                total = multiply(x, y, Fusion(addend=total, alpha=scale), options)
+                total = multiply(x, y.mT, Fusion(addend=total, alpha=scale), options)
         return whole(total)
 
     d_kept = [of_sums(b, d_b, _scaled(d_addend, beta) if beta else None, alpha)]

@@ -34,17 +34,21 @@ Multiply = Callable[[Tensor, Tensor, Fusion], Tensor]
 
 
 def of_left(
-    multiply: Multiply, gradient: Tensor, b: Tensor, shape: Shape, fusion: Fusion
+    multiply: Multiply, gradient: Tensor, weight: Tensor, shape: Shape, fusion: Fusion
 ) -> Tensor:
-    """`gradient @ b.mT`, which sums to `shape`."""
-    if b.dim() == 2 and not shape.by_columns:  # nothing was broadcast
-        return multiply(gradient, b.mT, fusion)
-    return of_right(multiply, gradient.mT, b.mT, shape, fusion)
+    """`gradient @ weight`, which sums to `shape`."""
+    if weight.dim() == 2 and not shape.by_columns:  # nothing was broadcast
+        return multiply(gradient, weight, fusion)
+    return of_right(multiply, gradient.mT, weight, shape, fusion)
 
 
 def of_right(multiply: Multiply, x: Tensor, y: Tensor, shape: Shape, fusion: Fusion) -> Tensor:
     """`x.mT @ y`, which sums to `shape`. A batch that must be summed joins K where that pays."""
-    if summed := _summed_dims(x, y, shape):
+    is_layer = len(shape.sizes) == 2 and fusion.addend is None
+    if is_layer and not is_watched() and x.is_contiguous() and y.is_contiguous():
+        if x.dim() > 2:  # the same answer as below, sooner
+            x, y = _as_rows(x), _as_rows(y)
+    elif summed := _summed_dims(x, y, shape):
         if fusion.addend is not None:  # it must not be added once for each matrix
             alone = of_right(multiply, x, y, shape, fusion._replace(addend=None))
             return alone.sum_to_size(shape.sizes) + fusion.addend.sum_to_size(shape.sizes)
@@ -71,8 +75,6 @@ def _summed_dims(x: Tensor, y: Tensor, shape: Shape) -> list[int]:
 
 
 def _is_worth_folding(x: Tensor, y: Tensor, dims: list[int], shape: Shape) -> bool:
-    if not is_watched() and x.is_contiguous() and y.is_contiguous() and len(shape.sizes) == 2:
-        return True  # the same answer, sooner
     copied = sum(t.numel() for t in (x, y) if not _folds_as_a_view(t, dims))
     partials = math.prod(shape.sizes) * math.prod([x.shape[dim] for dim in dims])
     return not surely(_MOST_PARTIALS * copied > partials)
@@ -84,11 +86,16 @@ def _folds_as_a_view(tensor: Tensor, dims: list[int]) -> bool:
     return all(surely(far == size * near) for (_, far), (size, near) in pairwise(axes))
 
 
+def _as_rows(tensor: Tensor) -> Tensor:
+    *rows, cols = tensor.shape
+    return tensor.reshape(math.prod(rows), cols)
+
+
 def _folded(tensor: Tensor, dims: list[int], shape: Shape) -> Tensor:
     """With `dims` made part of its rows. They stay, with size 1, unless `shape` has no batch."""
-    *batch, rows, cols = tensor.shape
     if len(shape.sizes) == 2:
-        return tensor.reshape(math.prod(batch) * rows, cols)
+        return _as_rows(tensor)
+    *batch, rows, cols = tensor.shape
     rows *= math.prod([tensor.shape[dim] for dim in dims])
     sizes = [1 if dim in dims else size for dim, size in enumerate(batch, -tensor.dim())]
     return tensor.movedim(dims, list(range(-2 - len(dims), -2))).reshape(*sizes, rows, cols)

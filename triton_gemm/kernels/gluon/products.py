@@ -105,15 +105,11 @@ def multiply_planes(
     design: gl.constexpr,
     consumer: gl.constexpr,
 ) -> gl.tuple:
-    """Partial sums add up in runs, and runs with Kahan's compensation: a long K adds no error."""
-    sums = _zeros(design.block_n, design), _zeros(design.block_n, design)
-    gl.assume(steps > 0)
-    for step in range(steps):
-        ends_run = (step % _RUN_STEPS == _RUN_STEPS - 1) | (step == steps - 1)
-        if route == HALVES:
-            sums = _step(ring, position + step * HALVES, sums, ends_run, HALVES, design, consumer)
-        else:
-            sums = _step(ring, position + step * THIRDS, sums, ends_run, THIRDS, design, consumer)
+    """The tile's scaled sums, by the route that the guard chose."""
+    if route == HALVES:
+        sums = _sum_planes(ring, position, steps, HALVES, design, consumer)
+    else:
+        sums = _sum_planes(ring, position, steps, THIRDS, design, consumer)
 
     # Each partial sum was rounded toward zero. Their mean loss is under an ulp of the total, so it
     # counts only if it joins the remainder before the last rounding. An exact total has no
@@ -151,49 +147,90 @@ def _roots(notes: gl.tuple, route: gl.tensor, matrix: gl.tuple, lines: gl.tensor
 
 
 @gluon.jit
-def _step(
+def _sum_planes(
     ring: Ring,
     position: gl.tensor,
-    sums: gl.tuple,
-    ends_run: gl.tensor,
+    steps: gl.tensor,
     count: gl.constexpr,
     design: gl.constexpr,
     consumer: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor]:
-    """A step takes `count` stages, each with one plane of a and one of b.
+    """Gives the total and the last run. A step takes `count` stages, each with a plane of a and b.
 
     A wgmma drops what lies far below its largest term, and its accumulator counts as a term. So
-    a partial sum covers only one wgmma's depth, with the smallest products first. CUDA cores add
-    it to the run while the other consumer keeps the tensor cores busy.
+    a partial sum covers only one wgmma's depth. CUDA cores add partial sums up in runs, and runs
+    with Kahan's compensation, while the other consumer keeps the tensor cores busy. That leaves
+    no time for barriers, so we handle those while our own wgmmas run.
     """
-    dtype: gl.constexpr = gl.float16 if count == HALVES else gl.bfloat16
+    gl.static_assert(design.num_stages >= 2 * count, "a consumer holds two steps at once")
     depth: gl.constexpr = design.wgmma_k
-    a, b = (), ()
+    totals, run = _zeros(design.block_n, design), _zeros(design.block_n, design)
+    stages = _wait_for_step(ring, position, count, design)
+    gl.assume(steps > 0)
+    for step in range(steps):
+        here, is_last = position + step * count, step == steps - 1
+        a, b = _planes_in(ring, stages, design, consumer)
+        # A run ends one partial sum early, so that the tile's last addition leaves a remainder of
+        # many bits. K goes backward, so that this partial sum is never all past its end.
+        for k in gl.static_range(design.block_k - depth, -1, -depth):
+            if k == 0 and (step % _RUN_STEPS == _RUN_STEPS - 1) | is_last:
+                totals, run = _two_sum(totals, now(run))  # or each step would do it, and select
+            partial = _start_partial_sum(a, b, k, depth, run)
+            if k == design.block_k - depth:
+                _release_step(ring, here - count, step > 0, count, design)
+            if k == 0:  # the last step waits for its own stages again, which passes at once
+                stages = _wait_for_step(ring, gl.where(is_last, here, here + count), count, design)
+            # If the next wgmma started first, two partial sums would be alive, and spill.
+            run = now(run + hopper.warpgroup_mma_wait(0, deps=(partial,)))
+    _release_step(ring, position + (steps - 1) * count, True, count, design)
+    return totals, run
+
+
+@gluon.jit
+def _wait_for_step(
+    ring: Ring, position: gl.tensor, count: gl.constexpr, design: gl.constexpr
+) -> gl.tuple:
+    stages = ()
     for i in gl.static_range(count):
-        stage = wait_until_full(ring, position + i, design)
-        a_block = blocks.as_dtype(ring.a.index(stage * design.sharers + consumer), dtype)
-        b_block = blocks.as_dtype(ring.b[0].index(stage), dtype)
+        stages += (wait_until_full(ring, position + i, design),)
+    return stages
+
+
+@gluon.jit
+def _release_step(
+    ring: Ring, position: gl.tensor, valid: gl.tensor, count: gl.constexpr, design: gl.constexpr
+) -> None:
+    for i in gl.static_range(count):
+        release(ring, position + i, valid, design)
+
+
+@gluon.jit
+def _planes_in(
+    ring: Ring, stages: gl.tuple, design: gl.constexpr, consumer: gl.constexpr
+) -> tuple[gl.tuple, gl.tuple]:
+    """Each from the largest plane to the smallest. The stages hold a's in the reverse order."""
+    dtype: gl.constexpr = gl.float16 if len(stages) == HALVES else gl.bfloat16
+    a, b = (), ()
+    for i in gl.static_range(len(stages)):
+        a_block = blocks.as_dtype(ring.a.index(stages[i] * design.sharers + consumer), dtype)
+        b_block = blocks.as_dtype(ring.b[0].index(stages[i]), dtype)
         a = (blocks.as_matrix(a_block, design.a_transposed),) + a  # noqa: RUF005
         b += (blocks.as_matrix(b_block, design.b_transposed),)
-    totals, run = sums
-    # A run ends one partial sum early, so that the tile's last addition leaves a remainder of
-    # many bits. K goes backward, so that this partial sum is never all past its end.
-    for k in gl.static_range(design.block_k - depth, -1, -depth):
-        if k == 0 and ends_run:
-            totals, run = _two_sum(totals, now(run))  # or every step would do it, and then select
-        partial = gl.zeros_like(run)
-        for order in gl.static_range(count - 1, -1, -1):
-            for i in gl.static_range(order + 1):
-                left, right = a[order - i].slice(k, depth, 1), b[i].slice(k, depth, 0)
-                adds = order < count - 1 or i > 0
-                partial = hopper.warpgroup_mma(left, right, partial, use_acc=adds, is_async=True)
-        partial = hopper.warpgroup_mma_wait(0, deps=(partial,))
-        if k == 0:
-            for i in gl.static_range(count):
-                release(ring, position + i, True, design)
-        # If the next wgmma started first, two partial sums would be alive, and spill.
-        run = now(run + partial)
-    return totals, run
+    return a, b
+
+
+@gluon.jit
+def _start_partial_sum(
+    a: gl.tuple, b: gl.tuple, k: gl.constexpr, depth: gl.constexpr, like: gl.tensor
+) -> gl.tensor:
+    """The smallest products go first, so that only the last wgmma's rounding counts."""
+    partial = gl.zeros_like(like)
+    for order in gl.static_range(len(a) - 1, -1, -1):
+        for i in gl.static_range(order + 1):
+            left, right = a[order - i].slice(k, depth, 1), b[i].slice(k, depth, 0)
+            adds = order < len(a) - 1 or i > 0
+            partial = hopper.warpgroup_mma(left, right, partial, use_acc=adds, is_async=True)
+    return partial
 
 
 @gluon.jit

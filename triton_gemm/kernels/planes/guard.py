@@ -14,6 +14,7 @@ from triton_gemm.kernels.planes.split import (
     FULL_SAMPLE,
     HALVES,
     LARGEST_INTEGER,
+    NONZERO_SAMPLES,
     ONE_SIGNED,
     SAMPLES,
     SIGN_CLASS,
@@ -26,6 +27,7 @@ from triton_gemm.kernels.schedule import await_previous_kernel, tile_corner
 _LEAST_OVERLAP = tl.constexpr(4 * FULL_SAMPLE.value**2)
 _LARGEST_EXACT_PRODUCT = tl.constexpr(2.0**22)  # of two integers, in halves
 _LARGEST_SUM = tl.constexpr(2.0**126)
+_FEW_SAMPLES = tl.constexpr(4)
 _PIECE, _PIECE_DEPTH = tl.constexpr(64), tl.constexpr(16)
 
 
@@ -51,16 +53,19 @@ def guard_tiles(
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
         matrix, row, col = tile_corner(tile, batch, order, block_m, block_n)
         rows, cols = _lines(a, row, block_m), _lines(b, col, block_n)
+        integers = _note(a, batch, matrix, rows, LARGEST_INTEGER)
+        integers *= _note(b, batch, matrix, cols, LARGEST_INTEGER).T
+        signs = _note(a, batch, matrix, rows, SIGN_CLASS)
+        signs *= _note(b, batch, matrix, cols, SIGN_CLASS).T
         a_samples = tl.load(pointers_to(a.samples, batch, matrix, rows, sample))
         b_samples = tl.load(pointers_to(b.samples, batch, matrix, cols, sample))
         # Where a row and a column are large at the same places, |a||b| dwarfs what halves lose.
-        refused = tl.min(tl.dot(a_samples, b_samples.T, out_dtype=tl.int32)) < _LEAST_OVERLAP
+        unfit = tl.dot(a_samples, b_samples.T, out_dtype=tl.int32) < _LEAST_OVERLAP
         # Halves leave out the product of the two low halves, which large integers need.
-        integers = _product_of_largest(a, b, batch, matrix, rows, cols, LARGEST_INTEGER)
-        refused |= integers > _LARGEST_EXACT_PRODUCT
-        # Tensor cores shorten the small terms beside a large one, and with one sign those losses
-        # add up. The products of thirds have fewer bits to lose.
-        refused |= _product_of_largest(a, b, batch, matrix, rows, cols, SIGN_CLASS) > ONE_SIGNED
+        unfit |= integers > _LARGEST_EXACT_PRODUCT
+        # Tensor cores shorten the small terms beside a large one, and with one sign that adds up.
+        unfit |= signs > ONE_SIGNED
+        refused = tl.max(unfit.to(tl.int32)) > 0
         tl.store(routes + tile, tl.where(refused, THIRDS, HALVES))
         refusals += refused.to(tl.int32)
     if refusals == 0:
@@ -71,8 +76,10 @@ def guard_tiles(
         if tl.load(routes + tile) == THIRDS:
             matrix, row, col = tile_corner(tile, batch, order, block_m, block_n)
             rows, cols = _lines(a, row, block_m), _lines(b, col, block_n)
-            ceiling = _product_of_largest(a, b, batch, matrix, rows, cols, CEILING)
-            if ceiling * a.source.sizes[1] < _LARGEST_SUM:
+            ceiling = tl.max(_note(a, batch, matrix, rows, CEILING))
+            ceiling *= tl.max(_note(b, batch, matrix, cols, CEILING))
+            fits = ceiling * a.source.sizes[1] < _LARGEST_SUM
+            if fits & ~_would_drift(a, b, batch, matrix, rows, cols):
                 tl.store(needs_thirds, 1)
             else:
                 tl.debug_barrier()  # all have read the route
@@ -90,19 +97,38 @@ def _lines(x: Lines, first: tl.tensor, count: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _product_of_largest(
-    a: Lines,
-    b: Lines,
-    batch: tl.tuple,
-    matrix: tl.tensor,
-    rows: tl.tensor,
-    cols: tl.tensor,
-    note: tl.constexpr,
+def _note(
+    x: Lines, batch: tl.tuple, matrix: tl.tensor, lines: tl.tensor, note: tl.constexpr
 ) -> tl.tensor:
-    """A note's largest value among the rows, times its largest among the columns."""
-    of_rows = tl.load(pointers_to(a.notes, batch, matrix, rows, 0 * rows + note))
-    of_cols = tl.load(pointers_to(b.notes, batch, matrix, cols, 0 * cols + note))
-    return tl.max(of_rows) * tl.max(of_cols)
+    return tl.load(pointers_to(x.notes, batch, matrix, lines, 0 * lines + note))
+
+
+@triton.jit
+def _would_drift(
+    a: Lines, b: Lines, batch: tl.tuple, matrix: tl.tensor, rows: tl.tensor, cols: tl.tensor
+) -> tl.tensor:
+    """Whether thirds would leave a bias that shows beside float32's own small error.
+
+    Their allowance suits the average sum, but not one of a few terms, or of one sign.
+    """
+    a_integer, a_sparse, a_one_signed = _traits(a, batch, matrix, rows)
+    b_integer, b_sparse, b_one_signed = _traits(b, batch, matrix, cols)
+    return ~(a_integer | b_integer) & (a_sparse | b_sparse | (a_one_signed & b_one_signed))
+
+
+@triton.jit
+def _traits(x: Lines, batch: tl.tuple, matrix: tl.tensor, lines: tl.tensor) -> tl.tuple:
+    """Whether the lines are mostly integers, nearly all zeros, and mostly of one sign each."""
+    return (
+        _mean(_note(x, batch, matrix, lines, LARGEST_INTEGER) > 0) > 0.75,
+        _mean(_note(x, batch, matrix, lines, NONZERO_SAMPLES)) < _FEW_SAMPLES,
+        _mean(_note(x, batch, matrix, lines, SIGN_CLASS) > 0) > 0.75,
+    )
+
+
+@triton.jit
+def _mean(values: tl.tensor) -> tl.tensor:
+    return tl.sum(values.to(tl.float32)) / values.numel
 
 
 @triton.jit

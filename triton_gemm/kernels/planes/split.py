@@ -21,14 +21,15 @@ PLANES = HALVES.value + THIRDS.value
 # The guard sees this many elements of a line, in runs that are spread evenly along K.
 SAMPLES, _RUN = tl.constexpr(128), tl.constexpr(8)
 FULL_SAMPLE, _SAMPLE_GAIN = tl.constexpr(127), tl.constexpr(64)
-_SAMPLES_AT_ONCE = tl.constexpr(2048)  # of all of a program's lines; more would take registers
+_LINES_SAMPLED_AT_ONCE = tl.constexpr(4)  # of those that lie across K; more would take registers
 
 # A line's notes. Between the first two lies, for each route, the root of what undoes its scale.
 CEILING = tl.constexpr(0)  # a bound on its thirds
 LARGEST_INTEGER = tl.constexpr(3)  # its largest magnitude if it may hold only integers, or 0
 SIGN_CLASS = tl.constexpr(4)  # 0 for mixed signs, or one of these two
 ONE_SIGNED, ONE_SIGNED_AND_PEAKED = tl.constexpr(1.0), tl.constexpr(2.0)
-NOTES = 5
+NONZERO_SAMPLES = tl.constexpr(5)
+NOTES = 6
 
 # With a larger element, the guard passes a line only where |a||b| is over 2^24 anyway.
 _INTEGER_LIMIT = tl.constexpr(2.0**34)
@@ -106,7 +107,8 @@ def _split_job(x: Lines, job: tl.tensor, block: tl.constexpr, phase: tl.constexp
     block_lines: tl.constexpr = block.lines
     block_k: tl.constexpr = block.depth
     matrix, span = job // x.groups, 0
-    lines = (job - matrix * x.groups) * block_lines + tl.arange(0, block_lines)[:, None]
+    first_line = (job - matrix * x.groups) * block_lines
+    lines = first_line + tl.arange(0, block_lines)[:, None]
     if block.across:
         matrix, span = matrix // x.spans, matrix % x.spans
     depth = span * x.steps * block_k + tl.arange(0, block_k)[None, :]
@@ -118,18 +120,18 @@ def _split_job(x: Lines, job: tl.tensor, block: tl.constexpr, phase: tl.constexp
             _save(x.extremes, x, matrix, lines, MOST_SPANS + span, smallest)
     elif phase == HALVES:
         if block.across:
+            # The spans share out the lines, so that no program takes much longer than the others.
+            count: tl.constexpr = _LINES_SAMPLED_AT_ONCE
+            for first in range(span * count, block_lines, x.spans * count):
+                some = first_line + first + tl.arange(0, count)[:, None]
+                top = tl.max(_measured(x, matrix, some, 0), 1, keep_dims=True)
+                bottom = tl.min(_measured(x, matrix, some, MOST_SPANS), 1, keep_dims=True)
+                _save_notes(x, matrix, some, top, bottom)
             largest = tl.max(_measured(x, matrix, lines, 0), 1, keep_dims=True)
         else:
             largest, smallest = _measure(x, matrix, lines, depth, across=False)
-        # The scale is 4^power: it can pass float32's range, so it is applied as two factors.
-        # Halves have their largest in [2^13, 2^15), just under fp16's limit.
-        power = (_BIAS + 14 - (largest >> _FRACTION_BITS)) >> 1
-        if span == 0:
-            if block.across:
-                smallest = tl.min(_measured(x, matrix, lines, MOST_SPANS), 1, keep_dims=True)
-            _save_notes(x, matrix, lines, power, largest, smallest)
-            _save_samples(x, matrix, lines, _two_to(power), largest)
-        _save_planes(x, matrix, lines, depth, _two_to(power), HALVES, tl.float16)
+            _save_notes(x, matrix, lines, largest, smallest)
+        _save_planes(x, matrix, lines, depth, _two_to(_power(largest)), HALVES, tl.float16)
     else:
         note = pointers_to(x.notes, x.batch, matrix, lines, 0 * lines + scale_note(THIRDS))
         undo = tl.load(note, lines < x.notes.sizes[0], 1.0).to(tl.int32, bitcast=True)
@@ -206,14 +208,20 @@ def _with_allowance(last_plane: tl.tensor, scaled: tl.tensor, values: tl.tensor)
 
 
 @triton.jit
+def _power(largest: tl.tensor) -> tl.tensor:
+    """Halves are scaled by 4^power, which puts their largest in [2^13, 2^15), under fp16's limit.
+
+    That scale can pass float32's range, so it is applied as two factors.
+    """
+    return (_BIAS + 14 - (largest >> _FRACTION_BITS)) >> 1
+
+
+@triton.jit
 def _save_notes(
-    x: Lines,
-    matrix: tl.tensor,
-    lines: tl.tensor,
-    power: tl.tensor,
-    largest: tl.tensor,
-    smallest: tl.tensor,
+    x: Lines, matrix: tl.tensor, lines: tl.tensor, largest: tl.tensor, smallest: tl.tensor
 ) -> None:
+    power = _power(largest)
+    _save_samples(x, matrix, lines, _two_to(power), largest)
     # bf16 has float32's range, so thirds are only scaled up, to lift last bits out of underflow.
     lift = tl.maximum(power + 8, 0)  # the largest is then 2^29 or more, and under 2^31 if lifted
     last_bit = tl.maximum(smallest >> _FRACTION_BITS, 1) - _FRACTION_BITS + 2 * lift
@@ -230,36 +238,34 @@ def _save_samples(
 ) -> None:
     """Magnitudes as int8, rounded down. One of 1/64 of the line's largest, or more, is full.
 
-    It also saves the two notes that the samples give.
+    It also saves the three notes that the samples give.
     """
+    sample = tl.arange(0, SAMPLES)[None, :]
     spacing = tl.maximum(x.source.sizes[1] // (SAMPLES // _RUN), _RUN)
+    values = _load(x, matrix, lines, sample // _RUN * spacing + sample % _RUN, "")
     top = largest.to(tl.float32, bitcast=True)
     gain = tl.div_rn(1.0 * FULL_SAMPLE * _SAMPLE_GAIN, top * root * root)
-    width: tl.constexpr = min(SAMPLES, _SAMPLES_AT_ONCE // lines.shape[0])
-    # Four counts in the bytes of one number, so that one reduction gives them all.
-    counts = tl.zeros((lines.shape[0], width), tl.uint32)
-    for first in range(0, SAMPLES, width):
-        sample = first + tl.arange(0, width)[None, :]
-        values = _load(x, matrix, lines, sample // _RUN * spacing + sample % _RUN, "")
-        levels = tl.abs(values) * root * root * gain
-        # A line of zeros loses nothing, and one that is not finite must be refused.
-        levels = tl.where(largest == 0, FULL_SAMPLE, tl.where(largest < _INFINITY, levels, 0))
-        pointers = pointers_to(x.samples, x.batch, matrix, lines, sample)
-        tl.store(
-            pointers, tl.minimum(levels, FULL_SAMPLE).to(tl.int8), inside(x.samples, lines, sample)
-        )
-        counts += _in_byte(0, values > 0) | _in_byte(1, values < 0)
-        counts += _in_byte(2, levels >= FULL_SAMPLE) | _in_byte(3, values != tl.floor(values))
+    levels = tl.abs(values) * root * root * gain
+    # A line of zeros loses nothing, and one that is not finite must be refused.
+    levels = tl.where(largest == 0, FULL_SAMPLE, tl.where(largest < _INFINITY, levels, 0))
+    pointers = pointers_to(x.samples, x.batch, matrix, lines, sample)
+    tl.store(
+        pointers, tl.minimum(levels, FULL_SAMPLE).to(tl.int8), inside(x.samples, lines, sample)
+    )
 
+    # Four counts in the bytes of one number, so that one reduction gives them all.
+    counts = _in_byte(0, values > 0) | _in_byte(1, values < 0)
+    counts |= _in_byte(2, levels >= FULL_SAMPLE) | _in_byte(3, values != tl.floor(values))
     counts = tl.sum(counts, 1, keep_dims=True)
     positive, negative, full, fractions = (
         counts & 255, counts >> 8 & 255, counts >> 16 & 255, counts >> 24,
     )  # fmt: skip
-    is_integer = (fractions == 0) & (top < _INTEGER_LIMIT)
+    is_integer = (fractions == 0) & (top == tl.floor(top)) & (top < _INTEGER_LIMIT)
     _save(x.notes, x, matrix, lines, LARGEST_INTEGER, tl.where(is_integer, top, 0.0))
     is_one_signed = tl.maximum(positive, negative) > 3 * tl.minimum(positive, negative)
-    sign_class = tl.where(4 * full < positive + negative, ONE_SIGNED_AND_PEAKED, ONE_SIGNED)
+    sign_class = tl.where(full < SAMPLES // 4, ONE_SIGNED_AND_PEAKED, ONE_SIGNED)
     _save(x.notes, x, matrix, lines, SIGN_CLASS, tl.where(is_one_signed, sign_class, 0.0))
+    _save(x.notes, x, matrix, lines, NONZERO_SAMPLES, (positive + negative).to(tl.float32))
 
 
 @triton.jit
