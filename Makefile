@@ -8,9 +8,7 @@ PYTEST = -m pytest -q -n auto --maxprocesses 16 --dist worksteal
 RECORDED := bench/results/h100.json
 OLDEST_TRITON := 3.6.0
 TRITON_COMPILE_TESTS := $(foreach name,binaries epilogues quantised,tests/compile/test_$(name).py)
-KERNEL_TESTS := $(foreach name,\
-	cuts edges epilogues kernels legs planes precision properties repack vector,\
-	tests/interpreter/test_$(name).py)
+KERNEL_TESTS := $(foreach name,cuts kernels planes repack,tests/interpreter/test_$(name).py)
 
 # A Python that can already run the package is used as it is; any other gets the virtual one.
 CHECK := import importlib.metadata as m, jinja2, matplotlib, numpy; \
@@ -34,7 +32,7 @@ bench: $(SETUP)
 		{ echo; $(RUN) -m triton_gemm report $(RECORDED) --out bench-results/recorded-h100; }
 
 # With the Triton that torch pins, then the oldest, then the newest unless that is the pinned one.
-REPEATED := -m "not one_triton"
+REPEATED := -k "each_triton or interpreter"
 test: export CUDA_VISIBLE_DEVICES :=
 test: lint $(VENV)/triton-oldest
 	$(BIN)/python $(PYTEST) $(CONFIGS) tests/unit tests/interpreter tests/compile

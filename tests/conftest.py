@@ -59,9 +59,21 @@ def store_path(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def no_fallback(monkeypatch):
+def without_the_interpreter(monkeypatch):
+    """With no GPU, torch multiplies. For tests of autograd that have too many products."""
+    from triton_gemm import runtime
+
+    if runtime.INTERPRETING:
+        monkeypatch.setattr(runtime, "device_for", lambda where: None)
+
+
+@pytest.fixture
+def no_fallback(monkeypatch, request):
     """Fails the test if a product goes to torch."""
-    from triton_gemm import fallback
+    from triton_gemm import fallback, runtime
+
+    if runtime.INTERPRETING and "without_the_interpreter" in request.fixturenames:
+        return
 
     def only_for_meta(op, a, *rest, multiply=fallback.multiply):
         assert a.is_meta, "torch got a product"

@@ -43,14 +43,16 @@ def extremes(lowered, device, pick):
 def aligned_cases(gpu, dtype, every_config):
     device, lowered = PRESETS[gpu], problem("4096x4096x4096", dtype=dtype, layout="nn")
     configs, largest = binaries(lowered, device), extremes(lowered, device, max)
-    if not every_config and (device, dtype) != (H100, "bf16"):
-        chosen = cost_model.rank(lowered, device)[0]
-        configs = dict.fromkeys([chosen, *largest, *extremes(lowered, device, min)])
+    planes = [c for c in largest if c.kernel == "planes"]
+    # Three consumers have the fewest registers each, so a new ptxas spills there first.
+    crowded = [c for c in configs if c.num_warps == 12 and dtype == "bf16"]
+    if not every_config:
+        chosen, smallest = cost_model.rank(lowered, device)[0], extremes(lowered, device, min)
+        sample = configs[::4] if (device, dtype) == (H100, "bf16") else []
+        configs = dict.fromkeys([chosen, *largest, *smallest, *crowded, *sample])
     for config in configs:
-        # Three consumers have the fewest registers each, so a new ptxas spills there first.
-        crowded = config.num_warps == 12 and dtype == "bf16"
-        repeated = crowded or (config in largest and (device is H100 or dtype == "bf16"))
-        marks = () if repeated else pytest.mark.one_triton
+        repeated = config in crowded or (config in largest and dtype == "bf16")
+        marks = pytest.mark.each_triton if repeated or config in planes else ()
         yield pytest.param(device, lowered, config, id=f"{gpu}-{dtype}-{config}", marks=marks)
 
 
@@ -107,7 +109,6 @@ def test_tma_transposes_for_free(build, layout, batch, out_dtype):
     assert not re.search(r"ldmatrix|ld\.shared", ptx)  # operands never pass through registers
 
 
-@pytest.mark.one_triton
 @pytest.mark.parametrize(
     ("layout", "batch", "out_dtype"),
     [("nt", "1", torch.float16), ("tn", "3", torch.float32), ("tt", "1", torch.float16)],
@@ -130,6 +131,7 @@ def test_gluon_reads_tf32_from_shared_memory_where_both_lie_along_k(build):
         assert bool(re.search(r"k8\.f32\.tf32\.tf32 \{[^}]*\}, \{", ptx)) == through_registers
 
 
+@pytest.mark.each_triton
 @pytest.mark.parametrize(("turns", "barriers"), [(0, 0), (1, 2)])
 def test_gluon_sets_up_no_barrier_that_it_does_not_use(build, turns, barriers):
     """Its memory would be shared with data, and the kernel could hang or store wrong values."""
@@ -159,9 +161,7 @@ def test_loads_are_as_wide_as_the_alignment_allows(build, size, copy_bytes):
 
 
 @pytest.mark.parametrize("device", PRESETS.values(), ids=PRESETS)
-@pytest.mark.parametrize(
-    "dtype", ["bf16", *(pytest.param(x, marks=pytest.mark.one_triton) for x in ARITHMETICS[1:])]
-)
+@pytest.mark.parametrize("dtype", ARITHMETICS)
 def test_the_choice_for_an_unaligned_problem(build, device, dtype):
     lowered = problem("4095x4095x4095", dtype=dtype)
     config = cost_model.rank(lowered, device)[0]

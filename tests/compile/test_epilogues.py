@@ -27,9 +27,9 @@ def for_training(lowered):
 @pytest.mark.parametrize(
     ("gpu", "dtype", "m", "start"),
     [
-        ("h100", "bf16", 4096, "gluon-128x96"),
+        pytest.param("h100", "bf16", 4096, "gluon-128x96", marks=pytest.mark.each_triton),
         ("h100", "bf16", 16, "gluon-16x64x256"),
-        pytest.param("h100", "fp32", 4096, "planes-128x64", marks=pytest.mark.one_triton),
+        ("h100", "fp32", 4096, "planes-128x64"),
         ("h100", "bf16", 4096, "tma-64x128x64"),
         ("h100", "bf16", 1, "vector-1x4"),
         ("a100", "fp64", 64, "pointer-32x32x32.*split"),

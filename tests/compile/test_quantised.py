@@ -7,8 +7,6 @@ import pytest
 from tests.support import legal_configs, problem
 from triton_gemm.device import PRESETS
 
-once = pytest.mark.one_triton
-
 
 def ptx_of(build, op, dtype, start, *, gpu="h100", **fields):
     lowered, device = problem("4096x4096x4096", op=op, dtype=dtype, **fields), PRESETS[gpu]
@@ -23,14 +21,18 @@ def products(ptx):
 @pytest.mark.parametrize(
     ("op", "dtype", "start", "instruction"),
     [
-        ("scaled+block", "e4m3", "gluon-128x256", "m64n128k32.f32.e4m3.e4m3"),
+        pytest.param(
+            "scaled+block",
+            "e4m3",
+            "gluon-128x256",
+            "m64n128k32.f32.e4m3.e4m3",
+            marks=pytest.mark.each_triton,
+        ),
         ("scaled+row+bias", "e5m2*e4m3", "gluon-16x64", "m64n16k32.f32.e4m3.e5m2"),
         ("mm", "int8", "gluon-128x256", "m64n128k32.s32.s8.s8"),
-        pytest.param("scaled+row", "e4m3", "gluon-128x256", "m64n128k32.f32.e4m3.e4m3", marks=once),
-        pytest.param(
-            "scaled+fast", "e4m3", "gluon-128x256", "m64n256k32.f32.e4m3.e4m3", marks=once
-        ),
-        pytest.param("scaled+block", "int8", "gluon-16x128", "m64n16k32.s32.s8.s8", marks=once),
+        ("scaled+row", "e4m3", "gluon-128x256", "m64n128k32.f32.e4m3.e4m3"),
+        ("scaled+fast", "e4m3", "gluon-128x256", "m64n256k32.f32.e4m3.e4m3"),
+        ("scaled+block", "int8", "gluon-16x128", "m64n16k32.s32.s8.s8"),
     ],
 )
 def test_bytes_reach_wgmma_as_they_are(build, op, dtype, start, instruction):
@@ -44,7 +46,7 @@ def test_bytes_reach_wgmma_as_they_are(build, op, dtype, start, instruction):
     ("op", "layout", "start", "ragged"),
     [
         ("grouped", "nt", "gluon-128x256", "4d.global"),
-        pytest.param("grouped", "nn", "gluon-64x128", "4d.global", marks=once),
+        ("grouped", "nn", "gluon-64x128", "4d.global"),
         ("grouped+k", "tn", "gluon-128x256", "4d.shared"),
     ],
 )
@@ -54,7 +56,6 @@ def test_tma_clips_at_a_groups_end(build, op, layout, start, ragged):
     assert not re.search(r"st\.global", ptx)
 
 
-@once
 @pytest.mark.parametrize(
     ("gpu", "op", "dtype"),
     [

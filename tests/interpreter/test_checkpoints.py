@@ -17,7 +17,7 @@ import triton_gemm as tg
 from tests.layers import EAGER
 from tests.quantised import eager_grouped, offsets_of
 from tests.support import DEVICE, integers, run_python
-from triton_gemm import dispatch, runtime
+from triton_gemm import dispatch
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -82,14 +82,6 @@ WAYS = {
 }
 
 
-@pytest.fixture
-def _without_the_interpreter(monkeypatch):
-    """The grid is about what is saved, and has too many products for the interpreter."""
-    torch.compiler.reset()
-    if runtime.INTERPRETING:
-        monkeypatch.setattr(runtime, "device_for", lambda where: None)
-
-
 def inputs_for(shapes, wanted=None):
     return [
         integers(*shape, seed=i).requires_grad_(wanted in (None, i))
@@ -108,10 +100,11 @@ def gradients(function, inputs, forward, backward):
     return backward(differentiate, integers(*result.shape, seed=9)).double()
 
 
-@pytest.mark.usefixtures("_without_the_interpreter")
+@pytest.mark.usefixtures("without_the_interpreter")
 @pytest.mark.parametrize("forward", WAYS)
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_each_way_forward_with_each_way_backward(name, forward):
+    torch.compiler.reset()
     ours, theirs, shapes = PRODUCTS[name]
     expected = gradients(theirs, inputs_for(shapes), WAYS["plain"], WAYS["plain"])
     for way, backward in WAYS.items():
@@ -127,7 +120,7 @@ def test_each_way_forward_with_each_way_backward(name, forward):
             assert torch.equal(found, expected), way
 
 
-@pytest.mark.usefixtures("_without_the_interpreter")
+@pytest.mark.usefixtures("without_the_interpreter")
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_when_only_one_input_needs_a_gradient(name):
     ours, theirs, shapes = PRODUCTS[name]

@@ -100,6 +100,7 @@ def test_forward_mode(case):
 @hard_cases
 @pytest.mark.parametrize("outer", ["jacfwd", "jacrev"])
 @pytest.mark.parametrize("inner", ["jacfwd", "jacrev"])
+@pytest.mark.usefixtures("without_the_interpreter")
 def test_nested_transforms(case, outer, inner):
     def hessian(function, *inputs):
         def along_a_line(t):
@@ -113,6 +114,7 @@ def test_nested_transforms(case, outer, inner):
 
 
 @pytest.mark.parametrize("case", ["residual silu", "gated relu"])
+@pytest.mark.usefixtures("without_the_interpreter")
 def test_gradcheck(case):
     ours, _, shapes = CASES[case]
     shapes = [tuple(2 for _ in shape) for shape in shapes]  # it takes a product for each element
@@ -123,6 +125,7 @@ def test_gradcheck(case):
 
 @pytest.mark.filterwarnings("error")  # torch warns when it has no rule, and loops
 @pytest.mark.parametrize("case", ["dot", "both broadcast", "addmm", "residual silu", "gated silu"])
+@pytest.mark.usefixtures("without_the_interpreter")
 def test_vmap_over_each_input(case):
     def mapped(function, *inputs):
         found = []

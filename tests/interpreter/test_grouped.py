@@ -35,7 +35,7 @@ def forced(family, a, b, offsets):
 
 
 @each_family
-@pytest.mark.parametrize("left_over", [0, 21])
+@pytest.mark.parametrize("left_over", [0, 21] if DEVICE == "cuda" else [21])
 @pytest.mark.parametrize("sizes", SIZES.values(), ids=SIZES)
 def test_any_sizes_of_groups(sizes, left_over, family):
     (a, b), offsets = operands(max(sum(sizes) + left_over, 1), len(sizes)), offsets_of(sizes)

@@ -196,6 +196,7 @@ def test_onnx_gets_an_ordinary_graph(source):
     torch.testing.assert_close(torch.from_numpy(found), plain(x).detach().cpu())
 
 
+@pytest.mark.skipif(DEVICE != "cuda", reason="its C++ build takes half a minute of CI")
 def test_an_aotinductor_package_runs_our_kernels(tmp_path):
     (plain, converted), x = models(), floats(3, 8)
     program = torch.export.export(converted, (x,), dynamic_shapes=[{0: torch.export.Dim.AUTO}])

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._inductor import config as inductor
 from torch._subclasses import FakeTensorMode
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -113,10 +114,8 @@ def test_the_transformers_fast_path_stays_on(path):
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-def test_compiled_code_counts_its_runs_and_is_not_compiled_again(
-    path, tmp_path, backend, monkeypatch
-):
-    monkeypatch.setattr("torch._inductor.config.shape_padding", False)  # it depends on timings
+@inductor.patch(shape_padding=False)  # whether it pads depends on timings
+def test_compiled_code_counts_its_runs_and_is_not_compiled_again(path, tmp_path, backend):
     torch.compiler.reset()
     compiled = torch.compile(lambda a, b: tg.mm(a @ b, b.T), backend=backend, fullgraph=True)
     a, b = ones(4, 5), ones(5, 6)
