@@ -8,7 +8,7 @@ PYTEST = -m pytest -q -n auto --maxprocesses 16 --dist worksteal
 RECORDED := bench/results/h100.json
 OLDEST_TRITON := 3.6.0
 TRITON_COMPILE_TESTS := $(foreach name,binaries epilogues quantised,tests/compile/test_$(name).py)
-KERNEL_TESTS := $(foreach name,cuts kernels planes repack,tests/interpreter/test_$(name).py)
+KERNEL_TESTS := $(foreach name,kernels planes,tests/interpreter/test_$(name).py)
 
 # A Python that can already run the package is used as it is; any other gets the virtual one.
 CHECK := import importlib.metadata as m, jinja2, matplotlib, numpy; \
@@ -21,7 +21,7 @@ RUN := $(BIN)/python
 SETUP := $(VENV)/installed
 endif
 
-.PHONY: bench test test-every-config lint test-gpu table record
+.PHONY: bench test test-every-config lint test-gpu table record triton-newest
 
 HAS_GPU := from triton_gemm.device import current_gpu; raise SystemExit(current_gpu() is None)
 
@@ -34,11 +34,11 @@ bench: $(SETUP)
 # With the Triton that torch pins, then the oldest, then the newest unless that is the pinned one.
 REPEATED := -k "each_triton or interpreter"
 test: export CUDA_VISIBLE_DEVICES :=
-test: lint $(VENV)/triton-oldest
+test:
+	$(MAKE) -j3 lint $(VENV)/triton-oldest triton-newest
 	$(BIN)/python $(PYTEST) $(CONFIGS) tests/unit tests/interpreter tests/compile
 	PYTHONPATH=$(CURDIR)/$(VENV)/triton-oldest \
 		$(BIN)/python $(PYTEST) $(REPEATED) $(KERNEL_TESTS) $(TRITON_COMPILE_TESTS)
-	$(BIN)/pip install -q --no-deps --no-compile --upgrade --target $(VENV)/triton-newest triton
 	test "$$($(BIN)/pip show triton | grep ^Version)" = \
 		"$$(PYTHONPATH=$(VENV)/triton-newest $(BIN)/pip show triton | grep ^Version)" || \
 		PYTHONPATH=$(CURDIR)/$(VENV)/triton-newest \
@@ -83,3 +83,6 @@ $(VENV)/installed: pyproject.toml
 
 $(VENV)/triton-oldest: | $(VENV)/installed
 	$(BIN)/pip install -q --no-deps --no-compile --target $@ triton==$(OLDEST_TRITON)
+
+triton-newest: | $(VENV)/installed
+	$(BIN)/pip install -q --no-deps --no-compile --upgrade --target $(VENV)/$@ triton

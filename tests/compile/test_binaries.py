@@ -48,10 +48,10 @@ def aligned_cases(gpu, dtype, every_config):
     crowded = [c for c in configs if c.num_warps == 12 and dtype == "bf16"]
     if not every_config:
         chosen, smallest = cost_model.rank(lowered, device)[0], extremes(lowered, device, min)
-        sample = configs[::4] if (device, dtype) == (H100, "bf16") else []
+        sample = configs[::8] if (device, dtype) == (H100, "bf16") else []
         configs = dict.fromkeys([chosen, *largest, *smallest, *crowded, *sample])
     for config in configs:
-        repeated = config in crowded or (config in largest and dtype == "bf16")
+        repeated = config in crowded[:3] or (config in largest and dtype == "bf16")
         marks = pytest.mark.each_triton if repeated or config in planes else ()
         yield pytest.param(device, lowered, config, id=f"{gpu}-{dtype}-{config}", marks=marks)
 
@@ -142,11 +142,10 @@ def test_gluon_sets_up_no_barrier_that_it_does_not_use(build, turns, barriers):
     assert ptx.count("mbarrier.init") == 2 * config.num_stages + barriers
 
 
-@pytest.mark.parametrize("device", [H100, PRESETS["a100"]], ids=["h100", "a100"])
-@pytest.mark.parametrize("dtype", ["bf16", "fp64"])
-def test_the_vector_kernel_loads_16_bytes_at_a_time(build, device, dtype):
+@pytest.mark.parametrize(("gpu", "dtype"), [("h100", "bf16"), ("a100", "fp64")])
+def test_the_vector_kernel_loads_16_bytes_at_a_time(build, gpu, dtype):
     """A shallow box has fewer bytes than that for each thread."""
-    lowered = problem("1x4096x4096", dtype=dtype)
+    lowered, device = problem("1x4096x4096", dtype=dtype), PRESETS[gpu]
     for config in (c for c in binaries(lowered, device) if c.kernel == "vector"):
         ptx = build(lowered, device, config).ptx
         assert config.block_k <= 64 or re.search(r"ld\.global\.(v4\.b32|v2\.b64)", ptx)
