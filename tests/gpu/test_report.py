@@ -4,7 +4,7 @@ import pytest
 
 from tests.support import run_python
 from triton_gemm.device import current_gpu
-from triton_gemm.report.results import INDUCTOR, Run
+from triton_gemm.report.results import BASELINE, INDUCTOR, Run
 
 
 @pytest.mark.own_process
@@ -17,6 +17,10 @@ def test_a_run_has_plausible_ceilings_and_races_inductor(tmp_path):
     assert 0.25 < run.ceilings.tflops["bf16"] / peak_tflops < 1.2
     (result,) = run.results
     assert not result.left_out
-    assert 0.1 < result.timed(INDUCTOR).ratio < 10
+    torchs, inductors = result.timed(BASELINE), result.timed(INDUCTOR)
+    assert inductors.right
+    assert 0 < inductors.error < 2**-8  # it ran, and rounded to bf16
+    assert inductors.ratio == pytest.approx(torchs.time_us / inductors.time_us, rel=0.05)
+    assert inductors.tflops == pytest.approx(2 * 64 * 256 * 256 / inductors.time_us / 1e6, rel=0.02)
     for words in ("bf16: roofline", "Against Inductor"):
         assert words in (tmp_path / "report.html").read_text()

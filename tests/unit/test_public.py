@@ -8,7 +8,31 @@ import torch
 from tests import float32
 from tests.support import H100, legal_configs, problem
 from triton_gemm import kernels
+from triton_gemm.kernels.launch import Descriptor, Pointer, Slot
 from triton_gemm.runtime import public
+
+COUNTERS = 4096  # their address
+
+
+def assert_passed(value, argument, tensors):
+    match argument:
+        case Pointer(slot=Slot.COUNTERS):
+            assert value == COUNTERS
+        case Pointer(slot=slot) | Descriptor(slot=slot):
+            if isinstance(argument, Descriptor):
+                described = value.shape, value.strides, value.block_shape
+                assert described == (
+                    *map(list, (argument.shape, argument.strides, argument.block)),
+                )
+                value = value.base
+            assert value.dtype == argument.dtype
+            if value.numel():
+                assert value.data_ptr() == tensors[slot].data_ptr() + argument.offset
+        case tuple():
+            for pair in zip(value, argument, strict=True):
+                assert_passed(*pair, tensors)
+        case _:
+            assert value == getattr(argument, "value", argument)
 
 
 @pytest.mark.parametrize(
@@ -33,5 +57,7 @@ def test_every_launch_finds_its_tensors(shape, dtype, layout, monkeypatch):
         scratch = torch.empty(max(launch.scratch_bytes for launch in launches), dtype=torch.uint8)
         for launch in launches:
             kernel = mock.MagicMock()
-            public.runner(launch, kernel)(*operands, scratch, 4096)
-            assert len(kernel[launch.programs].call_args.args) == len(launch.kernel.arg_names)
+            public.runner(launch, kernel)(*operands, scratch, COUNTERS)
+            passed = kernel[launch.programs].call_args.args
+            for name, value in zip(launch.kernel.arg_names, passed, strict=True):
+                assert_passed(value, launch.arguments[name], (*operands, scratch))
