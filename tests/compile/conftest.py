@@ -39,9 +39,6 @@ def build(compile_all):
         known = 64 * known_to_spill
         if config.kernel == "planes":  # three accumulators push out what is used once a tile
             allowed = 64
-        elif config.kernel == "pointer" and lowered.precision == "fp32":
-            # Float64 sums crowd the largest tiles, which stay for programs that pinned them.
-            known = 96 if config.block_m * config.block_n > 64 * 64 else known
         if allowed < spilled <= known:
             pytest.xfail(f"this Triton spills {spilled} bytes")
         assert spilled <= allowed

@@ -4,13 +4,9 @@ import re
 from dataclasses import replace
 
 import pytest
-import torch
 
-from tests.layers import CROWDING
 from tests.support import H100, legal_configs, problem
-from triton_gemm import dispatch
 from triton_gemm.device import PRESETS
-from triton_gemm.fusion import Fusion
 
 LAYER, GATED = "linear+bias+gelu_tanh+residual", "gated+bias+silu"
 
@@ -48,17 +44,6 @@ def test_each_family_with_all_that_training_asks(build, op, gpu, dtype, m, start
 def test_the_largest_tma_tile_still_fits(build, op):
     lowered = problem("4096x4096x4096", op=op)
     build(lowered, H100, config_for(lowered, H100, "tma-128x256"))
-
-
-@pytest.mark.parametrize(("addend", "start"), CROWDING)
-def test_a_tile_that_its_addend_crowds_fits_with_a_stage_fewer(compile_all, addend, start):
-    """Not held to `build`'s rule, since the unaligned one spills."""
-    a, c = torch.empty(1024, 1024, dtype=torch.bfloat16), addend(1024, torch.bfloat16)
-    lowered = dispatch.describe(a, a.T, None, a.shape, a.dtype, None, Fusion(c))
-    config = config_for(lowered, H100, start)
-    (binary,) = compile_all(lowered, H100, replace(config, num_stages=config.num_stages - 1))
-    assert binary.shared_bytes <= H100.shared_bytes
-    assert "serialized" not in binary.ptxas_log
 
 
 def test_gluon_takes_a_residual_by_tma_and_a_bias_in_pairs(build):

@@ -57,8 +57,9 @@ def test_float64_scales_and_adds_in_place_without_a_float32_step():
         )
 
 
+@pytest.mark.filterwarnings("ignore:config .* another is used")  # on some Tritons the tile fits
 @pytest.mark.parametrize(("addend", "start"), CROWDING)
-def test_a_pinned_tile_that_gives_up_a_stage_to_its_addend(addend, start):
+def test_a_pinned_tile_whose_addend_crowds_it_out_gives_way(addend, start):
     a, b, c = integers(1024, 520), integers(520, 1024), addend(1024, torch.half)
     config = next(x for x in of_family("tma", tg.configs(tg.addmm, c, a, b)) if start in str(x))
     expected = (a.float() @ b.float() + c).half()

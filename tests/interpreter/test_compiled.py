@@ -146,11 +146,6 @@ def test_an_exported_program_is_saved_loaded_and_trained(strict):
     assert all(plan.problem.run_length for plan in dispatch._plans.values())
 
 
-def test_the_first_releases_operator_still_runs():
-    a = integers(4, 4)
-    assert torch.equal(torch.ops.triton_gemm._product("mm", a, a, None, None, None), a @ a)
-
-
 @pytest.mark.parametrize(
     "rest",
     [

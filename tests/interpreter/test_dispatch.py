@@ -86,7 +86,7 @@ def test_a_record_that_cannot_run_is_passed_over(config):
     assert tg.explain(tg.mm, a, b).source == "model"
 
 
-def test_a_kernel_that_does_not_load_gives_way_unless_it_was_asked_for(monkeypatch, planned):
+def test_a_kernel_that_does_not_load_gives_way_and_warns_if_it_was_asked_for(monkeypatch, planned):
     prepare = runtime.prepare
 
     def prepare_or_overflow(launches, device, where):
@@ -99,27 +99,8 @@ def test_a_kernel_that_does_not_load_gives_way_unless_it_was_asked_for(monkeypat
     save_record(a, b, OTHER_CONFIG)
     assert_exact(tg.mm(a, b), a, b)
     assert planned[0] == OTHER_CONFIG != planned[-1]
-    with pytest.raises(ValueError, match=f"{OTHER_CONFIG}.*300000"):
-        tg.mm(a, b, config=OTHER_CONFIG)
-
-
-def test_only_a_pinned_config_gives_up_stages_to_fit(monkeypatch):
-    prepare, tried = runtime.prepare, []
-
-    def prepare_two_stages(launches, device, where):
-        tried.append((str(launches[-1].arguments["label"].value), launches[-1].num_stages))
-        if "64x64x64" in tried[-1][0] and launches[-1].num_stages > 2:
-            raise OutOfResources(300_000, 200_000, "shared memory")
-        return prepare(launches, device, where)
-
-    monkeypatch.setattr(runtime, "prepare", prepare_two_stages)
-    a, b = integers(20, 24), integers(24, 16)
-    assert_exact(tg.mm(a, b, config=OTHER_CONFIG), a, b)
-    assert tried == [("fp16_64x64x64", 3), ("fp16_64x64x64", 2)]
-    tried.clear()
-    save_record(a, b, OTHER_CONFIG)
-    assert_exact(tg.mm(a, b), a, b)
-    assert [stages for label, stages in tried if label == "fp16_64x64x64"] == [3]
+    with pytest.warns(UserWarning, match=f"{OTHER_CONFIG}.*300000.*another is used"):
+        assert_exact(tg.mm(a, b, config=OTHER_CONFIG), a, b)
 
 
 @pytest.mark.parametrize("content", [b'{"version": 1, "gp', b"\xff\xfe\x00junk", b"[1]\n"])

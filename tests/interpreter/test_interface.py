@@ -99,10 +99,17 @@ def test_a_pinned_config_takes_empty_operands():
     assert_exact(tg.mm(a[:, :0], b[:0], config=config), a[:, :0], b[:0])
 
 
-def test_a_config_of_an_unknown_kernel_warns_and_falls_back():
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        ("unknown-64x64x64-warps4-stages3", "no kernel 'unknown'"),
+        ("pointer-8x8x8-warps4-stages3", "not one of the pointer kernel's configs"),
+    ],
+)
+def test_a_config_that_this_release_lacks_warns_and_gives_way(config, cause):
     a, b = integers(24, 16), integers(16, 24)
-    with pytest.warns(UserWarning, match="no kernel 'retired'"):
-        assert_exact(tg.mm(a, b, config="retired-64x64x64-warps4-stages3"), a, b)
+    with pytest.warns(UserWarning, match=cause):
+        assert_exact(tg.mm(a, b, config=config), a, b)
 
 
 BAD_CALLS = {
@@ -137,7 +144,6 @@ def test_a_mismatch_names_its_values_and_writes_nothing(message):
         ({"precision": "high"}, ValueError, "'fp32', 'ieee', 'tf32'.*'high'"),
         ({"config": "fast"}, ValueError, "'fast' is not a config"),
         ({"config": {"block_m": 64}}, TypeError, "block_m"),
-        ({"config": "pointer-48x16x16-warps1-stages2-group8"}, ValueError, "48x16x16.*tg.configs"),
         ({"config": "gluon-1x1x1-warps3-stages9"}, ValueError, "the gluon kernel"),
         ({"config": "tma-128x256x64-warps8-stages4-group8"}, ValueError, "the tma kernel needs"),
     ],

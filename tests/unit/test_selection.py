@@ -146,7 +146,7 @@ def test_released_config_strings_still_run(sample):
         dtype, _, layout = dtype.partition(":")
         op = "".join(op) or "mm"
         lowered = problem(shape, dtype=dtype, layout=layout or "nt", batch=batch, op=op)
-        if kernels.is_retired(pinned := Config.parse(config)):
+        if kernels.is_lacking(lowered, H100, pinned := Config.parse(config)):
             with pytest.warns(UserWarning, match="another is used"):
                 assert first_choice(lowered, requested=pinned).source != "config"
         else:

@@ -64,10 +64,17 @@ def routes(problem: Problem, device: Device) -> list[Route]:
     ]
 
 
-def is_retired(config: Config) -> bool:
-    """Whether this release lacks the config or its kernel, or this Triton cannot run that."""
+def is_lacking(problem: Problem, device: Device, config: Config) -> bool:
+    """Whether this release has no such kernel or tile for the problem, or Triton cannot run it."""
     family = FAMILIES.get(config.kernel)
-    return not family or bool(family.failure) or config.with_option("repack", 0) in family.retired
+    if family is None or family.failure:
+        return True
+    way = config.option("repack")
+    form = repack.repacked(problem, way) if way in repack.WAYS else problem
+    if form is None or family.refusal(form, device):
+        return False
+    spaces = *family.space(form, device), *family.space_in_mode(form, device)
+    return config.with_option("repack", 0) not in spaces
 
 
 def why_illegal(problem: Problem, device: Device, config: Config) -> str | None:

@@ -14,7 +14,6 @@ class Family(ABC):
     """Only `refusal` and `launches` may look at sizes. The rest is kept for each `Problem.kind`."""
 
     name: str
-    retired: Sequence[Config] = ()  # an earlier release ran them, so a program may have pinned one
 
     @property
     def failure(self) -> str | None:

@@ -154,7 +154,6 @@ _SPACE = in_each_order(
 
 class TmaFamily(Family):
     name = "tma"
-    retired = in_each_order("tma", [(64, 64, 128, 4, 6), (64, 32, 256, 4, 4), (64, 16, 256, 4, 5)])
 
     def refusal(self, problem: Problem, device: Device) -> str | None:
         if problem.a.dtype.itemsize != 2:

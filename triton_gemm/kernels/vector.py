@@ -113,7 +113,6 @@ _DEEP = 128
 
 class VectorFamily(Family):
     name = "vector"
-    retired = (Config("vector", 16, 1, 128, 4, 1),)
 
     def refusal(self, problem: Problem, device: Device) -> str | None:
         if problem.a.dtype.itemsize == 1 or problem.groups:

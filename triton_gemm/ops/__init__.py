@@ -143,15 +143,3 @@ def _refuse_gradients(op: str, tensors: dict[str, torch.Tensor]) -> None:
         raise NotImplementedError(
             f"{op} with out= has no gradients, as in torch, but {name} {cause}"
         )
-
-
-# Programs that were exported with the first release hold this operator.
-library.LIBRARY.define(
-    "_product(str op, Tensor a, Tensor b, ScalarType? out_dtype, str? precision, str? config)"
-    " -> Tensor"
-)
-library.LIBRARY.impl(
-    "_product",
-    lambda op, a, b, *options: product(op, a, b, None, *options),
-    "CompositeImplicitAutograd",
-)

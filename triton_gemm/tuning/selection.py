@@ -3,7 +3,6 @@
 import functools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -22,7 +21,6 @@ from triton_gemm.tuning import cost_model
 from triton_gemm.tuning.store import Record, Records
 
 TABLES = Path(__file__).parent / "tables"
-_FEWEST_STAGES = 2  # with one, no load overlaps a product
 
 _Loaded = TypeVar("_Loaded")
 _warned: set[str] = set()
@@ -56,8 +54,8 @@ def choices(
         if reason is None:
             yield Choice(requested, "config")
             return
-        message = f"config {requested} cannot run {problem} on {device.name}: {reason}"
-        if not kernels.is_retired(requested):
+        message = _cannot_run(requested, problem, device, reason)
+        if not kernels.is_lacking(problem, device, requested):
             raise ValueError(message)
         warnings.warn(f"{message}; another is used", stacklevel=2)
 
@@ -65,6 +63,10 @@ def choices(
         if _may_follow_timing(problem, device, record.config):
             yield Choice(record.config, "store", record)
     yield from _untuned_choices(problem, device)
+
+
+def _cannot_run(config: Config, problem: Problem, device: Device, reason: object) -> str:
+    return f"config {config} cannot run {problem} on {device.name}: {reason}"
 
 
 def _may_follow_timing(problem: Problem, device: Device, config: Config) -> bool:
@@ -108,11 +110,11 @@ def first_that_loads(
             launches = kernels.launches(problem, device, config)
             if not scratch and any(launch.scratch_bytes for launch in launches):
                 continue
-            loaded = _load_to_fit(launches, load) if source == "config" else load(launches)
+            loaded = load(launches)
         except OutOfResources as error:
             if source == "config":
-                message = f"config {config} cannot run {problem} on {device.name}: {error}"
-                raise ValueError(message) from None
+                message = _cannot_run(config, problem, device, error)
+                warnings.warn(f"{message}; another is used", stacklevel=2)
         except compiler.NOT_THE_KERNELS_FAULT:
             raise
         except Exception as error:  # Triton's compiler raises many kinds
@@ -134,25 +136,6 @@ def warn_once(subject: str, message: str) -> None:
     if subject not in _warned:
         _warned.add(subject)
         warnings.warn(message, stacklevel=3)
-
-
-def _load_to_fit(
-    launches: Sequence[Launch], load: Callable[[Sequence[Launch]], _Loaded]
-) -> _Loaded:
-    """For a pinned config, which cannot give way to another. Fewer stages give the same bits.
-
-    Triton may regroup an epilogue's sums in shared memory, by rules that vary with its version.
-    """
-    try:
-        return load(launches)
-    except OutOfResources:
-        if all(launch.num_stages <= _FEWEST_STAGES for launch in launches):
-            raise
-    shallower = [
-        replace(x, num_stages=x.num_stages - 1) if x.num_stages > _FEWEST_STAGES else x
-        for x in launches
-    ]
-    return _load_to_fit(shallower, load)
 
 
 def legal_records(problem: Problem, device: Device, records: Records) -> list[Record]:

@@ -44,7 +44,7 @@ _FP32_TILES = [
 # With a K of one step, starting a program takes longer than its work.
 _SHALLOW_TILES = [(64, 32, 16, 2, 2), (32, 32, 16, 1, 2), (32, 16, 16, 1, 2), (16, 64, 16, 1, 2)]
 _WIDENED_TILES = [
-    *_FP32_TILES,
+    *(tile for tile in _FP32_TILES if tile[0] * tile[1] <= 64 * 64),  # larger ones would spill
     *_SHALLOW_TILES,
     (64, 64, 16, 4, 3),
     (32, 32, 64, 2, 4),
