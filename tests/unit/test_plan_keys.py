@@ -84,7 +84,7 @@ def calls(dtype):
             yield partial(call, op, shapes, named, dtype, **activation | change)
 
 
-@pytest.mark.filterwarnings("ignore:out had shape", "ignore:.*nested tensors")
+@pytest.mark.filterwarnings("ignore:out had shape", "ignore:.*nested tensors", "ignore:config")
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_a_warm_call_does_what_a_cold_one_would(monkeypatch, dtype):
     ran = []
