@@ -1,4 +1,4 @@
-"""The rows of the tables in docs/cuda-ladder.md, from a run's suite `ladder`."""
+"""The rows of the tables in docs/internals/cuda-ladder.md, from a run's suite `ladder`."""
 
 from bench.targets import LADDER_CASE
 from triton_gemm.report import formats

@@ -27,7 +27,7 @@ RECORDED = ROOT / "bench" / "results" / "h100.json"
 RECORDED_MODELS = RECORDED.with_name("h100-models.json")
 RECORDED_MIXED = RECORDED.with_name("h100-mixed.json")
 CHART = "docs/speed.svg"
-LADDER_PAGE = "docs/cuda-ladder.md"
+LADDER_PAGE = "docs/internals/cuda-ladder.md"
 
 _CHART_WIDTH = 7.5  # inches
 _LINE_WIDTH = 100
@@ -247,7 +247,7 @@ def _caption(run: Run) -> str:
         if rungs:
             case = result.case
             lines.append(
-                f"The best rung of the [CUDA ladder](docs/cuda-ladder.md) reaches {max(rungs):.2f} "
+                f"The best rung of the [CUDA ladder]({LADDER_PAGE}) reaches {max(rungs):.2f} "
                 f"in float32 at {case.m}x{case.n}x{case.k}."
             )
             break

@@ -1,4 +1,4 @@
-// The experiments behind the questions in docs/cuda-ladder.md. questions.py runs them.
+// The experiments behind the questions in docs/internals/cuda-ladder.md. questions.py runs them.
 #include <cuda/pipeline>
 
 #include "08_warp_tiles.cuh"

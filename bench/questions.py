@@ -1,4 +1,4 @@
-"""Repeats the experiments in docs/cuda-ladder.md, and prints their tables in Markdown.
+"""Repeats the experiments in docs/internals/cuda-ladder.md, and prints their tables in Markdown.
 
 Needs a GPU, the CUDA toolkit and Nsight Compute. The kernels are in questions.cu.
 """

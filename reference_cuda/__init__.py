@@ -1,7 +1,7 @@
 """A ladder of raw CUDA kernels for C = alpha A B + beta C in row-major float32.
 
-Each file in kernels/ adds one technique; docs/cuda-ladder.md shows what each buys. The names in
-`__all__` are the public interface.
+Each file in kernels/ adds one technique; docs/internals/cuda-ladder.md shows what each buys. The
+names in `__all__` are the public interface.
 """
 
 import torch

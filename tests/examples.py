@@ -19,7 +19,7 @@ from triton_gemm.report.case import Case
 from triton_gemm.report.shapes import read_shapes
 from triton_gemm.tuning.store import Record
 
-PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))]
+PAGES = ["README.md", *sorted(str(page.relative_to(ROOT)) for page in ROOT.glob("docs/**/*.md"))]
 
 # What an example may take the reader to have already.
 _READERS_FILES = {"shapes.csv": "shapes-v2.csv", "old/results.json": "results-v1.json"}

@@ -1,4 +1,4 @@
-"""The float64 oracle, and the rule that says whether a result is right (docs/precision.md)."""
+"""The float64 oracle, and the rule for whether a result is right (docs/internals/error-rule.md)."""
 
 import math
 from collections.abc import Iterator, Sequence

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from tests import examples
+from tests.support import ROOT
 from triton_gemm.cli import main
 
 each_page = pytest.mark.parametrize("page", examples.PAGES)
@@ -32,6 +33,17 @@ def test_a_broken_example_fails(block, tmp_path, monkeypatch):
     (tmp_path / "page.md").write_text(block)
     with pytest.raises((Exception, SystemExit), match=r"gemm|^2$|missing|everything|unknown|lacks"):
         examples.run_page(tmp_path / "page.md")
+
+
+@pytest.mark.parametrize("page", [*examples.PAGES, "CHANGELOG.md"])
+def test_every_link_leads_to_a_file_and_a_heading(page):
+    source = ROOT / page
+    prose = re.sub(r"```.*?```", "", source.read_text(), flags=re.DOTALL)
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = source.parent / name if name else source
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+        anchors = [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
+        assert not anchor or anchor in anchors, f"{name}#{anchor}"
 
 
 def test_the_synopses_name_real_options(capsys):

@@ -1,4 +1,4 @@
-"""Benchmark results as values and as versioned JSON (docs/report.md gives the format)."""
+"""Benchmark results as values and as versioned JSON (docs/reference/report.md gives the format)."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""Shapes files, and the built-in suites, which are one (docs/shapes-files.md gives the format)."""
+"""Shapes files, and the built-in suites, which are one (docs/reference/shapes-files.md)."""
 
 import csv
 import re

@@ -1,4 +1,4 @@
-"""The tuning store: one JSON record a line, which writers append (docs/store.md).
+"""The tuning store: one JSON record a line, which writers append (docs/reference/store.md).
 
 Appending never rewrites a finished record, so a killed writer can spoil one line at most, and
 lines that this release cannot read stay as they are.

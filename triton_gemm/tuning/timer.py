@@ -1,4 +1,4 @@
-"""The one timer, for the tuner and the benchmark (docs/performance.md gives the method)."""
+"""The one timer, for the tuner and the benchmark (docs/internals/benchmarks.md)."""
 
 import functools
 import itertools

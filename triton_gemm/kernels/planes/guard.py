@@ -1,6 +1,6 @@
 """Chooses each tile's route on the device, and computes the tiles that no split can serve.
 
-docs/precision.md derives its tests.
+docs/internals/float32.md derives its tests.
 """
 
 import triton
