@@ -5,8 +5,7 @@ import functools
 import struct
 from types import SimpleNamespace
 
-import torch
-
+from triton_gemm import torch_internals
 from triton_gemm.runtime import counters, direct, graphs, libcuda, tensor_maps
 
 PTX_TYPES = {
@@ -76,10 +75,10 @@ class Driver:
         monkeypatch.setattr(tensor_maps, "encode", encode)
         monkeypatch.setattr(tensor_maps, "agree_with_the_driver", lambda index: True)
         for name, stand_in in {
-            "_cuda_getCurrentRawStream": lambda index: self.stream,
-            "_cuda_isCurrentStreamCapturing": lambda: self.capturing,
+            "current_stream": lambda index: self.stream,
+            "is_capturing": lambda: self.capturing,
         }.items():
-            monkeypatch.setattr(torch._C, name, stand_in, raising=False)
+            monkeypatch.setattr(torch_internals, name, stand_in)
 
     def cuLaunchKernelEx(self, config, function, table, extra):
         if self.status or not self.has_context:

@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-from torch._C import _get_deterministic_algorithms
 
-from triton_gemm import fallback, kernels, modes, rules, runtime
+from triton_gemm import fallback, kernels, modes, rules, runtime, torch_internals
 from triton_gemm.device import OLDEST_CAPABILITY, Device
 from triton_gemm.fusion import UNSCALED, Fusion
 from triton_gemm.kernels.config import Config
@@ -78,7 +77,7 @@ def multiply(
     out_start = 0 if out is None else out.data_ptr()
     key = (
         op, out_dtype, precision, config,
-        mode, _get_deterministic_algorithms(), fusion and _fusion_key(fusion),
+        mode, torch_internals.is_deterministic(), fusion and _fusion_key(fusion),
         a.shape, a.stride(), dtype, where, a_start % VECTOR_BYTES == 0,
         b.shape, b.stride(), b.dtype, b.device, b_start % VECTOR_BYTES == 0,
         None if out is None else (out.shape, out.stride(), out.dtype, out.device),
@@ -104,7 +103,7 @@ def multiply(
         on_reuse(plan)
     rules.check_memory(op, tensors, plan.extents)
 
-    if plan.gpu is not None and plan.gpu != torch._C._cuda_getDevice():
+    if plan.gpu is not None and plan.gpu != torch_internals.current_device():
         with torch.cuda.device(plan.gpu):
             return multiply(op, a, b, out, out_dtype, precision, config, fusion, mode)
     if out is None:

@@ -6,7 +6,7 @@ from contextlib import nullcontext
 import torch
 from torch.nn import functional
 
-from triton_gemm import rules, scales
+from triton_gemm import rules, scales, torch_internals
 from triton_gemm.fusion import Fusion, group_slices
 
 
@@ -34,7 +34,7 @@ def multiply(
     elif out_dtype is not None:  # torch has `out_dtype` on CUDA alone, so widen instead
         a, b = a.to(out_dtype), b.to(out_dtype)
         fusion = fusion and fusion.map(lambda term: term.to(out_dtype))
-    casting = torch._C._is_any_autocast_enabled()
+    casting = torch_internals.is_any_autocast_enabled()
     with (
         torch.autocast("cuda" if a.is_cuda else "cpu", enabled=False) if casting else nullcontext()
     ):

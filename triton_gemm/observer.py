@@ -13,10 +13,8 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
-from torch._guards import TracingContext
-from torch._subclasses import FakeTensor
 
-from triton_gemm import modes, rules
+from triton_gemm import modes, rules, torch_internals
 from triton_gemm.fusion import Fusion
 from triton_gemm.lowering import lower
 from triton_gemm.operand import VECTOR_BYTES, TensorSpec
@@ -123,10 +121,15 @@ def counting(
 ) -> Iterator[None]:
     """Count the block as one product, however many it is made of, unless it raises."""
     # A compiler traces with fake tensors and benchmarks with real ones. Neither is the program.
-    if not tallies or _thread.paused or isinstance(a, FakeTensor) or TracingContext.try_get():
+    if (
+        not tallies
+        or _thread.paused
+        or isinstance(a, torch_internals.FakeTensor)
+        or torch_internals.compilers_context()
+    ):
         yield
         return
-    with torch._C.DisableTorchFunction():
+    with torch_internals.without_function_modes():
         seen = foreign or _describe(a, b, out, out_dtype, precision, fusion)
     with paused():
         yield
@@ -187,13 +190,13 @@ def _release_torch() -> None:
         try:
             others = sys._current_frames().keys() - {threading.get_ident()}
             if _libraries and not tallies and _callers.isdisjoint(others):
-                _libraries.pop()._destroy()
+                torch_internals.remove_kernels(_libraries.pop())
         finally:
             _tallies_lock.release()
 
 
 def _kernel(name: str, op: Any) -> Callable[..., torch.Tensor]:
-    later_keys = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+    later_keys = torch_internals.keys_after(torch.DispatchKey.BackendSelect)
 
     @torch.compiler.disable  # or Dynamo would trace this frame when it runs inside a compiled one
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -204,7 +207,7 @@ def _kernel(name: str, op: Any) -> Callable[..., torch.Tensor]:
         out = args[0] if name.endswith("_") else kwargs.get("out")
         out_dtype, fusion, foreign = rest[0] if rest else None, None, None
         if name in _SPECIAL:
-            names = (argument.name for argument in op._schema.arguments)
+            names = torch_internals.argument_names(op)
             try:
                 out_dtype, fusion = _as_ours(name, a, b, dict(zip(names, args, strict=False)))
             except RuntimeError:

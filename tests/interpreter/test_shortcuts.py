@@ -9,7 +9,7 @@ import torch
 
 import triton_gemm as tg
 from tests.support import SMALL_CONFIG, assert_exact, config_of, integers, save_record
-from triton_gemm import dispatch, runtime
+from triton_gemm import dispatch, runtime, torch_internals
 from triton_gemm.ops import shortcuts
 from triton_gemm.report.shapes import read_shapes
 
@@ -112,7 +112,7 @@ def test_they_are_bounded_and_hold_no_tensors(monkeypatch):
 
 
 def test_a_torch_without_the_guard_goes_the_long_way(monkeypatch, long_way):
-    monkeypatch.setattr(shortcuts, "_Guard", None)
+    monkeypatch.setattr(torch_internals, "TensorGuards", None)
     a, b = operands()
     repeat(tg.mm, a, b)
     assert_exact(tg.mm(a, b), a, b)

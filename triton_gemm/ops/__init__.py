@@ -4,11 +4,10 @@ from contextlib import nullcontext
 
 import torch
 from torch import is_grad_enabled
-from torch._C import _is_any_autocast_enabled
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from triton_gemm import fallback, modes, rules
+from triton_gemm import fallback, modes, rules, torch_internals
 from triton_gemm.fusion import Fusion
 from triton_gemm.kernels.config import Config
 from triton_gemm.ops import autocast, foreign, gradients, library, sharding, shortcuts
@@ -31,7 +30,7 @@ def product(
         check_options(precision, config)
     # The operator's boundary costs more than a launch, so calls that nothing observes skip it.
     if not is_watched():
-        if out is None and not _is_any_autocast_enabled():
+        if out is None and not torch_internals.is_any_autocast_enabled():
             mode = modes.active
             result = shortcuts.multiply(op, a, b, out_dtype, precision, config, fusion, mode)
             if result is not None:
@@ -42,7 +41,7 @@ def product(
             and (out is None or is_plain(out, is_grad_enabled()))
             and (fusion is None or _has_plain_terms(fusion))
         ):
-            if _is_any_autocast_enabled():
+            if torch_internals.is_any_autocast_enabled():
                 a, b, fusion = autocast.operands(a, b, out, out_dtype, fusion)
             if not (is_grad_enabled() and _needs_gradients(a, b, fusion)):
                 mode = modes.active
@@ -68,7 +67,7 @@ def product(
     options = Options(out_dtype, precision, config, library.mode_to_trace())
     # In inference mode, torch cannot track a view of a DTensor that was made outside it.
     untracked = not is_dynamo_compiling() and torch.is_inference_mode_enabled()
-    with torch._C._AutoDispatchBelowADInplaceOrView() if untracked else nullcontext():
+    with torch_internals.below_view_tracking() if untracked else nullcontext():
         result = _multiply_as_matrices(a, *rules.as_matmul(op, b, fusion or Fusion()), options)
     return result if out is None else fallback.deliver(result, out)
 
@@ -128,14 +127,17 @@ def _has_plain_terms(fusion: Fusion) -> bool:
 
 
 def _needs_gradients(a: torch.Tensor, b: torch.Tensor, fusion: Fusion | None) -> bool:
-    return torch._C._any_requires_grad(a, b, *(() if fusion is None else fusion[:4]))
+    return torch_internals.any_requires_grad(a, b, *(() if fusion is None else fusion[:4]))
 
 
 def _refuse_gradients(op: str, tensors: dict[str, torch.Tensor]) -> None:
     for name, tensor in tensors.items():
         if tensor.requires_grad and torch.is_grad_enabled():
             cause = "requires grad. Leave out out=, or call it under torch.no_grad()"
-        elif forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
+        elif (
+            torch_internals.is_in_dual_level()
+            and forward_ad.unpack_dual(tensor).tangent is not None
+        ):
             cause = "has a forward-mode tangent"
         else:
             continue

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active
 
+from triton_gemm import torch_internals
 from triton_gemm.fusion import Fusion
 from triton_gemm.ops import library
 
@@ -62,8 +62,9 @@ def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     if (casts := _thread.casts()) is None:
         casts = _new_casts(tensor.device)
     key = id(tensor), dtype, torch.is_grad_enabled()
-    if (found := casts.get(key)) is None or found.version != tensor._version:
-        found = casts[key] = _Cast(tensor, tensor._version, tensor.to(dtype))
+    version = torch_internals.version_of(tensor)
+    if (found := casts.get(key)) is None or found.version != version:
+        found = casts[key] = _Cast(tensor, version, tensor.to(dtype))
     return found.result
 
 
@@ -74,8 +75,8 @@ def _is_cached(tensor: Tensor) -> bool:
         and tensor.is_leaf
         and tensor.dtype is torch.float32
         and torch.is_autocast_cache_enabled()
-        and not (tensor._is_view() or tensor.is_inference())
-        and not (torch.is_inference_mode_enabled() or _are_functorch_transforms_active())
+        and not (torch_internals.is_view(tensor) or tensor.is_inference())
+        and not (torch.is_inference_mode_enabled() or torch_internals.is_transforming())
     )
 
 
@@ -85,7 +86,11 @@ def _new_casts(device: torch.device) -> _Casts:
     torch caches its cast of an empty weight, and that cast's autograd node then owns our cache.
     """
     # No mode must see this product. Nor will a checkpoint, since an addend saves nothing.
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.enable_grad():
+    with (
+        torch_internals.without_function_modes(),
+        torch_internals.without_dispatch_modes(),
+        torch.enable_grad(),
+    ):
         empty = torch.empty(0, 0, dtype=torch.float32, device=device)
         product: Any = torch.addmm(
             torch.empty_like(empty, requires_grad=True), empty, empty

@@ -7,19 +7,17 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
-from torch.autograd.function import _SingleLevelFunction
 
-from triton_gemm import modes
+from triton_gemm import modes, torch_internals
 from triton_gemm.ops import foreign, library
 
 
-class LeanFunction(_SingleLevelFunction):
+class LeanFunction(torch_internals.SingleLevelFunction):
     """`torch.autograd.Function` without the Python that its `apply` runs for `torch.func`."""
 
     apply: Callable[..., Any]
-    _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
+    _compiled_autograd_key = staticmethod(torch_internals.compiled_autograd_key)
 
     def __init_subclass__(cls) -> None:
         """Dynamo must not compile a backward that the engine calls from within a compiled function.
@@ -27,7 +25,7 @@ class LeanFunction(_SingleLevelFunction):
         Its guards would unpack the saved tensors a second time, which a checkpoint forbids.
         Compiled autograd can still inline it.
         """
-        library.never_compiled(cls.backward)
+        cls.backward = staticmethod(torch_internals.never_compiled(cls.backward))
 
 
 def register(operator: Any, tracked: Callable[..., Any], by_torch: Callable[..., Any]) -> None:
@@ -35,35 +33,32 @@ def register(operator: Any, tracked: Callable[..., Any], by_torch: Callable[...,
 
     `by_torch` stands in for the operator when a program that holds it is exported to ONNX.
     """
-    mode = [argument.name for argument in operator._schema.arguments].index("mode")
+    mode = torch_internals.argument_names(operator).index("mode")
 
-    @torch._disable_dynamo
+    @torch_internals.disable_dynamo
     def kernel(*arguments: Any) -> Any:
         if foreign.is_exporting_to_onnx():
             return by_torch(*arguments)
-        if (arguments[mode] or 0) & modes.FORWARD and forward_ad._current_level < 0:
+        if (arguments[mode] or 0) & modes.FORWARD and not torch_internals.is_in_dual_level():
             # Dynamo's graph opens the dual level in C++ alone, and the tangents would be dropped.
-            forward_ad._current_level = 0
-            try:
+            with torch_internals.in_dual_level():
                 return kernel(*arguments)
-            finally:
-                forward_ad._current_level = -1
-        backward, forward = torch.is_grad_enabled(), forward_ad._current_level >= 0
-        if not (forward or (backward and torch._C._any_requires_grad(*arguments))):
-            with torch._C._AutoDispatchBelowAutograd():
+        backward, forward = torch.is_grad_enabled(), torch_internals.is_in_dual_level()
+        if not (forward or (backward and torch_internals.any_requires_grad(*arguments))):
+            with torch_internals.below_autograd():
                 return operator(*arguments)
-        forward = torch._C._is_fwd_grad_enabled()
+        forward = torch_internals.is_forward_grad_enabled()
 
         def below(*arguments: Any) -> Any:
             """A function runs with both modes off, but an outer transform has yet to see this."""
             with (
                 torch.set_grad_enabled(backward),
-                forward_ad._set_fwd_grad_enabled(forward),
-                torch._C._AutoDispatchBelowAutograd(),
+                torch_internals.set_forward_grad_enabled(forward),
+                torch_internals.below_autograd(),
             ):
                 return operator(*arguments)
 
-        with enable_single_level_autograd_function():
+        with torch_internals.allowing_single_level_functions():
             return tracked(below, *arguments)
 
     library.LIBRARY.impl(operator, kernel, "Autograd")

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils import checkpoint
 from torch.utils.checkpoint import CheckpointPolicy
 
+from triton_gemm import torch_internals
 from triton_gemm.ops import library
 
 # From an operator's arguments to torch's operator for the same product, and then its arguments.
@@ -30,7 +30,7 @@ class _Policy(NamedTuple):
 
 def register(operator: Any, counterpart: Counterpart) -> None:
     _counterparts[operator] = counterpart
-    for mode in (checkpoint._CachingTorchDispatchMode, checkpoint._CachedTorchDispatchMode):
+    for mode in filter(None, torch_internals.checkpoint_modes):
         torch.library.register_torch_dispatch(operator, mode, _dispatch, lib=library.LIBRARY)
 
 

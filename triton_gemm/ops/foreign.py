@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import torch
 
-from triton_gemm import modes
+from triton_gemm import modes, torch_internals
 from triton_gemm.ops import library
 
 # Those with a `__torch_dispatch__` of their own that takes our operators.
@@ -42,7 +42,7 @@ def why_left_to_torch(
     return None
 
 
-@library.run_while_tracing
+@torch_internals.run_while_tracing
 def _has_its_own_products(subclass: type[torch.Tensor]) -> bool:
     if f"{subclass.__module__}.{subclass.__name__}" in _ACQUAINTED:
         return False
@@ -51,9 +51,9 @@ def _has_its_own_products(subclass: type[torch.Tensor]) -> bool:
         for base in subclass.__mro__[: subclass.__mro__.index(torch.Tensor)]
         for name in ("__torch_dispatch__", "__torch_function__")
     )
-    return any(x not in (None, torch._C._disabled_torch_function_impl) for x in overrides)
+    return any(x not in (None, torch_internals.no_torch_function) for x in overrides)
 
 
-@library.run_while_tracing
+@torch_internals.run_while_tracing
 def is_exporting_to_onnx() -> bool:
     return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()

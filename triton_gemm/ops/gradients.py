@@ -5,9 +5,8 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 
-from triton_gemm import fallback, rules
+from triton_gemm import fallback, rules, torch_internals
 from triton_gemm.fusion import ACTIVATIONS, Fusion
 from triton_gemm.ops import autograd, foreign, library, shortcuts
 from triton_gemm.ops.library import Options, is_watched
@@ -106,7 +105,7 @@ class _Product(autograd.LeanFunction):
         compute, fusion, options, keep = settings
         (_, residual, up, _), (activation, alpha, beta) = terms, fusion[4:7]
         _, of_a, of_b, of_addend, _, of_up, of_up_addend = ctx.needs_input_grad
-        has_tangents = forward_ad._current_level >= 0
+        has_tangents = torch_internals.is_in_dual_level()
         bends = activation is not None or up is not None
         needs_slope = of_a or of_b or of_addend
         saves_bend = bends and (needs_slope or of_up or of_up_addend)
@@ -180,7 +179,7 @@ class _Product(autograd.LeanFunction):
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Any) -> Any:
-        with forward_ad._set_fwd_grad_enabled(True):
+        with torch_internals.set_forward_grad_enabled(True):
             return _tangents(ctx, autograd.primals(ctx.saved_tensors), tangents)
 
 
@@ -227,7 +226,7 @@ def _times_slope(activation: str | None, x: Tensor, change: Tensor) -> Tensor:
     if activation != "silu":
         approximate = "tanh" if activation == "gelu_tanh" else "none"
         return aten.gelu_backward.default(change, x, approximate=approximate)
-    if not torch.is_grad_enabled() and forward_ad._current_level < 0:
+    if not torch.is_grad_enabled() and not torch_internals.is_in_dual_level():
         return aten.silu_backward.default(change, x)  # it has no derivative of its own
     sigmoid = x.sigmoid()
     return change * sigmoid * (1 + x * (1 - sigmoid))

@@ -9,10 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.utils.flop_counter import register_flop_formula
 
-from triton_gemm import fallback, observer, ops, rules
+from triton_gemm import fallback, observer, ops, rules, torch_internals
 from triton_gemm.fusion import Fusion
 from triton_gemm.kernels.config import Config
 from triton_gemm.ops import autocast, autograd, checkpointing, foreign, gradients, library
@@ -62,7 +61,8 @@ def _tracked(
 
 
 def _by_torch(a: Tensor, b: Tensor, offsets: Tensor, *_: Any) -> Tensor:
-    if foreign.is_exporting_to_onnx() or library.is_jit_tracing():  # it would hold today's offsets
+    # Such a trace would hold today's offsets.
+    if foreign.is_exporting_to_onnx() or torch_internals.is_jit_tracing():
         raise NotImplementedError(f"{_NAME} cannot be traced as torch's operators, as ONNX needs")
     return fallback.multiply(_NAME, a, b, None, None, Fusion(offsets=offsets))
 
@@ -79,7 +79,7 @@ class _Product(autograd.LeanFunction):
         result = compute(a, b, offsets, config, ctx.mode)
         needs_a, needs_b, _, _ = ctx.needs_input_grad
         ctx.save_for_backward(a if needs_b else None, b if needs_a else None, offsets)
-        if forward_ad._current_level >= 0:
+        if torch_internals.is_in_dual_level():
             ctx.save_for_forward(a, b, offsets)
         ctx.b_by_columns = Shape.of(b).by_columns
         return result
@@ -103,7 +103,7 @@ class _Product(autograd.LeanFunction):
 
     @staticmethod
     def jvp(ctx: Any, d_a: Tensor, d_b: Tensor, *_: None) -> Tensor:
-        with forward_ad._set_fwd_grad_enabled(True):
+        with torch_internals.set_forward_grad_enabled(True):
             a, b, offsets = autograd.primals(ctx.saved_tensors)
             through_a = multiply(d_a, b, offsets, None, ctx.mode)
             return through_a + multiply(a, d_b, offsets, None, ctx.mode)

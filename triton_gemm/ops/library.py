@@ -4,25 +4,18 @@ It is opaque to compilers, because choosing a kernel takes real sizes and addres
 """
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
-from torch._C import _are_functorch_transforms_active, _has_storage, _len_torch_dispatch_stack
-from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
-from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.utils.flop_counter import register_flop_formula
 
-from triton_gemm import dispatch, modes, observer, rules
+from triton_gemm import dispatch, modes, observer, rules, torch_internals
 from triton_gemm.fusion import Fusion
 from triton_gemm.kernels.config import Config
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-_MODE_KEYS = torch._C._TorchDispatchModeKey
-_TRACING_MODES = _MODE_KEYS.FAKE, _MODE_KEYS.PROXY, _MODE_KEYS.FUNCTIONAL
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
-is_jit_tracing = getattr(torch._C, "_is_tracing", lambda: False)  # torch is dropping TorchScript
 
 # A `matmul` of two or more dimensions, with a `Fusion` and `Options`. With `keep`, the second
 # result stacks `Fusion.kept`; otherwise it stacks nothing.
@@ -64,31 +57,18 @@ def is_watched() -> bool:
     """Whether a tracer or a transform is active, which would not see a bare kernel launch."""
     return (
         is_dynamo_compiling()
-        or _len_torch_dispatch_stack() > 0
-        or _are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-        or is_jit_tracing()
+        or torch_internals.count_dispatch_modes() > 0
+        or torch_internals.is_transforming()
+        or torch_internals.is_in_dual_level()
+        or torch_internals.is_jit_tracing()
     )
 
 
 def is_traced() -> bool:
     """Whether a program is being recorded to run later. A mode that only looks on does not."""
-    if is_dynamo_compiling() or is_jit_tracing():
+    if is_dynamo_compiling() or torch_internals.is_jit_tracing():
         return True
-    return _len_torch_dispatch_stack() > 0 and any(map(torch._C._get_dispatch_mode, _TRACING_MODES))
-
-
-def run_while_tracing(function: _Function) -> _Function:
-    """`torch.compiler.assume_constant_result`, without the second that importing Dynamo takes."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
-
-
-def never_compiled(function: _Function) -> _Function:
-    """Dynamo starts no graph in it, or in what it calls. Unlike a wrapper, this costs no time."""
-    skip = _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)
-    set_code_exec_strategy(function.__code__, skip)
-    return function
+    return torch_internals.count_dispatch_modes() > 0 and torch_internals.has_tracing_mode()
 
 
 def settled_mode(mode: int | None) -> int:
@@ -98,14 +78,14 @@ def settled_mode(mode: int | None) -> int:
 def mode_to_trace() -> int | None:
     if _is_being_saved():
         return None
-    is_dual = is_dynamo_compiling() and forward_ad._current_level >= 0
+    is_dual = is_dynamo_compiling() and torch_internals.is_in_dual_level()
     return modes.active + modes.FORWARD * is_dual
 
 
-@run_while_tracing  # in torch 2.11, Dynamo would take `is_exporting` to be true
+@torch_internals.run_while_tracing  # in torch 2.11, Dynamo would take `is_exporting` to be true
 def _is_being_saved() -> bool:
     """Such a program follows the modes of the process that runs it."""
-    return torch.compiler.is_exporting() or is_jit_tracing()
+    return torch.compiler.is_exporting() or torch_internals.is_jit_tracing()
 
 
 def is_plain(tensor: torch.Tensor, tracks: bool = False) -> bool:
@@ -116,8 +96,8 @@ def is_plain(tensor: torch.Tensor, tracks: bool = False) -> bool:
     return (
         type(tensor) in PLAIN_TYPES
         and not (tracks and tensor.requires_grad)
-        and _has_storage(tensor)  # sparse tensors and the wrappers of transforms have none
-        and not (tensor.is_nested or tensor.is_neg() or tensor._is_zerotensor())
+        and torch_internals.has_storage(tensor)  # sparse tensors and transforms' wrappers have none
+        and not (tensor.is_nested or tensor.is_neg() or torch_internals.is_zero_tensor(tensor))
     )
 
 
@@ -147,7 +127,7 @@ def bundled(arguments: Sequence[Any]) -> tuple[torch.Tensor, torch.Tensor, Fusio
     return a, b, Fusion(*rest[:7]), Options(*rest[7:]), keep
 
 
-@never_compiled
+@torch_internals.never_compiled
 def run(
     op: str,
     a: torch.Tensor,

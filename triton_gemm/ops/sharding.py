@@ -4,11 +4,11 @@ import functools
 import sys
 from typing import Any
 
-from triton_gemm import rules
+from triton_gemm import rules, torch_internals
 from triton_gemm.ops import library
 
 
-@library.run_while_tracing
+@torch_internals.run_while_tracing
 def register_once_imported() -> None:
     """DTensor takes a second to import, so that is left to programs that use it."""
     if "torch.distributed.tensor" in sys.modules:

@@ -11,17 +11,15 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import _get_deterministic_algorithms
 
-from triton_gemm import dispatch, modes, observer, rules
+from triton_gemm import dispatch, modes, observer, rules, torch_internals
 from triton_gemm.fusion import Fusion
 from triton_gemm.kernels.config import Config
 from triton_gemm.operand import VECTOR_BYTES
-from triton_gemm.ops.library import PLAIN_TYPES, is_plain, never_compiled
+from triton_gemm.ops.library import PLAIN_TYPES, is_plain
 
 _MAX_KEYS = 4096
 _MAX_ALIKE = 8  # with the same sizes and options; each one that does not match takes time
-_Guard = getattr(torch._C._dynamo.guards, "TensorGuards", None)
 
 
 class _Shortcut(NamedTuple):
@@ -32,7 +30,7 @@ class _Shortcut(NamedTuple):
 _shortcuts: dict[Hashable, tuple[_Shortcut, ...]] = {}
 
 
-@never_compiled
+@torch_internals.never_compiled
 def multiply(
     op: str,
     a: Tensor,
@@ -72,11 +70,11 @@ def multiply(
     if precision is None and a.dtype is torch.float32:
         precision = modes.default_precision()
 
-    deterministic = _get_deterministic_algorithms()
+    deterministic = torch_internals.is_deterministic()
     key = (op, left, right, added, activation, out_dtype, precision, config, mode, deterministic)
     for matches, reference in _shortcuts.get(key, ()):
         if matches(*tensors) and (plan := reference()):
-            if plan.gpu is not None and plan.gpu != torch._C._cuda_getDevice():
+            if plan.gpu is not None and plan.gpu != torch_internals.current_device():
                 return None
             rules.check_memory(op, tensors, plan.extents)
             out = plan.allocate()
@@ -94,9 +92,9 @@ def multiply(
 def _remember(key: Hashable, tensors: tuple[Tensor, ...], plan: dispatch.Plan) -> None:
     alike = [shortcut for shortcut in _shortcuts.get(key, ()) if shortcut.plan()]
     distinct = len(set(map(id, tensors))) == len(tensors)  # the guard matches no others
-    if _Guard is None or not distinct or len(alike) >= _MAX_ALIKE:
+    if torch_internals.TensorGuards is None or not distinct or len(alike) >= _MAX_ALIKE:
         return
-    guard = _Guard(
+    guard = torch_internals.TensorGuards(
         *tensors,
         dynamic_dims_sizes=[list(x.shape) for x in tensors],
         dynamic_dims_strides=[list(x.stride()) for x in tensors],

@@ -6,6 +6,7 @@ from functools import partial
 import torch
 import triton
 
+from triton_gemm import torch_internals
 from triton_gemm.device import INTERPRETER, Device, probe_gpu, within_limit
 from triton_gemm.fusion import Fusion
 from triton_gemm.kernels.launch import Launch
@@ -58,7 +59,7 @@ def prepare(launches: Sequence[Launch], device: Device, where: torch.device) -> 
 
 
 def _counter_block(size: int, index: int) -> int:
-    stream = torch._C._cuda_getCurrentRawStream(index)
+    stream = torch_internals.current_stream(index)
     return size and counters.pool(index).block(size, stream, libcuda.stream_id(stream))
 
 
@@ -81,8 +82,8 @@ def _in_turn(
 
 def allocator(spec: TensorSpec, where: torch.device) -> Callable[[], torch.Tensor]:
     """`where` must be the current device when the result is called."""
-    # Inductor's allocation skips argument parsing and dispatch, which are half of the time.
-    lean = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
-    if lean is not None and where.type == "cuda":
-        return partial(lean, spec.shape, spec.strides, spec.dtype)
+    if where.type == "cuda":
+        return partial(
+            torch_internals.empty_on_current_device, spec.shape, spec.strides, spec.dtype
+        )
     return partial(torch.empty, spec.shape, dtype=spec.dtype, device=where)

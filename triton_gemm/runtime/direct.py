@@ -10,11 +10,11 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 import triton
 from torch import Tensor
 from triton.compiler import CompiledKernel
 
+from triton_gemm import torch_internals
 from triton_gemm.fusion import Fusion
 from triton_gemm.kernels.launch import Launch, Slot
 from triton_gemm.runtime import counters, graphs, libcuda, tensor_maps
@@ -110,7 +110,7 @@ class _Runner:
             form = self._idle_forms.pop()
         except IndexError:  # the first call, or other threads have them all
             form = Form(self._template)
-        stream = torch._C._cuda_getCurrentRawStream(self._index)
+        stream = torch_internals.current_stream(self._index)
         size, graphed = self._counter_bytes, self._graphs
         stream_id = libcuda.stream_id(stream) if size or graphed else None
         scratch = out if self._allocate is None else self._allocate()

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 
 import torch
 
+from triton_gemm import torch_internals
+
 _CONFIG = struct.Struct("7I P P I 4x")  # CUlaunchConfig
 STREAM_WORD = 4  # where a config has its stream, in words of 8 bytes
 
@@ -78,7 +80,7 @@ def stream_id(stream: int) -> int | None:
 
     A handle does not: 0 means another stream in each context, and handles are used again.
     """
-    if torch._C._cuda_isCurrentStreamCapturing():
+    if torch_internals.is_capturing():
         return None
     found, handle = (ctypes.c_uint64 * 1)(), ctypes.c_void_p(stream)
     if library().cuStreamGetId(handle, found):
