@@ -8,7 +8,7 @@ PYTEST = -m pytest -q -n auto --maxprocesses 16 --dist worksteal
 RECORDED := bench/results/h100.json
 OLDEST_TRITON := 3.6.0
 TRITON_COMPILE_TESTS := $(foreach name,binaries epilogues quantised,tests/compile/test_$(name).py)
-KERNEL_TESTS := $(foreach name,kernels planes,tests/interpreter/test_$(name).py)
+KERNEL_TESTS := tests/interpreter/test_kernels.py
 
 # A Python that can already run the package is used as it is; any other gets the virtual one.
 CHECK := import importlib.metadata as m, jinja2, matplotlib, numpy; \

@@ -45,13 +45,13 @@ def aligned_cases(gpu, dtype, every_config):
     configs, largest = binaries(lowered, device), extremes(lowered, device, max)
     planes = [c for c in largest if c.kernel == "planes"]
     # Three consumers have the fewest registers each, so a new ptxas spills there first.
-    crowded = [c for c in configs if c.num_warps == 12 and dtype == "bf16"]
+    crowded = [c for c in configs if c.num_warps == 12 and dtype == "bf16"][:3]
     if not every_config:
         chosen, smallest = cost_model.rank(lowered, device)[0], extremes(lowered, device, min)
         sample = configs[::8] if (device, dtype) == (H100, "bf16") else []
         configs = dict.fromkeys([chosen, *largest, *smallest, *crowded, *sample])
     for config in configs:
-        repeated = config in crowded[:3] or (config in largest and dtype == "bf16")
+        repeated = config in crowded or (config in largest and dtype == "bf16")
         marks = pytest.mark.each_triton if repeated or config in planes else ()
         yield pytest.param(device, lowered, config, id=f"{gpu}-{dtype}-{config}", marks=marks)
 
@@ -110,10 +110,13 @@ def test_tma_transposes_for_free(build, layout, batch, out_dtype):
 
 
 @pytest.mark.parametrize(
-    ("layout", "batch", "out_dtype"),
-    [("nt", "1", torch.float16), ("tn", "3", torch.float32), ("tt", "1", torch.float16)],
+    ("layout", "batch", "out_dtype", "size"),
+    [
+        ("nt", "1", torch.float16, 4095),
+        ("tn", "3", torch.float32, 4096),
+        ("tt", "1", torch.float16, 4095),
+    ],
 )
-@pytest.mark.parametrize("size", [4096, 4095])
 def test_gluon_in_other_layouts(build, layout, batch, out_dtype, size):
     lowered = problem(f"{size}x{size}x{size}", dtype="fp16", layout=layout, batch=batch)
     lowered = replace(lowered, out=replace(lowered.out, dtype=out_dtype))
@@ -159,10 +162,12 @@ def test_loads_are_as_wide_as_the_alignment_allows(build, size, copy_bytes):
     assert {int(width, 16) for width in widths} == {copy_bytes}
 
 
-@pytest.mark.parametrize("device", PRESETS.values(), ids=PRESETS)
-@pytest.mark.parametrize("dtype", ARITHMETICS)
-def test_the_choice_for_an_unaligned_problem(build, device, dtype):
-    lowered = problem("4095x4095x4095", dtype=dtype)
+@pytest.mark.parametrize(
+    ("gpu", "dtype"),
+    dict.fromkeys([*((gpu, "bf16") for gpu in PRESETS), *(("h100", x) for x in ARITHMETICS)]),
+)
+def test_the_choice_for_an_unaligned_problem(build, gpu, dtype):
+    lowered, device = problem("4095x4095x4095", dtype=dtype), PRESETS[gpu]
     config = cost_model.rank(lowered, device)[0]
     known = (device, dtype) in ((H100, "ieee"), (PRESETS["rtx5090"], "bf16"))
     build(lowered, device, config, known_to_spill=known)

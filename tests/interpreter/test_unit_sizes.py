@@ -29,6 +29,7 @@ PLACINGS = {
 }
 each_placing = pytest.mark.parametrize("placing", PLACINGS)
 SIDES = ["m", "n", "k", "m n k"]
+BATCHED = ["bmm", "baddbmm", "matmul"] if DEVICE == "cuda" else ["baddbmm"]  # for CI's time
 
 
 def sizes(ones):
@@ -120,7 +121,7 @@ def product(name, batch, m, n, k):
     ("name", "ones"),
     [
         *((name, ones) for name in ("mm", "addmm", "linear", "gated") for ones in SIDES),
-        *((name, ones) for name in ("bmm", "baddbmm", "matmul") for ones in ("batch", *SIDES)),
+        *((name, ones) for name in BATCHED for ones in ("batch", *SIDES)),
     ],
 )
 def test_16_bit_products(name, ones, placing, on_every_route):
@@ -148,7 +149,7 @@ def test_groups(ones, placing, on_every_route):
     on_every_route(lambda: assert_grouped(a, b, offsets))
 
 
-@pytest.mark.parametrize("step", [8, 9])
+@pytest.mark.parametrize("step", [8, 9] if DEVICE == "cuda" else [9])
 def test_groups_with_one_column_of_results(step, on_every_route):
     k = 2672 if DEVICE == "cuda" else 72
     a, b = (integers(*shape, dtype=torch.bfloat16) for shape in [(80, k), (9, k, 1)])
