@@ -144,7 +144,7 @@ def test_two_thousand_products_drift_no_more_than_twice_cublas(kind, side):
 @each_width
 def test_the_bits_are_the_models(width):
     """With routes that differ along both sides, and sums of several runs."""
-    a, b = steered(*operands("relu", (260, 136, 1100)), ROUTES)
+    a, b = steered(*operands("uniform", (260, 136, 1100)), ROUTES)
     b[0, -1], a[:, 0] = 2.0**27, 0
     result = ours(a, b, config=planes_config(a, b, width))
     assert assert_as_modelled(result, a, b, width) == set(ROUTES)
