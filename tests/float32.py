@@ -150,19 +150,20 @@ def repeated(kind, side, seed=0):
         size = _ROTATED[kind] or side
         blocks = normal.flatten()[: side * size].view(-1, size, size).double().cpu()
         return torch.block_diag(*torch.linalg.qr(blocks)[0]).float().to(DEVICE)
-    identity = torch.eye(side, device=DEVICE)
+    identity, index = torch.eye(side, device=DEVICE), torch.arange(side, device=DEVICE)
     weights = {
         "softmax": normal.exp(),
         "peaked softmax": (2 * normal).exp(),
         "uniform": uniform,
         "sparse": uniform * (normal > 1.9) + identity / 10,
         "lazy": uniform + identity * side / 2,
+        "banded": uniform * ((index[:, None] - index).abs() < 200),
     }[kind]
     return weights / weights.sum(1, keepdim=True)
 
 
-_ROTATED = {"orthogonal": None, "rotations of 2": 2, "rotations of 8": 8}  # the blocks' sides
-REPEATED = [*_ROTATED, "softmax", "peaked softmax", "uniform", "sparse", "lazy"]
+_ROTATED = {"orthogonal": None, **{f"rotations of {side}": side for side in (2, 8, 64, 128, 256)}}
+REPEATED = [*_ROTATED, "softmax", "peaked softmax", "uniform", "sparse", "lazy", "banded"]
 
 
 def bias(result, a, b):

@@ -66,6 +66,14 @@ def largest_integers(lines):
     return largest.where(is_integer & (largest < 2**34), 0)
 
 
+def has_a_short_line(lines):
+    """One that may hold only integers, or only numbers of 16 bits."""
+    sizes = lines.abs()
+    largest, smallest = sizes.amax(1), sizes.where(sizes > 0, math.inf).amin(1)
+    low_bits = (largest.view(torch.int32) | smallest.view(torch.int32)) & 255
+    return ((largest_integers(lines) > 0) | (low_bits == 0) & (largest > 0)).any()
+
+
 def sign_classes(lines):
     """0 for mixed signs, 1 for mostly one, and 2 if most samples are also far below the largest."""
     positive, negative = (sampled(lines) > 0).sum(1), (sampled(lines) < 0).sum(1)
@@ -103,6 +111,7 @@ def route_of(a, b):
         (samples(a).double() @ samples(b.T).double().T).min() >= 4 * 127**2
         and product_of_largest(largest_integers) <= 2**22
         and product_of_largest(sign_classes) <= 1
+        and not any(((n > 0) & (n < 16)).any() for n in map(nonzero_samples, (a, b.T)))
     ):
         return HALVES
     fits = product_of_largest(ceilings) * a.shape[1] < 2.0**126
@@ -157,7 +166,10 @@ def multiply(a, b, route):
         run = run + sums
     totals, remainder = two_sum(totals, run)
     allowance = fma(totals, MEAN_TRUNCATION if route == HALVES else 0.0, remainder)
-    totals = totals + allowance.where(remainder != 0, 0)
+    bits = totals.view(torch.int32)
+    if route == HALVES and not (has_a_short_line(a) and has_a_short_line(b.T)):
+        bits = bits + (bits >> 3 & 1)
+    totals = (totals + allowance).where(remainder != 0, bits.view(torch.float32))
     root = two_to(-(shifts(a, route) + shifts(b.T, route).T) // 2).float()
     return totals * root * root
 

@@ -56,13 +56,13 @@ def in_layout(layout, a, b, **options):
 
 def assert_as_modelled(result, a, b, width):
     """Bit for bit, but that float64 sums may go in any order. Gives the routes of the tiles."""
-    by_route, routes = {route: model.multiply(a, b, route) for route in ROUTES}, set()
+    routes = set()
     for row in range(0, len(a), 128):
         for col in range(0, b.shape[1], width):
             tile = slice(row, row + 128), slice(col, col + width)
-            route = model.route_of(a[tile[0]], b[:, tile[1]])
+            expected, route = model.product(a[tile[0]], b[:, tile[1]])
             ulp = 2**-23 if route == UNSPLIT else 0
-            torch.testing.assert_close(result[tile], by_route[route][tile], rtol=ulp, atol=0)
+            torch.testing.assert_close(result[tile], expected, rtol=ulp, atol=0)
             routes.add(route)
     return routes
 

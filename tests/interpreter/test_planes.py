@@ -17,6 +17,7 @@ from triton_gemm.device import INTERPRETER
 from triton_gemm.kernels.config import Config
 from triton_gemm.kernels.launch import Descriptor
 from triton_gemm.kernels.planes import FAMILY
+from triton_gemm.kernels.planes.split import INEXACT
 from triton_gemm.runtime import interpreter
 from triton_gemm.runtime.arguments import bind
 
@@ -83,7 +84,8 @@ def finish_panel(guard, product, tensors):
     batch, design = product["batch"], product["design"].value
     route_table, *notes = product["planes"]
     tiles = list(tiles_in_order(batch, product["order"]))
-    routes = bind(route_table, tensors)[: len(tiles)].tolist()
+    flagged = bind(route_table, tensors)[: len(tiles)]
+    routes, flags = (flagged % INEXACT.value).tolist(), (flagged >= INEXACT.value).tolist()
     assert bind(guard["needs_thirds"], tensors)[0] == (THIRDS in routes)
 
     def operand(name, blocks, turned, notes):
@@ -102,10 +104,12 @@ def finish_panel(guard, product, tensors):
     out = view(product["out_wide" if design.store_buffers else "out_strided"], batch, tensors)
     out = out.mT if design.store_buffers and design.out_transposed else out
     out = out.view(*batch, *out.shape[-2:])
-    for (matrix, row, col), route in zip(tiles, routes, strict=True):
+    for (matrix, row, col), route, is_inexact in zip(tiles, routes, flags, strict=True):
         rows = slice(row * design.block_m, (row + 1) * design.block_m)
         cols = slice(col * design.block_n, (col + 1) * design.block_n)
-        assert route == model.route_of(a[matrix][rows], b[matrix][cols].T)
+        lines = a[matrix][rows], b[matrix][cols]
+        assert route == model.route_of(lines[0], lines[1].T)
+        assert is_inexact == (route == HALVES and not all(map(model.has_a_short_line, lines)))
         if route != UNSPLIT:
             assert out[matrix][rows, cols].isnan().all()
             joined = a_joined[matrix][route][rows] @ b_joined[matrix][route][cols].T
@@ -162,10 +166,11 @@ def test_lines_at_the_ends_of_the_range():
 
 
 def test_either_side_of_each_of_the_guards_limits():
-    """The samples' overlap, the last bit that thirds hold, and the largest sum."""
+    """The samples' overlap and number, the last bit that thirds hold, and the largest sum."""
     cases = [
-        ([1, 1, 1, 1], HALVES),
-        ([1, 1, 1, 0.999 / 64], THIRDS),
+        ([1, 1, 1, 1] + [1e-9] * 12, HALVES),
+        ([1, 1, 1, 0.999 / 64] + [1e-9] * 12, THIRDS),
+        ([1] * 15, THIRDS),
         ([2.0**31, 2.0**-103], THIRDS),
         ([2.0**31, 2.0**-104], UNSPLIT),
         ([0.999 * 2.0**89], THIRDS),
@@ -204,7 +209,7 @@ def test_broadcast_batches_with_any_strides():
 
 def test_panels_take_the_same_scratch_in_turn(monkeypatch):
     """The second has one row, and must not inherit the first's need for thirds."""
-    limit_scratch(monkeypatch, 103_680)
+    limit_scratch(monkeypatch, 104_320)
     a, b = floats(129, 64), floats(2, 64).T
     a[0, 0] = 1e9
     assert routes_of(a, b) == [[THIRDS], [HALVES]]

@@ -92,6 +92,13 @@ def test_sums_are_not_biased(kind):
     assert abs(float32.bias(multiply(a, b), a, b)) < 0.16 * float32.UNIT
 
 
+def test_short_numbers_stay_exact_though_their_last_terms_are_zeros():
+    a, b = ((200 * x).round() / 64 for x in operands("uniform", (32, 32, 1024)))
+    a[:, 512:] = 0
+    assert model.route_of(a, b) == HALVES
+    float32.assert_same(multiply(a, b).double(), a.double() @ b.double())
+
+
 def test_the_product_of_two_low_halves_counts():
     a = torch.full((4, 1024), 64.0)
     a[:, 0] = 2049

@@ -16,7 +16,7 @@ from triton_gemm.kernels.addressing import unravel
 from triton_gemm.kernels.edges import move_inside
 from triton_gemm.kernels.gluon import ahead, blocks, doubles, factors, products, stores
 from triton_gemm.kernels.gluon.ring import Ring, allocate, landing, wait_until_empty
-from triton_gemm.kernels.planes.split import first_plane
+from triton_gemm.kernels.planes.split import INEXACT, first_plane
 from triton_gemm.kernels.schedule import await_previous_kernel, tile_corner
 from triton_gemm.kernels.shares import first_job, locate_job, next_job
 
@@ -195,7 +195,8 @@ def _consume(
                 ahead.request_first(staging, buffers, mine, design)
 
             if len(planes) > 0:
-                sums = products.multiply_planes(ring, position, steps, stages, design, consumer)
+                route = gl.load(planes[0] + tile)
+                sums = products.multiply_planes(ring, position, steps, route, design, consumer)
             elif design.sums_type == gl.float64:
                 sums = doubles.multiply(ring, position, steps, design, consumer)
             elif scale.promotes:
@@ -231,7 +232,7 @@ def _stages_per_step(planes: gl.tuple, tile: gl.tensor) -> gl.tensor:
     """One, or the tile's route, which is its number of planes: 0 if the guard has computed it."""
     if len(planes) > 0:
         await_previous_kernel(True)
-        return gl.load(planes[0] + tile)
+        return gl.load(planes[0] + tile) % INEXACT
     else:
         return 1
 

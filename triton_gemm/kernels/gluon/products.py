@@ -8,7 +8,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from triton_gemm.kernels import scaling
 from triton_gemm.kernels.gluon import blocks, factors
 from triton_gemm.kernels.gluon.ring import Ring, release, wait_until_full
-from triton_gemm.kernels.planes.split import HALVES, MEAN_TRUNCATION, THIRDS, scale_note
+from triton_gemm.kernels.planes.split import HALVES, INEXACT, MEAN_TRUNCATION, THIRDS, scale_note
 
 _RUN_STEPS = gl.constexpr(8)
 
@@ -106,17 +106,21 @@ def multiply_planes(
     consumer: gl.constexpr,
 ) -> gl.tuple:
     """The tile's scaled sums, by the route that the guard chose."""
-    if route == HALVES:
+    if route != THIRDS:
         sums = _sum_planes(ring, position, steps, HALVES, design, consumer)
     else:
         sums = _sum_planes(ring, position, steps, THIRDS, design, consumer)
 
     # Each partial sum was rounded toward zero. Their mean loss is under an ulp of the total, so it
-    # counts only if it joins the remainder before the last rounding. An exact total has no
-    # remainder, and stays as it is. Thirds carry their allowance in their planes.
+    # counts only if it joins the remainder before the last rounding. Thirds carry their allowance
+    # in their planes.
     totals, remainder = _two_sum(sums[0], sums[1])
-    allowance = gl.fma(totals, gl.where(route == HALVES, MEAN_TRUNCATION, 0.0), remainder)
-    return (totals + gl.where(remainder != 0, allowance, 0.0),)
+    allowance = gl.fma(totals, gl.where(route != THIRDS, MEAN_TRUNCATION, 0.0), remainder)
+    # A total has no remainder if it is exact, but also if its last terms were zeros. Unless it may
+    # be exact, it gains half an ulp on average: a whole one if an arbitrary low bit is set.
+    bits = totals.to(gl.int32, bitcast=True)
+    dithered = (bits + (bits >> 3 & route // INEXACT)).to(gl.float32, bitcast=True)
+    return (gl.where(remainder != 0, totals + allowance, dithered),)
 
 
 @gluon.jit

@@ -13,6 +13,8 @@ from triton_gemm.kernels.planes.split import (
     CEILING,
     FULL_SAMPLE,
     HALVES,
+    INEXACT,
+    IS_SHORT,
     LARGEST_INTEGER,
     NONZERO_SAMPLES,
     ONE_SIGNED,
@@ -27,7 +29,7 @@ from triton_gemm.kernels.schedule import await_previous_kernel, tile_corner
 _LEAST_OVERLAP = tl.constexpr(4 * FULL_SAMPLE.value**2)
 _LARGEST_EXACT_PRODUCT = tl.constexpr(2.0**22)  # of two integers, in halves
 _LARGEST_SUM = tl.constexpr(2.0**126)
-_FEW_SAMPLES = tl.constexpr(4)
+_LEAST_SAMPLES_FOR_HALVES, _FEW_SAMPLES = tl.constexpr(16), tl.constexpr(4)
 _PIECE, _PIECE_DEPTH = tl.constexpr(64), tl.constexpr(16)
 
 
@@ -53,37 +55,41 @@ def guard_tiles(
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
         matrix, row, col = tile_corner(tile, batch, order, block_m, block_n)
         rows, cols = _lines(a, row, block_m), _lines(b, col, block_n)
-        integers = _note(a, batch, matrix, rows, LARGEST_INTEGER)
-        integers *= _note(b, batch, matrix, cols, LARGEST_INTEGER).T
+        a_integers = _note(a, batch, matrix, rows, LARGEST_INTEGER)
+        b_integers = _note(b, batch, matrix, cols, LARGEST_INTEGER).T
         signs = _note(a, batch, matrix, rows, SIGN_CLASS)
         signs *= _note(b, batch, matrix, cols, SIGN_CLASS).T
+        may_be_exact = a_integers + _note(a, batch, matrix, rows, IS_SHORT) > 0
+        may_be_exact &= b_integers + _note(b, batch, matrix, cols, IS_SHORT).T > 0
         a_samples = tl.load(pointers_to(a.samples, batch, matrix, rows, sample))
         b_samples = tl.load(pointers_to(b.samples, batch, matrix, cols, sample))
         # Where a row and a column are large at the same places, |a||b| dwarfs what halves lose.
         unfit = tl.dot(a_samples, b_samples.T, out_dtype=tl.int32) < _LEAST_OVERLAP
         # Halves leave out the product of the two low halves, which large integers need.
-        unfit |= integers > _LARGEST_EXACT_PRODUCT
+        unfit |= a_integers * b_integers > _LARGEST_EXACT_PRODUCT
         # Tensor cores shorten the small terms beside a large one, and with one sign that adds up.
         unfit |= signs > ONE_SIGNED
-        refused = tl.max(unfit.to(tl.int32)) > 0
-        tl.store(routes + tile, tl.where(refused, THIRDS, HALVES))
-        refusals += refused.to(tl.int32)
+        # Halves miss a quarter of the elements by an ulp, which few terms do not average out.
+        unfit |= _is_sparse(a, batch, matrix, rows) | _is_sparse(b, batch, matrix, cols).T
+        route = tl.min(tl.where(unfit, UNSPLIT, tl.where(may_be_exact, HALVES, HALVES + INEXACT)))
+        tl.store(routes + tile, route)
+        refusals += (route == UNSPLIT).to(tl.int32)
     if refusals == 0:
         return
 
     tl.debug_barrier()  # one thread stored the routes
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
-        if tl.load(routes + tile) == THIRDS:
+        if tl.load(routes + tile) == UNSPLIT:
             matrix, row, col = tile_corner(tile, batch, order, block_m, block_n)
             rows, cols = _lines(a, row, block_m), _lines(b, col, block_n)
             ceiling = tl.max(_note(a, batch, matrix, rows, CEILING))
             ceiling *= tl.max(_note(b, batch, matrix, cols, CEILING))
             fits = ceiling * a.source.sizes[1] < _LARGEST_SUM
             if fits & ~_would_drift(a, b, batch, matrix, rows, cols):
+                tl.debug_barrier()  # all have read the route
+                tl.store(routes + tile, THIRDS)
                 tl.store(needs_thirds, 1)
             else:
-                tl.debug_barrier()  # all have read the route
-                tl.store(routes + tile, UNSPLIT)
                 across: tl.constexpr = block_n // _PIECE
                 for piece in range(block_m // _PIECE * across):
                     corner = row + piece // across * _PIECE, col + piece % across * _PIECE
@@ -101,6 +107,12 @@ def _note(
     x: Lines, batch: tl.tuple, matrix: tl.tensor, lines: tl.tensor, note: tl.constexpr
 ) -> tl.tensor:
     return tl.load(pointers_to(x.notes, batch, matrix, lines, 0 * lines + note))
+
+
+@triton.jit
+def _is_sparse(x: Lines, batch: tl.tuple, matrix: tl.tensor, lines: tl.tensor) -> tl.tensor:
+    count = _note(x, batch, matrix, lines, NONZERO_SAMPLES)
+    return (count > 0) & (count < _LEAST_SAMPLES_FOR_HALVES)
 
 
 @triton.jit

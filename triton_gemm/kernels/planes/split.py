@@ -17,6 +17,7 @@ from triton_gemm.kernels.schedule import await_previous_kernel
 # The routes that a tile can take, as their numbers of planes. Scratch has room for both kinds.
 HALVES, THIRDS, UNSPLIT = tl.constexpr(2), tl.constexpr(3), tl.constexpr(0)
 PLANES = HALVES.value + THIRDS.value
+INEXACT = tl.constexpr(4)  # a flag beside HALVES: none of the tile's sums is likely to be exact
 
 # The guard sees this many elements of a line, in runs that are spread evenly along K.
 SAMPLES, _RUN = tl.constexpr(128), tl.constexpr(8)
@@ -29,7 +30,8 @@ LARGEST_INTEGER = tl.constexpr(3)  # its largest magnitude if it may hold only i
 SIGN_CLASS = tl.constexpr(4)  # 0 for mixed signs, or one of these two
 ONE_SIGNED, ONE_SIGNED_AND_PEAKED = tl.constexpr(1.0), tl.constexpr(2.0)
 NONZERO_SAMPLES = tl.constexpr(5)
-NOTES = 6
+IS_SHORT = tl.constexpr(6)  # 1 if it may hold only numbers of 16 bits
+NOTES = 7
 
 # With a larger element, the guard passes a line only where |a||b| is over 2^24 anyway.
 _INTEGER_LIMIT = tl.constexpr(2.0**34)
@@ -230,6 +232,8 @@ def _save_notes(
     _save(x.notes, x, matrix, lines, CEILING, tl.where(is_exact, ceiling, float("inf")))
     _save(x.notes, x, matrix, lines, scale_note(HALVES), _two_to(-power))
     _save(x.notes, x, matrix, lines, scale_note(THIRDS), _two_to(-lift))
+    is_short = ((largest | smallest) & 255 == 0) & (largest != 0)
+    _save(x.notes, x, matrix, lines, IS_SHORT, is_short.to(tl.float32))
 
 
 @triton.jit
@@ -238,7 +242,7 @@ def _save_samples(
 ) -> None:
     """Magnitudes as int8, rounded down. One of 1/64 of the line's largest, or more, is full.
 
-    It also saves the three notes that the samples give.
+    It also saves the notes that the samples give.
     """
     sample = tl.arange(0, SAMPLES)[None, :]
     spacing = tl.maximum(x.source.sizes[1] // (SAMPLES // _RUN), _RUN)
