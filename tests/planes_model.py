@@ -165,11 +165,11 @@ def multiply(a, b, route):
             totals, run = two_sum(totals, run)
         run = run + sums
     totals, remainder = two_sum(totals, run)
-    allowance = fma(totals, MEAN_TRUNCATION if route == HALVES else 0.0, remainder)
-    bits = totals.view(torch.int32)
-    if route == HALVES and not (has_a_short_line(a) and has_a_short_line(b.T)):
-        bits = bits + (bits >> 3 & 1)
-    totals = (totals + allowance).where(remainder != 0, bits.view(torch.float32))
+    is_inexact = route == HALVES and not (has_a_short_line(a) and has_a_short_line(b.T))
+    dither = (totals - (totals.view(torch.int32) & -16 | 8).view(torch.float32)) / 16
+    growth = MEAN_TRUNCATION if route == HALVES else 0.0
+    allowance = fma(totals, growth, remainder.where(remainder != 0, dither))
+    totals = totals + allowance.where((remainder != 0) | is_inexact, 0)
     root = two_to(-(shifts(a, route) + shifts(b.T, route).T) // 2).float()
     return totals * root * root
 

@@ -115,12 +115,13 @@ def multiply_planes(
     # counts only if it joins the remainder before the last rounding. Thirds carry their allowance
     # in their planes.
     totals, remainder = _two_sum(sums[0], sums[1])
+    # A total has no remainder if it is exact, but also if its last terms were zeros. Then its four
+    # lowest bits stand in for one, as a dither of -1/2 to 1/2 ulp.
+    middle = (totals.to(gl.int32, bitcast=True) & -16 | 8).to(gl.float32, bitcast=True)
+    is_rounded = remainder != 0
+    remainder = gl.where(is_rounded, remainder, (totals - middle) * 0.0625)
     allowance = gl.fma(totals, gl.where(route != THIRDS, MEAN_TRUNCATION, 0.0), remainder)
-    # A total has no remainder if it is exact, but also if its last terms were zeros. Unless it may
-    # be exact, it gains half an ulp on average: a whole one if an arbitrary low bit is set.
-    bits = totals.to(gl.int32, bitcast=True)
-    dithered = (bits + (bits >> 3 & route // INEXACT)).to(gl.float32, bitcast=True)
-    return (gl.where(remainder != 0, totals + allowance, dithered),)
+    return (totals + gl.where(is_rounded | (route >= INEXACT), allowance, 0.0),)
 
 
 @gluon.jit
