@@ -63,7 +63,7 @@ test-gpu: $(SETUP)
 # The table holds every suite, and the shapes of the suite fp32 again as "ieee".
 table: $(SETUP)
 	mkdir -p bench-results
-	sed -n '1p; s/^fp32,mm,fp32,/fp32,mm,ieee,/p' triton_gemm/report/suites.csv > bench-results/ieee.csv
+	sed -n '1p; s/^fp32,mm,fp32,/fp32,mm,ieee,/p' triton_gemm/workloads/suites.csv > bench-results/ieee.csv
 	TRITON_GEMM_STORE=bench-results/h100.jsonl $(RUN) -m triton_gemm tune --suite all \
 		--shapes bench-results/ieee.csv
 	mv bench-results/h100.jsonl triton_gemm/tuning/tables/h100.jsonl

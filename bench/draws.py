@@ -8,7 +8,7 @@ from itertools import chain
 
 from triton_gemm.fusion import ACTIVATIONS
 from triton_gemm.kernels.padded import round_up
-from triton_gemm.report.case import LAYOUTS, Case
+from triton_gemm.workloads.case import LAYOUTS, Case
 
 _LONGEST_SIDE = 16384
 _COMMON_LAYOUTS = ("nn", "nt", "nt", "tn")

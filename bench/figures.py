@@ -14,9 +14,9 @@ from unittest import mock
 import torch
 
 import triton_gemm as tg
-from triton_gemm.report.case import Case
 from triton_gemm.tuning import timer
 from triton_gemm.tuning.workbench import random_operands
+from triton_gemm.workloads.case import Case
 
 _GPU = torch.device("cuda")
 # No two share a binary, so each meets an empty compile cache.

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bench import survey, train
-from triton_gemm.device import PRESETS
-from triton_gemm.report import shapes
+from triton_gemm.core.device import PRESETS
 from triton_gemm.tuning import correction, cost_model, formula, selection
+from triton_gemm.tuning.features import Sizes, Traits, stacked
 from triton_gemm.tuning.formula import Weights
 from triton_gemm.tuning.store import Records
-from triton_gemm.tuning.traits import Sizes, Traits, stacked
+from triton_gemm.workloads import shapes
 
 _H100 = PRESETS["h100"]
 _ROUNDS = 3

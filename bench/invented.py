@@ -3,7 +3,6 @@
 import random
 from itertools import product
 
-from triton_gemm.report.case import Case
 from triton_gemm.report.inputs import KINDS
 from triton_gemm.report.results import (
     BASELINE,
@@ -18,6 +17,7 @@ from triton_gemm.report.results import (
     Sweep,
     Trial,
 )
+from triton_gemm.workloads.case import Case
 
 GPU = "NOT A MEASUREMENT: invented numbers"
 _GB_PER_S = 1000.0

@@ -8,7 +8,7 @@ from statistics import geometric_mean
 import torch
 
 from bench import draws, recording, untuned
-from triton_gemm.device import Device, current_gpu
+from triton_gemm.core.device import Device, current_gpu
 from triton_gemm.report import text
 from triton_gemm.report.measure import Pace, measure
 from triton_gemm.report.results import Run

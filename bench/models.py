@@ -17,7 +17,7 @@ import torch
 import triton_gemm as tg
 from bench import recording, untuned
 from bench.targets import Target
-from triton_gemm.device import current_gpu
+from triton_gemm.core.device import current_gpu
 from triton_gemm.report.results import Run
 
 STEPS = 20

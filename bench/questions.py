@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import torch
 
 from reference_cuda import library
-from triton_gemm import reference
-from triton_gemm.device import Device, current_gpu
+from triton_gemm.core import reference
+from triton_gemm.core.device import Device, current_gpu
 from triton_gemm.report import counters
 from triton_gemm.report.counters import Metrics
 from triton_gemm.tuning import timer

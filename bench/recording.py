@@ -4,7 +4,7 @@ import hashlib
 from pathlib import Path
 
 import triton_gemm
-from triton_gemm.device import Device
+from triton_gemm.core.device import Device
 from triton_gemm.report.results import Run, environment
 
 

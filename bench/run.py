@@ -12,9 +12,10 @@ from bench.figures import MEASUREMENTS
 from bench.targets import INDUCTOR_CASES, INVARIANT_CASES, LADDER_CASE, programmes, targets
 from triton_gemm import runtime
 from triton_gemm.cli.bench import race_all
-from triton_gemm.device import current_gpu
-from triton_gemm.report import shapes, text
+from triton_gemm.core.device import current_gpu
+from triton_gemm.report import text
 from triton_gemm.report.results import Run
+from triton_gemm.workloads import shapes
 
 
 def main() -> int:

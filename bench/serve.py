@@ -25,12 +25,12 @@ import torch
 
 import triton_gemm as tg
 from bench import draws, untuned
-from triton_gemm import reference
-from triton_gemm.device import Device, current_gpu
+from triton_gemm.core import reference
+from triton_gemm.core.device import Device, current_gpu
+from triton_gemm.core.lowering import lower
 from triton_gemm.fusion import Fusion
-from triton_gemm.lowering import lower
-from triton_gemm.report.case import Case
 from triton_gemm.tuning.workbench import random_fusions, random_operands
+from triton_gemm.workloads.case import Case
 
 LAPS = 9  # memory is read between them, when no product is in flight
 _THREADS = 4

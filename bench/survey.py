@@ -16,9 +16,9 @@ import torch
 
 from bench import draws, untuned
 from triton_gemm import kernels
-from triton_gemm.device import PRESETS, Device, current_gpu
+from triton_gemm.core.device import PRESETS, Device, current_gpu
+from triton_gemm.core.problem import Problem
 from triton_gemm.kernels.config import Config
-from triton_gemm.problem import Problem
 from triton_gemm.tuning import cost_model, search, timer
 from triton_gemm.tuning.store import Key, Record, Records, Store
 from triton_gemm.tuning.workbench import Workbench

@@ -7,10 +7,11 @@ from statistics import geometric_mean
 from typing import NamedTuple
 
 from bench.figures import HOST_CASES
-from triton_gemm.report import accuracy, shapes
-from triton_gemm.report.case import Case
+from triton_gemm.report import accuracy
 from triton_gemm.report.results import INDUCTOR, INVARIANT, Run
 from triton_gemm.report.summary import Standing, heats
+from triton_gemm.workloads import shapes
+from triton_gemm.workloads.case import Case
 
 # torch's time over ours: the least for the geometric mean, and for the worst shape.
 _SUITE_TARGETS = {

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from unittest import mock
 
 from triton_gemm import kernels
-from triton_gemm.device import Device
+from triton_gemm.core.device import Device
+from triton_gemm.core.problem import Problem
 from triton_gemm.kernels.config import Config
-from triton_gemm.problem import Problem
 from triton_gemm.runtime import compiler
 from triton_gemm.tuning import selection
 from triton_gemm.tuning.store import Records

@@ -70,7 +70,8 @@ def without_the_interpreter(monkeypatch):
 @pytest.fixture
 def no_fallback(monkeypatch, request):
     """Fails the test if a product goes to torch."""
-    from triton_gemm import fallback, runtime
+    from triton_gemm import runtime
+    from triton_gemm.core import fallback
 
     if runtime.INTERPRETING and "without_the_interpreter" in request.fixturenames:
         return

@@ -5,7 +5,7 @@ import functools
 import struct
 from types import SimpleNamespace
 
-from triton_gemm import torch_internals
+from triton_gemm.internals import torch_internals
 from triton_gemm.runtime import counters, direct, graphs, libcuda, tensor_maps
 
 PTX_TYPES = {

@@ -15,9 +15,9 @@ from unittest import mock
 from tests.support import DEVICE, ROOT, SAMPLES
 from triton_gemm import cli
 from triton_gemm.cli import cases
-from triton_gemm.report.case import Case
-from triton_gemm.report.shapes import read_shapes
 from triton_gemm.tuning.store import Record
+from triton_gemm.workloads.case import Case
+from triton_gemm.workloads.shapes import read_shapes
 
 PAGES = ["README.md", *sorted(str(page.relative_to(ROOT)) for page in ROOT.glob("docs/**/*.md"))]
 

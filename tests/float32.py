@@ -7,8 +7,8 @@ import torch
 
 from tests.planes_model import HALVES, THIRDS, UNSPLIT
 from tests.support import DEVICE
-from triton_gemm import reference
-from triton_gemm.kernels.planes import panels
+from triton_gemm.core import reference
+from triton_gemm.kernels.hopper.split_fp32 import panels
 from triton_gemm.report import inputs
 
 UNIT = 2.0**-24

@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 import triton_gemm as tg
 from tests.support import among_nans, normal
-from triton_gemm import reference
+from triton_gemm.core import reference
 from triton_gemm.fusion import Fusion
 
 ACTIVATIONS = {

@@ -6,7 +6,7 @@ import torch
 
 import triton_gemm as tg
 from tests.support import DEVICE, among_nans, integers, normal
-from triton_gemm import reference
+from triton_gemm.core import reference
 from triton_gemm.fusion import Fusion
 
 E4M3, E5M2, INT8 = torch.float8_e4m3fn, torch.float8_e5m2, torch.int8

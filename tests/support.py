@@ -12,14 +12,15 @@ import pytest
 import torch
 
 import triton_gemm as tg
-from triton_gemm import api, dispatch, kernels, reference, runtime
-from triton_gemm.device import HOPPER, PRESETS
-from triton_gemm.kernels import edges
+from triton_gemm import api, dispatch, kernels, runtime
+from triton_gemm.core import reference
+from triton_gemm.core.device import HOPPER, PRESETS
 from triton_gemm.kernels.config import Config
+from triton_gemm.kernels.hopper import edges
 from triton_gemm.kernels.launch import Multiple
 from triton_gemm.ops import shortcuts
-from triton_gemm.report.case import Case
 from triton_gemm.tuning.store import Record, user_store
+from triton_gemm.workloads.case import Case
 
 ROOT = Path(__file__).parents[1]
 SAMPLES = ROOT / "tests" / "samples"

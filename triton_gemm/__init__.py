@@ -20,8 +20,8 @@ from triton_gemm.api import (
 )
 from triton_gemm.modes import autotune, batch_invariant
 from triton_gemm.nn import convert
-from triton_gemm.report.recording import record
 from triton_gemm.version import __version__ as __version__
+from triton_gemm.workloads.recording import record
 
 __all__ = [
     "addmm",

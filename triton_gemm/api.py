@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 
-from triton_gemm import dispatch, modes, observer, ops, rules
+from triton_gemm import dispatch, modes, ops
+from triton_gemm.core import rules
 from triton_gemm.explanation import Explanation, explain_fallback, explain_problem
 from triton_gemm.fusion import Fusion
 from triton_gemm.kernels.config import Config
-from triton_gemm.ops import autocast, foreign, grouped, scaled
+from triton_gemm.ops import autocast, foreign, grouped, observer, scaled
 from triton_gemm.tuning import cost_model
 
 _FUSION_DEFAULTS = Fusion()[Fusion._fields.index("alpha") :]

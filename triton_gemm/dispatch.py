@@ -9,13 +9,15 @@ from typing import NamedTuple
 
 import torch
 
-from triton_gemm import fallback, kernels, modes, rules, runtime, torch_internals
-from triton_gemm.device import OLDEST_CAPABILITY, Device
+from triton_gemm import kernels, modes, runtime
+from triton_gemm.core import fallback, rules
+from triton_gemm.core.device import OLDEST_CAPABILITY, Device
+from triton_gemm.core.lowering import lower
+from triton_gemm.core.operand import VECTOR_BYTES, TensorSpec
+from triton_gemm.core.problem import Problem
 from triton_gemm.fusion import UNSCALED, Fusion
+from triton_gemm.internals import torch_internals
 from triton_gemm.kernels.config import Config
-from triton_gemm.lowering import lower
-from triton_gemm.operand import VECTOR_BYTES, TensorSpec
-from triton_gemm.problem import Problem
 from triton_gemm.tuning import selection
 from triton_gemm.tuning.search import TuningError, search
 from triton_gemm.tuning.store import Records, user_store

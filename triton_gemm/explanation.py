@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 
 from triton_gemm import kernels
-from triton_gemm.device import Device
+from triton_gemm.core.device import Device
+from triton_gemm.core.problem import Problem
 from triton_gemm.kernels.config import Config
-from triton_gemm.kernels.schedule import Tiling
-from triton_gemm.problem import Problem
+from triton_gemm.kernels.scheduler import Tiling
 from triton_gemm.tuning import cost_model, selection
 from triton_gemm.tuning.store import Records
 

@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 import torch
 from torch.nn.utils import parametrize
 
-from triton_gemm import api, rules
+from triton_gemm import api
+from triton_gemm.core import rules
 
 __all__ = ["Linear"]
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from triton_gemm.symbolic import may_equal, surely
+from triton_gemm.internals.symbolic import may_equal, surely
 
 BLOCK = 128  # elements of K, and columns of b, that share a scale
 

@@ -11,7 +11,7 @@ import torch
 from tests.compile.toolchain import accesses_before_waiting
 from tests.support import H100, legal_configs, problem
 from triton_gemm import kernels
-from triton_gemm.device import PRESETS
+from triton_gemm.core.device import PRESETS
 from triton_gemm.kernels.config import Config
 from triton_gemm.tuning import cost_model
 

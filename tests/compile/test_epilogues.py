@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from tests.support import H100, legal_configs, problem
-from triton_gemm.device import PRESETS
+from triton_gemm.core.device import PRESETS
 
 LAYER, GATED = "linear+bias+gelu_tanh+residual", "gated+bias+silu"
 

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from tests.support import legal_configs, problem
-from triton_gemm.device import PRESETS
+from triton_gemm.core.device import PRESETS
 
 
 def ptx_of(build, op, dtype, start, *, gpu="h100", **fields):

@@ -7,9 +7,9 @@ import triton.language as tl
 
 from triton_gemm import kernels
 from triton_gemm.kernels.config import Config
-from triton_gemm.kernels.costs import Demands
 from triton_gemm.kernels.family import Family
 from triton_gemm.kernels.launch import Constant, Launch, Pointer, Slot
+from triton_gemm.kernels.resources import Demands
 from triton_gemm.tuning import cost_model, search
 from triton_gemm.tuning.formula import Weights
 

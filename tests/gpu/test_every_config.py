@@ -5,8 +5,8 @@ import torch
 
 import triton_gemm as tg
 from tests.support import among_nans, assert_only_wrote, assert_right, nans, normal, tiles_unmoved
-from triton_gemm.problem import PRECISIONS
-from triton_gemm.report.case import LAYOUTS
+from triton_gemm.core.problem import PRECISIONS
+from triton_gemm.workloads.case import LAYOUTS
 
 PARTS = 3  # so that parallel workers share the compiling
 DTYPES = {

@@ -21,8 +21,8 @@ from tests.support import (
     nans,
     normal,
 )
-from triton_gemm.report.case import LAYOUTS
 from triton_gemm.report.inputs import KINDS
+from triton_gemm.workloads.case import LAYOUTS
 
 ROUTES = [HALVES, THIRDS, UNSPLIT]
 MIB = 2**20

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support import run_python
-from triton_gemm.device import current_gpu
+from triton_gemm.core.device import current_gpu
 from triton_gemm.report.results import BASELINE, INDUCTOR, Run
 
 

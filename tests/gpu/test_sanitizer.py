@@ -14,9 +14,10 @@ import triton_gemm as tg
 from tests.layers import EAGER
 from tests.quantised import Scaled, assert_grouped
 from tests.support import ROOT, assert_exact, integers, launches_of
-from triton_gemm import dispatch, fallback
+from triton_gemm import dispatch
+from triton_gemm.core import fallback
 from triton_gemm.fusion import Fusion
-from triton_gemm.kernels import legs
+from triton_gemm.kernels.hopper import launch_chunks
 from triton_gemm.tuning import cost_model
 
 pytestmark = pytest.mark.own_process
@@ -136,7 +137,7 @@ def run_grouped():
 def run_legs():
     a, b = integers(3080, 1032), integers(3080, 1032).T
     configs = {(c.kernel, c.option("stream")): c for c in tg.configs(tg.matmul, a, b)[::-1]}
-    with mock.patch.object(legs, "_wanted", return_value=3):
+    with mock.patch.object(launch_chunks, "_wanted", return_value=3):
         for config in (configs["tma", 0], configs["gluon", 0], configs["gluon", 1]):
             assert sum("first_tile" in x.arguments for x in launches_of(config, a, b)) > 1
             assert torch.equal(tg.matmul(a, b, config=config), (a.float() @ b.float()).half())

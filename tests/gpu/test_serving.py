@@ -1,7 +1,7 @@
 """A short spell of `bench.serve`."""
 
 from bench import serve
-from triton_gemm.device import current_gpu
+from triton_gemm.core.device import current_gpu
 
 
 def test_four_threads_get_right_results_in_every_mode():

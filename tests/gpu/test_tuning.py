@@ -11,7 +11,7 @@ import torch
 import triton_gemm as tg
 from tests.gpu import faulty
 from tests.support import ROOT, assert_exact, integers, nans, problem, run_python
-from triton_gemm.device import current_gpu
+from triton_gemm.core.device import current_gpu
 from triton_gemm.report.results import Run
 from triton_gemm.tuning import search, timer
 from triton_gemm.tuning.store import Records

@@ -8,8 +8,8 @@ import torch
 import triton_gemm as tg
 from tests import examples
 from tests.support import run_python
-from triton_gemm.report.shapes import read_shapes
 from triton_gemm.tuning.store import Records, user_store
+from triton_gemm.workloads.shapes import read_shapes
 
 # Small and unaligned, so that each search compiles few and cheap binaries.
 PROGRAM = """

@@ -9,10 +9,10 @@ import torch
 from tests.support import DEVICE, H100
 from triton_gemm import dispatch, runtime
 from triton_gemm.report import accuracy, contenders, inputs, measure
-from triton_gemm.report.case import Case
 from triton_gemm.report.results import BASELINE, ROUTES, TORCH_TF32, Result, Run
 from triton_gemm.report.summary import heats
 from triton_gemm.tuning import timer
+from triton_gemm.workloads.case import Case
 
 WHERE = torch.empty(0, device=DEVICE).device
 HERE = runtime.device_for(WHERE)

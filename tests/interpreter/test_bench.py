@@ -8,11 +8,11 @@ import torch
 from tests.support import DEVICE, problem
 from triton_gemm import kernels, runtime
 from triton_gemm.report import text
-from triton_gemm.report.case import Case
 from triton_gemm.report.contenders import Contender
 from triton_gemm.report.measure import measure
 from triton_gemm.report.results import BASELINE, OURS
 from triton_gemm.tuning import cost_model, workbench
+from triton_gemm.workloads.case import Case
 
 
 def race(shape, multiply=None, **fields):

@@ -5,7 +5,7 @@ import torch
 
 import triton_gemm as tg
 from tests.support import among_nans, assert_exact, assert_only_wrote, integers, nans, of_family
-from triton_gemm.report.case import LAYOUTS
+from triton_gemm.workloads.case import LAYOUTS
 
 each_moving_family = pytest.mark.parametrize("family", ["tma", "gluon"])
 

@@ -9,8 +9,9 @@ from torch.utils.flop_counter import FlopCounterMode
 import triton_gemm as tg
 from tests.quantised import assert_grouped, eager_grouped, offsets_of
 from tests.support import DEVICE, among_nans, integers, of_family
-from triton_gemm import dispatch, fallback
-from triton_gemm.report.case import LAYOUTS
+from triton_gemm import dispatch
+from triton_gemm.core import fallback
+from triton_gemm.workloads.case import LAYOUTS
 
 pytestmark = pytest.mark.usefixtures("no_fallback")
 each_family = pytest.mark.parametrize("family", ["pointer", "gluon"])

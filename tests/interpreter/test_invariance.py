@@ -15,10 +15,11 @@ from tests.support import (
     problem,
     save_record,
 )
-from triton_gemm import device, kernels
-from triton_gemm.lowering import lower
-from triton_gemm.report.case import Case
+from triton_gemm import kernels
+from triton_gemm.core import device
+from triton_gemm.core.lowering import lower
 from triton_gemm.tuning import cost_model
+from triton_gemm.workloads.case import Case
 
 ROWS = [1, 2, 17, 70] + [300, 2500] * (DEVICE == "cuda")
 

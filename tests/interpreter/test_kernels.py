@@ -24,7 +24,7 @@ from tests.support import (
     normal,
 )
 from triton_gemm import runtime
-from triton_gemm.kernels import pointer
+from triton_gemm.kernels.portable import pointer
 
 HALVES = [torch.float16, torch.bfloat16]
 

@@ -13,7 +13,7 @@ from tests.support import (
     nans,
     of_family,
 )
-from triton_gemm.kernels import legs
+from triton_gemm.kernels.hopper import launch_chunks
 
 each_persistent_family = pytest.mark.parametrize("family", ["tma", "gluon", "gluon stream"])
 
@@ -21,7 +21,7 @@ each_persistent_family = pytest.mark.parametrize("family", ["tma", "gluon", "glu
 @pytest.fixture(autouse=True)
 def three_legs(monkeypatch):
     monkeypatch.setenv("TRITON_GEMM_SM_LIMIT", "3")
-    monkeypatch.setattr(legs, "_wanted", lambda *_: 3)
+    monkeypatch.setattr(launch_chunks, "_wanted", lambda *_: 3)
 
 
 def square_tile(family, configs, side=64):

@@ -13,11 +13,11 @@ from tests.float32 import FLOOR, assert_same, assert_within, limit_scratch
 from tests.planes_model import HALVES, THIRDS, UNSPLIT
 from tests.support import among_nans, assert_only_wrote, nans, normal
 from triton_gemm import dispatch, runtime
-from triton_gemm.device import INTERPRETER
+from triton_gemm.core.device import INTERPRETER
 from triton_gemm.kernels.config import Config
+from triton_gemm.kernels.hopper.split_fp32 import FAMILY
+from triton_gemm.kernels.hopper.split_fp32.split import INEXACT
 from triton_gemm.kernels.launch import Descriptor
-from triton_gemm.kernels.planes import FAMILY
-from triton_gemm.kernels.planes.split import INEXACT
 from triton_gemm.runtime import interpreter
 from triton_gemm.runtime.arguments import bind
 

@@ -16,9 +16,10 @@ from torch.utils.flop_counter import FlopCounterMode
 import triton_gemm as tg
 from tests.quantised import E4M3, E5M2, INT8, Scaled, offsets_of
 from tests.support import DEVICE, among_nans, integers, nans
-from triton_gemm import dispatch, observer, runtime
-from triton_gemm.report import shapes
+from triton_gemm import dispatch, runtime
+from triton_gemm.ops import observer
 from triton_gemm.tuning.store import Key, Record, user_store
+from triton_gemm.workloads import shapes
 
 
 @pytest.fixture

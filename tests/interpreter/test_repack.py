@@ -16,7 +16,7 @@ from tests.support import (
     problem,
 )
 from triton_gemm.kernels import repack
-from triton_gemm.report.case import LAYOUTS
+from triton_gemm.workloads.case import LAYOUTS
 
 each_family = pytest.mark.parametrize("family", ["pointer repack", "tma repack", "gluon repack"])
 

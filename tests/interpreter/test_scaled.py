@@ -10,10 +10,11 @@ from torch.utils.flop_counter import FlopCounterMode
 import triton_gemm as tg
 from tests.quantised import E4M3, E5M2, FORMS, INT8, Scaled, as_bytes
 from tests.support import DEVICE, assert_exact, config_of, integers, normal, of_family
-from triton_gemm import fallback, runtime
-from triton_gemm.device import PRESETS
+from triton_gemm import runtime
+from triton_gemm.core import fallback
+from triton_gemm.core.device import PRESETS
 from triton_gemm.fusion import Fusion
-from triton_gemm.report.case import LAYOUTS
+from triton_gemm.workloads.case import LAYOUTS
 
 pytestmark = pytest.mark.usefixtures("no_fallback")
 torchs_own = fallback.multiply

@@ -9,9 +9,10 @@ import torch
 
 import triton_gemm as tg
 from tests.support import SMALL_CONFIG, assert_exact, config_of, integers, save_record
-from triton_gemm import dispatch, runtime, torch_internals
+from triton_gemm import dispatch, runtime
+from triton_gemm.internals import torch_internals
 from triton_gemm.ops import shortcuts
-from triton_gemm.report.shapes import read_shapes
+from triton_gemm.workloads.shapes import read_shapes
 
 
 @pytest.fixture

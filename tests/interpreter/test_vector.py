@@ -18,7 +18,7 @@ from tests.support import (
     nans,
     normal,
 )
-from triton_gemm.report.case import LAYOUTS
+from triton_gemm.workloads.case import LAYOUTS
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from triton_gemm.report import contenders
-from triton_gemm.report.case import Case
+from triton_gemm.workloads.case import Case
 
 
 @pytest.mark.parametrize(("dtype", "older_name"), [("tf32", "high"), ("fp32", "highest")])

@@ -7,7 +7,7 @@ import pytest
 
 from bench import fit, survey, train
 from tests.support import H100, problem
-from triton_gemm.device import PRESETS
+from triton_gemm.core.device import PRESETS
 from triton_gemm.tuning import correction, cost_model, search
 
 

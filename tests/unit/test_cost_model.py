@@ -9,11 +9,11 @@ import pytest
 from bench import draws, survey
 from tests.support import H100, legal_configs, problem
 from triton_gemm import kernels
-from triton_gemm.device import PRESETS
-from triton_gemm.kernels.gluon.design import Design
-from triton_gemm.report import shapes
+from triton_gemm.core.device import PRESETS
+from triton_gemm.kernels.hopper.gluon.traits import Design
 from triton_gemm.tuning import cost_model, formula
-from triton_gemm.tuning.traits import Sizes
+from triton_gemm.tuning.features import Sizes
+from triton_gemm.workloads import shapes
 
 
 def test_the_choice_is_near_the_best_on_shapes_that_it_has_not_seen():

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 from tests.support import problem
-from triton_gemm.kernels import edges, schedule
+from triton_gemm.kernels import scheduler
 from triton_gemm.kernels.config import Config
-from triton_gemm.kernels.schedule import Tiling
+from triton_gemm.kernels.hopper import edges
+from triton_gemm.kernels.scheduler import Tiling
 
 CONFIG = Config.parse("gluon-64x48x64-warps4-stages4-group4")
 
@@ -18,7 +19,7 @@ CONFIG = Config.parse("gluon-64x48x64-warps4-stages4-group4")
 def _plain_numbers(monkeypatch):
     language = SimpleNamespace(minimum=min, where=lambda test, yes, no: yes if test else no)
     monkeypatch.setattr(edges, "tl", language)
-    monkeypatch.setattr(schedule, "tl", language)
+    monkeypatch.setattr(scheduler, "tl", language)
 
 
 def corners(lowered, whole_tiles, config=CONFIG):
@@ -26,8 +27,8 @@ def corners(lowered, whole_tiles, config=CONFIG):
     tiling, found = Tiling.of(lowered, config), edges.argument(lowered, config, whole_tiles)
     bottom, right = (edge._replace(last_start=edge.last_start.value) for edge in found)
     for tile in range(tiling.tiles):
-        matrix, down, across = schedule.locate_tile.fn(
-            tile, *schedule.tile_order(tiling, config), True
+        matrix, down, across = scheduler.locate_tile.fn(
+            tile, *scheduler.tile_order(tiling, config), True
         )
         row, col = down * config.block_m, across * config.block_n // lowered.epilogue.ways
         yield matrix, edges._moved.fn(tile, row, bottom), edges._moved.fn(tile, col, right)

@@ -13,7 +13,7 @@ from triton.runtime.errors import PTXASError
 import triton_gemm as tg
 from tests.support import H100, assert_exact, integers, problem, run_python
 from triton_gemm import kernels, runtime
-from triton_gemm.kernels import gluon
+from triton_gemm.kernels.hopper import gluon
 from triton_gemm.runtime import compiler, public
 from triton_gemm.runtime.arguments import is_gluon, shared_layout
 from triton_gemm.tuning import cost_model, selection
@@ -74,7 +74,7 @@ def test_one_warning_and_then_the_other_kernels(stage, failing, monkeypatch):
 def test_a_gluon_that_does_not_import():
     script = f"""
 import sys
-sys.modules["triton_gemm.kernels.gluon.kernel"] = None
+sys.modules["triton_gemm.kernels.hopper.gluon.kernel"] = None
 from triton_gemm.device import PRESETS
 from triton_gemm.report.case import Case
 from triton_gemm.tuning import cost_model

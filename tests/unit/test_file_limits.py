@@ -9,7 +9,7 @@ import pytest
 import triton_gemm as tg
 from tests.support import assert_exact, integers
 from tests.unit.test_store import record
-from triton_gemm import files
+from triton_gemm.core import files
 from triton_gemm.tuning import store, upkeep
 from triton_gemm.tuning.store import Records, Store
 

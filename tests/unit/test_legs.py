@@ -4,8 +4,8 @@ import pytest
 
 from tests.support import H100, problem
 from triton_gemm import kernels
-from triton_gemm.kernels import legs
 from triton_gemm.kernels.config import Config
+from triton_gemm.kernels.hopper import launch_chunks
 from triton_gemm.tuning import cost_model
 
 CONFIG = Config.parse("gluon-128x256x64-warps8-stages4-group16")
@@ -35,8 +35,8 @@ def test_only_long_products_with_an_uneven_pace_have_them(shape, fields, has_leg
 @pytest.mark.parametrize("tiles", [0, 1, 132, 133, 1000, 132 * 40, 10**6])
 @pytest.mark.parametrize("k", [12008, 2**20 + 8])
 def test_they_take_each_tile_once_in_full_waves(tiles, k):
-    found = legs.of(problem(f"12000x12000x{k}"), H100, CONFIG, tiles, programs=132)
+    found = launch_chunks.of(problem(f"12000x12000x{k}"), H100, CONFIG, tiles, programs=132)
     assert [tile for leg in found for tile in leg] == list(range(tiles))
     assert all(len(leg) >= 132 and len(leg) % 132 == 0 for leg in found[:-1])
     assert found[-1] or not tiles
-    assert len(found) <= legs._MOST_LEGS
+    assert len(found) <= launch_chunks._MOST_LEGS

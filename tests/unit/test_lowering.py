@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from triton_gemm import dispatch, rules
+from triton_gemm import dispatch
+from triton_gemm.core import rules
 
 
 def meta(*shape, dtype=torch.bfloat16):

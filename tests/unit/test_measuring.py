@@ -11,13 +11,13 @@ from triton_gemm.cli.bench import race_all
 from triton_gemm.kernels.config import Config
 from triton_gemm.report import ceilings, contenders, profiled
 from triton_gemm.report import measure as measuring
-from triton_gemm.report.case import Case
 from triton_gemm.report.contenders import Contender
 from triton_gemm.report.measure import measure
 from triton_gemm.report.results import BASELINE, INDUCTOR, OURS, Ceilings, Entry, Result, Run
 from triton_gemm.tuning import timer
 from triton_gemm.tuning.store import Record, Records, user_store
 from triton_gemm.tuning.workbench import random_operands
+from triton_gemm.workloads.case import Case
 
 WHERE = torch.empty(0, device=DEVICE).device
 HERE = runtime.device_for(WHERE)

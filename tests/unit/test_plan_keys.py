@@ -11,8 +11,8 @@ from torch.utils.flop_counter import FlopCounterMode
 import triton_gemm as tg
 from tests.support import DEVICE, H100, SMALL_CONFIG
 from triton_gemm import dispatch, runtime
-from triton_gemm.report.case import Case
 from triton_gemm.report.contenders import torch_precision
+from triton_gemm.workloads.case import Case
 
 
 class Subclass(torch.Tensor):

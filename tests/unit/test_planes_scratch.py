@@ -7,11 +7,11 @@ import torch
 
 from tests.support import H100, problem
 from triton_gemm import kernels
+from triton_gemm.core.lowering import lower
+from triton_gemm.core.operand import TensorSpec
+from triton_gemm.kernels.hopper.split_fp32 import _scratch_bytes
+from triton_gemm.kernels.hopper.split_fp32.panels import cut_into_panels, panel_sides
 from triton_gemm.kernels.launch import Slot
-from triton_gemm.kernels.planes import _scratch_bytes
-from triton_gemm.kernels.planes.panels import cut_into_panels, panel_sides
-from triton_gemm.lowering import lower
-from triton_gemm.operand import TensorSpec
 
 MIB = 2**20
 # Each is a shape and a batch.

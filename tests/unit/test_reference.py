@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.support import FLOATS
-from triton_gemm import reference
+from triton_gemm.core import reference
 
 
 def operands(dtype, k=512):

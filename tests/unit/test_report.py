@@ -15,7 +15,6 @@ from bench.invented import invented_run
 from tests.reports import HOSTILE, hostile_run
 from tests.support import ROOT, SAMPLES, run_python
 from triton_gemm.cli import main
-from triton_gemm.report.case import Case
 from triton_gemm.report.changes import Changes
 from triton_gemm.report.results import (
     BASELINE,
@@ -29,6 +28,7 @@ from triton_gemm.report.results import (
     Trial,
 )
 from triton_gemm.report.summary import LOSS, TIE, WIN, Saving, Standing, by_suite, heats
+from triton_gemm.workloads.case import Case
 
 
 def raced(m, our_us, *, count=None, noise=0.01, suite="s", right=True, torch_us=100.0):

@@ -6,13 +6,13 @@ import pytest
 
 from tests.support import H100, SAMPLES, problem
 from triton_gemm import kernels
-from triton_gemm.device import PRESETS
+from triton_gemm.core.device import PRESETS
 from triton_gemm.explanation import explain_problem
 from triton_gemm.kernels.config import Config
-from triton_gemm.report import shapes
 from triton_gemm.runtime import compiler
 from triton_gemm.tuning import cost_model, selection
 from triton_gemm.tuning.store import Key, Record, Records
+from triton_gemm.workloads import shapes
 
 RUNNABLE = [case for case in shapes.suite("all") if not case.unsupported]
 SMALL = Config.parse("pointer-64x64x64-warps4-stages3-group8")

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from tests.support import SAMPLES
-from triton_gemm.report.shapes import MAX_ROWS, VERSION_LINE, read_shapes
+from triton_gemm.workloads.shapes import MAX_ROWS, VERSION_LINE, read_shapes
 
 CLEAN = ["4096x32000x512 bf16 nt mm", "16x1024x4096 fp16 nt mm"]
 V2 = f"{VERSION_LINE}\n"

@@ -8,11 +8,11 @@ import pytest
 
 from tests.support import H100, legal_configs, problem
 from triton_gemm import kernels
-from triton_gemm.kernels import shares as module
+from triton_gemm.kernels import stream_k as module
 from triton_gemm.kernels.config import Config
-from triton_gemm.kernels.schedule import Tiling
-from triton_gemm.kernels.shares import Shares, first_job, locate_job, next_job
-from triton_gemm.report import shapes
+from triton_gemm.kernels.scheduler import Tiling
+from triton_gemm.kernels.stream_k import Shares, first_job, locate_job, next_job
+from triton_gemm.workloads import shapes
 
 CONFIGS = [
     Config.parse(f"gluon-{text}-stream1")

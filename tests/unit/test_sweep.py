@@ -10,10 +10,10 @@ import torch
 
 from tests.support import H100, problem
 from triton_gemm.cli.tune import tune_all
-from triton_gemm.report.case import Case
 from triton_gemm.tuning.search import Outcome, Step, TuningError, candidates
 from triton_gemm.tuning.store import Record, Store
 from triton_gemm.tuning.sweep import Sweep
+from triton_gemm.workloads.case import Case
 
 TROUBLED_M, COMPILER_CRASH_M, TOO_LARGE_M = 13, 14, 15
 

@@ -2,8 +2,8 @@
 
 from bench.run import resume
 from bench.targets import programmes, targets
-from triton_gemm.report import shapes
 from triton_gemm.report.results import BASELINE, OURS, Entry, Result, Run, Trial
+from triton_gemm.workloads import shapes
 
 
 def run_with(ratios, **figures):

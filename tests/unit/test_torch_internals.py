@@ -3,7 +3,7 @@
 import re
 
 from tests.support import ROOT, run_python
-from triton_gemm import torch_internals
+from triton_gemm.internals import torch_internals
 
 # Imports the package as if torch had renamed each private name that `is_lost` picks.
 WITHOUT = """
@@ -18,7 +18,7 @@ def resolve_name(name):
     return resolve(name)
 pkgutil.resolve_name = resolve_name
 import triton_gemm as tg
-assert len(tg.torch_internals.missing) > 10
+assert len(tg.internals.torch_internals.missing) > 10
 """
 
 

@@ -14,11 +14,11 @@ from tests.support import H100, run_python
 from triton_gemm import runtime
 from triton_gemm.cli import agenda, tune
 from triton_gemm.cli.tune import Limits, tune_all
-from triton_gemm.device import PRESETS
-from triton_gemm.ranks import Rank
-from triton_gemm.report.case import Case
+from triton_gemm.core.device import PRESETS
 from triton_gemm.tuning.search import Outcome, Step, TuningError, candidates
 from triton_gemm.tuning.store import Record, Records, Store, bucket
+from triton_gemm.workloads.case import Case
+from triton_gemm.workloads.ranks import Rank
 
 FAILING_N = 13
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.support import H100, problem
-from triton_gemm.fallback import eager, multiply
+from triton_gemm.core.fallback import eager, multiply
 from triton_gemm.tuning.workbench import Workbench
 
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
-from triton_gemm.device import Device
-from triton_gemm.problem import Problem
-from triton_gemm.ranks import Rank
-from triton_gemm.report.case import Case
+from triton_gemm.core.device import Device
+from triton_gemm.core.problem import Problem
 from triton_gemm.tuning import cost_model
 from triton_gemm.tuning.store import Key, bucket
+from triton_gemm.workloads.case import Case
+from triton_gemm.workloads.ranks import Rank
 
 _OWN_RECORD_SHARE = 0.25  # of its bucket's time; an M with less can share another's record
 

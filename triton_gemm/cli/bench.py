@@ -16,14 +16,14 @@ import torch
 from triton_gemm import runtime
 from triton_gemm.cli import report
 from triton_gemm.cli.cases import add_many, dry_run, read_many
-from triton_gemm.device import INTERPRETER, Device, current_gpu
-from triton_gemm.problem import PRECISIONS
+from triton_gemm.core.device import INTERPRETER, Device, current_gpu
+from triton_gemm.core.problem import PRECISIONS
 from triton_gemm.report import accuracy, contenders, text
-from triton_gemm.report.case import Case
 from triton_gemm.report.ceilings import add_ceilings
 from triton_gemm.report.measure import measure
 from triton_gemm.report.profiled import add_counters
 from triton_gemm.report.results import Run, environment
+from triton_gemm.workloads.case import Case
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

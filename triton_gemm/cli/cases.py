@@ -6,8 +6,8 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
-from triton_gemm.report import shapes
-from triton_gemm.report.case import Case
+from triton_gemm.workloads import shapes
+from triton_gemm.workloads.case import Case
 
 
 def add_one(parser: argparse.ArgumentParser) -> None:

@@ -4,7 +4,7 @@ import argparse
 
 from triton_gemm import dispatch
 from triton_gemm.cli import cases
-from triton_gemm.device import PRESETS, current_gpu
+from triton_gemm.core.device import PRESETS, current_gpu
 from triton_gemm.explanation import explain_problem
 
 

@@ -4,7 +4,7 @@ import argparse
 from collections import Counter
 
 from triton_gemm import modes
-from triton_gemm.device import Device, current_gpu
+from triton_gemm.core.device import Device, current_gpu
 from triton_gemm.report.results import environment
 from triton_gemm.tuning.selection import shipped_records
 from triton_gemm.tuning.store import Records, user_store

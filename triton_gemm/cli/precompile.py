@@ -9,12 +9,12 @@ import torch
 from triton_gemm import dispatch, runtime
 from triton_gemm.cli.cases import add_many, dry_run, read_many
 from triton_gemm.cli.progress import Progress
-from triton_gemm.device import PRESETS, Device, current_gpu
+from triton_gemm.core.device import PRESETS, Device, current_gpu
 from triton_gemm.kernels.launch import Launch
-from triton_gemm.report.case import Case
 from triton_gemm.runtime import compiler
 from triton_gemm.tuning import selection
 from triton_gemm.tuning.search import Step
+from triton_gemm.workloads.case import Case
 
 _Finish = Callable[[Sequence[Launch]], object]  # raises if the launches cannot be made ready
 

@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Iterable
 
-from triton_gemm import files
+from triton_gemm.core import files
 from triton_gemm.tuning import upkeep
 from triton_gemm.tuning.store import Record, Store, store_at, user_store
 

@@ -18,14 +18,14 @@ from triton_gemm import runtime
 from triton_gemm.cli import agenda
 from triton_gemm.cli.cases import add_many, dry_run, read_many
 from triton_gemm.cli.progress import Progress
-from triton_gemm.device import Device, current_gpu
-from triton_gemm.problem import Problem
-from triton_gemm.ranks import Rank
-from triton_gemm.report.case import Case
+from triton_gemm.core.device import Device, current_gpu
+from triton_gemm.core.problem import Problem
 from triton_gemm.tuning import selection
 from triton_gemm.tuning.search import Step, TuningError
 from triton_gemm.tuning.store import Store, user_store
 from triton_gemm.tuning.sweep import Sweep
+from triton_gemm.workloads.case import Case
+from triton_gemm.workloads.ranks import Rank
 
 _STATUSES = ("tuned", "already tuned", "skipped", "failed")
 _SERVED = "served by a nearby M"

@@ -1,28 +1,20 @@
 """The registry of kernel families, and which of their configs are legal for a problem."""
 
 from dataclasses import replace
-from importlib import import_module
 from typing import NamedTuple
 
-from triton_gemm.device import FP8_CAPABILITY, Device
+from triton_gemm.core.device import FP8_CAPABILITY, Device
+from triton_gemm.core.problem import Problem
 from triton_gemm.kernels import repack
 from triton_gemm.kernels.config import Config
 from triton_gemm.kernels.family import Family
+from triton_gemm.kernels.hopper import gluon, split_fp32, tma
 from triton_gemm.kernels.launch import Launch
-from triton_gemm.kernels.schedule import MAX_COUNT
-from triton_gemm.problem import Problem
-
-# Each is a module of this package with a `FAMILY` of the same name.
-_REGISTRY = (
-    "pointer",
-    "tma",
-    "gluon",
-    "vector",
-    "planes",
-)
+from triton_gemm.kernels.portable import pointer, vector
+from triton_gemm.kernels.scheduler import MAX_COUNT
 
 FAMILIES: dict[str, Family] = {
-    name: import_module(f"{__name__}.{name}").FAMILY for name in _REGISTRY
+    module.FAMILY.name: module.FAMILY for module in (pointer, tma, gluon, vector, split_fp32)
 }
 
 

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from triton_gemm.core.operand import Operand
 from triton_gemm.kernels.launch import Constant, Multiple, Pointer, Slot
 from triton_gemm.kernels.padded import round_up
-from triton_gemm.operand import Operand
 
 
 class Strided(NamedTuple):

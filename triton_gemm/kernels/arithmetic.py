@@ -4,8 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
-from triton_gemm.device import HOPPER, Device
-from triton_gemm.problem import Problem
+from triton_gemm.core.device import HOPPER, Device
+from triton_gemm.core.problem import Problem
 
 # Triton's interpreter holds bf16 as integers: its dot multiplies those, and its casts truncate.
 # Its casts from FP8 lose NaN.

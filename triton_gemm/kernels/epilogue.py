@@ -11,12 +11,12 @@ import torch
 import triton
 import triton.language as tl
 
-from triton_gemm.kernels.activations import activated, activated_plus
+from triton_gemm.core.operand import Operand
+from triton_gemm.core.problem import Problem
+from triton_gemm.epilogues.activations import activated, activated_plus
 from triton_gemm.kernels.addressing import Strided, inside, pointers_at, strided
 from triton_gemm.kernels.arithmetic import round_to, widen
 from triton_gemm.kernels.launch import Argument, Constant, Scalar, Slot
-from triton_gemm.operand import Operand
-from triton_gemm.problem import Problem
 
 
 class Terms(NamedTuple):

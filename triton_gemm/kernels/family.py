@@ -3,11 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from triton_gemm.device import Device
+from triton_gemm.core.device import Device
+from triton_gemm.core.problem import Problem
 from triton_gemm.kernels.config import Config
-from triton_gemm.kernels.costs import Demands
 from triton_gemm.kernels.launch import Launch
-from triton_gemm.problem import Problem
+from triton_gemm.kernels.resources import Demands
 
 
 class Family(ABC):

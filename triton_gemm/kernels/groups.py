@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from triton_gemm.core.problem import Problem
 from triton_gemm.kernels.launch import Argument, Pointer, Slot
-from triton_gemm.kernels.schedule import locate_tile
-from triton_gemm.problem import Problem
+from triton_gemm.kernels.scheduler import locate_tile
 
 LANES = tl.constexpr(32)
 _NONE = tl.constexpr(2**31 - 1)

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
+from triton_gemm.core.problem import Problem
 from triton_gemm.kernels.config import Config
 from triton_gemm.kernels.launch import Constant
-from triton_gemm.problem import Problem
 
 
 def label(problem: Problem, config: Config, arithmetic: str = "") -> Constant:

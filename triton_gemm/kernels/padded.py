@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from triton_gemm.operand import LINE_BYTES, VECTOR_BYTES, Operand, TensorSpec
-from triton_gemm.problem import Problem
+from triton_gemm.core.operand import LINE_BYTES, VECTOR_BYTES, Operand, TensorSpec
+from triton_gemm.core.problem import Problem
 
 _OPERAND_SHARE, _SPARE_BYTES, _MOST_BYTES = 2.5, 64 * 2**20, 2 * 2**30
 _CUT_TILE_BYTES = 32 * 2**20

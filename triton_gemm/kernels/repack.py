@@ -15,13 +15,13 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from triton_gemm.device import Device
+from triton_gemm.core.device import Device
+from triton_gemm.core.operand import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, Operand, TensorSpec
+from triton_gemm.core.problem import Problem
 from triton_gemm.kernels.addressing import inside, pointers_to, strided
 from triton_gemm.kernels.launch import Argument, Constant, Descriptor, Launch, Pointer, Slot
 from triton_gemm.kernels.padded import Padded, float32_room, goes_by_columns, round_up
-from triton_gemm.kernels.schedule import MAX_COUNT, await_previous_kernel, can_start_early
-from triton_gemm.operand import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, Operand, TensorSpec
-from triton_gemm.problem import Problem
+from triton_gemm.kernels.scheduler import MAX_COUNT, await_previous_kernel, can_start_early
 
 _BLOCK_ELEMENTS = tl.constexpr(4096)
 _WIDE_BLOCK, _SQUARE_BLOCK, _NARROW_BLOCK = 256, 64, 32  # columns

@@ -13,8 +13,8 @@ import triton
 import triton.language as tl
 
 from triton_gemm import scales
+from triton_gemm.core.problem import Problem, Scale
 from triton_gemm.kernels.launch import Argument, Pointer, Slot
-from triton_gemm.problem import Problem, Scale
 
 BLOCK = tl.constexpr(scales.BLOCK)
 

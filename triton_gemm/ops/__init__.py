@@ -7,8 +7,10 @@ from torch import is_grad_enabled
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from triton_gemm import fallback, modes, rules, torch_internals
+from triton_gemm import modes
+from triton_gemm.core import fallback, rules
 from triton_gemm.fusion import Fusion
+from triton_gemm.internals import torch_internals
 from triton_gemm.kernels.config import Config
 from triton_gemm.ops import autocast, foreign, gradients, library, sharding, shortcuts
 from triton_gemm.ops import batching as batching  # registers the operator's rule for vmap

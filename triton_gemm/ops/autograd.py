@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from triton_gemm import modes, torch_internals
+from triton_gemm import modes
+from triton_gemm.internals import torch_internals
 from triton_gemm.ops import foreign, library
 
 

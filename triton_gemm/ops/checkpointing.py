@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.checkpoint import CheckpointPolicy
 
-from triton_gemm import torch_internals
+from triton_gemm.internals import torch_internals
 from triton_gemm.ops import library
 
 # From an operator's arguments to torch's operator for the same product, and then its arguments.

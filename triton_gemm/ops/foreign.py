@@ -5,7 +5,8 @@ from collections.abc import Iterable
 
 import torch
 
-from triton_gemm import modes, torch_internals
+from triton_gemm import modes
+from triton_gemm.internals import torch_internals
 from triton_gemm.ops import library
 
 # Those with a `__torch_dispatch__` of their own that takes our operators.

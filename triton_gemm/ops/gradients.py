@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 
-from triton_gemm import fallback, rules, torch_internals
+from triton_gemm.core import fallback, rules
+from triton_gemm.core.problem import FLOATS
 from triton_gemm.fusion import ACTIVATIONS, Fusion
+from triton_gemm.internals import torch_internals
 from triton_gemm.ops import autograd, foreign, library, shortcuts
 from triton_gemm.ops.library import Options, is_watched
 from triton_gemm.ops.reductions import Shape, of_left, of_right
-from triton_gemm.problem import FLOATS
 
 Tensor = torch.Tensor
 

@@ -11,10 +11,12 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
-from triton_gemm import fallback, observer, ops, rules, torch_internals
+from triton_gemm import ops
+from triton_gemm.core import fallback, rules
 from triton_gemm.fusion import Fusion
+from triton_gemm.internals import torch_internals
 from triton_gemm.kernels.config import Config
-from triton_gemm.ops import autocast, autograd, checkpointing, foreign, gradients, library
+from triton_gemm.ops import autocast, autograd, checkpointing, foreign, gradients, library, observer
 from triton_gemm.ops.reductions import Shape
 
 _NAME = "grouped_mm"

@@ -11,9 +11,12 @@ import torch
 from torch.compiler import is_dynamo_compiling
 from torch.utils.flop_counter import register_flop_formula
 
-from triton_gemm import dispatch, modes, observer, rules, torch_internals
+from triton_gemm import dispatch, modes
+from triton_gemm.core import rules
 from triton_gemm.fusion import Fusion
+from triton_gemm.internals import torch_internals
 from triton_gemm.kernels.config import Config
+from triton_gemm.ops import observer
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 

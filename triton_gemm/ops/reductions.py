@@ -8,8 +8,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from triton_gemm.fusion import Fusion
+from triton_gemm.internals.symbolic import surely
 from triton_gemm.ops.library import is_watched
-from triton_gemm.symbolic import surely
 
 # A product for each matrix may take this many times the memory that copies would.
 _MOST_PARTIALS = 4

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
-from triton_gemm import fallback, modes, observer, ops, rules
+from triton_gemm import modes, ops
+from triton_gemm.core import fallback, rules
 from triton_gemm.fusion import Fusion
 from triton_gemm.kernels.config import Config
-from triton_gemm.ops import autograd, checkpointing, foreign, library
+from triton_gemm.ops import autograd, checkpointing, foreign, library, observer
 
 _NAME = "scaled_mm"
 _OPERATOR = library.define(

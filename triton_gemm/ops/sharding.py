@@ -4,7 +4,8 @@ import functools
 import sys
 from typing import Any
 
-from triton_gemm import rules, torch_internals
+from triton_gemm.core import rules
+from triton_gemm.internals import torch_internals
 from triton_gemm.ops import library
 
 

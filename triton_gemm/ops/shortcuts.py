@@ -12,10 +12,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, is_grad_enabled
 
-from triton_gemm import dispatch, modes, observer, rules, torch_internals
+from triton_gemm import dispatch, modes
+from triton_gemm.core import rules
+from triton_gemm.core.operand import VECTOR_BYTES
 from triton_gemm.fusion import Fusion
+from triton_gemm.internals import torch_internals
 from triton_gemm.kernels.config import Config
-from triton_gemm.operand import VECTOR_BYTES
+from triton_gemm.ops import observer
 from triton_gemm.ops.library import PLAIN_TYPES, is_plain
 
 _MAX_KEYS = 4096

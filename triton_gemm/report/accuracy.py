@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from triton_gemm import reference
-from triton_gemm.device import Device
+from triton_gemm.core import reference
+from triton_gemm.core.device import Device
 from triton_gemm.report import contenders, inputs, measure
-from triton_gemm.report.case import Case
 from triton_gemm.report.results import BASELINE, ROUTES, TORCH_TF32, Result, Trial
 from triton_gemm.tuning import timer
 from triton_gemm.tuning.workbench import Operands
+from triton_gemm.workloads.case import Case
 
 # For each kind of input, the routes that race. torch's float32 always does.
 Programme = Mapping[str, Sequence[str]]

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triton_gemm import fallback, rules
+from triton_gemm.core import fallback, rules
 from triton_gemm.fusion import Fusion
 from triton_gemm.tuning.workbench import Operands
 

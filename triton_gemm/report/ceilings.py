@@ -7,11 +7,11 @@ from itertools import chain
 
 import torch
 
-from triton_gemm.device import Device
-from triton_gemm.report.case import Case
+from triton_gemm.core.device import Device
 from triton_gemm.report.contenders import torch_precision
 from triton_gemm.report.results import Ceilings
 from triton_gemm.tuning import timer
+from triton_gemm.workloads.case import Case
 
 _COPY_TIMES_L2 = 10
 _SIDES = (8192, 4096, 2048, 1024)

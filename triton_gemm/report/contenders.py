@@ -8,18 +8,19 @@ from typing import Any, NamedTuple
 import torch
 
 import reference_cuda
-from triton_gemm import dispatch, modes, ops, reference
-from triton_gemm.device import Device
+from triton_gemm import dispatch, modes, ops
+from triton_gemm.core import reference
+from triton_gemm.core.device import Device
+from triton_gemm.core.operand import TensorSpec
+from triton_gemm.core.problem import PRECISIONS
 from triton_gemm.explanation import explain_problem
 from triton_gemm.fusion import Fusion
 from triton_gemm.kernels.config import Config
-from triton_gemm.operand import TensorSpec
-from triton_gemm.problem import PRECISIONS
 from triton_gemm.report import baselines
-from triton_gemm.report.case import Case
 from triton_gemm.report.results import BASELINE, INDUCTOR, INVARIANT, OURS, RUNG, TORCH_TF32
 from triton_gemm.tuning import cost_model, timer
 from triton_gemm.tuning.workbench import Operands
+from triton_gemm.workloads.case import Case
 
 Fusions = Sequence[Fusion | None]  # for each set of operands, or none at all
 

@@ -8,17 +8,17 @@ from typing import NamedTuple, cast
 
 import torch
 
-from triton_gemm import reference
-from triton_gemm.device import Device
+from triton_gemm.core import reference
+from triton_gemm.core.device import Device
 from triton_gemm.fusion import Fusion
 from triton_gemm.report import contenders
-from triton_gemm.report.case import Case
 from triton_gemm.report.contenders import Contender
 from triton_gemm.report.results import INDUCTOR, OURS, Entry, Result, Sweep
 from triton_gemm.tuning import timer
 from triton_gemm.tuning.selection import shipped_records
 from triton_gemm.tuning.store import Key, user_store
 from triton_gemm.tuning.workbench import Operands, random_fusions, random_operands
+from triton_gemm.workloads.case import Case
 
 NO_ROOM = "it does not fit the GPU's free memory"
 

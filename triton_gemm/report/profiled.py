@@ -7,11 +7,11 @@ from dataclasses import asdict
 
 import torch
 
-from triton_gemm.device import Device, current_gpu
+from triton_gemm.core.device import Device, current_gpu
 from triton_gemm.report import contenders, counters
-from triton_gemm.report.case import Case
 from triton_gemm.report.results import INDUCTOR, INVARIANT, Result
 from triton_gemm.tuning.workbench import random_fusions, random_operands
+from triton_gemm.workloads.case import Case
 
 _NOT_IN_THE_CHILD = (INDUCTOR, INVARIANT)
 

@@ -11,12 +11,13 @@ from pathlib import Path
 
 import torch
 
-from triton_gemm import files, runtime
-from triton_gemm.device import Device
-from triton_gemm.problem import PRECISIONS
-from triton_gemm.report.case import Case
+from triton_gemm import runtime
+from triton_gemm.core import files
+from triton_gemm.core.device import Device
+from triton_gemm.core.problem import PRECISIONS
 from triton_gemm.report.decoding import Amount, decode
 from triton_gemm.version import __version__
+from triton_gemm.workloads.case import Case
 
 FORMAT = "triton-gemm-results"
 # Each version added fields whose defaults say "not measured", so all read with the same code.

@@ -6,11 +6,11 @@ from functools import partial
 import torch
 import triton
 
-from triton_gemm import torch_internals
-from triton_gemm.device import INTERPRETER, Device, probe_gpu, within_limit
+from triton_gemm.core.device import INTERPRETER, Device, probe_gpu, within_limit
+from triton_gemm.core.operand import TensorSpec
 from triton_gemm.fusion import Fusion
+from triton_gemm.internals import torch_internals
 from triton_gemm.kernels.launch import Launch
-from triton_gemm.operand import TensorSpec
 from triton_gemm.runtime import compiler, counters, direct, libcuda, public
 
 # `@triton.jit` read this when the kernels were imported, so a later change has no effect.

@@ -20,8 +20,10 @@ from triton.runtime.errors import PTXASError
 from triton.runtime.jit import JITFunction
 
 from triton_gemm import kernels
-from triton_gemm.device import HOPPER, Device
-from triton_gemm.kernels import gluon
+from triton_gemm.core.device import HOPPER, Device
+from triton_gemm.core.operand import VECTOR_BYTES
+from triton_gemm.core.problem import DTYPE_NAMES
+from triton_gemm.kernels.hopper import gluon
 from triton_gemm.kernels.launch import (
     Argument,
     Constant,
@@ -32,8 +34,6 @@ from triton_gemm.kernels.launch import (
     Scalar,
     like,
 )
-from triton_gemm.operand import VECTOR_BYTES
-from triton_gemm.problem import DTYPE_NAMES
 from triton_gemm.runtime.arguments import in_order, is_gluon, shared_layout
 
 # A full disk or too little memory would stop any other kernel as well.

@@ -14,8 +14,8 @@ import triton
 from torch import Tensor
 from triton.compiler import CompiledKernel
 
-from triton_gemm import torch_internals
 from triton_gemm.fusion import Fusion
+from triton_gemm.internals import torch_internals
 from triton_gemm.kernels.launch import Launch, Slot
 from triton_gemm.runtime import counters, graphs, libcuda, tensor_maps
 from triton_gemm.runtime.parameters import Addresses, Form, Template

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import torch
 
-from triton_gemm import torch_internals
+from triton_gemm.internals import torch_internals
 
 _CONFIG = struct.Struct("7I P P I 4x")  # CUlaunchConfig
 STREAM_WORD = 4  # where a config has its stream, in words of 8 bytes

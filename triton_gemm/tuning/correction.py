@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from triton_gemm.tuning.features import Sizes, Traits
 from triton_gemm.tuning.formula import Estimate
-from triton_gemm.tuning.traits import Sizes, Traits
 
 NETWORK = Path(__file__).parent / "tables" / "correction.json"
 LIMIT = np.log(2)

@@ -15,13 +15,13 @@ from typing import Any
 import numpy as np
 
 from triton_gemm import kernels
-from triton_gemm.device import HOPPER, Device
+from triton_gemm.core.device import HOPPER, Device
+from triton_gemm.core.problem import Problem
 from triton_gemm.kernels import Route
 from triton_gemm.kernels.config import Config
-from triton_gemm.problem import Problem
 from triton_gemm.tuning import correction, formula
+from triton_gemm.tuning.features import Sizes, Traits, rounded_rows, stacked
 from triton_gemm.tuning.formula import Estimate, Weights
-from triton_gemm.tuning.traits import Sizes, Traits, rounded_rows, stacked
 
 WEIGHTS = Path(__file__).parent / "tables" / "weights.json"
 VARIANT = ": "  # in a path's name, after that of the 16-bit path which it resembles

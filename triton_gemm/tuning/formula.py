@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from triton_gemm.device import Device
-from triton_gemm.kernels import edges, shares
-from triton_gemm.operand import LINE_BYTES
-from triton_gemm.tuning.traits import Block, Sizes, Traits
+from triton_gemm.core.device import Device
+from triton_gemm.core.operand import LINE_BYTES
+from triton_gemm.kernels import stream_k
+from triton_gemm.kernels.hopper import edges
+from triton_gemm.tuning.features import Block, Sizes, Traits
 
 _SLICES = 32  # about as many distinct lines as L2 serves at once
 # Of an epilogue, by consumers that take turns. What is left is the power that it draws.
@@ -174,7 +175,7 @@ def estimate(t: Traits, s: Sizes, w: Weights, device: Device) -> Estimate:
     programs = device.sm_count * np.maximum(demands.cut_programs, 1)
     full_waves, cut_tiles = np.divmod(tiles, programs)
     hidden = full_waves * t.turns > 0
-    cuts = shares.plan_cuts(np.maximum(cut_tiles, 1), steps, programs, demands.cut_cost, hidden)
+    cuts = stream_k.plan_cuts(np.maximum(cut_tiles, 1), steps, programs, demands.cut_cost, hidden)
     is_cut = demands.cut_programs * cut_tiles * (cuts.parts - 1) > 0
     combine = w.cut + cuts.parts * (w.part + w.fetched_sum * area)
     combine = is_cut * np.maximum(combine - hidden * steps * step_busy, 0)

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import torch
 
 from triton_gemm import kernels, runtime
-from triton_gemm.device import Device
+from triton_gemm.core.device import Device
+from triton_gemm.core.problem import Problem
 from triton_gemm.kernels.config import Config
 from triton_gemm.kernels.launch import Launch
-from triton_gemm.problem import Problem
 from triton_gemm.runtime import compiler
 from triton_gemm.tuning import cost_model, timer
 from triton_gemm.tuning.store import Record

@@ -10,11 +10,11 @@ from typing import NamedTuple, TypeVar
 import torch
 
 from triton_gemm import kernels
-from triton_gemm.device import Device
+from triton_gemm.core.device import Device
+from triton_gemm.core.problem import Problem
 from triton_gemm.kernels import repack
 from triton_gemm.kernels.config import Config
 from triton_gemm.kernels.launch import Launch
-from triton_gemm.problem import Problem
 from triton_gemm.runtime import TRITON_VERSION, compiler
 from triton_gemm.runtime.compiler import OutOfResources
 from triton_gemm.tuning import cost_model

@@ -16,10 +16,10 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from triton_gemm import files
-from triton_gemm.device import Device
+from triton_gemm.core import files
+from triton_gemm.core.device import Device
+from triton_gemm.core.problem import DTYPE_NAMES, Problem
 from triton_gemm.kernels.config import Config
-from triton_gemm.problem import DTYPE_NAMES, Problem
 from triton_gemm.runtime import TRITON_VERSION
 
 FORMAT_VERSION = 1

@@ -16,9 +16,9 @@ from typing import Any
 
 import torch
 
-from triton_gemm.device import Device
+from triton_gemm.core.device import Device
+from triton_gemm.core.problem import Problem
 from triton_gemm.kernels.config import Config
-from triton_gemm.problem import Problem
 from triton_gemm.tuning import cost_model
 from triton_gemm.tuning.search import Outcome, Step, TuningError, search
 

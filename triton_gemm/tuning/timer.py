@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from triton_gemm.device import Device
+from triton_gemm.core.device import Device
 
 # Enqueues one product, on the input set that its argument counts to.
 Call = Callable[[int], object]

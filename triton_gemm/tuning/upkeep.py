@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from triton_gemm import files, kernels
+from triton_gemm import kernels
+from triton_gemm.core import files
 from triton_gemm.tuning.store import Record, Store, append_lines
 
 

@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
-from triton_gemm import reference, scales
-from triton_gemm.device import Device
+from triton_gemm import scales
+from triton_gemm.core import reference
+from triton_gemm.core.device import Device
+from triton_gemm.core.operand import TensorSpec
+from triton_gemm.core.problem import FLOATS, Problem
 from triton_gemm.fusion import Fusion
-from triton_gemm.operand import TensorSpec
-from triton_gemm.problem import FLOATS, Problem
 from triton_gemm.runtime import Runner
 from triton_gemm.tuning import timer
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from triton_gemm.report.case import Case
+from triton_gemm.workloads.case import Case
 
 TEXT, NUMBER, CODE = "text", "number", "code"  # the kinds of column
 

@@ -9,7 +9,6 @@ from typing import NamedTuple, TypeVar
 
 from triton_gemm.kernels.config import Config
 from triton_gemm.report import formats
-from triton_gemm.report.case import Case
 from triton_gemm.report.render import charts
 from triton_gemm.report.render.blocks import (
     CODE,
@@ -25,6 +24,7 @@ from triton_gemm.report.render.blocks import (
     shape_cell,
 )
 from triton_gemm.report.results import OURS, Run, Sweep
+from triton_gemm.workloads.case import Case
 
 _MOST_STRIPS = 14
 _MOST_GRIDS = 6

@@ -1,0 +1,1 @@
+"""The private names of torch and of Triton. No other module uses one."""

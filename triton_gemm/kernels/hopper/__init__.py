@@ -1,0 +1,1 @@
+"""The kernels that need Hopper's TMA and wgmma."""

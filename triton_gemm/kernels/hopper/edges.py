@@ -1,0 +1,77 @@
+"""Moves a tile that would hang over an edge of the result back inside, over its neighbour.
+
+TMA fills a line past an edge with zeros several times more slowly than it fetches one, and holds up
+other SMs meanwhile. A tile that has moved computes some results again, and stores the same bits.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from triton_gemm.core.operand import SECTOR_BYTES, Operand
+from triton_gemm.core.problem import Problem
+from triton_gemm.kernels.config import Config
+from triton_gemm.kernels.launch import Multiple
+from triton_gemm.kernels.padded import round_up
+from triton_gemm.kernels.scheduler import Tiling, band_rows
+
+# Every tile starts on a multiple of it. TMA needs 16 bytes, and 8-bit operands lie along K.
+UNIT = tl.constexpr(8)
+
+
+class Edge(NamedTuple):
+    last_start: Multiple
+    # A cut tile adds in another order than a whole one, so tiles that might overlap the other kind
+    # stay where they are: those numbered from the first of these up to the second.
+    first_staying: int
+    end_staying: int
+
+
+def may_move(problem: Problem) -> bool:
+    """An update in place would add twice, and a tile must keep to its group or block of scales."""
+    blockwise = problem.scales and problem.scales.blockwise
+    return not (problem.may_update_in_place or problem.groups or blockwise)
+
+
+def argument(problem: Problem, config: Config, whole_tiles: int) -> tuple[Edge, ...]:
+    """The bottom edge and the right one, or none."""
+    if not may_move(problem):
+        return ()
+    tiling, (m, n) = Tiling.of(problem, config), problem.sides
+    last_row = _last_start(problem.a, config.block_m * problem.m // m)
+    last_col = _last_start(problem.b.transposed(), config.block_n * problem.n // n)
+    if whole_tiles in (0, tiling.tiles):
+        return Edge(last_row, 0, 0), Edge(last_col, 0, 0)
+    # Whole tiles have the lower numbers. The tile above comes earlier, perhaps in another band, so
+    # a whole tile may always move up. The one to the left comes later where a band runs backward.
+    beside = band_rows(tiling, config)
+    above = 1 if (tiling.tiles_m - 1) % beside else (beside + 1) * tiling.tiles_n
+    end = min(whole_tiles + above, tiling.tiles)
+    return (
+        Edge(last_row, whole_tiles, end),
+        Edge(last_col, max(whole_tiles - beside, 0), end + beside),
+    )
+
+
+def _last_start(operand: Operand, block: int) -> Multiple:
+    """`operand` has K as its columns. Lines that start on a sector still do after the move."""
+    unit = UNIT.value
+    if operand.layout == "t":
+        unit = max(unit, min(operand.pitch_alignment, SECTOR_BYTES) // operand.dtype.itemsize)
+    return Multiple(max(round_up(operand.rows, unit) - block, 0), UNIT.value)
+
+
+@triton.jit
+def move_inside(
+    tile: tl.tensor, row: tl.tensor, col: tl.tensor, edges: tl.tuple
+) -> tuple[tl.tensor, tl.tensor]:
+    if len(edges) > 0:
+        row, col = _moved(tile, row, edges[0]), _moved(tile, col, edges[1])
+    return row, col
+
+
+@triton.jit
+def _moved(tile: tl.tensor, start: tl.tensor, edge: Edge) -> tl.tensor:
+    stays = (tile >= edge.first_staying) & (tile < edge.end_staying)
+    return tl.where(stays, start, tl.minimum(start, edge.last_start))

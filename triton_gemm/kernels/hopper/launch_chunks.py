@@ -1,0 +1,47 @@
+"""Cuts a long run of waves into legs, a launch each, so that persistent programs stay in step.
+
+A wave's programs share each block of a and b in L2, as long as they want it at about the same time.
+One that falls behind by more than L2 holds must read from DRAM, and so falls further behind, until
+the product takes up to twice as long. Each launch lines them all up again.
+"""
+
+import math
+from itertools import pairwise
+
+from triton_gemm.core.device import Device
+from triton_gemm.core.operand import LINE_BYTES, Operand
+from triton_gemm.core.problem import Problem
+from triton_gemm.kernels.config import Config
+from triton_gemm.kernels.padded import goes_by_columns
+
+# Of arithmetic at its peak. Between two legs the pipelines drain and refill, which adds about 1%.
+_LEG_CLOCKS = 700_000
+_MOST_LEGS = 256
+
+
+def of(problem: Problem, device: Device, config: Config, tiles: int, programs: int) -> list[range]:
+    """The tiles of each leg. Only the last may end on a wave that is part empty."""
+    waves = -(-tiles // programs)
+    count = max(1, min(_wanted(problem, device, config, programs), waves, _MOST_LEGS))
+    starts = [leg * waves // count * programs for leg in range(count)]
+    return [range(*ends) for ends in pairwise([*starts, tiles])]
+
+
+def _wanted(problem: Problem, device: Device, config: Config, programs: int) -> int:
+    m, n = problem.sides
+    if problem.groups or m <= config.block_m or n <= config.block_n:
+        return 1  # groups have sizes that only the GPU knows, and a line of tiles shares little
+    patch_lines = math.sqrt(programs) * (config.block_m + config.block_n)
+    if patch_lines * problem.k * problem.a.dtype.itemsize <= device.l2_bytes:
+        return 1
+    # Tensor cores keep the same pace on every SM. Slow loads, stores or promotions do not.
+    if not problem.promotes and all(map(_is_whole_lines, problem.operands)):
+        return 1
+    clocks = problem.flops // (device.sm_count * device.flops_per_clock(problem.arithmetic))
+    return clocks // _LEG_CLOCKS
+
+
+def _is_whole_lines(operand: Operand) -> bool:
+    """Of cache: each row or column starts on one, and ends on one."""
+    run = operand.rows if goes_by_columns(operand) else operand.cols
+    return operand.pitch_alignment == LINE_BYTES and run * operand.dtype.itemsize % LINE_BYTES == 0

@@ -1,0 +1,1 @@
+"""The kernels that run on every GPU from sm_80 on."""

@@ -1,0 +1,56 @@
+"""What a config asks of one SM, as counts. The families state them; the cost model prices them."""
+
+from typing import NamedTuple
+
+from triton_gemm.core.device import Device
+from triton_gemm.core.problem import PLAIN, Problem
+from triton_gemm.kernels.config import Config
+
+# Shared memory beside the blocks: the pipeline's barriers, and padding.
+BARRIER_BYTES = 1024
+WGMMA_ROWS = 64
+
+_SHARED_BYTES_PER_CLOCK = 128
+
+
+class Demands(NamedTuple):
+    """They may depend on a problem's dtypes, layouts and alignment, but not on its sizes."""
+
+    path: str  # which of the cost model's sets of weights applies
+    resident: int  # programs, or consumers that take turns, that share an SM
+    prefetched: int  # the steps that are loaded ahead
+    feed: float  # clocks that a step takes to read its operands from shared memory
+    loads: float  # instructions for each thread and step
+    stores: float  # instructions for each thread and tile
+    cut_programs: int = 0  # for each SM, among which K may be cut
+    cut_cost: float = 1.0  # `shares.cut_cost`, if it may
+    splits: bool = False  # float32 operands into halves beforehand, for three fp16 products
+    moves: bool = False  # a last tile back inside the edge
+    niche: bool = False  # it wins on few sizes, or by little: it must earn its compile
+
+
+def stage_bytes(problem: Problem, config: Config) -> int:
+    """The blocks of a and b that one step reads."""
+    return (config.block_m + config.block_n) * config.block_k * problem.a.dtype.itemsize
+
+
+def regrouped_bytes(problem: Problem) -> int:
+    """For each result that Triton moves between threads. An epilogue's are not yet rounded."""
+    return max(problem.out.dtype.itemsize, 0 if problem.epilogue == PLAIN else 4)
+
+
+def results_per_thread(config: Config) -> float:
+    return config.block_m * config.block_n / (32 * config.num_warps)
+
+
+def feed_clocks(problem: Problem, config: Config, rows: int, cols: int) -> float:
+    """For a step whose instructions each read `rows` of a and `cols` of b."""
+    reads = config.block_m * config.block_n / (rows * cols) * (rows + cols) * config.block_k
+    return reads * problem.a.dtype.itemsize / _SHARED_BYTES_PER_CLOCK
+
+
+def resident_programs(device: Device, config: Config, shared_bytes: int, registers: float) -> int:
+    """How many programs fit one SM, whose driver keeps 1 KiB of shared memory for each."""
+    by_shared = (device.shared_bytes + 1024) // (shared_bytes + 1024)
+    by_registers = int(65536 // (min(registers, 255) * 32 * config.num_warps))
+    return max(1, min(by_shared, by_registers, 64 // config.num_warps, 32))

@@ -1,0 +1,142 @@
+"""A design and a problem as the numbers that the cost model's formula reads.
+
+Any field here may be an array, with an element for each design or for each measurement.
+"""
+
+import math
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from triton_gemm.core.device import Device
+from triton_gemm.core.operand import LINE_BYTES, SECTOR_BYTES, Operand
+from triton_gemm.core.problem import Epilogue, Problem
+from triton_gemm.kernels import repack
+from triton_gemm.kernels.config import Config
+from triton_gemm.kernels.resources import Demands
+
+_LARGEST_UNIT = 64
+# An SM's clocks for each result: of an activation, and of reading a matrix to add.
+_ACTIVATION_CLOCKS = {"gelu": 0.15, "gelu_tanh": 0.12, "silu": 0.09}
+_READING_CLOCKS = 0.08
+
+
+class Sizes(NamedTuple):
+    m: Any
+    n: Any
+    k: Any
+    matrices: Any
+    read_bytes: Any
+    written_bytes: Any
+    copied_bytes: Any  # if the operands are repacked
+    copied_blocks: Any
+    turned_bytes: Any  # likewise, in the way that turns a
+    turned_blocks: Any
+
+    @classmethod
+    def of(cls, problem: Problem) -> "Sizes":
+        if short := rounded_rows(problem.m) - problem.m:
+            problem = problem.with_rows(problem.m + short)
+            if (a := problem.a).row_stride == 1 and a.col_stride:
+                # Longer columns must not seem to overlap.
+                problem = replace(problem, a=replace(a, col_stride=a.col_stride + _LARGEST_UNIT))
+        written = problem.matrices * problem.m * problem.n * problem.out.dtype.itemsize
+        sizes = (*problem.sides, max(problem.k, 1), problem.matrices)
+        if problem.groups:
+            written, sizes = _as_a_batch(problem, written)
+        copied = (count for way in repack.WAYS for count in repack.traffic(problem, way))
+        traffic = (max(problem.bytes_moved - written, 1), written, *copied)
+        return cls(*map(float, sizes + traffic))
+
+
+def rounded_rows(m: int) -> int:
+    """Up to five significant bits or to 64, so that most new M cost a lookup."""
+    return m + -m % min(_LARGEST_UNIT, 1 << max(0, m.bit_length() - 5))
+
+
+def _as_a_batch(problem: Problem, written: int) -> tuple[int, tuple[int, int, int, int]]:
+    """The groups' sizes are on the device. Take the mean, and one more: few fill a last block."""
+    (m, n), k, count = problem.sides, max(problem.k, 1), max(problem.matrices, 1)
+    if problem.groups and problem.groups.side == "k":
+        return written, (m, n, k // count + 1, count)
+    return written // count, (m // count + 1, n, k, count)
+
+
+class Block(NamedTuple):
+    """How one step's block of an operand lies in memory: as runs of contiguous elements."""
+
+    along_k: Any  # whether the runs go that way
+    line: Any  # the elements of a run that one request brings
+    lines: Any
+    off_line: Any  # 0 if the runs start on a cache line, and up to 1 the further they are from it
+    off_sector: Any
+
+    @classmethod
+    def of(cls, operand: Operand, side: int, config: Config) -> "Block":
+        """`operand` has K as its columns."""
+        along_k = operand.row_stride != 1
+        line = min(config.block_k if along_k else side, LINE_BYTES // operand.dtype.itemsize)
+        lines = config.block_batch * side * config.block_k / line
+        return cls(along_k, line, lines, *_misalignment(operand))
+
+
+class Traits(NamedTuple):
+    """All that the formula knows of a design."""
+
+    a: Block
+    b: Block
+    demands: Demands
+    block_batch: Any
+    block_m: Any
+    block_n: Any
+    block_k: Any
+    warps: Any
+    math: Any  # a step's clocks at the SM's peak
+    element_bytes: Any
+    finish: Any  # the epilogue's clocks for each sum
+    out_bytes: Any  # likewise
+    out_off_line: Any
+    out_off_sector: Any
+    repacks: Any
+    turns_a: Any
+    turns: Any
+
+    @classmethod
+    def of(cls, problem: Problem, device: Device, config: Config, demands: Demands) -> "Traits":
+        block = (config.block_batch, config.block_m, config.block_n, config.block_k)
+        rate = device.flops_per_clock(problem.arithmetic)
+        if demands.splits:
+            rate = device.flops_per_clock("fp16") // 3
+        return cls(
+            Block.of(problem.a, config.block_m, config),
+            Block.of(problem.b.transposed(), config.block_n, config),
+            demands,
+            *block,
+            config.num_warps,
+            2 * math.prod(block) / rate,
+            problem.a.dtype.itemsize,
+            _finishing_clocks(problem.epilogue),
+            problem.out.dtype.itemsize / problem.epilogue.ways,
+            *_misalignment(problem.out),
+            config.option("repack") > 0,
+            config.option("repack") == repack.TURNING_A,
+            config.option("turns"),
+        )
+
+
+def stacked(rows: list[Any]) -> Any:
+    """One named tuple of arrays, from a list of named tuples, which may nest."""
+    if isinstance(rows[0], tuple):
+        return type(rows[0])(*(stacked(list(column)) for column in zip(*rows, strict=True)))
+    return np.array(rows, dtype=object if isinstance(rows[0], str) else np.float64)
+
+
+def _finishing_clocks(epilogue: Epilogue) -> float:
+    activating = _ACTIVATION_CLOCKS.get(epilogue.activation or "", 0)
+    return (activating + _READING_CLOCKS * epilogue.matrices_read) / epilogue.ways
+
+
+def _misalignment(operand: Operand) -> tuple[float, float]:
+    aligned = operand.pitch_alignment
+    return 1 - aligned / LINE_BYTES, max(0, 1 - aligned / SECTOR_BYTES)

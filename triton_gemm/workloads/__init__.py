@@ -1,0 +1,1 @@
+"""The products that people run: cases, shapes files and recordings."""

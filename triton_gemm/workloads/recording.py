@@ -1,0 +1,87 @@
+"""`tg.record`: from the products that a program ran to a shapes file (docs/workflow.md)."""
+
+import fcntl
+import os
+import threading
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from triton_gemm.ops import observer
+from triton_gemm.workloads import shapes
+from triton_gemm.workloads.case import Case
+from triton_gemm.workloads.ranks import Rank
+
+_COLUMNS = ("op", "dtype", "layout", "batch", "m", "n", "k", "count", "out_dtype", "strides")
+_USERS_FRAME = 5  # past Dynamo's wrapper, `record` and contextlib
+_saving = threading.Lock()  # or a block could write an older tally over another's newer one
+
+
+@contextmanager
+def record(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Write the products that run in this block, with their counts, to a shapes file.
+
+    It sees torch's products as well as ours, in every thread and on any device, and changes no
+    result. The file is replaced when the block ends, even by an exception. Under `torchrun` the
+    ranks share it, and each replaces its own rows.
+    """
+    target, rank, process = Path(path).expanduser().resolve(), Rank.current(), os.getpid()
+    target.open("a").close()  # fail now, not after the program has run
+    with observer.observing(target) as tally:
+        try:
+            yield
+        finally:
+            if os.getpid() == process:  # a forked child has only a copy of the tally
+                with _saving:
+                    torch.compiler.disable(_save)(tally.counts(), target, rank)
+
+
+def _save(seen: Counter[observer.Seen], path: Path, rank: Rank) -> None:
+    cases, left_out = _as_cases(seen)
+    costliest = sorted(cases, key=lambda c: cases[c] * c.batch * c.m * c.n * c.k, reverse=True)
+    cells = ({**vars(case), "count": cases[case]} for case in costliest)
+    rows = [",".join(str(row[name]) for name in _COLUMNS) for row in cells]
+    written = _write(path, rows, rank)
+
+    if dropped := sum(cases[case] for case in costliest[written:]):
+        left_out[f"the cheapest shapes, past {shapes.MAX_ROWS:,} rows"] = dropped
+    if left_out:
+        kinds = "; ".join(f"{kind} ({count})" for kind, count in left_out.most_common())
+        warnings.warn(f"{path} leaves out these products (calls): {kinds}", stacklevel=_USERS_FRAME)
+    elif not rows:
+        message = f"{path} has no shapes: no product ran, other than on fake or empty tensors"
+        warnings.warn(message, stacklevel=_USERS_FRAME)
+
+
+def _as_cases(seen: Counter[observer.Seen]) -> tuple[Counter[Case], Counter[str]]:
+    """The calls of each case, and of each kind of product that no case describes."""
+    cases: Counter[Case] = Counter()
+    left_out: Counter[str] = Counter()
+    for call, count in seen.items():
+        if isinstance(call, str):
+            left_out[call] += count
+        elif (problem := call.problem()).flops:
+            cases[Case.of(problem)] += count
+    return cases, left_out
+
+
+def _write(path: Path, rows: list[str], rank: Rank) -> int:
+    """Returns how many of the rows there was room for."""
+    head, kept = [shapes.VERSION_LINE, ",".join(_COLUMNS)], []
+    with path.open("a+", encoding="utf-8", errors="replace") as file:
+        if rank.world_size > 1:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            head[-1] += f",{shapes.RANK_COLUMN}"
+            rows = [f"{row},{rank.number}" for row in rows]
+            file.seek(0)
+            if (lines := file.read().splitlines())[: len(head)] == head:
+                others = {str(number) for number in range(rank.world_size) if number != rank.number}
+                kept = [line for line in lines if line.rpartition(",")[2] in others]
+        rows = rows[: max(0, shapes.MAX_ROWS - len(kept))]
+        file.truncate(0)
+        file.writelines(f"{line}\n" for line in (*head, *kept, *rows))
+    return len(rows)
