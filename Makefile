@@ -11,7 +11,7 @@ TRITON_COMPILE_TESTS := $(foreach name,binaries epilogues quantised,tests/compil
 KERNEL_TESTS := tests/interpreter/test_kernels.py
 
 # A Python that can already run the package is used as it is; any other gets the virtual one.
-CHECK := import importlib.metadata as m, jinja2, matplotlib, numpy; \
+CHECK := import importlib.metadata as m, jinja2, matplotlib, numpy, rich; \
 	v = lambda name: tuple(map(int, m.version(name).split(".")[:2])); \
 	assert v("torch") >= (2, 11) and v("triton") >= (3, 6)
 ifeq ($(shell $(PYTHON) -c '$(CHECK)' 2>/dev/null && echo ready),ready)

@@ -1,7 +1,7 @@
 """The rows of the tables in docs/internals/cuda-ladder.md, from a run's suite `ladder`."""
 
 from bench.targets import LADDER_CASE
-from triton_gemm.report import formats
+from triton_gemm.report import display
 from triton_gemm.report.contenders import LADDER_SUITE
 from triton_gemm.report.results import BASELINE, OURS, RUNG, Result, Run
 
@@ -16,7 +16,7 @@ _RUNGS = {
     "padded": (6, "padding against bank conflicts"),
     "swizzled": (7, "a swizzle instead; coalesced stores"),
     "warp_tiles": (8, "32x64 outputs a warp"),
-    **{f"pipeline_{n}": (9, f"`memcpy_async`, {formats.counted(n, 'stage')}") for n in _STAGES},
+    **{f"pipeline_{n}": (9, f"`memcpy_async`, {display.counted(n, 'stage')}") for n in _STAGES},
     "double_buffered": (10, "128x256x8, 16x8 a thread, all prefetched"),
 }
 # By their entries' names: the cells Rung, Name and Adds.
@@ -81,4 +81,4 @@ def _cubed(run: Run) -> list[Result]:
 
 def _figure(result: Result, name: str, field: str = "ratio", form: str = ".2f") -> str:
     entry = result.timed(name)
-    return formats.number(getattr(entry, field) if entry else None, form)
+    return display.number(getattr(entry, field) if entry else None, form)

@@ -16,11 +16,11 @@ from bench.targets import (
     figure_targets,
     invariant_ratios,
 )
-from triton_gemm.report import formats
+from triton_gemm.report import display
 from triton_gemm.report.contenders import FUSED_SUITE
-from triton_gemm.report.render import accuracy, markdown_text, standings
+from triton_gemm.report.render import accuracy, markdown_text, suites
 from triton_gemm.report.results import BASELINE, INDUCTOR, OURS, RUNG, Result, Run
-from triton_gemm.report.summary import LOSS, Standing, by_suite
+from triton_gemm.report.summary import LOSS, SuiteSummary, by_suite
 
 ROOT = Path(__file__).parents[1]
 RECORDED = ROOT / "bench" / "results" / "h100.json"
@@ -65,15 +65,17 @@ def main() -> None:
 
 def publications(run: Run) -> dict[str, str]:
     """Each file's path from the root, and all that it should hold."""
-    suites = [s for s in by_suite(run) if (s.duels or s.wrong) and s.name not in _REPEATING_SUITES]
+    suites = [
+        s for s in by_suite(run) if (s.comparisons or s.wrong) and s.name not in _REPEATING_SUITES
+    ]
     if not suites:
         raise ValueError("the run has no timed suite")
-    inductor = {standing.name: standing for standing in by_suite(run, INDUCTOR)}
-    rows = [_row(standing, inductor) for standing in suites]
+    inductor = {suite.name: suite for suite in by_suite(run, INDUCTOR)}
+    rows = [_row(suite, inductor) for suite in suites]
     brief = _table(rows, omit=("Shapes", "Best", "Slower on"))
     chart = f"![Each shape's speed relative to cuBLAS, by suite]({CHART})"
     return {
-        CHART: standings.suites_chart(suites, BASELINE, _CHART_WIDTH),
+        CHART: suites.suites_chart(suites, BASELINE, _CHART_WIDTH),
         "README.md": _fill("README.md", speed=f"{chart}\n\n{brief}\n\n{_caption(run)}"),
         "docs/performance.md": _fill(
             "docs/performance.md",
@@ -98,26 +100,28 @@ def publications(run: Run) -> dict[str, str]:
     }
 
 
-def _row(standing: Standing, inductor: dict[str, Standing]) -> dict[str, str]:
-    ratios = [f"{duel.ratio:.2f}" for duel in standing.duels] or [formats.ABSENT]
+def _row(suite: SuiteSummary, inductor: dict[str, SuiteSummary]) -> dict[str, str]:
+    ratios = [f"{c.ratio:.2f}" for c in suite.comparisons] or [display.ABSENT]
     row = {
-        "Suite": f"`{standing.name}`",
-        "Holds": _HOLDS.get(standing.name, ""),
-        "Shapes": str(len(standing.duels)),
-        "Against cuBLAS": _mean(standing),
+        "Suite": f"`{suite.name}`",
+        "Holds": _HOLDS.get(suite.name, ""),
+        "Shapes": str(len(suite.comparisons)),
+        "Against cuBLAS": _mean(suite),
         "Worst": ratios[0],
         "Best": ratios[-1],
-        "Slower on": str(standing.count(LOSS)),
+        "Slower on": str(suite.count(LOSS)),
     }
     if inductor:
-        raced = inductor.get(standing.name, Standing.of("", []))
-        shapes = f" ({formats.counted(len(raced.duels), 'shape')})" if raced.duels else ""
+        raced = inductor.get(suite.name, SuiteSummary.of("", []))
+        shapes = (
+            f" ({display.counted(len(raced.comparisons), 'shape')})" if raced.comparisons else ""
+        )
         row["Against Inductor"] = _mean(raced) + shapes
     return row
 
 
 def _goal_row(goal: Goal, run: Run) -> dict[str, str]:
-    mean, worst = (formats.number(figure, ".2f") for figure in goal.figures(run))
+    mean, worst = (display.number(figure, ".2f") for figure in goal.figures(run))
     precision = "tf32" if goal.suite == "tf32" else goal.route
     return {
         "Suite": f"`{goal.suite}`",
@@ -137,11 +141,11 @@ def _fused_row(result: Result) -> dict[str, str]:
     return {
         "Op": f"`{result.case.op}`",
         "Shape": f"{result.case.m}x{result.case.n}x{result.case.k}",
-        "Eager, us": formats.number(eager, ".1f"),
-        "`torch.compile`, us": formats.number(compiled, ".1f"),
-        "Ours, us": formats.number(ours, ".1f"),
-        "Against eager": formats.number(result.ratio, ".2f"),
-        "Against `torch.compile`": formats.number(compiled and ours and compiled / ours, ".2f"),
+        "Eager, us": display.number(eager, ".1f"),
+        "`torch.compile`, us": display.number(compiled, ".1f"),
+        "Ours, us": display.number(ours, ".1f"),
+        "Against eager": display.number(result.ratio, ".2f"),
+        "Against `torch.compile`": display.number(compiled and ours and compiled / ours, ".2f"),
     }
 
 
@@ -149,24 +153,24 @@ def _invariant_row(suite: str, run: Run) -> dict[str, str]:
     ratios = invariant_ratios(run, suite)
     return {
         "Suite": f"`{suite}`",
-        "In the mode, against cuBLAS": formats.number(
+        "In the mode, against cuBLAS": display.number(
             geometric_mean(ratios) if ratios else None, ".2f"
         ),
         "Target": f"{INVARIANT_TARGETS[suite]:.2f}",
-        "Worst shape": formats.number(min(ratios, default=None), ".2f"),
+        "Worst shape": display.number(min(ratios, default=None), ".2f"),
     }
 
 
 def _model_row(workload: models.Workload, run: Run) -> dict[str, str]:
     def figure(name: str, form: str) -> str:
-        return formats.number(run.figures.get(f"{workload.name}: {name}"), form)
+        return display.number(run.figures.get(f"{workload.name}: {name}"), form)
 
     tokens = f" on {workload.batch} x {workload.tokens} tokens" * (workload.task == "training")
     return {
         "Workload": workload.name + tokens,
         "torch, ms": figure("torch ms", ".2f"),
         "Ours, ms": figure("ours ms", ".2f"),
-        "Ratio": formats.number(models.speed(workload, run.figures), ".3f"),
+        "Ratio": display.number(models.speed(workload, run.figures), ".3f"),
         "Target": f"{workload.target:.2f}",
         "Peak memory over torch's": figure("memory", ".2f"),
         "Logits differ by": figure("logits", ".0e"),
@@ -180,7 +184,7 @@ def _host_row(path: str, run: Run) -> dict[str, str]:
         "Warm call, in us on the host": _HOST_PATHS.get(path, path),
         "Shape": f"{case.m}x{case.n}x{case.k}",
         **{
-            who: formats.number(run.figures.get(f"host us, {path}, {who}"), ".1f")
+            who: display.number(run.figures.get(f"host us, {path}, {who}"), ".1f")
             for who in ("ours", "torch")
         },
     }
@@ -190,7 +194,7 @@ def _target_row(target: Target) -> dict[str, str]:
     return {
         "Figure": target.name,
         "Target": f"{target.comparison} {target.limit:,g}",
-        "Measured": formats.three_digits(target.figure),
+        "Measured": display.three_digits(target.figure),
         "State": target.status,
     }
 
@@ -198,14 +202,14 @@ def _target_row(target: Target) -> dict[str, str]:
 def _mixed(run: Run) -> str:
     rows = [
         {
-            "Kind": standing.name,
-            "Products": str(len(standing.duels)),
-            "Geometric mean": _mean(standing),
-            "Worst": f"{standing.duels[0].ratio:.2f}",
-            f"Under {mixed.AIM:.2f}": str(sum(duel.ratio < mixed.AIM for duel in standing.duels)),
-            "The worst product": str(standing.duels[0].result.case),
+            "Kind": suite.name,
+            "Products": str(len(suite.comparisons)),
+            "Geometric mean": _mean(suite),
+            "Worst": f"{suite.comparisons[0].ratio:.2f}",
+            f"Under {mixed.AIM:.2f}": str(sum(c.ratio < mixed.AIM for c in suite.comparisons)),
+            "The worst product": str(suite.comparisons[0].result.case),
         }
-        for standing in [*by_suite(run), Standing.of("**all**", run.results)]
+        for suite in [*by_suite(run), SuiteSummary.of("**all**", run.results)]
     ]
     return _table(rows)
 
@@ -216,12 +220,12 @@ def _accuracy(run: Run) -> str:
         return "The recorded run has no figures by kind of input. `make record` measures them."
     table = accuracy.table(result)
     texts = [[f"{c.text} ({c.aside})" if c.aside else c.text for c in row] for row in table.cells]
-    rows = [dict(zip(table.columns, row, strict=True)) for row in texts]
+    rows = [dict(zip(table.headings, row, strict=True)) for row in texts]
     return f"{table.title}:\n\n{_table(rows)}\n\n{textwrap.fill(accuracy.LEGEND, _LINE_WIDTH)}"
 
 
-def _mean(standing: Standing) -> str:
-    cell = standings.mean_cell(standing, digits=2)
+def _mean(suite: SuiteSummary) -> str:
+    cell = suites.mean_cell(suite, digits=2)
     return f"{cell.text} {cell.aside}".strip()
 
 

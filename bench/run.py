@@ -11,7 +11,7 @@ from bench import recording, untuned
 from bench.figures import MEASUREMENTS
 from bench.targets import INDUCTOR_CASES, INVARIANT_CASES, LADDER_CASE, programmes, targets
 from triton_gemm import runtime
-from triton_gemm.cli.bench import race_all
+from triton_gemm.cli.bench import benchmark_all
 from triton_gemm.core.device import current_gpu
 from triton_gemm.report import text
 from triton_gemm.report.results import Run
@@ -68,7 +68,7 @@ def measure(suites: list[str], path: Path, *, inductor: bool, figures: bool) -> 
     with untuned.empty_store():
         left = [case for case in cases if case not in finished]
         rivalled = INDUCTOR_CASES if inductor else []
-        race_all(
+        benchmark_all(
             left,
             device,
             run,

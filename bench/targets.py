@@ -9,7 +9,7 @@ from typing import NamedTuple
 from bench.figures import HOST_CASES
 from triton_gemm.report import accuracy
 from triton_gemm.report.results import INDUCTOR, INVARIANT, Run
-from triton_gemm.report.summary import Standing, heats
+from triton_gemm.report.summary import SuiteSummary, accuracy_rows
 from triton_gemm.workloads import shapes
 from triton_gemm.workloads.case import Case
 
@@ -49,9 +49,9 @@ class Goal(NamedTuple):
 
     def figures(self, run: Run) -> tuple[float, float] | tuple[None, None]:
         """The least of the kinds' geometric means, and the worst shape of any."""
-        found = [heat for r in run.results if r.case.suite == self.suite for heat in heats(r)]
+        found = [row for r in run.results if r.case.suite == self.suite for row in accuracy_rows(r)]
         groups = [
-            [ratio for heat in found if heat.kind == kind and (ratio := heat.ratio(self.route))]
+            [ratio for row in found if row.kind == kind and (ratio := row.ratio(self.route))]
             for kind in self.kinds
         ] or [run.ratios(self.suite)]
         if any(len(ratios) != len(shapes.suite(self.suite)) for ratios in groups):
@@ -128,9 +128,9 @@ def invariant_ratios(run: Run, suite: str) -> list[float]:
 
 def _accuracy_target(run: Run) -> Target:
     """On every shape and kind of input that was tried."""
-    limited = [heat for result in run.results for heat in heats(result) if heat.limit]
-    whole = {heat.kind for heat in limited} >= accuracy.EVERYTHING.keys()
-    outside = sum(not heat.within_limit for heat in limited)
+    limited = [row for result in run.results for row in accuracy_rows(result) if row.limit]
+    whole = {row.kind for row in limited} >= accuracy.EVERYTHING.keys()
+    outside = sum(not row.within_limit for row in limited)
     figure = outside if outside or whole else None
     return Target("fp32: inputs with an error past its limit", "<=", 0, figure)
 
@@ -139,8 +139,8 @@ def _inductor_target(run: Run) -> Target:
     """On the plain 16-bit suites."""
     cases = [case for case in INDUCTOR_CASES if case.suite in _SUITE_TARGETS]
     results = [result for result in run.results if result.case in cases]
-    standing = Standing.of("", results, INDUCTOR)
-    mean = standing.mean if len(standing.duels) == len(cases) else None
+    suite = SuiteSummary.of("", results, INDUCTOR)
+    mean = suite.mean if len(suite.comparisons) == len(cases) else None
     return Target("Inductor's time over ours, geometric mean", ">=", 1.0, mean)
 
 

@@ -10,7 +10,7 @@ from tests.support import DEVICE, H100
 from triton_gemm import dispatch, runtime
 from triton_gemm.report import accuracy, contenders, inputs, measure
 from triton_gemm.report.results import BASELINE, ROUTES, TORCH_TF32, Result, Run
-from triton_gemm.report.summary import heats
+from triton_gemm.report.summary import accuracy_rows
 from triton_gemm.tuning import timer
 from triton_gemm.workloads.case import Case
 
@@ -34,7 +34,7 @@ def test_the_command_tries_every_route_on_every_kind_for_float32_shapes(cli, tmp
     assert not half.trials
     assert sorted((t.kind, t.route) for t in single.trials) == sorted(product(inputs.KINDS, ROUTES))
     assert all(t.right and bool(t.ratio) == (DEVICE == "cuda") for t in single.trials)
-    assert heats(single)[0].error("tf32") > 50 * heats(single)[0].error("ieee")
+    assert accuracy_rows(single)[0].error("tf32") > 50 * accuracy_rows(single)[0].error("ieee")
     assert "| opposed scales |" in (tmp_path / "report.md").read_text()
 
 
@@ -64,7 +64,7 @@ def test_a_route_that_is_wrong_on_one_kind_has_no_speed_there(monkeypatch):
     monkeypatch.setattr(timer, "race", race)
     monkeypatch.setattr(torch, "matmul", matmul)
     result = tried({"normal": ["fp32", TORCH_TF32], "opposed scales": ROUTES}, device=H100)
-    normal, opposed = ({r: t.ratio for r, t in heat.trials.items()} for heat in heats(result))
+    normal, opposed = ({r: t.ratio for r, t in row.trials.items()} for row in accuracy_rows(result))
     assert normal == {BASELINE: 1, "fp32": 2, TORCH_TF32: 3}
     assert opposed == {BASELINE: 1, "fp32": None, "ieee": 2, TORCH_TF32: 3, "tf32": 4}
     assert result.wrong

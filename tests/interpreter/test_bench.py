@@ -15,7 +15,7 @@ from triton_gemm.tuning import cost_model, workbench
 from triton_gemm.workloads.case import Case
 
 
-def race(shape, multiply=None, **fields):
+def benchmark(shape, multiply=None, **fields):
     def line_up(case, operands, device, **_):
         return [
             Contender(name, lambda turn, product=product: product(*operands[0]))
@@ -42,7 +42,7 @@ def torch_mm(a, b, out):
     ids=["writes NaN", "writes nothing", "writes zeros", "one element off"],
 )
 def test_a_wrong_contender_has_no_speed(multiply):
-    result = race("64x64x64", multiply)
+    result = benchmark("64x64x64", multiply)
     baseline, ours = result.entries
     assert baseline.right
     assert result.wrong
@@ -53,7 +53,7 @@ def test_a_wrong_contender_has_no_speed(multiply):
 @pytest.mark.parametrize("dtype", ["bf16", "tf32"])
 def test_our_kernels_are_right_and_timed_only_on_a_gpu(dtype, matmul_settings):
     before = matmul_settings.fp32_precision
-    result = race("48x40x32", dtype=dtype, layout="tn", batch="2")
+    result = benchmark("48x40x32", dtype=dtype, layout="tn", batch="2")
     assert matmul_settings.fp32_precision == before
     assert len(result.entries) > 1
     assert all(entry.right for entry in result.entries)
@@ -71,15 +71,15 @@ QUANTISED = {
 
 
 @pytest.mark.parametrize("fields", QUANTISED.values(), ids=QUANTISED)
-def test_quantised_and_grouped_products_race(fields):
-    result = race("48x128x512", **fields)
+def test_quantised_and_grouped_products_are_benchmarked(fields):
+    result = benchmark("48x128x512", **fields)
     assert len(result.entries) > 1
     assert all(entry.right for entry in result.entries)
 
 
 @pytest.mark.parametrize("shape", ["48x144x160", "48x144x256"])
 def test_ours_is_right_on_few_blocks_of_scales_where_torch_may_not_be(shape):
-    entries = {entry.name: entry for entry in race(shape, **QUANTISED["block"]).entries}
+    entries = {entry.name: entry for entry in benchmark(shape, **QUANTISED["block"]).entries}
     assert entries[OURS].right
 
 

@@ -7,7 +7,7 @@ import torch
 
 from tests.support import DEVICE, H100, SMALL_CONFIG, assert_right
 from triton_gemm import runtime
-from triton_gemm.cli.bench import race_all
+from triton_gemm.cli.bench import benchmark_all
 from triton_gemm.kernels.config import Config
 from triton_gemm.report import ceilings, contenders, profiled
 from triton_gemm.report import measure as measuring
@@ -141,7 +141,7 @@ def test_a_shape_that_runs_out_of_memory_is_skipped_and_the_rest_are_raced(monke
 
     monkeypatch.setattr(measuring, "random_operands", allocate)
     path, cases = tmp_path / "results.json", [replace(CASE, m=64), replace(CASE, count=7)]
-    race_all(
+    benchmark_all(
         cases,
         HERE,
         Run({"gpu": "", "torch": "", "triton": ""}, timed=False),

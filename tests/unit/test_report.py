@@ -27,11 +27,11 @@ from triton_gemm.report.results import (
     Sweep,
     Trial,
 )
-from triton_gemm.report.summary import LOSS, TIE, WIN, Saving, Standing, by_suite, heats
+from triton_gemm.report.summary import LOSS, TIE, WIN, Saving, SuiteSummary, accuracy_rows, by_suite
 from triton_gemm.workloads.case import Case
 
 
-def raced(m, our_us, *, count=None, noise=0.01, suite="s", right=True, torch_us=100.0):
+def benchmarked(m, our_us, *, count=None, noise=0.01, suite="s", right=True, torch_us=100.0):
     def entry(name, us, right):
         return Entry(name, right, 1e-3, None, None, us, 1e3 / us, 1e4 / us, torch_us / us)
 
@@ -62,21 +62,25 @@ def report(tmp_path, capsys):
 
 
 def test_a_ratio_within_the_noise_is_a_tie():
-    (suite,) = by_suite(run_of(raced(1, 50), raced(2, 100.5), raced(3, 400)))
-    assert [duel.outcome for duel in suite.duels] == [LOSS, TIE, WIN]
+    (suite,) = by_suite(run_of(benchmarked(1, 50), benchmarked(2, 100.5), benchmarked(3, 400)))
+    assert [c.outcome for c in suite.comparisons] == [LOSS, TIE, WIN]
     assert suite.mean == pytest.approx((2 / 1.005 / 4) ** (1 / 3))
 
 
-def test_only_the_shapes_that_inductor_raced_count_against_it():
-    run = run_of(raced(1, 50), raced(2, 50), raced(3, 50, right=False))
-    run.results[0].entries.append(replace(raced(1, 40).entries[1], name=INDUCTOR))
+def test_only_the_shapes_that_inductor_ran_count_against_it():
+    run = run_of(benchmarked(1, 50), benchmarked(2, 50), benchmarked(3, 50, right=False))
+    run.results[0].entries.append(replace(benchmarked(1, 40).entries[1], name=INDUCTOR))
     (suite,) = by_suite(run, INDUCTOR)
     assert (len(suite.results), suite.mean, suite.wrong) == (1, pytest.approx(0.8), 0)
 
 
 def test_time_saved_is_weighted_by_counts_and_names_what_it_lacks(report):
-    results = raced(1, 50, count=10), raced(2, 110, count=100), raced(3, 1, count=7, right=False)
-    saving = Saving.of(Standing.of("", [*results, raced(4, 1)]))
+    results = (
+        benchmarked(1, 50, count=10),
+        benchmarked(2, 110, count=100),
+        benchmarked(3, 1, count=7, right=False),
+    )
+    saving = Saving.of(SuiteSummary.of("", [*results, benchmarked(4, 1)]))
     assert (saving.saved_us, saving.saved_by_wins_us, saving.untimed_calls) == (-500, 500, 7)
     for said in report(run_of(*results)):
         assert "500 us lost" in said
@@ -85,9 +89,9 @@ def test_time_saved_is_weighted_by_counts_and_names_what_it_lacks(report):
 
 
 def test_a_wrong_result_has_no_speed_even_if_its_file_gives_one(report):
-    wrong = raced(2, 12.34, right=False)
+    wrong = benchmarked(2, 12.34, right=False)
     wrong.sweep = Sweep("store", "3", {"tma-64x64x64-warps4-stages2": 12.34})
-    terminal, *reports = report(run_of(raced(1, 50), wrong))
+    terminal, *reports = report(run_of(benchmarked(1, 50), wrong))
     assert "geometric mean 2.000" in terminal
     assert "1 WRONG" in terminal
     for said in reports:
@@ -129,13 +133,13 @@ def test_the_sections_come_in_reading_order_and_are_filled(report):
 )
 def test_fp32s_limit_is_twice_cublass_error_with_a_floor(theirs, ours, k, limit, within):
     trials = [Trial("relu", BASELINE, True, theirs), Trial("relu", "fp32", bool(ours), ours)]
-    (heat,) = heats(Result(Case.parse_shape(f"8x8x{k}", dtype="fp32"), trials=trials))
-    assert (heat.limit, heat.within_limit) == (limit, within)
+    (row,) = accuracy_rows(Result(Case.parse_shape(f"8x8x{k}", dtype="fp32"), trials=trials))
+    assert (row.limit, row.within_limit) == (limit, within)
 
 
 def test_a_wrong_route_has_no_speed_and_an_error_past_the_limit_is_named(report):
-    run = run_of(replace(raced(1, 50), trials=invented_run(1).results[0].trials))
-    ours = {heat.kind: heat.trials["fp32"] for heat in heats(run.results[0])}
+    run = run_of(replace(benchmarked(1, 50), trials=invented_run(1).results[0].trials))
+    ours = {row.kind: row.trials["fp32"] for row in accuracy_rows(run.results[0])}
     ours["relu"].right, ours["relu"].ratio = False, 43.21
     ours["sparse"].worst, ours["normal"].worst = 1e300, 0
     terminal, page, markdown = report(run)
@@ -149,7 +153,7 @@ def test_a_wrong_route_has_no_speed_and_an_error_past_the_limit_is_named(report)
 
 
 def test_fp32_that_passes_the_cuda_cores_ceiling_is_held_to_a_third_of_fp16s(report):
-    result = replace(raced(1, 10), case=Case.parse_shape("8x8x8", dtype="fp32"))
+    result = replace(benchmarked(1, 10), case=Case.parse_shape("8x8x8", dtype="fp32"))
     _, page, markdown = report(
         replace(run_of(result), ceilings=Ceilings(1e4, {"fp32": 20, "fp16": 600}))
     )
@@ -166,7 +170,9 @@ def test_the_sweep_compares_stages_with_all_else_equal(report):
         "new-64x64x64-warps8-stages4-group8": 20.0,
         "old-64x32x64-warps8-stages4": 40.0,
     }
-    _, page, markdown = report(run_of(replace(raced(1, 50), sweep=Sweep("table", "3", timings))))
+    _, page, markdown = report(
+        run_of(replace(benchmarked(1, 50), sweep=Sweep("table", "3", timings)))
+    )
     assert "| 6 | 10.0 | 0.50 (new 64x64x64) | 0.25 (old 64x32x64) | 0.80 (2 stages) |" in markdown
     assert "new, 2 stages new, 4 stages" in page
 
@@ -188,12 +194,15 @@ def test_a_version_1_run_says_how_to_get_what_it_lacks(report):
     ("results", "words"),
     [
         ([], "has no shapes"),
-        ([Result(raced(1, 1).case, skipped="too large")], "skipped: too large"),
-        ([Result(raced(1, 1).case)], "skipped: no result"),
-        ([raced(1, 1, right=False)], "No shape has a speed"),
-        ([replace(raced(1, 1), entries=raced(1, 1).entries[1:])], "No shape has a speed"),
-        ([raced(1, 1e-6, noise=None), raced(2, 1e9, count=0)], "slower on 1"),
-        ([raced(m, 50, suite=f"layer {m}", count=1) for m in range(1, 99)], "layer 98"),
+        ([Result(benchmarked(1, 1).case, skipped="too large")], "skipped: too large"),
+        ([Result(benchmarked(1, 1).case)], "skipped: no result"),
+        ([benchmarked(1, 1, right=False)], "No shape has a speed"),
+        (
+            [replace(benchmarked(1, 1), entries=benchmarked(1, 1).entries[1:])],
+            "No shape has a speed",
+        ),
+        ([benchmarked(1, 1e-6, noise=None), benchmarked(2, 1e9, count=0)], "slower on 1"),
+        ([benchmarked(m, 50, suite=f"layer {m}", count=1) for m in range(1, 99)], "layer 98"),
     ],
     ids=["empty", "skipped", "no entries", "all wrong", "no torch", "extremes", "many suites"],
 )
@@ -204,15 +213,15 @@ def test_odd_runs_render(results, words, report):
 
 
 def test_only_changes_beyond_the_noise_are_shown(report):
-    old = run_of(*(raced(m, 100) for m in range(1, 8)), triton="3.6")
+    old = run_of(*(benchmarked(m, 100) for m in range(1, 8)), triton="3.6")
     new = run_of(
-        raced(1, 102),
-        raced(2, 110, noise=0.1),
-        raced(3, 110, torch_us=110),  # a slower clock
-        raced(4, 110),
-        raced(5, 80, suite="renamed"),
-        raced(6, 100, right=False),
-        raced(9, 100),
+        benchmarked(1, 102),
+        benchmarked(2, 110, noise=0.1),
+        benchmarked(3, 110, torch_us=110),  # a slower clock
+        benchmarked(4, 110),
+        benchmarked(5, 80, suite="renamed"),
+        benchmarked(6, 100, right=False),
+        benchmarked(9, 100),
         triton="3.8",
     )
     changes = Changes.between(old, new)

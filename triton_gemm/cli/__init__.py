@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from triton_gemm.cli import bench, explain, info, precompile, report, store, tune
+from triton_gemm.cli import bench, cases, explain, info, precompile, report, store, tune
 from triton_gemm.version import __version__
 
 _COMMANDS = {
@@ -28,6 +28,9 @@ _BAD_INPUT = 2
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parse(sys.argv[1:] if argv is None else argv)
     try:
+        if "shapes" in args and args.dry_run:
+            print(*cases.read_many(args), sep="\n", flush=True)
+            return 0
         return args.run(args)
     except BrokenPipeError:  # as after `| head`; Python would complain again when it exits
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

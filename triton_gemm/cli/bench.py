@@ -15,7 +15,7 @@ import torch
 
 from triton_gemm import runtime
 from triton_gemm.cli import report
-from triton_gemm.cli.cases import add_many, dry_run, read_many
+from triton_gemm.cli.cases import add_many, read_many
 from triton_gemm.core.device import INTERPRETER, Device, current_gpu
 from triton_gemm.core.problem import PRECISIONS
 from triton_gemm.report import accuracy, contenders, text
@@ -42,8 +42,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.dry_run:
-        return dry_run(read_many(args))
     device = INTERPRETER if runtime.INTERPRETING else current_gpu()
     if device is None:
         with redirect_stderr(io.StringIO()):  # bad input fails here, but the child gives warnings
@@ -62,7 +60,7 @@ def run(args: argparse.Namespace) -> int:
     tried = dict.fromkeys(_float32(cases) if args.accuracy else (), accuracy.EVERYTHING)
     with _interrupted_once():
         try:
-            race_all(
+            benchmark_all(
                 cases,
                 device,
                 record,
@@ -80,7 +78,7 @@ def run(args: argparse.Namespace) -> int:
     return int(all_skipped or any(result.wrong for result in record.results))
 
 
-def race_all(
+def benchmark_all(
     cases: Sequence[Case],
     device: Device,
     record: Run,

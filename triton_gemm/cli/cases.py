@@ -3,7 +3,6 @@
 import argparse
 import sys
 import warnings
-from collections.abc import Sequence
 from pathlib import Path
 
 from triton_gemm.workloads import shapes
@@ -54,11 +53,6 @@ def read_many(args: argparse.Namespace) -> list[Case]:
     if not cases:
         raise ValueError(f"{args.command} needs a SHAPE (MxNxK), --suite NAME or --shapes FILE")
     return cases
-
-
-def dry_run(cases: Sequence[Case]) -> int:
-    print(*cases, sep="\n", flush=True)
-    return 0
 
 
 def _add_fields(parser: argparse.ArgumentParser) -> None:

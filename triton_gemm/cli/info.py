@@ -6,6 +6,7 @@ from collections import Counter
 from triton_gemm import modes
 from triton_gemm.core.device import Device, current_gpu
 from triton_gemm.report.results import environment
+from triton_gemm.report.text import table
 from triton_gemm.tuning.selection import shipped_records
 from triton_gemm.tuning.store import Records, user_store
 
@@ -13,27 +14,30 @@ _MAX_COMPLAINTS = 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It takes none."""
+    """This command has no arguments."""
 
 
 def run(args: argparse.Namespace) -> int:
     device, store = current_gpu(), user_store()
     records = store.records()
-    lines = environment(device) | {
+    facts = environment(device) | {
         "gpu": _describe_gpu(device),
         "autotune": "on" if modes.autotuning(modes.active) else "off",
         "store": str(store.path),
         "records": _count(records),
         "shipped": _count(shipped_records()),
     }
-    for label, text in lines.items():
-        print(f"{label:<13}{text}".replace("\n", f"\n{'':<13}"))
-    if any(record.is_old for record in records.current()):
-        print("Old records are used where they are legal; `triton-gemm tune` measures them anew.")
-    for complaint in records.complaints[:_MAX_COMPLAINTS]:
-        print(f"{'warning':<13}{complaint}")
+    rows = [
+        ("" if place else label, line)
+        for label, text in facts.items()
+        for place, line in enumerate(text.split("\n"))
+    ]
+    rows += [("warning", complaint) for complaint in records.complaints[:_MAX_COMPLAINTS]]
     if len(records.complaints) > _MAX_COMPLAINTS:
-        print(f"{'warning':<13}and {len(records.complaints) - _MAX_COMPLAINTS} more lines")
+        rows.append(("warning", f"and {len(records.complaints) - _MAX_COMPLAINTS} more lines"))
+    print(table(rows))
+    if any(record.is_old for record in records.current()):
+        print("Old records are used where they are legal; `triton-gemm tune` measures them again.")
     return 0
 
 

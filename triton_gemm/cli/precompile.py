@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 from triton_gemm import dispatch, runtime
-from triton_gemm.cli.cases import add_many, dry_run, read_many
+from triton_gemm.cli.cases import add_many, read_many
 from triton_gemm.cli.progress import Progress
 from triton_gemm.core.device import PRESETS, Device, current_gpu
 from triton_gemm.kernels.launch import Launch
@@ -28,8 +28,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     cases = read_many(args)
-    if args.dry_run:
-        return dry_run(cases)
     if runtime.INTERPRETING:
         raise ValueError("precompile needs TRITON_INTERPRET unset: the interpreter builds nothing")
     if args.gpu:

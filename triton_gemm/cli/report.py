@@ -4,7 +4,8 @@ import argparse
 import sys
 from pathlib import Path
 
-from triton_gemm.report import formats, text
+from triton_gemm.core.files import printable
+from triton_gemm.report import text
 from triton_gemm.report.changes import Changes
 from triton_gemm.report.results import Run
 
@@ -21,7 +22,7 @@ def run(args: argparse.Namespace) -> int:
     record = Run.load(args.results)
     changes = Changes.between(Run.load(args.against), record) if args.against else None
     origin = f"{record.environment.get('gpu', 'an unknown GPU')}, {record.date}"
-    print(formats.printable(f"A recorded run, not measured now: {origin}"))
+    print(printable(f"A recorded run, not measured now: {origin}"))
     print(text.summary(record))
     if changes:
         print(f"\n{text.changes(changes)}")

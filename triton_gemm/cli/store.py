@@ -1,11 +1,11 @@
 """`triton-gemm store list`, `merge` and `prune`. They need no GPU."""
 
 import argparse
-import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from triton_gemm.core import files
+from triton_gemm.report.text import table
 from triton_gemm.tuning import upkeep
 from triton_gemm.tuning.store import Record, Store, store_at, user_store
 
@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     store = store_at(args.store) if args.store else user_store()
     if args.action == "merge":
-        sources = [_existing(store_at(source)).path for source in args.sources]
+        sources = [store_at(source).path for source in args.sources]
         try:
             added, present = upkeep.merge(sources, store)
         except OSError as error:
@@ -51,12 +51,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _existing(store: Store) -> Store:
-    try:
-        with store.path.open("rb") as file:
-            files.check_size(os.fstat(file.fileno()).st_size)
-    except OSError as error:
-        raise ValueError(f"cannot read the store {store.path}: {error.strerror}") from None
-    return store
+    with files.reading(store.path, "the store "):
+        return store
 
 
 def _list(store: Store) -> None:
@@ -79,13 +75,9 @@ def _prune(store: Store, *, old: bool, dry_run: bool) -> None:
         print(f"The store as it was is in {backup}")
 
 
-def _print_table(records: Iterable[Record]) -> None:
-    rows = [_cells(record) for record in records]
-    if rows:
-        rows.insert(0, tuple(_HEADINGS.split()))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+def _print_table(records: Sequence[Record]) -> None:
+    if records:
+        print(table([_HEADINGS.split(), *map(_cells, records)]))
 
 
 def _cells(record: Record) -> tuple[str, ...]:

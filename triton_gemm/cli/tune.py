@@ -16,7 +16,7 @@ import torch
 
 from triton_gemm import runtime
 from triton_gemm.cli import agenda
-from triton_gemm.cli.cases import add_many, dry_run, read_many
+from triton_gemm.cli.cases import add_many, read_many
 from triton_gemm.cli.progress import Progress
 from triton_gemm.core.device import Device, current_gpu
 from triton_gemm.core.problem import Problem
@@ -62,8 +62,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     deadline = time.monotonic() + args.budget
     cases = read_many(args)
-    if args.dry_run:
-        return dry_run(cases)
     rank = Rank.current()
     if rank.local is None:  # a scheduler may set RANK for a job in which this command runs once
         rank = Rank()

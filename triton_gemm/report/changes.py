@@ -9,17 +9,17 @@ from dataclasses import dataclass, replace
 from statistics import geometric_mean
 from typing import NamedTuple
 
-from triton_gemm.report import formats
+from triton_gemm.report import display
 from triton_gemm.report.results import Result, Run
-from triton_gemm.report.summary import Duel
+from triton_gemm.report.summary import LOSS, TIE, WIN, Comparison
 
 # Runs of the same kernels on an H100 differ by over 2% even where each saw less noise than that.
 LEAST_NOISE = 0.03
 
 
 class Pair(NamedTuple):
-    old: Duel
-    new: Duel
+    old: Comparison
+    new: Comparison
 
     @property
     def gain(self) -> float:
@@ -30,8 +30,9 @@ class Pair(NamedTuple):
         return max(LEAST_NOISE, self.old.noise + self.new.noise)
 
     @property
-    def changed(self) -> bool:
-        return max(self.gain, 1 / self.gain) - 1 > self.noise
+    def outcome(self) -> str:
+        within_noise = max(self.gain, 1 / self.gain) - 1 <= self.noise
+        return TIE if within_noise else WIN if self.gain > 1 else LOSS
 
 
 class StateChange(NamedTuple):
@@ -62,18 +63,18 @@ class Changes:
                 continue
             if _state(before) != _state(result):
                 states.append(StateChange(result, _state(before), _state(result)))
-            if (then := Duel.of(before)) and (now := Duel.of(result)):
+            if (then := Comparison.of(before)) and (now := Comparison.of(result)):
                 pairs.append(Pair(then, now))
         removed = anywhere.keys() - {replace(result.case, suite="") for result in new.results}
         return cls(old, new, sorted(pairs, key=lambda pair: pair.gain), states, added, len(removed))
 
     @property
     def slower(self) -> list[Pair]:
-        return [pair for pair in self.pairs if pair.changed and pair.gain < 1]
+        return [pair for pair in self.pairs if pair.outcome == LOSS]
 
     @property
     def faster(self) -> list[Pair]:
-        return [pair for pair in reversed(self.pairs) if pair.changed and pair.gain > 1]
+        return [pair for pair in reversed(self.pairs) if pair.outcome == WIN]
 
     @property
     def warning(self) -> str | None:
@@ -92,7 +93,7 @@ class Changes:
         if pairs := self.pairs:
             slower, faster = len(self.slower), len(self.faster)
             yield (
-                f"Of {formats.counted(len(pairs), 'shape')} timed in both runs, relative to "
+                f"Of {display.counted(len(pairs), 'shape')} timed in both runs, relative to "
                 f"cuBLAS: {slower} slower, {faster} faster, "
                 f"{len(pairs) - slower - faster} within the noise."
             )
@@ -102,7 +103,7 @@ class Changes:
         else:
             yield "No shape was timed in both runs, so there are no speeds to compare."
         if broken := sum(change.result.wrong for change in self.states):
-            yield f"Newly WRONG: {formats.counted(broken, 'shape')}."
+            yield f"Newly WRONG: {display.counted(broken, 'shape')}."
         if self.added or self.removed:
             yield f"Shapes in one run only: {self.added} in the new, {self.removed} in the old."
 

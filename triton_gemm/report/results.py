@@ -93,6 +93,9 @@ class Result:
     left_out: dict[str, str] = field(default_factory=dict)  # why a contender has no entry
     trials: list[Trial] = field(default_factory=list)
 
+    def entry(self, name: str) -> Entry | None:
+        return next((entry for entry in self.entries if entry.name == name), None)
+
     def timed(self, name: str) -> Entry | None:
         """The contender's entry, if it has a speed that may be shown."""
         return next((e for e in self.entries if e.name == name and e.time_us and not e.wrong), None)
@@ -100,6 +103,10 @@ class Result:
     @property
     def ratio(self) -> float | None:
         return next((e.ratio for e in self.entries if e.name == OURS and e.right), None)
+
+    @property
+    def routes(self) -> list[str]:
+        return [route for route in ROUTES if any(trial.route == route for trial in self.trials)]
 
     @property
     def wrong(self) -> bool:

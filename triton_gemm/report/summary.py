@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from statistics import fmean, geometric_mean, median
 from typing import NamedTuple
 
-from triton_gemm.report import formats
+from triton_gemm.report import display
 from triton_gemm.report.results import BASELINE, INDUCTOR, OURS, Result, Run, Trial
 
 WIN, TIE, LOSS = "win", "tie", "loss"
@@ -16,23 +16,25 @@ _LEAST_LIMIT = 2.0**-21
 _LONGEST_PROMISED_K = 16384
 
 
-class Duel(NamedTuple):
+class Comparison(NamedTuple):
     """Our kernel against one rival on one shape."""
 
     result: Result
     ratio: float  # the rival's time over ours
     our_us: float
     their_us: float
+    config: str  # ours
 
     @classmethod
-    def of(cls, result: Result, rival: str = BASELINE) -> "Duel | None":
+    def of(cls, result: Result, rival: str = BASELINE) -> "Comparison | None":
         """None unless both have a speed."""
         ours, theirs = result.timed(OURS), result.timed(rival)
         if not (ours and ours.time_us and theirs and theirs.time_us):
             return None
         # The saved ratios have more digits than the times.
         exact = ours.ratio and theirs.ratio and ours.ratio / theirs.ratio
-        return cls(result, exact or theirs.time_us / ours.time_us, ours.time_us, theirs.time_us)
+        ratio = exact or theirs.time_us / ours.time_us
+        return cls(result, ratio, ours.time_us, theirs.time_us, ours.config or display.ABSENT)
 
     @property
     def noise(self) -> float:
@@ -53,32 +55,32 @@ class Duel(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Standing:
-    """Some shapes against one rival. Its figures need at least one duel."""
+class SuiteSummary:
+    """Some shapes against one rival. Its figures need at least one comparison."""
 
     name: str
     results: Sequence[Result]
-    duels: list[Duel]  # the worst first
+    comparisons: list[Comparison]  # the worst first
 
     @classmethod
-    def of(cls, name: str, results: Sequence[Result], rival: str = BASELINE) -> "Standing":
+    def of(cls, name: str, results: Sequence[Result], rival: str = BASELINE) -> "SuiteSummary":
         """Against Inductor, only the shapes that it was entered for count."""
         results = [result for result in results if _entered(result, rival)]
-        duels = filter(None, (Duel.of(result, rival) for result in results))
-        return cls(name, results, sorted(duels, key=lambda duel: duel.ratio))
+        comparisons = filter(None, (Comparison.of(result, rival) for result in results))
+        return cls(name, results, sorted(comparisons, key=lambda c: c.ratio))
 
     @property
     def mean(self) -> float:
-        return geometric_mean(duel.ratio for duel in self.duels)
+        return geometric_mean(c.ratio for c in self.comparisons)
 
     @property
     def outcome(self) -> str:
-        return _outcome(self.mean - 1, fmean(duel.noise for duel in self.duels))
+        return _outcome(self.mean - 1, fmean(c.noise for c in self.comparisons))
 
     @property
     def noise(self) -> tuple[float, float]:
         """The median and the most."""
-        noises = [duel.noise for duel in self.duels]
+        noises = [c.noise for c in self.comparisons]
         return median(noises), max(noises)
 
     @property
@@ -91,61 +93,61 @@ class Standing:
         return sum(bool(result.skipped) for result in self.results)
 
     def count(self, outcome: str) -> int:
-        return sum(duel.outcome == outcome for duel in self.duels)
+        return sum(c.outcome == outcome for c in self.comparisons)
 
 
-def by_suite(run: Run, rival: str = BASELINE) -> list[Standing]:
+def by_suite(run: Run, rival: str = BASELINE) -> list[SuiteSummary]:
     suites: dict[str, list[Result]] = {}
     for result in run.results:
         if _entered(result, rival):
-            suites.setdefault(formats.suite_name(result.case.suite), []).append(result)
-    return [Standing.of(name, results, rival) for name, results in suites.items()]
+            suites.setdefault(display.suite_name(result.case.suite), []).append(result)
+    return [SuiteSummary.of(name, results, rival) for name, results in suites.items()]
 
 
 class Saving(NamedTuple):
     """A recorded program's GPU time in its products: each shape's time by its count."""
 
-    duels: list[Duel]
+    comparisons: list[Comparison]
     untimed_calls: int  # of wrong and skipped shapes
 
     @classmethod
-    def of(cls, standing: Standing) -> "Saving | None":
+    def of(cls, suite: SuiteSummary) -> "Saving | None":
         """None unless a shape has both a count and a speed."""
-        duels = [duel for duel in standing.duels if duel.calls]
-        calls = sum(result.case.count or 0 for result in standing.results)
-        return cls(duels, calls - sum(duel.calls for duel in duels)) if duels else None
+        comparisons = [c for c in suite.comparisons if c.calls]
+        calls = sum(result.case.count or 0 for result in suite.results)
+        return cls(comparisons, calls - sum(c.calls for c in comparisons)) if comparisons else None
 
     @property
     def calls(self) -> int:
-        return sum(duel.calls for duel in self.duels)
+        return sum(c.calls for c in self.comparisons)
 
     @property
     def their_us(self) -> float:
-        return sum(duel.calls * duel.their_us for duel in self.duels)
+        return sum(c.calls * c.their_us for c in self.comparisons)
 
     @property
     def saved_us(self) -> float:
-        return sum(duel.saved_us for duel in self.duels)
+        return sum(c.saved_us for c in self.comparisons)
 
     @property
     def saved_by_wins_us(self) -> float:
-        return sum(duel.saved_us for duel in self.duels if duel.outcome == WIN)
+        return sum(c.saved_us for c in self.comparisons if c.outcome == WIN)
 
     @property
     def outcome(self) -> str:
-        noise_us = sum(duel.calls * duel.their_us * duel.noise for duel in self.duels)
+        noise_us = sum(c.calls * c.their_us * c.noise for c in self.comparisons)
         return _outcome(self.saved_us, noise_us)
 
     @property
     def headline(self) -> str:
         verb = "saved" if self.saved_us >= 0 else "lost"
-        return f"{formats.duration(abs(self.saved_us))} {verb}"
+        return f"{display.duration(abs(self.saved_us))} {verb}"
 
     @property
     def detail(self) -> str:
         text = (
-            f"{abs(self.saved_us) / self.their_us:.1%} of the {formats.duration(self.their_us)} "
-            f"that cuBLAS takes for {formats.counted(self.calls, 'call')}"
+            f"{abs(self.saved_us) / self.their_us:.1%} of the {display.duration(self.their_us)} "
+            f"that cuBLAS takes for {display.counted(self.calls, 'call')}"
         )
         if self.outcome == TIE:
             text += ", which is within the noise"
@@ -154,7 +156,7 @@ class Saving(NamedTuple):
         return text
 
 
-class Heat(NamedTuple):
+class AccuracyRow(NamedTuple):
     """The float32 routes on one kind of input, at one shape."""
 
     kind: str
@@ -183,24 +185,24 @@ class Heat(NamedTuple):
         return ours is not None and limit is not None and ours <= limit
 
 
-def heats(result: Result) -> list[Heat]:
+def accuracy_rows(result: Result) -> list[AccuracyRow]:
     by_kind: dict[str, dict[str, Trial]] = {}
     for trial in result.trials:
         by_kind.setdefault(trial.kind, {})[trial.route] = trial
-    return [Heat(kind, result.case.k, trials) for kind, trials in by_kind.items()]
+    return [AccuracyRow(kind, result.case.k, trials) for kind, trials in by_kind.items()]
 
 
-def accuracy_sentence(found: Sequence[Heat]) -> str:
+def accuracy_sentence(found: Sequence[AccuracyRow]) -> str:
     parts = []
-    if timed := sorted((ratio, heat.kind) for heat in found if (ratio := heat.ratio("fp32"))):
+    if timed := sorted((ratio, row.kind) for row in found if (ratio := row.ratio("fp32"))):
         least, most = (f"{ratio:.2f} ({kind})" for ratio, kind in (timed[0], timed[-1]))
         parts.append(f"fp32 has from {least} to {most} times cuBLAS's speed.")
-    if limited := [heat for heat in found if heat.limit]:
-        outside = [heat.kind for heat in limited if not heat.within_limit]
-        count = f"{len(limited) - len(outside)} of {formats.counted(len(limited), 'kind')}"
+    if limited := [row for row in found if row.limit]:
+        outside = [row.kind for row in limited if not row.within_limit]
+        count = f"{len(limited) - len(outside)} of {display.counted(len(limited), 'kind')}"
         others = f", and OUTSIDE it on {', '.join(outside)}" if outside else ""
         parts.append(f"fp32's error is within its limit on {count} of input{others}.")
-    wrong = [f"{t.route} on {t.kind}" for heat in found for t in heat.trials.values() if t.wrong]
+    wrong = [f"{t.route} on {t.kind}" for row in found for t in row.trials.values() if t.wrong]
     if wrong:
         parts.append(f"WRONG: {', '.join(wrong)}.")
     return " ".join(parts)

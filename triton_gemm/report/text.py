@@ -1,26 +1,47 @@
-"""Results as a table for the terminal. It needs no GPU."""
+"""Results as plain text for the terminal. It needs no GPU."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import io
+from collections.abc import Container, Iterable, Sequence
+from itertools import zip_longest
 
-from triton_gemm.report import formats
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from triton_gemm.core.files import printable
+from triton_gemm.report import display
 from triton_gemm.report.changes import Changes
 from triton_gemm.report.counters import HEADINGS
-from triton_gemm.report.results import BASELINE, INDUCTOR, ROUTES, Entry, Result, Run, Trial
+from triton_gemm.report.results import BASELINE, INDUCTOR, Entry, Result, Run, Trial
 from triton_gemm.report.summary import (
     LOSS,
     TIE,
-    Heat,
     Saving,
-    Standing,
+    SuiteSummary,
     Tally,
+    accuracy_rows,
     accuracy_sentence,
     by_suite,
-    heats,
 )
 
-_CASE = "{:<34} {:<20}"
-_SPEEDS = "{:>10} {:>7} {:>6} {:>6} {:>6} {:>8}"
-_ERROR = "{:>8}  {}"
+# Each column's least width. Shapes are printed as they finish, and must still line up.
+_NAMES = {"problem": 34, "contender": 18}
+_SPEEDS = {"time us": 8, "TFLOPS": 6, "GB/s": 5, "ratio": 6, "noise": 5, "host us": 7}
+_VERDICT = {"error": 7, "config": 0}
+
+
+def table(
+    rows: Iterable[Sequence[str]], widths: Iterable[int] = (), right: Container[int] = ()
+) -> str:
+    """Aligned columns, never wrapped or cut. `right` has the indices of the right-aligned ones."""
+    grid, least = Table.grid(padding=(0, 2)), iter(widths)
+    # A whole column is one cell, since rich is slow for each cell. `Text` is never read as markup.
+    cells = [Text("\n".join(map(printable, column))) for column in zip_longest(*rows, fillvalue="")]
+    for index in range(len(cells)):
+        grid.add_column(justify="right" if index in right else "left", min_width=next(least, 0))
+    grid.add_row(*cells)
+    lines = Console(file=io.StringIO(), width=2**31).render_lines(grid, pad=False)
+    return "\n".join("".join(segment.text for segment in line).rstrip() for line in lines)
 
 
 def heading(run: Run) -> str:
@@ -30,45 +51,39 @@ def heading(run: Run) -> str:
         title = f"{names['gpu']}, {versions}. Ratio is torch's time over ours: above 1 we win."
     else:
         title = f"Triton's interpreter, {versions}. The shapes are shrunk, and nothing is timed."
-    speeds = ["time us", "TFLOPS", "GB/s", "ratio", "noise", "host us"] if run.timed else []
-    return f"{title}\n\n{_line('problem', 'contender', speeds, 'error', 'config')}"
+    columns = _NAMES | (_SPEEDS if run.timed else {}) | _VERDICT
+    return f"{title}\n\n{_contenders([list(columns)], timed=run.timed)}"
 
 
 def rows(result: Result, *, timed: bool) -> str:
     if result.skipped:
-        return _join([_CASE.format(str(result.case), f"skipped: {result.skipped}")])
-    lines = [
-        _line(
+        return table([[str(result.case), f"skipped: {result.skipped}"]], _NAMES.values())
+    entries = [
+        [
             "" if position else str(result.case),
             entry.name,
-            _speeds(entry, result.noise) if timed else [],
-            formats.error(entry.error),
+            *(_speeds(entry, result.noise) if timed else []),
+            display.error(entry.error),
             _remark(entry),
-        )
+        ]
         for position, entry in enumerate(result.entries)
     ]
-    lines += [_CASE.format("", name) + f" left out: {why}" for name, why in result.left_out.items()]
-    if counted := [entry for entry in result.entries if entry.counters]:
-        lines += [_counter_line("", words) for words in zip(*HEADINGS.values(), strict=True)]
-        for entry in counted:
-            values = (entry.counters.get(name) for name in HEADINGS)
-            lines.append(_counter_line(entry.name, map(formats.three_digits, values)))
-    if result.trials:
-        lines += _accuracy_table(heats(result))
-    return _join(lines)
+    left_out = [["", name, f"left out: {why}"] for name, why in result.left_out.items()]
+    tables = [_contenders(entries, timed=timed), table(left_out, _NAMES.values())]
+    return "\n".join(filter(None, [*tables, _counters(result), _accuracy(result)]))
 
 
 def summary(run: Run) -> str:
     lines = [
-        _standing(standing, rival)
+        _suite_line(suite, rival)
         for rival in (BASELINE, INDUCTOR)
-        for standing in by_suite(run, rival)
-        if standing.duels or standing.wrong
+        for suite in by_suite(run, rival)
+        if suite.comparisons or suite.wrong
     ]
     for result in run.results:
-        if sentence := accuracy_sentence(heats(result)):
+        if sentence := accuracy_sentence(accuracy_rows(result)):
             lines.append(f"{result.case}: {sentence}")
-    if saving := Saving.of(Standing.of("", run.results)):
+    if saving := Saving.of(SuiteSummary.of("", run.results)):
         lines.append(f"Weighted by calls: {saving.headline}, {saving.detail}.")
     lines.append(f"Against float64: {Tally.of(run)}.")
     if not run.timed:
@@ -79,66 +94,70 @@ def summary(run: Run) -> str:
 def changes(found: Changes) -> str:
     lines = [f"Against the run of {found.old.date}:", *filter(None, [found.warning])]
     lines += found.sentences()
-    lines += [f"  {c.result.case!s:<44} {c.old} -> {c.new}" for c in found.states]
-    lines += [
-        f"  {pair.new.result.case!s:<44} {pair.old.ratio:.3f} -> {pair.new.ratio:.3f}"
-        for pair in found.slower + found.faster
+    moves = [[change.result.case, change.old, change.new] for change in found.states]
+    moves += [
+        [new.result.case, f"{old.ratio:.3f}", f"{new.ratio:.3f}"]
+        for old, new in found.slower + found.faster
     ]
+    lines += table(["", str(case), f"{old} -> {new}"] for case, old, new in moves).splitlines()
     return _join(lines)
 
 
-def _standing(standing: Standing, rival: str) -> str:
+def _suite_line(suite: SuiteSummary, rival: str) -> str:
     parts = []
-    if duels := standing.duels:
+    if comparisons := suite.comparisons:
         parts += [
-            f"geometric mean {standing.mean:.3f}",
-            f"worst {duels[0].ratio:.3f}",
-            f"slower than {rival} on {standing.count(LOSS)} of {len(duels)}",
-            f"tied on {standing.count(TIE)}",
+            f"geometric mean {suite.mean:.3f}",
+            f"worst {comparisons[0].ratio:.3f}",
+            f"slower than {rival} on {suite.count(LOSS)} of {len(comparisons)}",
+            f"tied on {suite.count(TIE)}",
         ]
-    if standing.wrong:
-        parts.append(f"{standing.wrong} WRONG and in no mean")
+    if suite.wrong:
+        parts.append(f"{suite.wrong} WRONG and in no mean")
     against = "" if rival == BASELINE else f" against {rival}"
-    return f"{standing.name}{against}: {', '.join(parts)}"
+    return f"{suite.name}{against}: {', '.join(parts)}"
 
 
 def _join(lines: Iterable[str]) -> str:
-    return "\n".join(map(formats.printable, lines))
+    return "\n".join(map(printable, lines))
 
 
-def _line(case: str, name: str, speeds: list[str], error: str, remark: str) -> str:
-    middle = _SPEEDS.format(*speeds) if speeds else ""
-    return f"{_CASE.format(case, name)}{middle} {_ERROR.format(error, remark)}".rstrip()
+def _contenders(rows: Iterable[Sequence[str]], *, timed: bool) -> str:
+    widths = (_NAMES | (_SPEEDS if timed else {}) | _VERDICT).values()
+    return table(rows, widths, right=range(len(_NAMES), len(widths) - 1))
 
 
-def _counter_line(name: str, cells: Iterable[str]) -> str:
-    return _CASE.format("", name) + "".join(f"{cell:>12}" for cell in cells)
+def _counters(result: Result) -> str:
+    headings = [["", "", *words] for words in zip(*HEADINGS.values(), strict=True)]
+    rows = [
+        ["", entry.name, *(display.three_digits(entry.counters.get(name)) for name in HEADINGS)]
+        for entry in result.entries
+        if entry.counters
+    ]
+    return table(headings + rows, _NAMES.values(), range(2, len(rows[0]))) if rows else ""
 
 
-def _accuracy_table(found: Sequence[Heat]) -> Iterator[str]:
-    def line(name: str, cells: Iterable[str], limit: str) -> str:
-        return f"  {name:<32}{''.join(f'{cell:>16}' for cell in cells)}  {limit}".rstrip()
-
-    routes = [route for route in ROUTES if any(route in heat.trials for heat in found)]
-    yield line("worst error over |A||B|, ratio", routes, "fp32's limit")
-    for heat in found:
-        verdict = "met" if heat.within_limit else "EXCEEDED"
-        limit = f"{formats.error(heat.limit)} {verdict}" if heat.limit else formats.ABSENT
-        yield line(heat.kind, (_trial(heat.trials.get(route)) for route in routes), limit)
+def _accuracy(result: Result) -> str:
+    rows = [["", "worst error over |A||B|, ratio", *result.routes, "fp32's limit"]]
+    for row in accuracy_rows(result):
+        verdict = "met" if row.within_limit else "EXCEEDED"
+        limit = f"{display.error(row.limit)} {verdict}" if row.limit else display.ABSENT
+        rows.append(["", row.kind, *(_trial(row.trials.get(r)) for r in result.routes), limit])
+    return table(rows, right=range(2, 2 + len(result.routes))) if result.trials else ""
 
 
 def _trial(trial: Trial | None) -> str:
     if trial is None:
-        return formats.ABSENT
-    speed = "WRONG" if trial.wrong else formats.number(trial.ratio, ".3f")
-    return f"{formats.error(trial.worst)} {speed:>5}"
+        return display.ABSENT
+    speed = "WRONG" if trial.wrong else display.number(trial.ratio, ".3f")
+    return f"{display.error(trial.worst)} {speed}"
 
 
 def _speeds(entry: Entry, noise: float | None) -> list[str]:
     if entry.time_us is None or entry.wrong:
-        return ["-"] * 6
+        return [display.ABSENT] * len(_SPEEDS)
     versus = (
-        ["", formats.number(noise, ".1%")] if entry.name == BASELINE else [f"{entry.ratio:.3f}", ""]
+        ["", display.number(noise, ".1%")] if entry.name == BASELINE else [f"{entry.ratio:.3f}", ""]
     )
     rates = [f"{entry.tflops:.1f}", f"{entry.gb_per_s:.0f}"]
     return [f"{entry.time_us:.1f}", *rates, *versus, f"{entry.host_us:.1f}"]

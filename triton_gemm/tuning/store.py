@@ -249,7 +249,7 @@ class Store:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with self.path.open("a+b") as file:
             fcntl.flock(file, fcntl.LOCK_EX)  # the kernel releases it if we are killed
-            files.check_size(os.fstat(file.fileno()).st_size)
+            files.check_size(file)
             yield file
 
     def _file_stamp(self) -> tuple[int, ...] | None:

@@ -31,7 +31,7 @@ class _WorkerLost(Exception):
     pass
 
 
-class Sweep:
+class Sweep(contextlib.AbstractContextManager["Sweep"]):
     """A context manager; `tune` may be called for many problems. Tests replace `searcher`."""
 
     def __init__(
@@ -45,9 +45,6 @@ class Sweep:
         self._device, self._where = device, where
         self._searcher, self._patience_s = searcher, patience_s
         self._worker: tuple[BaseProcess, Connection] | None = None
-
-    def __enter__(self) -> "Sweep":
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self._stop()

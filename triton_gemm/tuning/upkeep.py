@@ -60,11 +60,8 @@ def prune(store: Store, *, old: bool, dry_run: bool) -> Pruned:
 
 
 def _read(path: Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            return files.read(file)
-    except OSError as error:
-        raise ValueError(f"cannot read the store {path}: {error.strerror}") from None
+    with files.reading(path, "the store ") as file:
+        return files.read(file)
 
 
 def _store_lines(content: bytes, path: Path) -> list[bytes]:

@@ -5,11 +5,12 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import islice, pairwise, takewhile
 from pathlib import Path
 
-from triton_gemm.report.formats import printable
+from triton_gemm.core.files import printable
 from triton_gemm.workloads import columns, spreadsheet
 from triton_gemm.workloads.case import Case
 from triton_gemm.workloads.spreadsheet import DELIMITERS, Line, Numbers
@@ -61,23 +62,20 @@ def read_shapes(path: Path, **defaults: str) -> list[Case]:
 def _filled_lines(path: Path) -> list[Line]:
     """All but the blank ones. It stops as soon as there are too many rows, and parses none."""
     lines, rows, titles = [], 0, 0
-    try:
-        for line in spreadsheet.read_lines(path):
-            if _BLANK.fullmatch(line.text) and not line.text.count('"') % 2:
-                continue
-            lines.append(line)
-            if _COMMENT.match(line.text):
-                continue
-            if rows or titles == _MAX_TITLE_LINES or _as_header(line.text):
-                rows += 1
-            else:
-                titles += 1
-            if rows > 1 + MAX_ROWS:
-                raise ValueError(
-                    f"{path}, line {line.number}: a shapes file has at most {MAX_ROWS:,} rows"
-                )
-    except OSError as error:
-        raise ValueError(f"cannot read {path}: {error.strerror}") from None
+    for line in spreadsheet.read_lines(path):
+        if _BLANK.fullmatch(line.text) and not line.text.count('"') % 2:
+            continue
+        lines.append(line)
+        if _COMMENT.match(line.text):
+            continue
+        if rows or titles == _MAX_TITLE_LINES or _as_header(line.text):
+            rows += 1
+        else:
+            titles += 1
+        if rows > 1 + MAX_ROWS:
+            raise ValueError(
+                f"{path}, line {line.number}: a shapes file has at most {MAX_ROWS:,} rows"
+            )
     return lines
 
 
@@ -85,10 +83,8 @@ def _readings(text: str) -> list[tuple[str, list[str]]]:
     """The line's cells in lower case, under each delimiter that can split it."""
     readings = []
     for delimiter in DELIMITERS:
-        try:
+        with suppress(csv.Error):
             readings.append((delimiter, spreadsheet.split(text.lower(), delimiter)))
-        except csv.Error:
-            continue
     return readings
 
 

@@ -3,7 +3,6 @@
 import codecs
 import csv
 import io
-import os
 import re
 from collections.abc import Iterable, Iterator
 from decimal import Decimal
@@ -30,8 +29,7 @@ class Line(NamedTuple):
 
 def read_lines(path: Path) -> Iterator[Line]:
     """Bytes that are not UTF-8 can only be in labels and notes, so they are let through."""
-    with path.open("rb") as raw:
-        files.check_size(os.fstat(raw.fileno()).st_size)
+    with files.reading(path) as raw:
         wide = raw.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         file = io.TextIOWrapper(raw, "utf-16" if wide else "utf-8", errors="replace")
         for number, text in enumerate(iter(lambda: file.readline(_LONGEST_LINE), ""), 1):

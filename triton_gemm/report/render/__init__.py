@@ -10,34 +10,27 @@ from pathlib import Path
 import jinja2
 from markupsafe import Markup
 
-from triton_gemm.report import formats
+from triton_gemm.core.files import printable
+from triton_gemm.report import display
 from triton_gemm.report.changes import Changes
-from triton_gemm.report.render import (
-    accuracy,
-    comparison,
-    details,
-    ladder,
-    roofline,
-    standings,
-    sweep,
-)
+from triton_gemm.report.render import accuracy, changes, details, ladder, roofline, suites, sweep
 from triton_gemm.report.render.blocks import Cell, Note, Section
 from triton_gemm.report.results import Run
-from triton_gemm.report.summary import LOSS, RIVALS, WIN, Saving, Standing, Tally, heats
+from triton_gemm.report.summary import LOSS, RIVALS, WIN, Saving, SuiteSummary, Tally, accuracy_rows
 
 _ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 # Markup, and what GitHub would make a link of. An underscore inside a word is neither.
 _MARKDOWN = re.compile(r"[\\`*\[\]|#~$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.", re.I)
 
 
-def write_report(run: Run, folder: Path, changes: Changes | None = None) -> list[Path]:
+def write_report(run: Run, folder: Path, since: Changes | None = None) -> list[Path]:
     """Returns the paths of the page and the summary."""
     content = {
         "run": run,
         "gpu": run.environment.get("gpu", "an unknown GPU"),
         "alerts": list(_alerts(run)),
         "headlines": dict(_headlines(run)),
-        "sections": _sections(run, changes),
+        "sections": _sections(run, since),
     }
     folder.mkdir(parents=True, exist_ok=True)
     paths = []
@@ -60,18 +53,18 @@ def write_report(run: Run, folder: Path, changes: Changes | None = None) -> list
 def markdown_text(value: object) -> str:
     if isinstance(value, Markup):
         return value
-    return _MARKDOWN.sub(r"\\\g<0>", formats.printable(value)).translate(_ENTITIES)
+    return _MARKDOWN.sub(r"\\\g<0>", printable(value)).translate(_ENTITIES)
 
 
 def _html_text(value: object) -> str:
-    return value if isinstance(value, Markup) else Markup.escape(formats.printable(value))
+    return value if isinstance(value, Markup) else Markup.escape(printable(value))
 
 
-def _sections(run: Run, changes: Changes | None) -> list[Section]:
-    compared = [Section("changes", "Changes", list(comparison.blocks(changes)))] if changes else []
+def _sections(run: Run, since: Changes | None) -> list[Section]:
+    compared = [Section("changes", "Changes", list(changes.blocks(since)))] if since else []
     return [
         *compared,
-        Section("suites", "Suites", list(standings.blocks(run))),
+        Section("suites", "Suites", list(suites.blocks(run))),
         Section("accuracy", "float32: speed and error", list(accuracy.blocks(run))),
         Section("roofline", "Size and roofline", list(roofline.blocks(run))),
         Section("ladder", "The CUDA ladder", list(ladder.blocks(run))),
@@ -83,10 +76,11 @@ def _sections(run: Run, changes: Changes | None) -> list[Section]:
 
 def _alerts(run: Run) -> Iterator[Note]:
     if wrong := Tally.of(run).wrong:
-        shapes = formats.counted(wrong, "shape")
+        shapes = display.counted(wrong, "shape")
         yield Note(f"A kernel of ours gave a WRONG result on {shapes}, listed below.", "wrong")
-    if outside := sum(bool(h.limit) and not h.within_limit for r in run.results for h in heats(r)):
-        inputs = formats.counted(outside, "input")
+    rows = [row for result in run.results for row in accuracy_rows(result)]
+    if outside := sum(bool(row.limit) and not row.within_limit for row in rows):
+        inputs = display.counted(outside, "input")
         yield Note(f"fp32's error is OUTSIDE its limit on {inputs}, shown below.", "wrong")
     if not run.timed:
         yield Note(
@@ -98,22 +92,18 @@ def _alerts(run: Run) -> Iterator[Note]:
 
 def _headlines(run: Run) -> Iterator[tuple[str, Cell]]:
     for rival, name in RIVALS.items():
-        standing = Standing.of(name, run.results, rival)
-        if duels := standing.duels:
-            mean = standings.mean_cell(standing, digits=2)
+        suite = SuiteSummary.of(name, run.results, rival)
+        if comparisons := suite.comparisons:
+            mean = suites.mean_cell(suite, digits=2)
             detail = (
-                f"geometric mean of {formats.counted(len(duels), 'shape')}"
-                f"{mean.aside and ', '}{mean.aside}: faster on {standing.count(WIN):,}, "
-                f"slower on {standing.count(LOSS):,}, worst {duels[0].ratio:.2f}"
+                f"geometric mean of {display.counted(len(comparisons), 'shape')}"
+                f"{mean.aside and ', '}{mean.aside}: faster on {suite.count(WIN):,}, "
+                f"slower on {suite.count(LOSS):,}, worst {comparisons[0].ratio:.2f}"
             )
             yield f"Speed against {name}", Cell(f"{mean.text}\u00d7", detail, mean.tone)
-    if saving := Saving.of(Standing.of("all", run.results)):
+    if saving := Saving.of(SuiteSummary.of("all", run.results)):
         yield "Weighted by calls", Cell(saving.headline, saving.detail, saving.outcome)
     right, wrong, skipped = Tally.of(run)
-    if wrong:
-        yield (
-            "Against float64",
-            Cell(f"{wrong} WRONG", f"{right:,} right, {skipped} skipped", "wrong"),
-        )
-    else:
-        yield "Against float64", Cell(f"{right:,} right", f"0 wrong, {skipped} skipped")
+    all_right = Cell(f"{right:,} right", f"0 wrong, {skipped} skipped")
+    some_wrong = Cell(f"{wrong} WRONG", f"{right:,} right, {skipped} skipped", "wrong")
+    yield "Against float64", some_wrong if wrong else all_right

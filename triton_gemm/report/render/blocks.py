@@ -1,4 +1,4 @@
-"""What a report is made of. Every string but a chart's SVG is plain text, for a template to escape.
+"""The building blocks of a report. Templates escape every string in them but a chart's SVG.
 
 A tone is "win", "loss", "tie" or "wrong"; a note's may also be "warning" or "missing".
 """
@@ -9,13 +9,21 @@ from typing import NamedTuple
 
 from triton_gemm.workloads.case import Case
 
-TEXT, NUMBER, CODE = "text", "number", "code"  # the kinds of column
+# A column's heading decides its style. All other columns hold numbers.
+_CODE = {"Shape", "Worst shape", "Config", "Winner"}
+_TEXT = {"Suite", "Contender", "Kernel", "Input", "Arithmetic", "Was", "Is", "Because"}
+_TEXT |= {"Part", "In this run", "Figure"}
 
 
 class Cell(NamedTuple):
     text: str
-    aside: str = ""  # a lesser second line
+    aside: str = ""  # a second line, in small print
     tone: str = ""
+
+    @classmethod
+    def shape(cls, case: Case) -> "Cell":
+        sizes, _, rest = str(case).partition(" ")
+        return cls(sizes, rest)
 
 
 Row = Sequence[Cell | str]
@@ -24,9 +32,13 @@ Row = Sequence[Cell | str]
 @dataclass
 class Table:
     title: str
-    columns: dict[str, str]  # each heading, and its kind
+    headings: Sequence[str]
     rows: Sequence[Row]  # a short row's last cell spans the rest
     shown: int | None = None  # later rows are folded away
+
+    @property
+    def styles(self) -> list[str]:
+        return ["code" if h in _CODE else "text" if h in _TEXT else "number" for h in self.headings]
 
     @property
     def cells(self) -> list[list[Cell]]:
@@ -37,6 +49,11 @@ class Note(NamedTuple):
     text: str
     tone: str = ""
     command: str = ""
+
+    @classmethod
+    def missing(cls, text: str, command: str = "") -> "Note":
+        """Says why a section is empty, and which command would fill it."""
+        return cls(text, "missing", command)
 
 
 class Chart(NamedTuple):
@@ -56,13 +73,3 @@ class Section(NamedTuple):
     anchor: str
     title: str
     blocks: list[Block]
-
-
-def missing(text: str, command: str = "") -> Note:
-    """Says why a part is empty, and how to fill it."""
-    return Note(text, "missing", command)
-
-
-def shape_cell(case: Case) -> Cell:
-    sizes, _, rest = str(case).partition(" ")
-    return Cell(sizes, rest)

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties
 from matplotlib.textpath import text_to_path
 
-from triton_gemm.report import formats
+from triton_gemm.core.files import printable
 from triton_gemm.report.results import BASELINE, INDUCTOR, OURS, RUNG
 from triton_gemm.report.summary import LOSS, TIE, WIN
 
@@ -52,7 +52,7 @@ _STYLE = {
 
 
 @contextmanager
-def canvas(height: float, width: float = WIDTH) -> Iterator[Axes]:
+def new_axes(height: float, width: float = WIDTH) -> Iterator[Axes]:
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         yield Figure((width, height), layout="constrained").add_subplot()
@@ -72,7 +72,7 @@ def svg(axes: Axes) -> str:
 
 def label(text: object, widest: float = _WIDEST_LABEL) -> str:
     """One line, cut short if it would crowd out the chart."""
-    line = formats.printable(text)[:80]
+    line = printable(text)[:80]
     while text_to_path.get_text_width_height_descent(line, FontProperties(), False)[0] > widest:
         line = f"{line[:-2]}\u2026"
     return line

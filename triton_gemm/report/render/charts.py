@@ -10,17 +10,8 @@ from matplotlib.colors import to_rgba
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from triton_gemm.report.render.canvas import (
-    COLOURS,
-    INK,
-    WIDTH,
-    canvas,
-    label,
-    legend,
-    log_ticks,
-    name_rows,
-    svg,
-)
+from triton_gemm.report.render import canvas
+from triton_gemm.report.render.canvas import COLOURS, INK, WIDTH
 from triton_gemm.report.results import BASELINE, INDUCTOR, OURS
 from triton_gemm.report.summary import LOSS, RIVALS, TIE, WIN
 
@@ -50,7 +41,7 @@ class Bar(NamedTuple):
 
 def strips(rows: Sequence[Strip], axis: str, centre_name: str, width: float = WIDTH) -> str:
     """A row of dots for each group of ratios, on a logarithmic axis with a line at 1."""
-    with canvas(0.95 + 0.3 * len(rows), width) as axes:
+    with canvas.new_axes(0.95 + 0.3 * len(rows), width) as axes:
         placed = [
             (dot, y + 0.5 * ((i * 0.618 + 0.5) % 1 - 0.5))  # spread, so that few coincide
             for y, row in enumerate(rows)
@@ -64,16 +55,16 @@ def strips(rows: Sequence[Strip], axis: str, centre_name: str, width: float = WI
         axes.axvline(1, color=INK, lw=0.8, zorder=1)
         low, high = _ratio_limits([dot.value for dot, _ in placed])
         axes.set(xlim=(low, high), xscale="log", xlabel=axis)
-        log_ticks(axes.xaxis, low, high, base=2)
-        name_rows(axes, [row.name for row in rows], [row.remark for row in rows])
+        canvas.log_ticks(axes.xaxis, low, high, base=2)
+        canvas.name_rows(axes, [row.name for row in rows], [row.remark for row in rows])
         axes.grid(axis="x")
-        legend(axes)
-        return svg(axes)
+        canvas.legend(axes)
+        return canvas.svg(axes)
 
 
 def ranking(dots: Sequence[Dot], axis: str) -> str:
     """A column for each ratio, in the order given, up or down from 1."""
-    with canvas(3.2) as axes:
+    with canvas.new_axes(3.2) as axes:
         half = 0.42 if len(dots) <= 100 else 0.5
         edges = [edge for i in range(len(dots)) for edge in (i - half, i + half)]
         for colour, name in OUTCOMES.items():
@@ -86,23 +77,23 @@ def ranking(dots: Sequence[Dot], axis: str) -> str:
         spare = max(0, 12 - len(dots)) / 2 + 0.6
         axes.set(ylim=(low, high), yscale="log", ylabel=axis, xticks=[])
         axes.set(xlim=(-spare, len(dots) - 1 + spare), xlabel="shapes, from the worst to the best")
-        log_ticks(axes.yaxis, low, high, base=2)
+        canvas.log_ticks(axes.yaxis, low, high, base=2)
         axes.grid(axis="y")
-        legend(axes)
-        return svg(axes)
+        canvas.legend(axes)
+        return canvas.svg(axes)
 
 
 def bars(rows: Sequence[Bar], axis: str, mark: float = 0) -> str:
     """Horizontal bars, with a line at `mark`."""
-    with canvas(0.6 + 0.235 * len(rows)) as axes:
+    with canvas.new_axes(0.6 + 0.235 * len(rows)) as axes:
         colours = [COLOURS[row.colour] for row in rows]
         axes.barh(range(len(rows)), [row.value for row in rows], 0.7, color=colours)
         axes.axvline(mark, color=INK, lw=0.8)
-        name_rows(axes, [row.name for row in rows], [row.remark for row in rows])
+        canvas.name_rows(axes, [row.name for row in rows], [row.remark for row in rows])
         axes.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
         axes.set_xlabel(axis)
         axes.grid(axis="x")
-        return svg(axes)
+        return canvas.svg(axes)
 
 
 def speeds(
@@ -118,7 +109,7 @@ def speeds(
     """
     xs, ys = zip(*(point for found in points.values() for point in found), strict=True)
     left, right = min(xs) / 3, max(xs) * 3
-    with canvas(2.9) as axes:
+    with canvas.new_axes(2.9) as axes:
         for name, marker in _MARKERS.items():
             if found := points.get(name):
                 size = (7 if name == BASELINE else 5) * (1 if len(found) < 100 else 0.65)
@@ -138,19 +129,19 @@ def speeds(
         low, high = min(min(ys), max(ys) / 3) / margin, max(ys) * margin
         axes.set(xlim=(left, right), xscale="log", xlabel=axis)
         axes.set(ylim=(low, high), yscale="log", ylabel="TFLOPS")
-        log_ticks(axes.xaxis, left, right)
-        log_ticks(axes.yaxis, low, high)
+        canvas.log_ticks(axes.xaxis, left, right)
+        canvas.log_ticks(axes.yaxis, low, high)
         if right >= 1e5:
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.grid()
-        legend(axes)
-        return svg(axes)
+        canvas.legend(axes)
+        return canvas.svg(axes)
 
 
 def shares(rows: Mapping[str, Mapping[int, float]], axis: str) -> str:
     """A grid of shares of the best, which is 1 and is outlined. Cells may be missing."""
     columns = sorted({column for row in rows.values() for column in row})
-    with canvas(0.6 + 0.25 * len(rows)) as axes:
+    with canvas.new_axes(0.6 + 0.25 * len(rows)) as axes:
         for y, row in enumerate(rows.values()):
             for column, share in row.items():
                 x, best = columns.index(column), share == 1
@@ -160,10 +151,10 @@ def shares(rows: Mapping[str, Mapping[int, float]], axis: str) -> str:
                 axes.add_patch(Rectangle((x - 0.48, y - 0.44), 0.96, 0.88, fc=shade, ec=edge))
                 weight = "bold" if best else "normal"
                 axes.text(x, y, f"{share:.2f}", ha="center", va="center_baseline", weight=weight)
-        name_rows(axes, list(rows))
-        axes.set_xticks(range(len(columns)), [label(column, 30) for column in columns])
+        canvas.name_rows(axes, list(rows))
+        axes.set_xticks(range(len(columns)), [canvas.label(column, 30) for column in columns])
         axes.set(xlim=(-0.5, len(columns) - 0.5), xlabel=axis)
-        return svg(axes)
+        return canvas.svg(axes)
 
 
 def _scatter(

@@ -2,21 +2,10 @@
 
 from collections.abc import Iterator
 
-from triton_gemm.report import formats
-from triton_gemm.report.render.blocks import (
-    CODE,
-    NUMBER,
-    TEXT,
-    Block,
-    Cell,
-    Note,
-    Row,
-    Table,
-    missing,
-    shape_cell,
-)
+from triton_gemm.report import display
+from triton_gemm.report.render.blocks import Block, Cell, Note, Row, Table
 from triton_gemm.report.results import BASELINE, INDUCTOR, OURS, Entry, Result, Run
-from triton_gemm.report.summary import Duel, by_suite
+from triton_gemm.report.summary import Comparison, by_suite
 
 _SOURCES = {
     "store": "from the tuning store",
@@ -55,36 +44,32 @@ _INDUCTOR = (
 
 def shapes(run: Run) -> Iterator[Block]:
     if not run.results:
-        yield missing("The run has no shapes: it was stopped before the first had finished.")
+        yield Note.missing("The run has no shapes: it was stopped before the first had finished.")
         return
-    columns = {"Shape": CODE, "Suite": TEXT}
-    if counts := any(result.case.count is not None for result in run.results):
-        columns["Calls"] = NUMBER
+    counts = any(result.case.count is not None for result in run.results)
     inductor = bool(by_suite(run, INDUCTOR))
-    if run.timed:
-        speeds = ["Ratio", "Time, us", *["Inductor, us"] * inductor, "TFLOPS", "Host, us"]
-        columns |= dict.fromkeys(speeds, NUMBER)
-    columns |= {"Error": NUMBER, "Kernel": TEXT, "Config": CODE}
+    speeds = ["Ratio", "Time, us", *["Inductor, us"] * inductor, "TFLOPS", "Host, us"] * run.timed
+    headings = ["Shape", "Suite", *["Calls"] * counts, *speeds, "Error", "Kernel", "Config"]
 
     rows: list[Row] = []
     for result in run.results:
-        start: list[Cell | str] = [shape_cell(result.case), formats.suite_name(result.case.suite)]
-        start += [formats.number(result.case.count, ",")] * counts
+        start: list[Cell | str] = [Cell.shape(result.case), display.suite_name(result.case.suite)]
+        start += [display.number(result.case.count, ",")] * counts
         entries = [entry for entry in result.entries if entry.name == OURS]
         if not entries:
             rows.append([*start, Cell(f"skipped: {result.skipped or 'no result'}", tone="tie")])
         for entry in entries:  # the interpreter runs each kernel family
             measured = _speeds(result, entry, inductor=inductor) if run.timed else []
             rows.append([*start, *measured, *_verdict(result, entry)])
-    yield Table("", columns, rows)
+    yield Table("", headings, rows)
 
 
 def method(run: Run) -> Iterator[Block]:
     facts = [[_LABELS.get(name, name), value] for name, value in run.environment.items()]
-    yield Table("Hardware and versions", {"Part": TEXT, "In this run": TEXT}, facts)
+    yield Table("Hardware and versions", ["Part", "In this run"], facts)
     if run.figures:
-        rows = [[name, formats.three_digits(value)] for name, value in run.figures.items()]
-        yield Table("Other measurements", {"Figure": TEXT, "Value": NUMBER}, rows)
+        rows = [[name, display.three_digits(value)] for name, value in run.figures.items()]
+        yield Table("Other measurements", ["Figure", "Value"], rows)
     yield Note(_CHECKING)
     if run.timed:
         yield Note(_TIMING)
@@ -92,24 +77,20 @@ def method(run: Run) -> Iterator[Block]:
         yield Note(_INDUCTOR)
 
 
-def _find(result: Result, name: str) -> Entry | None:
-    return next((entry for entry in result.entries if entry.name == name), None)
-
-
 def _speeds(result: Result, ours: Entry, *, inductor: bool) -> Row:
     shown = Entry(OURS, False, None) if ours.wrong else ours
     theirs = result.timed(BASELINE) or Entry(BASELINE, True, None)
-    if duel := not ours.wrong and Duel.of(result):
-        ratio = Cell(f"{duel.ratio:.3f}", f"\u00b1{duel.noise:.1%}", duel.outcome)
+    if comparison := not ours.wrong and Comparison.of(result):
+        ratio = Cell(f"{comparison.ratio:.3f}", f"\u00b1{comparison.noise:.1%}", comparison.outcome)
     else:
-        ratio = Cell("WRONG", tone="wrong") if ours.wrong else Cell(formats.ABSENT)
-    bandwidth = f"{formats.three_digits(shown.gb_per_s)} GB/s" if shown.gb_per_s else ""
+        ratio = Cell("WRONG", tone="wrong") if ours.wrong else Cell(display.ABSENT)
+    bandwidth = f"{display.three_digits(shown.gb_per_s)} GB/s" if shown.gb_per_s else ""
     return [
         ratio,
-        Cell(formats.number(shown.time_us, ",.1f"), _beside(theirs.time_us)),
+        Cell(display.number(shown.time_us, ",.1f"), _beside(theirs.time_us)),
         *[_inductor(result)] * inductor,
-        Cell(formats.three_digits(shown.tflops), bandwidth),
-        Cell(formats.number(shown.host_us, ".1f"), _beside(theirs.host_us)),
+        Cell(display.three_digits(shown.tflops), bandwidth),
+        Cell(display.number(shown.host_us, ".1f"), _beside(theirs.host_us)),
     ]
 
 
@@ -118,20 +99,20 @@ def _beside(their_us: float | None) -> str:
 
 
 def _inductor(result: Result) -> Cell:
-    entry = _find(result, INDUCTOR)
+    entry = result.entry(INDUCTOR)
     if entry is None:
-        return Cell("failed" if INDUCTOR in result.left_out else formats.ABSENT)
+        return Cell("failed" if INDUCTOR in result.left_out else display.ABSENT)
     if entry.wrong:
         return Cell("WRONG", tone="wrong")
-    return Cell(formats.number(entry.time_us, ",.1f"))
+    return Cell(display.number(entry.time_us, ",.1f"))
 
 
 def _verdict(result: Result, ours: Entry) -> Row:
-    theirs, their_error = _find(result, BASELINE), ""
+    theirs, their_error = result.entry(BASELINE), ""
     if theirs:
-        their_error = f"torch {formats.error(theirs.error)}{'' if theirs.right else ' (outside)'}"
-    error = formats.error(ours.error)
-    config, source = ours.config or formats.ABSENT, ours.source or ""
+        their_error = f"torch {display.error(theirs.error)}{'' if theirs.right else ' (outside)'}"
+    error = display.error(ours.error)
+    config, source = ours.config or display.ABSENT, ours.source or ""
     return [
         Cell(f"WRONG: {error}", their_error, "wrong") if ours.wrong else Cell(error, their_error),
         config.partition("-")[0],

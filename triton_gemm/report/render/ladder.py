@@ -2,21 +2,10 @@
 
 from collections.abc import Iterator
 
-from triton_gemm.report import formats
+from triton_gemm.report import display
 from triton_gemm.report.counters import HEADINGS
 from triton_gemm.report.render import charts
-from triton_gemm.report.render.blocks import (
-    NUMBER,
-    TEXT,
-    Block,
-    Cell,
-    Chart,
-    Gallery,
-    Note,
-    Row,
-    Table,
-    missing,
-)
+from triton_gemm.report.render.blocks import Block, Cell, Chart, Gallery, Note, Row, Table
 from triton_gemm.report.results import BASELINE, INDUCTOR, OURS, RUNG, Entry, Result, Run
 from triton_gemm.report.summary import RIVALS
 
@@ -28,7 +17,9 @@ def blocks(run: Run) -> Iterator[Block]:
     climbed = [r for r in run.results if any(e.name.startswith(RUNG) for e in r.entries)]
     counted = [r for r in run.results if any(e.counters for e in r.entries)]
     if not climbed:
-        yield missing("The ladder was not raced. It needs a GPU and the CUDA toolkit:", _COMMAND)
+        yield Note.missing(
+            "The ladder was not raced. It needs a GPU and the CUDA toolkit:", _COMMAND
+        )
     else:
         yield Note(
             "The rungs are raw CUDA kernels for float32, each adding one technique. "
@@ -36,7 +27,7 @@ def blocks(run: Run) -> Iterator[Block]:
         )
         yield Gallery([_chart(result) for result in climbed[:_MOST_CHARTS]])
         if not counted:
-            yield missing("The run has no counters. They need Nsight Compute:", _COMMAND)
+            yield Note.missing("The run has no counters. They need Nsight Compute:", _COMMAND)
     if counted:
         yield Note(
             "Counters are Nsight Compute's, for a call's longest kernel. A sector is 32 bytes: "
@@ -63,7 +54,7 @@ def _chart(result: Result) -> Chart:
         if entry.wrong:
             return charts.Bar(_name(entry), 0, BASELINE, "WRONG")
         kind = next((k for k in (RUNG, BASELINE, INDUCTOR) if entry.name.startswith(k)), OURS)
-        return charts.Bar(_name(entry), entry.tflops or 0, kind, formats.number(entry.ratio, ".2f"))
+        return charts.Bar(_name(entry), entry.tflops or 0, kind, display.number(entry.ratio, ".2f"))
 
     baseline = result.timed(BASELINE)
     mark = (baseline and baseline.tflops) or 0
@@ -80,13 +71,13 @@ def _table(result: Result, shown: int | None) -> Table:
     }
 
     def row(entry: Entry) -> Row:
-        error = formats.error(entry.error)
+        error = display.error(entry.error)
         if entry.wrong:
             return [_name(entry), Cell(f"WRONG, with error {error}", tone="wrong")]
-        speeds = formats.number(entry.tflops, ",.1f"), formats.number(entry.ratio, ".3f")
-        values = (formats.three_digits(entry.counters.get(name)) for name in counters)
+        speeds = display.number(entry.tflops, ",.1f"), display.number(entry.ratio, ".3f")
+        values = (display.three_digits(entry.counters.get(name)) for name in counters)
         return [_name(entry), *speeds, error, *values]
 
-    numbers = dict.fromkeys(("TFLOPS", "Ratio", "Error", *counters.values()), NUMBER)
+    headings = ["Kernel", "TFLOPS", "Ratio", "Error", *counters.values()]
     rows = list(map(row, _in_order(result)))
-    return Table(f"Kernels at {result.case}", {"Kernel": TEXT, **numbers}, rows, shown)
+    return Table(f"Kernels at {result.case}", headings, rows, shown)

@@ -4,20 +4,9 @@ from collections.abc import Iterator, Mapping
 from statistics import median
 from typing import NamedTuple
 
-from triton_gemm.report import formats
+from triton_gemm.report import display
 from triton_gemm.report.render import charts
-from triton_gemm.report.render.blocks import (
-    NUMBER,
-    TEXT,
-    Block,
-    Cell,
-    Chart,
-    Gallery,
-    Note,
-    Row,
-    Table,
-    missing,
-)
+from triton_gemm.report.render.blocks import Block, Cell, Chart, Gallery, Note, Row, Table
 from triton_gemm.report.results import BASELINE, OURS, Run
 from triton_gemm.report.summary import RIVALS
 
@@ -37,7 +26,9 @@ _Points = dict[str, list[_Point]]  # by contender
 def blocks(run: Run) -> Iterator[Block]:
     by_dtype = _points(run)
     if not by_dtype:
-        yield missing("There are no speeds to draw. They take a run of bench on an NVIDIA GPU.")
+        yield Note.missing(
+            "There are no speeds to draw. They take a run of bench on an NVIDIA GPU."
+        )
         return
     peaks, gb_per_s = run.ceilings.tflops, run.ceilings.gb_per_s
     splits = {"fp32": _split_ceiling(by_dtype.get("fp32", {}), peaks)}
@@ -59,17 +50,12 @@ def blocks(run: Run) -> Iterator[Block]:
                 "halves for the tensor cores, which takes three fp16 products. So our share is of "
                 "a third of fp16's ceiling, which the charts show dashed."
             )
-        shares = ("Ours", "cuBLAS")
-        numbers = dict.fromkeys(("Ceiling, TFLOPS", "Ridge, FLOPs a byte", *shares), NUMBER)
-        yield Table(
-            "Ceilings, and the median share of the roof reached",
-            {"Arithmetic": TEXT, **numbers},
-            rows,
-        )
+        headings = ["Arithmetic", "Ceiling, TFLOPS", "Ridge, FLOPs a byte", "Ours", "cuBLAS"]
+        yield Table("Ceilings, and the median share of the roof reached", headings, rows)
     if len(rows) < len(by_dtype):
         which = "some of these charts" if rows else "these charts"
         text = f"The run has no ceilings for {which}. A new run on the GPU measures them:"
-        yield missing(text, "triton-gemm bench --suite quick")
+        yield Note.missing(text, "triton-gemm bench --suite quick")
 
     drawn = []
     for dtype, points in list(by_dtype.items())[:_MOST_DTYPES]:
@@ -81,9 +67,9 @@ def blocks(run: Run) -> Iterator[Block]:
         roof, caption = "speed against intensity", ""
         if peak and gb_per_s:
             roof = "roofline"
-            caption = f"The roof is {gb_per_s:,.0f} GB/s and {formats.three_digits(peak)} TFLOPS."
+            caption = f"The roof is {gb_per_s:,.0f} GB/s and {display.three_digits(peak)} TFLOPS."
             if split:
-                caption += f" Split into halves, it is {formats.three_digits(split)} TFLOPS."
+                caption += f" Split into halves, it is {display.three_digits(split)} TFLOPS."
         drawn += [
             Chart(f"{dtype}: speed against size", by_size),
             Chart(f"{dtype}: {roof}", by_load, caption),
@@ -114,8 +100,8 @@ def _split_ceiling(points: _Points, peaks: Mapping[str, float]) -> float | None:
 def _row(dtype: str, points: _Points, peak: float, split: float | None, gb_per_s: float) -> Row:
     def share(name: str, top: float) -> str:
         found = [p.tflops / min(top, p.intensity * gb_per_s / 1000) for p in points.get(name, [])]
-        return f"{median(found):.0%}" if found else formats.ABSENT
+        return f"{median(found):.0%}" if found else display.ABSENT
 
-    ceilings = map(formats.three_digits, (peak, 1000 * peak / gb_per_s))
-    ours = Cell(share(OURS, split or peak), f"of {formats.three_digits(split)}" if split else "")
+    ceilings = map(display.three_digits, (peak, 1000 * peak / gb_per_s))
+    ours = Cell(share(OURS, split or peak), f"of {display.three_digits(split)}" if split else "")
     return [dtype, *ceilings, ours, share(BASELINE, peak)]

@@ -8,9 +8,10 @@ from matplotlib.axes import Axes
 from matplotlib.colors import to_rgba
 from matplotlib.ticker import LogLocator, NullLocator
 
-from triton_gemm.report.render.canvas import COLOURS, INK, canvas, legend, name_rows, svg
+from triton_gemm.report.render import canvas
+from triton_gemm.report.render.canvas import COLOURS, INK
 from triton_gemm.report.results import BASELINE, OURS, ROUTES, RUNG, TORCH_TF32
-from triton_gemm.report.summary import WIN, Heat
+from triton_gemm.report.summary import WIN, AccuracyRow
 
 _ERROR_AXIS = "worst error, over |A||B|"
 _SPEED_AXIS = "speed, with cuBLAS's float32 as 1"
@@ -25,55 +26,55 @@ _MARKS = {
     "fp32": ("o", COLOURS[OURS]),
 }
 
-_Place = Callable[[Heat, str], float | None]  # a route's coordinate, if it has one
+_Place = Callable[[AccuracyRow, str], float | None]  # a route's coordinate, if it has one
 
 
-def speed_against_error(heats: Sequence[Heat]) -> str:
-    with canvas(_height(heats)) as axes:
-        _mark(axes, heats, _error_axis(axes, heats), Heat.ratio)
-        axes.set(ylim=_speed_limits(heats), ylabel=_SPEED_AXIS)
+def speed_against_error(rows: Sequence[AccuracyRow]) -> str:
+    with canvas.new_axes(_height(rows)) as axes:
+        _mark(axes, rows, _error_axis(axes, rows), AccuracyRow.ratio)
+        axes.set(ylim=_speed_limits(rows), ylabel=_SPEED_AXIS)
         axes.grid()
-        legend(axes, columns=len(ROUTES))
-        return svg(axes)
+        canvas.legend(axes, columns=len(ROUTES))
+        return canvas.svg(axes)
 
 
-def errors_by_kind(heats: Sequence[Heat]) -> str:
-    heats = heats[:_MOST_ROWS]
-    with canvas(_height(heats)) as axes:
-        limits = [min(heat.limit or math.nan, _MOST_ERROR) for heat in heats]
-        axes.plot(limits, range(len(heats)), "|", ms=13, mew=1.6, color=COLOURS[OURS])
-        return _rows(axes, heats, _error_axis(axes, heats))
+def errors_by_kind(rows: Sequence[AccuracyRow]) -> str:
+    rows = rows[:_MOST_ROWS]
+    with canvas.new_axes(_height(rows)) as axes:
+        limits = [min(row.limit or math.nan, _MOST_ERROR) for row in rows]
+        axes.plot(limits, range(len(rows)), "|", ms=13, mew=1.6, color=COLOURS[OURS])
+        return _rows(axes, rows, _error_axis(axes, rows))
 
 
-def speeds_by_kind(heats: Sequence[Heat]) -> str:
-    heats = heats[:_MOST_ROWS]
-    with canvas(_height(heats)) as axes:
-        axes.set(xlim=_speed_limits(heats), xlabel=_SPEED_AXIS)
-        return _rows(axes, heats, Heat.ratio)
+def speeds_by_kind(rows: Sequence[AccuracyRow]) -> str:
+    rows = rows[:_MOST_ROWS]
+    with canvas.new_axes(_height(rows)) as axes:
+        axes.set(xlim=_speed_limits(rows), xlabel=_SPEED_AXIS)
+        return _rows(axes, rows, AccuracyRow.ratio)
 
 
-def _height(heats: Sequence[Heat]) -> float:
-    return max(3.0, 0.9 + 0.24 * min(len(heats), _MOST_ROWS))
+def _height(rows: Sequence[AccuracyRow]) -> float:
+    return max(3.0, 0.9 + 0.24 * min(len(rows), _MOST_ROWS))
 
 
-def _rows(axes: Axes, heats: Sequence[Heat], x: _Place) -> str:
-    _mark(axes, heats, x, lambda heat, route: heats.index(heat))
-    remarks = list(map(_wrong_routes, heats))
-    name_rows(axes, [heat.kind for heat in heats], remarks if any(remarks) else ())
+def _rows(axes: Axes, rows: Sequence[AccuracyRow], x: _Place) -> str:
+    _mark(axes, rows, x, lambda row, route: rows.index(row))
+    remarks = list(map(_wrong_routes, rows))
+    canvas.name_rows(axes, [row.kind for row in rows], remarks if any(remarks) else ())
     axes.grid()
-    legend(axes, columns=len(ROUTES))
-    return svg(axes)
+    canvas.legend(axes, columns=len(ROUTES))
+    return canvas.svg(axes)
 
 
-def _wrong_routes(heat: Heat) -> str:
-    wrong = [route for route in ROUTES if route in heat.trials and heat.trials[route].wrong]
+def _wrong_routes(row: AccuracyRow) -> str:
+    wrong = [route for route in ROUTES if route in row.trials and row.trials[route].wrong]
     return f"{wrong[0] if len(wrong) == 1 else len(wrong)} WRONG" if wrong else ""
 
 
-def _mark(axes: Axes, heats: Sequence[Heat], x: _Place, y: _Place) -> None:
+def _mark(axes: Axes, rows: Sequence[AccuracyRow], x: _Place, y: _Place) -> None:
     for route, name in ROUTES.items():
         # None becomes NaN, which is not drawn.
-        xs, ys = (np.array([place(heat, route) for heat in heats], float) for place in (x, y))
+        xs, ys = (np.array([place(row, route) for row in rows], float) for place in (x, y))
         marker, colour = _MARKS[route]
         hollow = colour == INK
         axes.plot(
@@ -89,9 +90,9 @@ def _mark(axes: Axes, heats: Sequence[Heat], x: _Place, y: _Place) -> None:
         )
 
 
-def _error_axis(axes: Axes, heats: Sequence[Heat]) -> _Place:
+def _error_axis(axes: Axes, rows: Sequence[AccuracyRow]) -> _Place:
     """Make x the logarithm of the error, in whole decades. An exact result goes at its left."""
-    errors = [heat.error(route) for heat in heats for route in ROUTES]
+    errors = [row.error(route) for row in rows for route in ROUTES]
     inexact = [min(max(error, _LEAST_ERROR), _MOST_ERROR) for error in errors if error]
     low = 10.0 ** math.floor(math.log10(min([1e-7, *inexact])))
     high = max([1e-5, *inexact])
@@ -100,12 +101,12 @@ def _error_axis(axes: Axes, heats: Sequence[Heat]) -> _Place:
     axes.xaxis.set_major_formatter(lambda value, place: f"1e{round(math.log10(value))}")
     axes.xaxis.set_minor_locator(NullLocator())
 
-    def place(heat: Heat, route: str) -> float | None:
-        error = heat.error(route)
+    def place(row: AccuracyRow, route: str) -> float | None:
+        error = row.error(route)
         return None if error is None else min(max(error, low), high)
 
     return place
 
 
-def _speed_limits(heats: Sequence[Heat]) -> tuple[float, float]:
-    return 0, 1.06 * max([1.0, *(heat.ratio(route) or 0 for heat in heats for route in ROUTES)])
+def _speed_limits(rows: Sequence[AccuracyRow]) -> tuple[float, float]:
+    return 0, 1.06 * max([1.0, *(row.ratio(route) or 0 for row in rows for route in ROUTES)])

@@ -8,21 +8,9 @@ from statistics import median
 from typing import NamedTuple, TypeVar
 
 from triton_gemm.kernels.config import Config
-from triton_gemm.report import formats
+from triton_gemm.report import display
 from triton_gemm.report.render import charts
-from triton_gemm.report.render.blocks import (
-    CODE,
-    NUMBER,
-    Block,
-    Cell,
-    Chart,
-    Gallery,
-    Note,
-    Row,
-    Table,
-    missing,
-    shape_cell,
-)
+from triton_gemm.report.render.blocks import Block, Cell, Chart, Gallery, Note, Row, Table
 from triton_gemm.report.results import OURS, Run, Sweep
 from triton_gemm.workloads.case import Case
 
@@ -53,19 +41,21 @@ def blocks(run: Run) -> Iterator[Block]:
     swept = [shape for r in right if r.sweep and (shape := _read(r.case, r.sweep))]
     if not swept:
         text = "No shape in this run has a sweep's timings. Tune the shapes, then race them again:"
-        yield missing(text, "triton-gemm tune --shapes FILE && triton-gemm bench --shapes FILE")
+        yield Note.missing(
+            text, "triton-gemm tune --shapes FILE && triton-gemm bench --shapes FILE"
+        )
         return
     origins = " and ".join(dict.fromkeys(shape.origin for shape in swept))
     yield Note(
         f"The tuner timed these configs before this run, for {len(swept):,} of "
-        f"{formats.counted(len(run.results), 'shape')}; they come from {origins}. It races only "
+        f"{display.counted(len(run.results), 'shape')}; they come from {origins}. It races only "
         "the configs that its cost model ranks best, so the worst choices are not here."
     )
     yield Gallery([_blocks_chart(swept), *_stages_chart(swept)])
     yield Gallery([_grid(shape) for shape in _examples(swept)])
     numbers = ("Configs", "Best, us", "Next block size", "Worst block size", "Worst num_stages")
-    columns = {"Shape": CODE, **dict.fromkeys(numbers, NUMBER), "Winner": CODE}
-    yield Table("Each sweep, as shares of its winner's speed", columns, list(map(_row, swept)), 8)
+    headings = ["Shape", *numbers, "Winner"]
+    yield Table("Each sweep, as shares of its winner's speed", headings, list(map(_row, swept)), 8)
 
 
 def _read(case: Case, sweep: Sweep) -> _Swept | None:
@@ -109,9 +99,8 @@ def _blocks_chart(swept: Sequence[_Swept]) -> Chart:
     caption = "Each block size at its best on a shape. Figures are shapes won over shapes raced."
     if len(ranked) > len(rows):
         caption += f" These {len(rows)} of {len(ranked)} won most often."
-    return Chart(
-        "Block size", charts.strips(rows, "share of the winner's speed", "median"), caption
-    )
+    drawing = charts.strips(rows, "share of the winner's speed", "median")
+    return Chart("Block size", drawing, caption)
 
 
 def _stages_chart(swept: Sequence[_Swept]) -> Iterator[Chart]:
@@ -125,7 +114,7 @@ def _stages_chart(swept: Sequence[_Swept]) -> Iterator[Chart]:
     if shares:
         commonest = sorted(shares, key=lambda key: -len(shares[key]))[: 2 * _MOST_STRIPS]
         rows = [
-            _strip(f"{kernel}, {formats.counted(stages, 'stage')}", shares[kernel, stages])
+            _strip(f"{kernel}, {display.counted(stages, 'stage')}", shares[kernel, stages])
             for kernel, stages in sorted(commonest)
         ]
         caption = (
@@ -151,7 +140,7 @@ def _grid(shape: _Swept) -> Chart:
     for (block, stages), share in list(cells.items())[:_MOST_GRID_CONFIGS]:
         rows[block][stages] = share
     caption = (
-        f"Shares of the winner's speed ({formats.duration(shape.best_us)}), at each cell's best "
+        f"Shares of the winner's speed ({display.duration(shape.best_us)}), at each cell's best "
         "warps and options. Empty cells were not raced."
     )
     return Chart(str(shape.case), charts.shares(rows, "num_stages"), caption)
@@ -159,13 +148,13 @@ def _grid(shape: _Swept) -> Chart:
 
 def _row(shape: _Swept) -> Row:
     def cell(rivals: Sequence[tuple[object, float]], place: int) -> Cell | str:
-        return Cell(f"{rivals[place][1]:.2f}", str(rivals[place][0])) if rivals else formats.ABSENT
+        return Cell(f"{rivals[place][1]:.2f}", str(rivals[place][0])) if rivals else display.ABSENT
 
     _, *other_blocks = shape.best_for_each(_block).items()
     _, winners_group = _but_for_stages(shape)[0]
-    _, *other_stages = ((formats.counted(n, "stage"), x) for n, x in winners_group.items())
+    _, *other_stages = ((display.counted(n, "stage"), x) for n, x in winners_group.items())
     return [
-        shape_cell(shape.case),
+        Cell.shape(shape.case),
         str(len(shape.shares)),
         f"{shape.best_us:,.1f}",
         cell(other_blocks, 0),

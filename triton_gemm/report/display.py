@@ -1,11 +1,6 @@
-"""How figures and users' text are written, in the terminal and in reports alike."""
+"""How figures are written, in the terminal and in reports."""
 
 ABSENT = "-"
-
-
-def printable(text: object) -> str:
-    """One line with no control characters, which a terminal or an SVG file would not show."""
-    return "".join(c if c.isprintable() else " " if c.isspace() else "\ufffd" for c in str(text))
 
 
 def number(value: float | None, form: str) -> str:
