@@ -19,7 +19,7 @@ _RUNGS = {
     **{f"pipeline_{n}": (9, f"`memcpy_async`, {display.counted(n, 'stage')}") for n in _STAGES},
     "double_buffered": (10, "128x256x8, 16x8 a thread, all prefetched"),
 }
-# By their entries' names: the cells Rung, Name and Adds.
+# The cells Rung, Name and Adds, for each contender's name.
 _CONTENDERS = {
     **{RUNG + name: (str(rung), f"`{name}`", adds) for name, (rung, adds) in _RUNGS.items()},
     OURS: ("", "Triton", '`tg.matmul`, `precision="ieee"`'),
@@ -40,12 +40,12 @@ Rows = list[dict[str, str]]
 
 
 def rungs(run: Run) -> Rows:
-    raced = [result for result in run.results if result.case.suite == LADDER_SUITE]
+    results = [result for result in run.results if result.case.suite == LADDER_SUITE]
     return [
         {
             **dict(zip(("Rung", "Name", "Adds"), cells, strict=True)),
             "TFLOPS at 4096 cubed": _figure(cubed, name, "tflops", ".1f"),
-            **{f"{r.case.m}x{r.case.n}x{r.case.k}": _figure(r, name) for r in raced},
+            **{f"{r.case.m}x{r.case.n}x{r.case.k}": _figure(r, name) for r in results},
         }
         for cubed in _cubed(run)
         for name, cells in _CONTENDERS.items()

@@ -16,7 +16,7 @@ import torch
 
 import triton_gemm as tg
 from bench import recording, untuned
-from bench.targets import Target
+from bench.targets import Target, as_table
 from triton_gemm.core.device import current_gpu
 from triton_gemm.report.results import Run
 
@@ -247,7 +247,7 @@ def main() -> int:
                 run.figures |= measure(workload)
                 run.save(args.out)
             found = list(targets(workload, run.figures))
-            print(workload.name, *found, sep="\n", flush=True)
+            print(workload.name, as_table(found), sep="\n", flush=True)
             missed |= any(target.status == "MISSED" for target in found)
     return int(missed and not args.show)
 

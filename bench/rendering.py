@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 from bench.invented import invented_run
-from bench.targets import Target
+from bench.targets import Target, as_table
 
 
 def main() -> int:
@@ -30,7 +30,7 @@ def main() -> int:
         Target(f"seconds to report {shapes} shapes", "<", 30, seconds),
         Target("GB of memory at the peak", "<", 1, peak_gb),
     ]
-    print(*targets, sep="\n")
+    print(as_table(targets))
     return int(any(target.status == "MISSED" for target in targets))
 
 

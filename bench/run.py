@@ -9,7 +9,14 @@ from pathlib import Path
 
 from bench import recording, untuned
 from bench.figures import MEASUREMENTS
-from bench.targets import INDUCTOR_CASES, INVARIANT_CASES, LADDER_CASE, programmes, targets
+from bench.targets import (
+    INDUCTOR_CASES,
+    INVARIANT_CASES,
+    LADDER_CASE,
+    as_table,
+    programmes,
+    targets,
+)
 from triton_gemm import runtime
 from triton_gemm.cli.bench import benchmark_all
 from triton_gemm.core.device import current_gpu
@@ -30,22 +37,17 @@ def main() -> int:
     parser.add_argument("--show", type=Path, metavar="RESULTS", help="print a saved run; no GPU")
     args = parser.parse_args()
     try:
-        run = (
-            show(args.show)
-            if args.show
-            else measure(
-                args.suite or ["all"],
-                args.out,
-                inductor=not args.suite,
-                figures=not args.only_suites,
-            )
-        )
+        if args.show:
+            run = show(args.show)
+        else:
+            suites = args.suite or ["all"]
+            run = measure(suites, args.out, inductor=not args.suite, figures=not args.only_suites)
     except ValueError as error:
         parser.error(str(error))
     except KeyboardInterrupt:
         print("\nInterrupted. Run it again to resume.", file=sys.stderr)
         return 130
-    print(f"\n{'':<48}{'target':>10}{'figure':>9}", *targets(run), sep="\n")
+    print(f"\n{as_table(targets(run))}")
     missed = any(target.status == "MISSED" for target in targets(run))
     return int(not args.show and (missed or any(result.wrong for result in run.results)))
 
@@ -67,7 +69,7 @@ def measure(suites: list[str], path: Path, *, inductor: bool, figures: bool) -> 
     cases = [case for name in suites for case in shapes.suite(name)]
     with untuned.empty_store():
         left = [case for case in cases if case not in finished]
-        rivalled = INDUCTOR_CASES if inductor else []
+        with_inductor = INDUCTOR_CASES if inductor else []
         benchmark_all(
             left,
             device,
@@ -75,7 +77,7 @@ def measure(suites: list[str], path: Path, *, inductor: bool, figures: bool) -> 
             path,
             cuda=False,
             counted=[LADDER_CASE],
-            inductor=rivalled,
+            inductor=with_inductor,
             invariant=INVARIANT_CASES,
             tried=programmes(),
         )

@@ -1,19 +1,19 @@
 """The project's targets on an H100, each beside its figure in a run."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import product
 from statistics import geometric_mean
 from typing import NamedTuple
 
 from bench.figures import HOST_CASES
-from triton_gemm.report import accuracy
+from triton_gemm.report import accuracy, display, text
 from triton_gemm.report.results import INDUCTOR, INVARIANT, Run
 from triton_gemm.report.summary import SuiteSummary, accuracy_rows
 from triton_gemm.workloads import shapes
 from triton_gemm.workloads.case import Case
 
-# torch's time over ours: the least for the geometric mean, and for the worst shape.
+# torch's time over ours: the lowest allowed for the geometric mean, and for the worst shape.
 _SUITE_TARGETS = {
     "large": (1.00, 0.95),
     "waves": (0.98, 0.92),
@@ -38,7 +38,7 @@ _COMPARISONS = {">=": operator.ge, "<=": operator.le, "<": operator.lt}
 
 
 class Goal(NamedTuple):
-    """A suite's least ratios. With `kinds`, each kind of input must reach them by `route`."""
+    """The lowest ratios that a suite may have. Each of `kinds` must reach them on `route`."""
 
     name: str
     suite: str
@@ -61,7 +61,7 @@ class Goal(NamedTuple):
 
 FLOAT32_GOALS = [
     Goal("fp32 on normal, uniform, relu", "fp32", 3.0, 2.7, ("normal", "uniform", "relu")),
-    Goal("fp32 on opposed scales", "fp32", 1.6, 1.2, ("opposed scales",)),  # all on the safe route
+    Goal("fp32 on opposed scales", "fp32", 1.6, 1.2, ("opposed scales",)),  # all as bf16x6
     Goal("fp32 as ieee", "fp32", 0.80, 0.75, ("normal",), "ieee"),
     Goal("fp32-small", "fp32-small", 1.3, 0.95),
     Goal("tf32", "tf32", 0.95, 0.85),
@@ -80,9 +80,18 @@ class Target(NamedTuple):
             return "not measured"
         return "met" if _COMPARISONS[self.comparison](self.figure, self.limit) else "MISSED"
 
-    def __str__(self) -> str:
-        figure = "-" if self.figure is None else f"{self.figure:.3f}"
-        return f"{self.name:<48}{self.comparison:>3} {self.limit:<7g}{figure:>8}  {self.status}"
+    def cells(self) -> dict[str, str]:
+        return {
+            "Figure": self.name,
+            "Target": f"{self.comparison} {self.limit:,g}",
+            "Measured": display.number(self.figure, ",.4g" if (self.figure or 0) < 1e3 else ",.0f"),
+            "State": self.status,
+        }
+
+
+def as_table(targets: Iterable[Target]) -> str:
+    rows = [target.cells() for target in targets]
+    return text.table([list(rows[0]), *(list(row.values()) for row in rows)], right=(1, 2))
 
 
 def programmes() -> dict[Case, accuracy.Programme]:
@@ -120,14 +129,14 @@ def figure_targets(run: Run) -> Iterator[Target]:
 
 
 def invariant_ratios(run: Run, suite: str) -> list[float]:
-    """For every shape of the suite, or for none."""
+    """The ratios in batch-invariant mode. Empty unless every shape of the suite has one."""
     entries = [result.timed(INVARIANT) for result in run.results if result.case.suite == suite]
     ratios = [entry.ratio for entry in entries if entry and entry.ratio]
     return ratios if len(ratios) == len(shapes.suite(suite)) else []
 
 
 def _accuracy_target(run: Run) -> Target:
-    """On every shape and kind of input that was tried."""
+    """Counts the errors past fp32's limit, over every shape and kind of input that was tried."""
     limited = [row for result in run.results for row in accuracy_rows(result) if row.limit]
     whole = {row.kind for row in limited} >= accuracy.EVERYTHING.keys()
     outside = sum(not row.within_limit for row in limited)
@@ -136,7 +145,7 @@ def _accuracy_target(run: Run) -> Target:
 
 
 def _inductor_target(run: Run) -> Target:
-    """On the plain 16-bit suites."""
+    """Our speed against Inductor's, on the plain 16-bit suites."""
     cases = [case for case in INDUCTOR_CASES if case.suite in _SUITE_TARGETS]
     results = [result for result in run.results if result.case in cases]
     suite = SuiteSummary.of("", results, INDUCTOR)

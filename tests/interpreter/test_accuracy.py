@@ -1,4 +1,4 @@
-"""The float32 routes are each checked and raced on the same data, in the case's own layout."""
+"""The float32 routes are each checked and timed on the same data, in the case's own layout."""
 
 from itertools import product
 from unittest import mock

@@ -1,4 +1,4 @@
-"""What a run records beside the race: Inductor, the sweep and the ceilings."""
+"""What a run records beside the timings: Inductor, the sweep and the ceilings."""
 
 from dataclasses import replace
 
@@ -32,7 +32,7 @@ def torch_twice(case, operands, device, **_):
 
 @pytest.fixture
 def fake_timer(monkeypatch):
-    """The nth contender of a race takes n times 100 us at best."""
+    """The nth contender of a benchmark takes n times 100 us at best."""
 
     def race(calls, device, **schedule):
         return [[100.0 * n, 100.0 * n, 150.0 * n] for n, _ in enumerate(calls, 1)]
@@ -133,7 +133,9 @@ def test_a_shape_past_every_limit_is_skipped(side):
     assert measure(Case.parse_shape(f"{side}x{side}x{side}"), HERE, WHERE).skipped
 
 
-def test_a_shape_that_runs_out_of_memory_is_skipped_and_the_rest_are_raced(monkeypatch, tmp_path):
+def test_a_shape_that_runs_out_of_memory_is_skipped_and_the_rest_are_measured(
+    monkeypatch, tmp_path
+):
     def allocate(specs, sets, where):
         if specs[0].shape[0] > CASE.m:
             raise torch.OutOfMemoryError
@@ -149,7 +151,7 @@ def test_a_shape_that_runs_out_of_memory_is_skipped_and_the_rest_are_raced(monke
         cuda=False,
         counted=(),
     )
-    skipped, raced = Run.load(path).results
+    skipped, measured = Run.load(path).results
     assert "does not fit" in skipped.skipped
-    assert raced.entries
-    assert raced.case.count == 7
+    assert measured.entries
+    assert measured.case.count == 7

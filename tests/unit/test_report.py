@@ -158,7 +158,7 @@ def test_fp32_that_passes_the_cuda_cores_ceiling_is_held_to_a_third_of_fp16s(rep
         replace(run_of(result), ceilings=Ceilings(1e4, {"fp32": 20, "fp16": 600}))
     )
     assert "| fp32 | 20 | 2 | 50% (of 200) | 50% |" in markdown
-    assert "Split into halves, it is 200 TFLOPS" in page
+    assert "With fp16x3, it is 200 TFLOPS" in page
 
 
 def test_the_sweep_compares_stages_with_all_else_equal(report):

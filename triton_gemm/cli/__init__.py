@@ -10,7 +10,7 @@ from triton_gemm.version import __version__
 
 _COMMANDS = {
     "tune": (tune, "measure configs and save the winners"),
-    "bench": (bench, "check results, then race against torch"),
+    "bench": (bench, "check results, then benchmark against torch"),
     "report": (report, "rebuild a report from saved results; needs no GPU"),
     "explain": (explain, "show the config that a shape gets, and why"),
     "store": (store, "list, merge or prune tuning stores"),
@@ -45,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
-        prog="triton-gemm", description="Tune matrix products, and race them against torch."
+        prog="triton-gemm", description="Tune matrix products, and benchmark them against torch."
     )
     parser.add_argument("--version", action="version", version=f"triton-gemm {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -55,7 +55,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         command.set_defaults(run=module.run, argv=argv)
         module.add_arguments(command)
 
-    args, rest = parser.parse_known_args(argv)  # argparse leaves the shapes that follow an option
+    args, rest = parser.parse_known_args(argv)  # `rest` has any shapes that follow an option
     if "shapes" in args and not any(word.startswith("-") for word in rest):
         args.shape += rest
     elif rest:

@@ -12,7 +12,9 @@ from triton_gemm.tuning.store import Key, bucket
 from triton_gemm.workloads.case import Case
 from triton_gemm.workloads.ranks import Rank
 
-_OWN_RECORD_SHARE = 0.25  # of its bucket's time; an M with less can share another's record
+# A bucket is the values of M that one tuning record can serve. An M is tuned on its own if it
+# takes more than this share of its bucket's time.
+_OWN_RECORD_SHARE = 0.25
 
 
 @dataclass
@@ -20,18 +22,18 @@ class Job:
     case: Case
     problem: Problem
     calls: int = 0
-    named: bool = False  # a row with no count asks for this very M
+    named: bool = False  # a row with no count names this M, so it is always tuned
     cost_us: float = 0  # predicted, for all the calls that its record will serve
 
 
 class Agenda(NamedTuple):
     jobs: list[Job]
-    served: int  # problems that are left to the record of a nearby M
+    served: int  # how many problems use the record of a nearby M instead
     unsupported: list[Case]
 
 
 def plan(cases: Sequence[Case], device: Device, rank: Rank) -> Agenda:
-    """This rank's share. The costliest come first, and an M that another can serve comes last."""
+    """This rank's jobs, the costliest first. An M that another's record can serve comes last."""
     first: list[Job] = []
     others: list[Job] = []
     for jobs in _buckets(cases, device)[rank.number :: rank.world_size]:
@@ -53,7 +55,7 @@ def plan(cases: Sequence[Case], device: Device, rank: Rank) -> Agenda:
 
 
 def _buckets(cases: Sequence[Case], device: Device) -> list[list[Job]]:
-    """Jobs that one record could serve, by M. The order is the same on every rank and GPU."""
+    """The jobs in each bucket, sorted by M. The order is the same on every rank and GPU."""
     buckets: dict[tuple[Key, int], dict[int, Job]] = {}
     for case in cases:
         if not case.unsupported_on(device):
@@ -67,7 +69,7 @@ def _buckets(cases: Sequence[Case], device: Device) -> list[list[Job]]:
 
 
 def _leaders(jobs: Sequence[Job]) -> list[Job]:
-    """Those that take much of the bucket's time, or else the one in the middle of that time."""
+    """The jobs that take much of the bucket's time, or else its median job, weighted by time."""
     total = sum(job.cost_us for job in jobs)
     if major := [job for job in jobs if job.cost_us > _OWN_RECORD_SHARE * total]:
         return major

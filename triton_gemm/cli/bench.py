@@ -25,26 +25,27 @@ from triton_gemm.report.profiled import add_counters
 from triton_gemm.report.results import Run, environment
 from triton_gemm.workloads.case import Case
 
+_ADDITIONS = {
+    "--cuda": "the CUDA ladder's kernels for fp32 shapes",
+    "--counters": "Nsight Compute's counters",
+    "--inductor": "Inductor's max-autotune",
+    "--accuracy": "each float32 route's error and speed on every kind of input",
+}
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_many(parser)
     parser.add_argument(
         "--out", type=Path, metavar="DIR", help="for results and report; default bench-results/TIME"
     )
-    parser.add_argument("--cuda", action="store_true", help="add the CUDA ladder to fp32 races")
-    parser.add_argument("--counters", action="store_true", help="add Nsight Compute's counters")
-    parser.add_argument("--inductor", action="store_true", help="add Inductor's max-autotune")
-    parser.add_argument(
-        "--accuracy",
-        action="store_true",
-        help="add each float32 route's error and speed on every kind of input",
-    )
+    for flag, addition in _ADDITIONS.items():
+        parser.add_argument(flag, action="store_true", help=f"add {addition}")
 
 
 def run(args: argparse.Namespace) -> int:
     device = INTERPRETER if runtime.INTERPRETING else current_gpu()
     if device is None:
-        with redirect_stderr(io.StringIO()):  # bad input fails here, but the child gives warnings
+        with redirect_stderr(io.StringIO()):  # fail early on bad input; the child prints warnings
             _read_cases(args)
         # Triton chooses the interpreter when it is imported, so that takes a new process.
         print("No NVIDIA GPU of sm_80 or later was found.", flush=True)
@@ -55,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
         cases = list(dict.fromkeys(case.shrunk() for case in cases))
     record = Run(environment(device), timed=not device.interpreted)
     path = (args.out or Path("bench-results", record.date.replace(":", ""))) / "results.json"
-    path.parent.mkdir(parents=True, exist_ok=True)  # fail now, not after the first race
+    path.parent.mkdir(parents=True, exist_ok=True)  # fail now, not after the first benchmark
     counted, inductor = (cases if asked else () for asked in (args.counters, args.inductor))
     tried = dict.fromkeys(_float32(cases) if args.accuracy else (), accuracy.EVERYTHING)
     with _interrupted_once():
@@ -90,7 +91,7 @@ def benchmark_all(
     invariant: Collection[Case] = (),
     tried: Mapping[Case, accuracy.Programme] | None = None,
 ) -> None:
-    """Add the cases to `record`, saving it after each. A missing tool costs only its own part."""
+    """Benchmark the cases into `record`, saving after each. Parts that lack a tool are left out."""
     where = torch.device("cpu" if device.interpreted else "cuda")
     asked = {case for case in cases if cuda or case.suite == contenders.LADDER_SUITE}
     with_rungs = {case for case in asked if contenders.rungs_can_run(case)}
@@ -110,7 +111,7 @@ def benchmark_all(
     print(text.heading(record), flush=True)
     with record.saving(path) as add:
         for case in cases:
-            torch.cuda.empty_cache()  # or the last shape's graphs would keep their memory
+            torch.cuda.empty_cache()  # free the memory of the previous shape's CUDA graphs
             rungs = case in with_rungs
             result = measure(
                 case,
@@ -161,7 +162,7 @@ def _run_in_interpreter(argv: Sequence[str]) -> int:
 
 @contextmanager
 def _interrupted_once() -> Iterator[None]:
-    """SIGTERM, as from a job scheduler, acts as Ctrl-C does, unless we are already stopping."""
+    """Treat SIGTERM, as a job scheduler sends it, like Ctrl-C. Ignore it while already stopping."""
     stopping = False
 
     def interrupt(number: int, frame: object) -> None:

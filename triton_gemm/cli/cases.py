@@ -3,35 +3,33 @@
 import argparse
 import sys
 import warnings
+from functools import partial
 from pathlib import Path
 
 from triton_gemm.workloads import shapes
 from triton_gemm.workloads.case import Case
 
+# The options that refine a shape, with their help. Each is an argument of `Case.parse`.
+_FIELDS = {
+    "dtype": "fp16, bf16 (default), fp32, tf32, ieee, fp64, e4m3, e5m2 or int8",
+    "layout": "a then b, each n (row-major) or t (transposed); default nt",
+    "batch": "the number of matrices; default 1",
+    "op": "mm (default), bmm, grouped, or such as linear+bias+gelu, gated+silu and scaled+row",
+}
 
-def add_one(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("shape", nargs=1, metavar="SHAPE", help="MxNxK")
-    _add_fields(parser)
+
+def add_shape(parser: argparse.ArgumentParser, nargs: int | str = 1) -> None:
+    parser.add_argument("shape", nargs=nargs, metavar="SHAPE", help="MxNxK")
+    for name, meaning in _FIELDS.items():
+        parser.add_argument(f"--{name}", help=meaning)
 
 
 def add_many(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("shape", nargs="*", metavar="SHAPE", help="MxNxK")
-    _add_fields(parser)
-    parser.add_argument(
-        "--suite",
-        action="append",
-        default=[],
-        metavar="NAME",
-        help=f"{', '.join(shapes.suites())} or all",
-    )
-    parser.add_argument(
-        "--shapes",
-        action="append",
-        default=[],
-        type=Path,
-        metavar="FILE",
-        help="CSV with columns m, n, k and optionally dtype, layout, batch, op, suite, count",
-    )
+    add_shape(parser, nargs="*")
+    repeatable = partial(parser.add_argument, action="append", default=[])
+    repeatable("--suite", metavar="NAME", help=f"{', '.join(shapes.suites())} or all")
+    columns = "m, n, k and optionally dtype, layout, batch, op, suite, count"
+    repeatable("--shapes", type=Path, metavar="FILE", help=f"CSV with columns {columns}")
     parser.add_argument("--dry-run", action="store_true", help="only list the problems")
 
 
@@ -45,30 +43,15 @@ def read_many(args: argparse.Namespace) -> list[Case]:
     if given and args.suite and not (args.shape or args.shapes):
         raise ValueError(f"--{next(iter(given))} refines a SHAPE or a shapes file, not a suite")
     cases += [case for name in args.suite for case in shapes.suite(name)]
-    with warnings.catch_warnings(record=True) as doubts:
+    with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         cases += [case for path in args.shapes for case in shapes.read_shapes(path, **given)]
-    for doubt in doubts:
-        print(f"triton-gemm: warning: {doubt.message}", file=sys.stderr)
+    for warning in caught:
+        print(f"triton-gemm: warning: {warning.message}", file=sys.stderr)
     if not cases:
         raise ValueError(f"{args.command} needs a SHAPE (MxNxK), --suite NAME or --shapes FILE")
     return cases
 
 
-def _add_fields(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--dtype", help="fp16, bf16 (default), fp32, tf32, ieee, fp64, e4m3, e5m2 or int8"
-    )
-    parser.add_argument(
-        "--layout", help="a then b, each n (row-major) or t (transposed); default nt"
-    )
-    parser.add_argument("--batch", help="the number of matrices; default 1")
-    parser.add_argument(
-        "--op",
-        help="mm (default), bmm, grouped, or such as linear+bias+gelu, gated+silu and scaled+row",
-    )
-
-
 def _given_fields(args: argparse.Namespace) -> dict[str, str]:
-    fields = {name: getattr(args, name) for name in ("dtype", "layout", "batch", "op")}
-    return {name: value for name, value in fields.items() if value is not None}
+    return {name: value for name in _FIELDS if (value := getattr(args, name)) is not None}

@@ -9,7 +9,7 @@ from triton_gemm.explanation import explain_problem
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    cases.add_one(parser)
+    cases.add_shape(parser)
     parser.add_argument(
         "--gpu", choices=PRESETS, type=str.lower, help="default: this machine's, or else h100"
     )

@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
     if device is None:
         presets = "|".join(PRESETS)
         raise ValueError(f"there is no GPU of sm_80 or later here; name one with --gpu {presets}")
-    # Loading builds what compiling does not: Triton's driver module and, in 3.6, each launcher.
+    # Loading also builds Triton's driver module and, in 3.6, each launcher.
     where = torch.device("cuda", torch.cuda.current_device())
     return precompile_all(cases, device, partial(runtime.prepare, device=device, where=where))
 
@@ -67,6 +67,6 @@ def precompile_all(cases: Sequence[Case], device: Device, finish: _Finish) -> in
 
 
 def _build(launches: Sequence[Launch], device: Device) -> None:
-    """Fetches from the cache; a build that failed in parallel raises here."""
+    """Good builds come from the cache. One that failed in parallel is repeated, and raises."""
     for launch in launches:
         compiler.build(launch, device)

@@ -30,12 +30,12 @@ from triton_gemm.workloads.ranks import Rank
 _STATUSES = ("tuned", "already tuned", "skipped", "failed")
 _SERVED = "served by a nearby M"
 _OVER_BUDGET = "left for lack of time"
-_TOO_LARGE = "it does not fit the GPU"  # as the sweep's message begins
+_TOO_LARGE = "it does not fit the GPU"  # the start of the sweep's out-of-memory message
 
 
 @dataclass(frozen=True)
 class Limits:
-    deadline: float = math.inf  # on `time.monotonic`
+    deadline: float = math.inf  # a value of `time.monotonic`
     memory_bytes: float = math.inf
     gpu_lock: Path | None = None  # held by whichever process is measuring on this GPU
     rank: Rank = field(default_factory=Rank)
@@ -90,7 +90,7 @@ def tune_all(
     force: bool,
     limits: Limits | None = None,
 ) -> int:
-    """Each winner is saved at once and saved shapes are passed over, so a rerun resumes."""
+    """Save each winner at once and skip the shapes already saved, so that a rerun resumes."""
     limits = limits or Limits()
     rank = limits.rank
     try:
@@ -137,7 +137,7 @@ class _Tuner:
     has_tuned: bool = False
 
     def tune(self, problem: Problem, progress: Progress) -> tuple[str, str]:
-        """The status, and what there is to say of it."""
+        """Returns a status, and the detail to print beside it, if any."""
         for record in selection.legal_records(problem, self.device, self.store.records()):
             if record.m == problem.m and not record.is_old and not self.force:
                 return "already tuned", str(record.config)
@@ -147,7 +147,7 @@ class _Tuner:
         if self._is_late():
             return _OVER_BUDGET, ""
         try:
-            with _turn_on_gpu(self.limits.gpu_lock, progress):
+            with _exclusive_gpu(self.limits.gpu_lock, progress):
                 return "tuned", self._measure(problem, progress)
         except _OutOfTime:
             return _OVER_BUDGET, "run it again to go on"
@@ -179,7 +179,7 @@ class _Tuner:
 
 
 @contextmanager
-def _turn_on_gpu(lock: Path | None, progress: Progress) -> Iterator[None]:
+def _exclusive_gpu(lock: Path | None, progress: Progress) -> Iterator[None]:
     """Processes that share a GPU take turns, or each would time the other's kernels."""
     if lock is None:
         yield

@@ -1,1 +1,1 @@
-"""Racing against torch: the cases, the measuring, and the results as JSON and as text."""
+"""Benchmarks against torch: measuring, saving the results, and rendering them."""

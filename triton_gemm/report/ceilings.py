@@ -15,15 +15,15 @@ from triton_gemm.workloads.case import Case
 
 _COPY_TIMES_L2 = 10
 _SIDES = (8192, 4096, 2048, 1024)
-_LONGEST_US = 5000  # of one product, at the data sheet's rate
+_LONGEST_US = 5000  # the most that one product may take, at the data sheet's rate
 
 
 def add_ceilings(
     ceilings: Ceilings, cases: Iterable[Case], device: Device, where: torch.device
 ) -> None:
-    """Measure those that the cases need and `ceilings` lacks, unless memory is short."""
+    """Measure the ceilings that the cases need and that are missing. Skip any that lack memory."""
     dtypes = dict.fromkeys(case.dtype for case in cases if not case.unsupported_on(device))
-    if "fp32" in dtypes:  # it may be split into halves, which fp16's ceiling bounds
+    if "fp32" in dtypes:  # it may run as fp16x3, which fp16's ceiling limits
         dtypes["fp16"] = None
     for dtype in dtypes:
         with suppress(torch.OutOfMemoryError):
@@ -41,13 +41,13 @@ def _copy_gb_per_s(device: Device, where: torch.device) -> float:
 
 
 def _peak_tflops(dtype: str, device: Device, where: torch.device) -> float:
-    """On zeros, which draw the least power, so that the clock stays at its highest."""
+    """Time cuBLAS on zeros, which draw the least power and so keep the clock at its highest."""
     arithmetic = Case.parse_shape("1x1x1", dtype=dtype).problem().arithmetic
     flops_per_us = device.flops_per_clock(arithmetic) * device.sm_count * device.clock_mhz
     side = next((s for s in _SIDES if 2 * s**3 <= _LONGEST_US * flops_per_us), _SIDES[-1])
     case = Case.parse_shape(f"{side}x{side}x{side}", dtype=dtype)
     a, b, out = (torch.zeros(spec.shape, dtype=spec.dtype, device=where) for spec in case.specs())
-    if arithmetic == "fp8":  # cuBLAS lacks e5m2 by e5m2, and all run at one rate
+    if arithmetic == "fp8":  # cuBLAS lacks e5m2 by e5m2, and all FP8 types are equally fast
         a, one = a.view(torch.float8_e4m3fn), torch.ones((), device=where)
         multiply = partial(torch._scaled_mm, scale_a=one, scale_b=one, use_fast_accum=True)
         layouts = [lambda turn: multiply(a, a.T, out_dtype=out.dtype)]

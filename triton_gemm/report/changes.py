@@ -1,7 +1,7 @@
 """What changed between two runs.
 
-A card's clock moves times by a tenth between runs, and moves cuBLAS's with ours. So a shape is
-judged by its ratio to cuBLAS.
+The GPU's clock can move times by 10% between runs, but it moves ours and cuBLAS's alike. So a
+shape is judged by its ratio to cuBLAS.
 """
 
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from triton_gemm.report import display
 from triton_gemm.report.results import Result, Run
 from triton_gemm.report.summary import LOSS, TIE, WIN, Comparison
 
-# Runs of the same kernels on an H100 differ by over 2% even where each saw less noise than that.
+# Two H100 runs of the same kernels can differ by over 2%, even if each measured less noise.
 LEAST_NOISE = 0.03
 
 

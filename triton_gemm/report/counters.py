@@ -12,18 +12,16 @@ import torch
 
 Metrics = dict[str, float]
 
-_GLOBAL = "l1tex__t_{}_pipe_lsu_mem_global_op_{}.sum"
+_SECTORS = "l1tex__t_sectors_pipe_lsu_mem_global_op_{}.sum"
+_REQUESTS = "l1tex__t_requests_pipe_lsu_mem_global_op_{}.sum"
 _CONFLICTS = "l1tex__data_bank_conflicts_pipe_lsu_mem_shared_op_{}.sum"
 _INSTRUCTIONS = "smsp__inst_executed_op_{}.sum"
 _DURATION = "gpu__time_duration.sum"
 
 # A counter is one metric, or the ratio of two.
 COUNTERS: dict[str, tuple[str, ...]] = {
-    "load_sectors_per_request": (_GLOBAL.format("sectors", "ld"), _GLOBAL.format("requests", "ld")),
-    "store_sectors_per_request": (
-        _GLOBAL.format("sectors", "st"),
-        _GLOBAL.format("requests", "st"),
-    ),
+    "load_sectors_per_request": (_SECTORS.format("ld"), _REQUESTS.format("ld")),
+    "store_sectors_per_request": (_SECTORS.format("st"), _REQUESTS.format("st")),
     "load_bank_conflicts": (_CONFLICTS.format("ld"),),
     "store_bank_conflicts": (_CONFLICTS.format("st"),),
     "copy_bank_conflicts": (_CONFLICTS.format("ldgsts"),),
@@ -33,7 +31,7 @@ COUNTERS: dict[str, tuple[str, ...]] = {
     "registers": ("launch__registers_per_thread",),
     "occupancy_percent": ("sm__warps_active.avg.pct_of_peak_sustained_active",),
 }
-# Those that tables show, each with a heading of two lines.
+# The counters that tables show, each with a heading of two lines.
 HEADINGS = {
     "load_sectors_per_request": ("sectors", "a load"),
     "store_sectors_per_request": ("sectors", "a store"),
@@ -43,11 +41,11 @@ HEADINGS = {
     "registers": ("", "registers"),
     "occupancy_percent": ("occupancy", "%"),
 }
-_MARKER = "spin_kernel"  # torch.cuda._sleep's
+_MARKER = "spin_kernel"  # the kernel that torch.cuda._sleep launches
 
 
 def run_for_profiler(calls: Iterable[Callable[[], object]]) -> None:
-    """In the child: run each call once, behind a marker that tells its kernels from the last's."""
+    """In the child process: profile each call once, after a marker kernel that separates them."""
     for call in calls:
         call()  # compile, load and set up outside the profile
         torch.cuda.synchronize()

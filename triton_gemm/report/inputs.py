@@ -1,4 +1,4 @@
-"""Kinds of float32 data, from the ordinary to those that a split into halves finds hardest."""
+"""Kinds of float32 data, from the ordinary to those that are hardest for fp16x3."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -75,7 +75,7 @@ def _sparse(source: _Source) -> Pair:
 
 
 def _triangular(source: _Source) -> Pair:
-    """Both are lower, so sums have every length, down to one term and none."""
+    """Both are lower triangular, so sums have every length, down to one term and none."""
     a, b = source.normal()
     return a.tril(), b.tril()
 
@@ -87,7 +87,7 @@ def _softmax(source: _Source) -> Pair:
 
 
 def _cancellation(source: _Source) -> Pair:
-    """The second half of each sum undoes the first, but for a ten-thousandth."""
+    """The second half of each sum cancels the first, up to noise of 1e-4."""
     (a, b), (_, rest) = source.normal(), source.normal()
     half = source.k // 2
     a[:, half : 2 * half] = a[:, :half]

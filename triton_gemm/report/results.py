@@ -24,9 +24,10 @@ FORMAT = "triton-gemm-results"
 FORMAT_VERSION = 3
 BASELINE = "torch"
 OURS = "triton_gemm"
-INVARIANT = "batch-invariant"  # ours, in that mode
+INVARIANT = "batch-invariant"  # our kernels in batch-invariant mode
 INDUCTOR = "inductor"
-RUNG = "cuda "  # begins the name of each rung of the ladder
+RIVALS = {BASELINE: "cuBLAS", INDUCTOR: "Inductor"}  # and what a report calls them
+RUNG = "cuda "  # the prefix of each CUDA ladder kernel's name
 TORCH_TF32 = "torch tf32"
 # The ways to multiply float32, and what a report calls them. Ours are values of `precision`.
 ROUTES = {BASELINE: "cuBLAS", TORCH_TF32: "cuBLAS TF32"} | {name: name for name in PRECISIONS}
@@ -53,7 +54,7 @@ class Entry:
 
     @property
     def wrong(self) -> bool:
-        """The baseline is the measure of speed even where it falls outside the error rule."""
+        """torch never counts as wrong: it is the baseline even where it breaks the error rule."""
         return not self.right and self.name != BASELINE
 
 
@@ -117,7 +118,7 @@ class Result:
 
 @dataclass
 class Ceilings:
-    """The roofline's. See ceilings.py."""
+    """The limits of the roofline, as ceilings.py measures them."""
 
     gb_per_s: Amount | None = None
     tflops: dict[str, Amount] = field(default_factory=dict)  # by `Case.dtype`
@@ -129,11 +130,11 @@ class Run:
     timed: bool
     date: str = field(default_factory=lambda: f"{datetime.now(timezone.utc):%Y-%m-%dT%H:%M:%SZ}")
     results: list[Result] = field(default_factory=list)
-    figures: dict[str, float] = field(default_factory=dict)  # measurements of no one case
+    figures: dict[str, float] = field(default_factory=dict)  # of no one case, such as host time
     ceilings: Ceilings = field(default_factory=Ceilings)
 
     def save(self, path: Path) -> None:
-        """Replace the file in one step, so that an interruption leaves the last whole one."""
+        """Replace the file in one step, so that an interruption never leaves half a file."""
         head = {"format": FORMAT, "version": FORMAT_VERSION, **vars(self)}
         del head["results"]  # they go last, one a line, so that `saving` can add to them
         opening = json.dumps(head, indent=1, default=asdict).removesuffix("\n}")
@@ -147,7 +148,7 @@ class Run:
     def saving(self, path: Path) -> Iterator[Callable[[Result], None]]:
         """Save, and give a function that adds a result to the run and to the file.
 
-        It makes one short write over the file's ending, so the file is whole between any two.
+        Each result is one short write over the closing brackets, so the file stays valid JSON.
         """
         self.save(path)
         with path.open("r+b", buffering=0) as file:
@@ -156,9 +157,7 @@ class Run:
                 addition = (b"," if self.results else b"") + _line(result) + _ENDING
                 place = file.seek(-len(_ENDING), os.SEEK_END)
                 if place + len(addition) > files.MAX_BYTES:
-                    raise OSError(
-                        f"{path} has reached its size limit; bench fewer shapes at a time"
-                    )
+                    raise OSError(f"{path} has reached its size limit; bench fewer shapes at once")
                 if file.write(addition) != len(addition):
                     os.pwrite(file.fileno(), _ENDING, place)
                     file.truncate(place + len(_ENDING))

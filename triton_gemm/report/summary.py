@@ -1,4 +1,4 @@
-"""What a run comes to. The terminal, the page, the Markdown and the README all read this."""
+"""A run's means, wins and losses, for the terminal, the reports and the README."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,12 +6,11 @@ from statistics import fmean, geometric_mean, median
 from typing import NamedTuple
 
 from triton_gemm.report import display
-from triton_gemm.report.results import BASELINE, INDUCTOR, OURS, Result, Run, Trial
+from triton_gemm.report.results import BASELINE, OURS, Result, Run, Trial
 
 WIN, TIE, LOSS = "win", "tie", "loss"
-RIVALS = {BASELINE: "cuBLAS", INDUCTOR: "Inductor"}
 
-# What precision="fp32" promises of its error beside cuBLAS's (docs/precision.md).
+# The error that precision="fp32" promises, relative to cuBLAS's (docs/precision.md).
 _LEAST_LIMIT = 2.0**-21
 _LONGEST_PROMISED_K = 16384
 
@@ -56,7 +55,7 @@ class Comparison(NamedTuple):
 
 @dataclass(frozen=True)
 class SuiteSummary:
-    """Some shapes against one rival. Its figures need at least one comparison."""
+    """A group of shapes against one rival. The statistics need at least one comparison."""
 
     name: str
     results: Sequence[Result]
@@ -64,8 +63,8 @@ class SuiteSummary:
 
     @classmethod
     def of(cls, name: str, results: Sequence[Result], rival: str = BASELINE) -> "SuiteSummary":
-        """Against Inductor, only the shapes that it was entered for count."""
-        results = [result for result in results if _entered(result, rival)]
+        """Against Inductor, only the shapes that it was asked to run count."""
+        results = [result for result in results if _was_asked(result, rival)]
         comparisons = filter(None, (Comparison.of(result, rival) for result in results))
         return cls(name, results, sorted(comparisons, key=lambda c: c.ratio))
 
@@ -79,13 +78,13 @@ class SuiteSummary:
 
     @property
     def noise(self) -> tuple[float, float]:
-        """The median and the most."""
+        """The median and the maximum."""
         noises = [c.noise for c in self.comparisons]
         return median(noises), max(noises)
 
     @property
     def wrong(self) -> int:
-        """The shapes that the mean lacks because our Triton kernel was wrong."""
+        """How many shapes the mean leaves out because our Triton kernel was wrong."""
         return sum(any(e.wrong and e.name == OURS for e in r.entries) for r in self.results)
 
     @property
@@ -99,13 +98,13 @@ class SuiteSummary:
 def by_suite(run: Run, rival: str = BASELINE) -> list[SuiteSummary]:
     suites: dict[str, list[Result]] = {}
     for result in run.results:
-        if _entered(result, rival):
+        if _was_asked(result, rival):
             suites.setdefault(display.suite_name(result.case.suite), []).append(result)
     return [SuiteSummary.of(name, results, rival) for name, results in suites.items()]
 
 
 class Saving(NamedTuple):
-    """A recorded program's GPU time in its products: each shape's time by its count."""
+    """A recorded program's GPU time in its products: each shape's time, times its calls."""
 
     comparisons: list[Comparison]
     untimed_calls: int  # of wrong and skipped shapes
@@ -173,7 +172,7 @@ class AccuracyRow(NamedTuple):
 
     @property
     def limit(self) -> float | None:
-        """The most error that "fp32" may have, if it ran and anything is promised."""
+        """The largest error that "fp32" may have. None if it did not run, or K is too long."""
         theirs = self.error(BASELINE)
         if theirs is None or "fp32" not in self.trials or self.k > _LONGEST_PROMISED_K:
             return None
@@ -209,7 +208,7 @@ def accuracy_sentence(found: Sequence[AccuracyRow]) -> str:
 
 
 class Tally(NamedTuple):
-    """Shapes, by whether all of this project's kernels agreed with float64."""
+    """Counts of shapes, by whether all of this project's kernels agreed with float64."""
 
     right: int
     wrong: int
@@ -229,5 +228,5 @@ def _outcome(gain: float, noise: float) -> str:
     return TIE if abs(gain) <= noise else WIN if gain > 0 else LOSS
 
 
-def _entered(result: Result, rival: str) -> bool:
+def _was_asked(result: Result, rival: str) -> bool:
     return rival in (BASELINE, *result.left_out, *(entry.name for entry in result.entries))

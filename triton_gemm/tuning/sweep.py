@@ -1,4 +1,4 @@
-"""Runs searches in a child process, so that a config that hangs or faults costs only itself.
+"""Runs searches in a child process, so that tuning survives a config that hangs or faults.
 
 A fault poisons its process's CUDA context for good, and only ending the process stops a hang.
 """
@@ -23,7 +23,7 @@ from triton_gemm.tuning import cost_model
 from triton_gemm.tuning.search import Outcome, Step, TuningError, search
 
 _PATIENCE_S = 30.0  # for one config to load and run once
-_SLOW_STEP = 10  # times that, for starting, compiling and timing
+_SLOW_STEP = 10  # starting, compiling and timing may take this many times as long
 _MAX_LOST_CONFIGS = 5
 
 
@@ -50,7 +50,7 @@ class Sweep(contextlib.AbstractContextManager["Sweep"]):
         self._stop()
 
     def tune(self, problem: Problem, announce: Callable[[Step], None]) -> Outcome:
-        """Raises `TuningError` if this problem cannot be tuned; the next may still be."""
+        """Raises `TuningError` if this problem cannot be tuned; the sweep stays usable."""
         lost: dict[Config, str] = {}
         parallel = True
         _, best_us = next(cost_model.predictions(problem, self._device))
@@ -93,7 +93,7 @@ class Sweep(contextlib.AbstractContextManager["Sweep"]):
             context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
             ours, theirs = context.Pipe()
             process = context.Process(target=_serve, args=(theirs, self._searcher), daemon=True)
-            # Ctrl-C reaches the whole process group; the child inherits this and leaves it to us.
+            # Ctrl-C reaches the whole process group. The child inherits a mask that blocks it.
             resource_tracker.ensure_running()  # starting it would unblock the signal
             before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
             try:
@@ -135,7 +135,7 @@ def _serve(pipe: Connection, searcher: Callable[..., Outcome]) -> None:
 
 
 def _end_with_parent() -> None:
-    """Or a hung kernel would hold the GPU for ever after the parent was killed."""
+    """Exit when the parent does. Otherwise a hung kernel could hold the GPU for ever."""
     parent = multiprocessing.parent_process()
     if parent is not None:
         parent.join()

@@ -21,7 +21,7 @@ class Pruned(NamedTuple):
 
 
 def merge(sources: Sequence[Path], store: Store) -> tuple[int, int]:
-    """Append the lines that the store lacks. Returns how many there were, and how many it had."""
+    """Append the lines that the store lacks. Returns the counts of new and of existing lines."""
     offered: dict[bytes, None] = {}
     for source in sources:
         offered |= dict.fromkeys(_store_lines(_read(source), source))
@@ -51,7 +51,7 @@ def prune(store: Store, *, old: bool, dry_run: bool) -> Pruned:
             copy.write(content)
             copy.flush()
             os.fsync(copy.fileno())
-        # SMB shares refuse a second descriptor while the lock is held, so this one stops appending.
+        # SMB shares refuse a second descriptor while the lock is held, so turn off O_APPEND here.
         fcntl.fcntl(file, fcntl.F_SETFL, fcntl.fcntl(file, fcntl.F_GETFL) & ~os.O_APPEND)
         file.seek(0)
         file.writelines(kept)
@@ -86,7 +86,7 @@ def _sort_out(content: bytes, *, old: bool) -> tuple[list[bytes], list[Record]]:
 def _understood(line: bytes) -> Record | None:
     """The line's record, if this release knows all its fields and its kernel.
 
-    Any other may be a later release's record of a product that only looks the same.
+    Otherwise a later release may have written it, for a product that only looks the same here.
     """
     with contextlib.suppress(ValueError):
         text = line.decode("utf-8-sig")

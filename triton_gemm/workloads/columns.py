@@ -44,7 +44,9 @@ def meanings(header: Sequence[str]) -> list[str | None]:
         raise ValueError(f"the header has column {repeated[0]} twice")
     refuse_the_ambiguous(tuple(header))
     found = [name if name in OURS else _meaning(name) for name in header]
-    if "d_type" in header and not {"dtype", "a_type"} & set(found):  # else it is of BLAS's D
+    if "d_type" in header and not {"dtype", "a_type"} & set(
+        found
+    ):  # else it is the type of output D
         found[header.index("d_type")] = "dtype"
     if "batch" in header:  # then another, such as a model's batch size, is something else
         found = [None if x == "batch" != name else x for name, x in zip(header, found, strict=True)]
@@ -59,7 +61,7 @@ def _meaning(name: str) -> str | None:
 
 @functools.lru_cache
 def refuse_the_ambiguous(names: tuple[str, ...]) -> None:
-    """For a header, or for the columns that one row fills."""
+    """Raise `ValueError` if one of these columns could be read in more than one way."""
     for name in names:
         _check(name, names)
 
@@ -94,7 +96,7 @@ def _check(name: str, header: Sequence[str]) -> None:
 
 
 def fields(cells: Sequence[tuple[str, str, str]]) -> tuple[dict[str, str], list[str]]:
-    """`Case.parse`'s arguments and the columns left unread, from (name, meaning, cell) of a row."""
+    """From a row's (name, meaning, cell) triples: `Case.parse`'s arguments, and unread columns."""
     unread, found = [], {}
     types: dict[str, dict[str, str]] = {"a": {}, "b": {}, "out": {}}  # each by the column's name
     for name, meaning, cell in cells:

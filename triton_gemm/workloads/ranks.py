@@ -25,7 +25,7 @@ class Rank(NamedTuple):
         return cls(number, world_size, local)
 
     def add_up(self, counts: Mapping[str, int]) -> dict[str, int] | None:
-        """Wait for every rank, and sum their counts. None if `torchrun` is not there to ask."""
+        """Wait for every rank, and sum their counts. None unless `torchrun` started several."""
         if self.world_size == 1 or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
             return None
         agent = torch.distributed.TCPStore(

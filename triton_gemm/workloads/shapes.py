@@ -1,4 +1,4 @@
-"""Shapes files, and the built-in suites, which are one (docs/reference/shapes-files.md)."""
+"""Reads shapes files, including the built-in suites (docs/reference/shapes-files.md)."""
 
 import csv
 import re
@@ -60,7 +60,7 @@ def read_shapes(path: Path, **defaults: str) -> list[Case]:
 
 
 def _filled_lines(path: Path) -> list[Line]:
-    """All but the blank ones. It stops as soon as there are too many rows, and parses none."""
+    """The lines that are not blank, unparsed. Raises as soon as there are too many rows."""
     lines, rows, titles = [], 0, 0
     for line in spreadsheet.read_lines(path):
         if _BLANK.fullmatch(line.text) and not line.text.count('"') % 2:
@@ -93,7 +93,7 @@ def _as_header(text: str) -> tuple[str, list[str]] | None:
 
 
 def _has_sizes(text: str) -> bool:
-    """Whether a line above the header is a row, which must not pass for a title."""
+    """Whether a line above the header is a row, which must not be skipped as a title."""
     return any(
         sum(bool(re.fullmatch(r"\d[\d.,e+]*", cell)) for cell in cells)
         >= (max(3, len(cells) // 2) if delimiter == " " else 3)
@@ -102,7 +102,7 @@ def _has_sizes(text: str) -> bool:
 
 
 def _without_false_headers(lines: Sequence[Line]) -> list[Line]:
-    """A title such as `Shapes as m n k` would pass for a header, but the true one follows it."""
+    """Drop titles that look like a header, such as `Shapes as m n k`, if a real one follows."""
     uncommented = (line for line in lines if not _COMMENT.match(line.text))
     head = takewhile(lambda line: not _has_sizes(line.text), islice(uncommented, _MAX_TITLE_LINES))
     headers = [(line, header[0]) for line in head if (header := _as_header(line.text))]
@@ -119,7 +119,7 @@ class _Reader:
         self._meanings: list[str | None] = []  # of the header's columns
         self._ignored: dict[str, None] = {}  # their names, in order
         self._numbers: dict[str, Numbers] = {}
-        self._doubts: dict[str, int] = {}  # each with the first line that raised it
+        self._warnings: dict[str, int] = {}  # each with the first line that raised it
         self._line_number = 0
         self._has_ranks = False
 
@@ -137,8 +137,8 @@ class _Reader:
         if self._ignored:
             names = ", ".join(map(printable, self._ignored))
             warnings.warn(f"{self._path}: these columns are ignored: {names}", stacklevel=3)
-        for doubt, number in self._doubts.items():
-            warnings.warn(f"{self._path}, line {number}: {doubt}", stacklevel=3)
+        for warning, number in self._warnings.items():
+            warnings.warn(f"{self._path}, line {number}: {warning}", stacklevel=3)
         return _add_up(cases) if self._has_ranks else cases
 
     def _read_line(self, text: str) -> Case | None:
@@ -202,13 +202,13 @@ class _Reader:
         known |= {name: digits(name, known[name]) for name in _NUMBERS if name in known}
         case = Case.parse(**dict.fromkeys(_REQUIRED, "") | self._defaults | known)
         if self._delimiter == "," and self._may_have_split_a_number(cells):
-            self._doubt("each comma is read as a cell's end; a number such as 4,096 needs quotes")
+            self._warn("each comma is read as a cell's end; a number such as 4,096 needs quotes")
         if cells[0].lower() in ("total", "totals", "sum"):
-            self._doubt(f"the row {cells[0]!r} is read as a shape; delete it if it holds sums")
+            self._warn(f"the row {cells[0]!r} is read as a shape; delete it if it holds sums")
         return case if count is None else replace(case, count=self._optional_count(count))
 
     def _without_comment(self, cells: list[str]) -> list[str]:
-        """A comment may end a row, but not from a cell that holds free text."""
+        """Drop a comment at the end of the row. A # in a free-text cell does not start one."""
         for place, cell in enumerate(cells):
             is_extra = place >= len(self._header)
             if "#" in cell and (is_extra or self._is_strict(self._meanings[place])):
@@ -219,12 +219,12 @@ class _Reader:
         return cells
 
     def _is_strict(self, meaning: str | None) -> bool:
-        """Whether a column's cells must be of one form. Version 1 left the last two names free."""
+        """Whether a column has a fixed form. In version 1, count and strides are free text."""
         free = ("count", "strides") if self._version == 1 else ()
         return meaning not in (None, "suite", "maybe_dtype", "maybe_tf32", *free)
 
     def _may_have_split_a_number(self, cells: list[str]) -> bool:
-        """Such a row is still legal if its last cells slid into columns that are ignored."""
+        """Whether an unquoted 4,096 may have become two cells, and still left a legal row."""
         last = len(self._header) - 1
         slid = len(cells) > last + 1 and self._meanings[last] not in _NUMBERS and cells[last]
         thousands = r"[1-9]\d{0,2},\d{3}" if slid else r"[1-9]\d{0,2},0\d\d"
@@ -234,19 +234,19 @@ class _Reader:
         )
 
     def _optional_count(self, cell: str) -> int | None:
-        """Version 1 has no such column, so a file may use the name for anything."""
+        """Version 1 does not define a count column, so a file may use the name for anything."""
         try:
             digits = self._numbers[self._delimiter].digits("count", cell)
             return Case.parse("1", "1", "1", count=digits).count
         except ValueError:
-            self._doubt("a count that is not plainly a whole number is ignored")
+            self._warn("a count that is not plainly a whole number is ignored")
             return None
 
-    def _doubt(self, text: str) -> None:
-        self._doubts.setdefault(text, self._line_number)
+    def _warn(self, text: str) -> None:
+        self._warnings.setdefault(text, self._line_number)
 
     def _bad_header(self) -> str | None:
-        """Blames the first line so far that names some of the required columns."""
+        """The fault in the first line so far that names any of m, n and k, if there is one."""
         for number, text in self._lines[:_MAX_TITLE_LINES]:
             named = set(_REQUIRED) & set(re.split(r'[\s,;|"]', text.lower()))
             if named and number <= self._line_number and not _COMMENT.match(text):
@@ -266,7 +266,7 @@ class _Reader:
 
 
 def _add_up(cases: Sequence[Case]) -> list[Case]:
-    """One case for what several ranks ran."""
+    """Merge the equal cases that several ranks recorded, adding their counts."""
     counts: Counter[Case] = Counter()
     for case in cases:
         counts[case] += 1 if case.count is None else case.count

@@ -1,4 +1,4 @@
-"""Text as spreadsheets and people save it: its lines, its cells and its whole numbers."""
+"""Reads the lines, cells and whole numbers of CSV-like text, as spreadsheets save it."""
 
 import codecs
 import csv
@@ -28,7 +28,7 @@ class Line(NamedTuple):
 
 
 def read_lines(path: Path) -> Iterator[Line]:
-    """Bytes that are not UTF-8 can only be in labels and notes, so they are let through."""
+    """Bytes that are not UTF-8 are replaced, since only labels and notes can hold them."""
     with files.reading(path) as raw:
         wide = raw.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         file = io.TextIOWrapper(raw, "utf-16" if wide else "utf-8", errors="replace")
@@ -39,7 +39,7 @@ def read_lines(path: Path) -> Iterator[Line]:
 
 
 def join_quoted(lines: Iterable[Line]) -> list[Line]:
-    """The lines, with each quoted cell that holds a line break made whole."""
+    """Join the lines that a quoted cell with line breaks is spread over."""
     whole: list[Line] = []
     pending: list[Line] = []
     for line in lines:
@@ -55,7 +55,7 @@ def join_quoted(lines: Iterable[Line]) -> list[Line]:
 
 
 def split(text: str, delimiter: str) -> list[str]:
-    """Raises `csv.Error`, among others where a quote that spans lines does not end its cell."""
+    """The line's cells. Raises `csv.Error`, as when text follows a multi-line quoted cell."""
     if delimiter == " ":
         text = text.strip().replace("\t", " ")
     reader = csv.reader([text], delimiter=delimiter, skipinitialspace=True, strict="\n" in text)
@@ -63,7 +63,7 @@ def split(text: str, delimiter: str) -> list[str]:
 
 
 class Numbers(NamedTuple):
-    """What a file shows of how its numbers are written."""
+    """How a file uses commas in its numbers, as far as its text shows."""
 
     decimal_comma: bool
     thousands_comma: bool
@@ -95,6 +95,6 @@ class Numbers(NamedTuple):
         return zeros[1] if zeros else cell
 
     def _may_be_decimal(self, cell: str, mark: str) -> bool:
-        if mark == ",":  # 4,096 can be whole in only one way, but 4,000 in two
+        if mark == ",":  # as a whole number, 4,096 must be 4096, but 4,000 may be 4 or 4000
             return self.decimal_comma or (cell.endswith(",000") and not self.thousands_comma)
         return mark == "."

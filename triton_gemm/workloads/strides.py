@@ -9,12 +9,12 @@ from triton_gemm.core.problem import Problem
 
 _TENSORS = ("a", "b", "out")
 _UNALIGNED = "+1"
-# An x divides the numbers, since a spreadsheet would take other marks for a date or a time.
+# An x separates the numbers, since a spreadsheet would take other marks for a date or a time.
 _PART = re.compile(r"(batch|a|b|out)=([0-9]{1,18}(?:x[0-9]{1,18})+)(\+1)?")
 
 
 class Strides(NamedTuple):
-    batch: tuple[int, ...]  # its sizes, if it has several dimensions
+    batch: tuple[int, ...]  # the batch's sizes, if it has several dimensions
     tensors: dict[str, tuple[tuple[int, ...], bool]]  # strides, and whether the base is aligned
 
     @classmethod

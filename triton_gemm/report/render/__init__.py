@@ -15,16 +15,16 @@ from triton_gemm.report import display
 from triton_gemm.report.changes import Changes
 from triton_gemm.report.render import accuracy, changes, details, ladder, roofline, suites, sweep
 from triton_gemm.report.render.blocks import Cell, Note, Section
-from triton_gemm.report.results import Run
-from triton_gemm.report.summary import LOSS, RIVALS, WIN, Saving, SuiteSummary, Tally, accuracy_rows
+from triton_gemm.report.results import RIVALS, Run
+from triton_gemm.report.summary import LOSS, WIN, Saving, SuiteSummary, Tally, accuracy_rows
 
 _ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
-# Markup, and what GitHub would make a link of. An underscore inside a word is neither.
+# Markdown syntax, and text that GitHub would turn into a link. An underscore in a word is safe.
 _MARKDOWN = re.compile(r"[\\`*\[\]|#~$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.", re.I)
 
 
 def write_report(run: Run, folder: Path, since: Changes | None = None) -> list[Path]:
-    """Returns the paths of the page and the summary."""
+    """Write report.html and report.md, and return their paths."""
     content = {
         "run": run,
         "gpu": run.environment.get("gpu", "an unknown GPU"),
@@ -37,7 +37,7 @@ def write_report(run: Run, folder: Path, since: Changes | None = None) -> list[P
     for name, escape in (("report.html", _html_text), ("report.md", markdown_text)):
         templates = jinja2.Environment(
             loader=jinja2.PackageLoader(__name__),
-            finalize=escape,  # of every {{ value }}, so that a template cannot forget
+            finalize=escape,  # escapes every {{ value }}, so that a template cannot forget to
             undefined=jinja2.StrictUndefined,
             trim_blocks=True,
             lstrip_blocks=True,

@@ -5,6 +5,7 @@ import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Literal
 
 import matplotlib.style
 from matplotlib import ticker
@@ -18,7 +19,7 @@ from triton_gemm.core.files import printable
 from triton_gemm.report.results import BASELINE, INDUCTOR, OURS, RUNG
 from triton_gemm.report.summary import LOSS, TIE, WIN
 
-# Mid-tones, which show on light and dark pages alike. report.css knows INK, and sharpens it.
+# Mid-tones, which show on light and dark pages alike. report.css gives INK more contrast.
 INK = "#757f8b"
 COLOURS = {
     WIN: "#14a085",
@@ -35,7 +36,7 @@ _WIDEST_LABEL = 165  # points
 _STYLE = {
     "svg.fonttype": "none",  # text stays text
     "svg.hashsalt": "triton_gemm",  # the same chart gives the same bytes
-    "text.parse_math": False,  # a user's $ is a dollar
+    "text.parse_math": False,  # a $ in a user's text does not start a formula
     "font.size": 9.5,
     "font.sans-serif": ["DejaVu Sans"],
     **dict.fromkeys(("text.color", "axes.labelcolor", "xtick.color", "ytick.color"), INK),
@@ -58,10 +59,16 @@ def new_axes(height: float, width: float = WIDTH) -> Iterator[Axes]:
         yield Figure((width, height), layout="constrained").add_subplot()
 
 
-def svg(axes: Axes) -> str:
-    """One element, which can stand inside a page or as a file."""
+def svg(
+    axes: Axes, grid: Literal["x", "y", "both"] | None = "both", legend_columns: int = 4
+) -> str:
+    """Add the grid and any legend, and return an SVG element for a page or a file."""
     figure, text = axes.figure, io.StringIO()
     assert isinstance(figure, Figure)
+    if grid:
+        axes.grid(axis=grid)
+    if any(axes.get_legend_handles_labels()):
+        figure.legend(loc="outside upper right", ncols=legend_columns)
     metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
     figure.savefig(text, format="svg", transparent=True, metadata=metadata)
     drawing = text.getvalue()
@@ -79,17 +86,13 @@ def label(text: object, widest: float = _WIDEST_LABEL) -> str:
 
 
 def name_rows(axes: Axes, names: Sequence[str], remarks: Sequence[str] = ()) -> None:
-    """From the top down, with the names on the left and any remarks on the right."""
+    """Label the rows from the top down: names on the left, and any remarks on the right."""
     axes.set_yticks(range(len(names)), [label(name) for name in names])
     axes.set_ylim(len(names) - 0.5, -0.5)
     if remarks:
         right = axes.secondary_yaxis("right")
         right.set_yticks(range(len(remarks)), remarks, fontweight="bold")
         right.spines["right"].set_visible(False)
-
-
-def legend(axes: Axes, columns: int = 4) -> None:
-    axes.figure.legend(loc="outside upper right", ncols=columns)
 
 
 def log_ticks(axis: Axis, low: float, high: float, *, base: int = 10) -> None:

@@ -12,12 +12,14 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from triton_gemm.report.render import canvas
 from triton_gemm.report.render.canvas import COLOURS, INK, WIDTH
-from triton_gemm.report.results import BASELINE, INDUCTOR, OURS
-from triton_gemm.report.summary import LOSS, RIVALS, TIE, WIN
+from triton_gemm.report.results import BASELINE, INDUCTOR, OURS, RIVALS
+from triton_gemm.report.summary import LOSS, TIE, WIN
 
 OUTCOMES = {LOSS: "slower", TIE: "within noise", WIN: "faster"}
 MOST_DOTS = 160  # in a strip; past this they hide each other
 _MARKERS = {BASELINE: "s", INDUCTOR: "^", OURS: "o"}
+
+_Points = Sequence[tuple[float, float]]
 
 
 class Dot(NamedTuple):
@@ -49,7 +51,7 @@ def strips(rows: Sequence[Strip], axis: str, centre_name: str, width: float = WI
         ]
         for colour in (*OUTCOMES, OURS):
             if points := [(dot.value, y) for dot, y in placed if dot.colour == colour]:
-                _scatter(axes, points, colour, OUTCOMES.get(colour, "a shape"))
+                _scatter(axes, points, colour, OUTCOMES.get(colour, "a shape"), "o", 5)
         centres = [row.centre or math.nan for row in rows]
         axes.plot(centres, range(len(rows)), "|", ms=15, mew=2, color=INK, label=centre_name)
         axes.axvline(1, color=INK, lw=0.8, zorder=1)
@@ -57,9 +59,7 @@ def strips(rows: Sequence[Strip], axis: str, centre_name: str, width: float = WI
         axes.set(xlim=(low, high), xscale="log", xlabel=axis)
         canvas.log_ticks(axes.xaxis, low, high, base=2)
         canvas.name_rows(axes, [row.name for row in rows], [row.remark for row in rows])
-        axes.grid(axis="x")
-        canvas.legend(axes)
-        return canvas.svg(axes)
+        return canvas.svg(axes, grid="x")
 
 
 def ranking(dots: Sequence[Dot], axis: str) -> str:
@@ -78,9 +78,7 @@ def ranking(dots: Sequence[Dot], axis: str) -> str:
         axes.set(ylim=(low, high), yscale="log", ylabel=axis, xticks=[])
         axes.set(xlim=(-spare, len(dots) - 1 + spare), xlabel="shapes, from the worst to the best")
         canvas.log_ticks(axes.yaxis, low, high, base=2)
-        axes.grid(axis="y")
-        canvas.legend(axes)
-        return canvas.svg(axes)
+        return canvas.svg(axes, grid="y")
 
 
 def bars(rows: Sequence[Bar], axis: str, mark: float = 0) -> str:
@@ -92,12 +90,11 @@ def bars(rows: Sequence[Bar], axis: str, mark: float = 0) -> str:
         canvas.name_rows(axes, [row.name for row in rows], [row.remark for row in rows])
         axes.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
         axes.set_xlabel(axis)
-        axes.grid(axis="x")
-        return canvas.svg(axes)
+        return canvas.svg(axes, grid="x")
 
 
 def speeds(
-    points: Mapping[str, Sequence[tuple[float, float]]],
+    points: Mapping[str, _Points],
     axis: str,
     peak_tflops: float | None,
     gb_per_s: float | None = None,
@@ -133,13 +130,11 @@ def speeds(
         canvas.log_ticks(axes.yaxis, low, high)
         if right >= 1e5:
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-        axes.grid()
-        canvas.legend(axes)
         return canvas.svg(axes)
 
 
 def shares(rows: Mapping[str, Mapping[int, float]], axis: str) -> str:
-    """A grid of shares of the best, which is 1 and is outlined. Cells may be missing."""
+    """A heat map of speeds relative to the best, which is outlined. Cells may be missing."""
     columns = sorted({column for row in rows.values() for column in row})
     with canvas.new_axes(0.6 + 0.25 * len(rows)) as axes:
         for y, row in enumerate(rows.values()):
@@ -154,17 +149,10 @@ def shares(rows: Mapping[str, Mapping[int, float]], axis: str) -> str:
         canvas.name_rows(axes, list(rows))
         axes.set_xticks(range(len(columns)), [canvas.label(column, 30) for column in columns])
         axes.set(xlim=(-0.5, len(columns) - 0.5), xlabel=axis)
-        return canvas.svg(axes)
+        return canvas.svg(axes, grid=None)
 
 
-def _scatter(
-    axes: Axes,
-    points: Sequence[tuple[float, float]],
-    colour: str,
-    name: str,
-    marker: str = "o",
-    size: float = 5,
-) -> None:
+def _scatter(axes: Axes, points: _Points, colour: str, name: str, marker: str, size: float) -> None:
     xs, ys = zip(*points, strict=True)
     axes.plot(xs, ys, marker, ms=size, mew=0, alpha=0.8, color=COLOURS[colour], label=name)
 
@@ -176,6 +164,6 @@ def _ratio_limits(ratios: Sequence[float]) -> tuple[float, float]:
 
 
 def _thin(dots: Sequence[Dot]) -> Sequence[Dot]:
-    """Evenly spaced in rank, with the first and the last."""
+    """At most MOST_DOTS of the sorted dots, evenly spaced, including the first and the last."""
     picks = np.linspace(0, len(dots) - 1, min(len(dots), MOST_DOTS)).round().astype(int)
     return [dots[i] for i in picks]

@@ -22,15 +22,15 @@ _LABELS = {
     "source": "Digest of the source",
 }
 _CHECKING = (
-    "Operands are normally distributed. Each contender's whole result is held to float64, in norm "
-    "and element by element, and the error shown is relative, in norm. A wrong contender is not "
-    "timed. cuBLAS stands for torch.matmul, which is timed even where its error is marked as "
+    "Operands are normally distributed. Each contender's whole result is compared with float64, "
+    "in norm and element by element. The error shown is relative, in norm. A wrong contender is "
+    "not timed. cuBLAS stands for torch.matmul, which is timed even where its error is marked as "
     "outside that rule."
 )
 _TIMING = (
     "A time is the median of CUDA-graph replays, over copies of the operands that outgrow L2. "
     "After a warm-up the contenders run back to back, in a new order each round, because a card's "
-    "clock depends on what ran just before. cuBLAS enters twice, and a shape's noise is how far "
+    "clock depends on what ran just before. cuBLAS is timed twice, and a shape's noise is how far "
     "its ratio to itself is from 1. Bandwidth counts each element once. Host time is a rough "
     "figure for one warm call, from short bursts with no graph."
 )

@@ -6,26 +6,25 @@ from triton_gemm.report import display
 from triton_gemm.report.counters import HEADINGS
 from triton_gemm.report.render import charts
 from triton_gemm.report.render.blocks import Block, Cell, Chart, Gallery, Note, Row, Table
-from triton_gemm.report.results import BASELINE, INDUCTOR, OURS, RUNG, Entry, Result, Run
-from triton_gemm.report.summary import RIVALS
+from triton_gemm.report.results import BASELINE, INDUCTOR, OURS, RIVALS, RUNG, Entry, Result, Run
 
 _COMMAND = "triton-gemm bench --suite ladder --counters"
 _MOST_CHARTS = 6
 
 
 def blocks(run: Run) -> Iterator[Block]:
-    climbed = [r for r in run.results if any(e.name.startswith(RUNG) for e in r.entries)]
+    with_rungs = [r for r in run.results if any(e.name.startswith(RUNG) for e in r.entries)]
     counted = [r for r in run.results if any(e.counters for e in r.entries)]
-    if not climbed:
+    if not with_rungs:
         yield Note.missing(
-            "The ladder was not raced. It needs a GPU and the CUDA toolkit:", _COMMAND
+            "The ladder was not benchmarked. It needs a GPU and the CUDA toolkit:", _COMMAND
         )
     else:
         yield Note(
             "The rungs are raw CUDA kernels for float32, each adding one technique. "
             "Beside them Triton too keeps to the CUDA cores."
         )
-        yield Gallery([_chart(result) for result in climbed[:_MOST_CHARTS]])
+        yield Gallery([_chart(result) for result in with_rungs[:_MOST_CHARTS]])
         if not counted:
             yield Note.missing("The run has no counters. They need Nsight Compute:", _COMMAND)
     if counted:
@@ -34,14 +33,14 @@ def blocks(run: Run) -> Iterator[Block]:
             "4 a request is ideal for a float a lane, and 16 for a float4. Conflicts are between "
             "banks of shared memory, and include clashes with data that is arriving there."
         )
-    # With counters first, since a chart shows all else.
-    tabled = list({id(result): result for result in counted + climbed}.values())
+    # Shapes with counters come first, since the charts already show the other figures.
+    tabled = list({id(result): result for result in counted + with_rungs}.values())
     for place, result in enumerate(tabled):
         yield _table(result, shown=None if place == 0 else 0)
 
 
 def _in_order(result: Result) -> list[Entry]:
-    """Up the rungs, then Triton, then the rivals."""
+    """The CUDA rungs in order, then Triton, then cuBLAS and Inductor."""
     return sorted(result.entries, key=lambda e: (not e.name.startswith(RUNG), e.name in RIVALS))
 
 
@@ -64,11 +63,7 @@ def _chart(result: Result) -> Chart:
 
 
 def _table(result: Result, shown: int | None) -> Table:
-    counters = {
-        name: " ".join(words).strip().capitalize()
-        for name, words in HEADINGS.items()
-        if any(name in entry.counters for entry in result.entries)
-    }
+    counters = [name for name in HEADINGS if any(name in e.counters for e in result.entries)]
 
     def row(entry: Entry) -> Row:
         error = display.error(entry.error)
@@ -78,6 +73,7 @@ def _table(result: Result, shown: int | None) -> Table:
         values = (display.three_digits(entry.counters.get(name)) for name in counters)
         return [_name(entry), *speeds, error, *values]
 
-    headings = ["Kernel", "TFLOPS", "Ratio", "Error", *counters.values()]
+    headings = ["Kernel", "TFLOPS", "Ratio", "Error"]
+    headings += [" ".join(HEADINGS[name]).strip().capitalize() for name in counters]
     rows = list(map(row, _in_order(result)))
     return Table(f"Kernels at {result.case}", headings, rows, shown)

@@ -7,11 +7,10 @@ from typing import NamedTuple
 from triton_gemm.report import display
 from triton_gemm.report.render import charts
 from triton_gemm.report.render.blocks import Block, Cell, Chart, Gallery, Note, Row, Table
-from triton_gemm.report.results import BASELINE, OURS, Run
-from triton_gemm.report.summary import RIVALS
+from triton_gemm.report.results import BASELINE, OURS, RIVALS, Run
 
 _MOST_DTYPES = 10
-_SPLIT_PRODUCTS = 3  # of fp16 halves, for one of float32
+_SPLIT_PRODUCTS = 3  # fp16x3 takes three fp16 products for one in float32
 
 
 class _Point(NamedTuple):
@@ -46,8 +45,8 @@ def blocks(run: Run) -> Iterator[Block]:
         )
         if splits["fp32"]:
             yield Note(
-                "cuBLAS runs fp32 on CUDA cores. We pass that ceiling by splitting operands into "
-                "halves for the tensor cores, which takes three fp16 products. So our share is of "
+                "cuBLAS runs fp32 on CUDA cores. We pass that ceiling with fp16x3, which splits "
+                "the operands and runs three fp16 products on the tensor cores. So our share is of "
                 "a third of fp16's ceiling, which the charts show dashed."
             )
         headings = ["Arithmetic", "Ceiling, TFLOPS", "Ridge, FLOPs a byte", "Ours", "cuBLAS"]
@@ -69,7 +68,7 @@ def blocks(run: Run) -> Iterator[Block]:
             roof = "roofline"
             caption = f"The roof is {gb_per_s:,.0f} GB/s and {display.three_digits(peak)} TFLOPS."
             if split:
-                caption += f" Split into halves, it is {display.three_digits(split)} TFLOPS."
+                caption += f" With fp16x3, it is {display.three_digits(split)} TFLOPS."
         drawn += [
             Chart(f"{dtype}: speed against size", by_size),
             Chart(f"{dtype}: {roof}", by_load, caption),
@@ -78,7 +77,7 @@ def blocks(run: Run) -> Iterator[Block]:
 
 
 def _points(run: Run) -> dict[str, _Points]:
-    """For each dtype, the commonest first."""
+    """The points of each dtype, starting with the dtype that has most shapes."""
     by_dtype: dict[str, _Points] = {}
     for result in run.results:
         for name in (*RIVALS, OURS):

@@ -15,7 +15,7 @@ from triton_gemm.report.summary import WIN, AccuracyRow
 
 _ERROR_AXIS = "worst error, over |A||B|"
 _SPEED_AXIS = "speed, with cuBLAS's float32 as 1"
-_LEAST_ERROR, _MOST_ERROR = 1e-12, 1.0  # an axis goes no further
+_LEAST_ERROR, _MOST_ERROR = 1e-12, 1.0  # the widest range of an error axis
 _MOST_ROWS = 24
 # Each route's marker and colour. cuBLAS's are hollow and larger, so that ours show inside them.
 _MARKS = {
@@ -33,9 +33,7 @@ def speed_against_error(rows: Sequence[AccuracyRow]) -> str:
     with canvas.new_axes(_height(rows)) as axes:
         _mark(axes, rows, _error_axis(axes, rows), AccuracyRow.ratio)
         axes.set(ylim=_speed_limits(rows), ylabel=_SPEED_AXIS)
-        axes.grid()
-        canvas.legend(axes, columns=len(ROUTES))
-        return canvas.svg(axes)
+        return canvas.svg(axes, legend_columns=len(ROUTES))
 
 
 def errors_by_kind(rows: Sequence[AccuracyRow]) -> str:
@@ -61,9 +59,7 @@ def _rows(axes: Axes, rows: Sequence[AccuracyRow], x: _Place) -> str:
     _mark(axes, rows, x, lambda row, route: rows.index(row))
     remarks = list(map(_wrong_routes, rows))
     canvas.name_rows(axes, [row.kind for row in rows], remarks if any(remarks) else ())
-    axes.grid()
-    canvas.legend(axes, columns=len(ROUTES))
-    return canvas.svg(axes)
+    return canvas.svg(axes, legend_columns=len(ROUTES))
 
 
 def _wrong_routes(row: AccuracyRow) -> str:
@@ -76,18 +72,10 @@ def _mark(axes: Axes, rows: Sequence[AccuracyRow], x: _Place, y: _Place) -> None
         # None becomes NaN, which is not drawn.
         xs, ys = (np.array([place(row, route) for row in rows], float) for place in (x, y))
         marker, colour = _MARKS[route]
-        hollow = colour == INK
-        axes.plot(
-            xs,
-            ys,
-            marker,
-            ms=(7.5 if hollow or route == "fp32" else 5) * (0.85 if marker == "D" else 1),
-            mew=0.9 if hollow else 0,
-            mec=colour,
-            mfc="none" if hollow else to_rgba(colour, 0.8),
-            zorder=3 if route == "fp32" else 2,
-            label=name,
-        )
+        size = (7.5 if colour == INK or route == "fp32" else 5) * (0.85 if marker == "D" else 1)
+        edge, fill = (0.9, "none") if colour == INK else (0, to_rgba(colour, 0.8))
+        layer = 3 if route == "fp32" else 2
+        axes.plot(xs, ys, marker, ms=size, mew=edge, mec=colour, mfc=fill, zorder=layer, label=name)
 
 
 def _error_axis(axes: Axes, rows: Sequence[AccuracyRow]) -> _Place:

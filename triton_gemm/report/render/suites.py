@@ -7,21 +7,13 @@ from triton_gemm.report import display
 from triton_gemm.report.render import charts
 from triton_gemm.report.render.blocks import Block, Cell, Chart, Gallery, Note, Row, Table
 from triton_gemm.report.render.canvas import WIDTH
-from triton_gemm.report.results import BASELINE, INDUCTOR, Run
-from triton_gemm.report.summary import (
-    LOSS,
-    RIVALS,
-    TIE,
-    WIN,
-    Comparison,
-    Saving,
-    SuiteSummary,
-    by_suite,
-)
+from triton_gemm.report.results import BASELINE, INDUCTOR, RIVALS, Run
+from triton_gemm.report.summary import LOSS, TIE, WIN, Comparison, Saving, SuiteSummary, by_suite
 
 _MOST_STRIPS = 24
 _MOST_BARS = 12
 _SHOWN_ROWS = 8
+_QUICK = "triton-gemm bench --suite quick"
 
 
 def blocks(run: Run) -> Iterator[Block]:
@@ -36,9 +28,7 @@ def blocks(run: Run) -> Iterator[Block]:
         yield from _against(run, INDUCTOR)
         yield from _saving(run, everything)
     else:
-        yield Note.missing(
-            "No shape has a speed. On an NVIDIA GPU:", "triton-gemm bench --suite quick"
-        )
+        yield Note.missing("No shape has a speed. On an NVIDIA GPU:", _QUICK)
     yield from _left_out(run)
 
 
@@ -54,7 +44,7 @@ def suites_chart(suites: Sequence[SuiteSummary], rival: str, width: float = WIDT
 
 
 def mean_cell(suite: SuiteSummary, digits: int = 3) -> Cell:
-    """A mean never stands alone where a wrong result is missing from it."""
+    """The geometric mean, with a note if wrong results are left out of it."""
     if not suite.comparisons:
         return Cell("WRONG", tone="wrong") if suite.wrong else Cell(display.ABSENT)
     mean = f"{suite.mean:.{digits}f}"
@@ -96,8 +86,8 @@ def _against(run: Run, rival: str) -> Iterator[Block]:
     suites = [s for s in by_suite(run, rival) if s.skipped < len(s.results)]
     comparisons = SuiteSummary.of("all", run.results, rival).comparisons
     if not suites:
-        text = "Inductor's max-autotune was not raced. It takes seconds to compile each shape:"
-        yield Note.missing(text, "triton-gemm bench --suite quick --inductor")
+        text = "Inductor's max-autotune was not run. It takes seconds to compile each shape:"
+        yield Note.missing(text, f"{_QUICK} --inductor")
         return
     if comparisons:
         drawn = [suite for suite in suites if suite.comparisons or suite.wrong]

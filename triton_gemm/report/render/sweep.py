@@ -1,5 +1,6 @@
 """The section on what block size and `num_stages` did in the tuner's sweep."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
@@ -26,10 +27,10 @@ class _Swept(NamedTuple):
     case: Case
     origin: str
     best_us: float
-    shares: dict[Config, float]  # of the best config's speed; the best first
+    shares: dict[Config, float]  # speed relative to the best config's, in descending order
 
     def best_for_each(self, key: Callable[[Config], _Key]) -> dict[_Key, float]:
-        """The best first."""
+        """The best share for each value of `key`, in descending order."""
         best: dict[_Key, float] = {}
         for config, share in self.shares.items():
             best.setdefault(key(config), share)
@@ -40,7 +41,7 @@ def blocks(run: Run) -> Iterator[Block]:
     right = [result for result in run.results if not result.wrong]
     swept = [shape for r in right if r.sweep and (shape := _read(r.case, r.sweep))]
     if not swept:
-        text = "No shape in this run has a sweep's timings. Tune the shapes, then race them again:"
+        text = "No shape in this run has a sweep's timings. Tune the shapes, then benchmark them:"
         yield Note.missing(
             text, "triton-gemm tune --shapes FILE && triton-gemm bench --shapes FILE"
         )
@@ -48,7 +49,7 @@ def blocks(run: Run) -> Iterator[Block]:
     origins = " and ".join(dict.fromkeys(shape.origin for shape in swept))
     yield Note(
         f"The tuner timed these configs before this run, for {len(swept):,} of "
-        f"{display.counted(len(run.results), 'shape')}; they come from {origins}. It races only "
+        f"{display.counted(len(run.results), 'shape')}; they come from {origins}. It times only "
         "the configs that its cost model ranks best, so the worst choices are not here."
     )
     yield Gallery([_blocks_chart(swept), *_stages_chart(swept)])
@@ -61,7 +62,7 @@ def blocks(run: Run) -> Iterator[Block]:
 def _read(case: Case, sweep: Sweep) -> _Swept | None:
     times = {}
     for config, us in sorted(sweep.timings.items(), key=lambda timing: timing[1]):
-        with suppress(ValueError):  # not a config's form
+        with suppress(ValueError):  # skip a string that is not a config
             if us:
                 times[Config.parse(config)] = us
     if not times:
@@ -75,8 +76,8 @@ def _block(config: Config) -> str:
     return f"{config.kernel} {config.block_m}x{config.block_n}x{config.block_k}"
 
 
-def _but_for_stages(shape: _Swept) -> list[tuple[str, dict[int, float]]]:
-    """Groups of binaries that differ only in stages: the kernel, and each count's share."""
+def _stage_groups(shape: _Swept) -> list[tuple[str, dict[int, float]]]:
+    """Group configs that differ only in `num_stages`. Each group is (kernel, {stages: share})."""
     groups: dict[tuple[str, str], dict[int, float]] = defaultdict(dict)
     for config, share in shape.shares.items():
         others = replace(config, num_stages=0).binary
@@ -96,7 +97,7 @@ def _blocks_chart(swept: Sequence[_Swept]) -> Chart:
             shares[block].append(share)
     ranked = sorted(shares, key=lambda b: (-shares[b].count(1), -len(shares[b]), -max(shares[b])))
     rows = [_strip(block, shares[block]) for block in ranked[:_MOST_STRIPS]]
-    caption = "Each block size at its best on a shape. Figures are shapes won over shapes raced."
+    caption = "Each block size at its best on a shape. Figures are shapes won over shapes timed."
     if len(ranked) > len(rows):
         caption += f" These {len(rows)} of {len(ranked)} won most often."
     drawing = charts.strips(rows, "share of the winner's speed", "median")
@@ -106,8 +107,8 @@ def _blocks_chart(swept: Sequence[_Swept]) -> Chart:
 def _stages_chart(swept: Sequence[_Swept]) -> Iterator[Chart]:
     shares = defaultdict(list)
     for shape in swept:
-        # The fastest group of each kernel that has a choice, so that a shape counts once.
-        groups = {k: group for k, group in reversed(_but_for_stages(shape)) if len(group) > 1}
+        # Take only each kernel's fastest group of two or more, so that a shape counts once.
+        groups = {k: group for k, group in reversed(_stage_groups(shape)) if len(group) > 1}
         for kernel, group in groups.items():
             for stages, share in group.items():
                 shares[kernel, stages].append(share / max(group.values()))
@@ -119,19 +120,16 @@ def _stages_chart(swept: Sequence[_Swept]) -> Iterator[Chart]:
         ]
         caption = (
             "Configs that differ only in num_stages, from each kernel's fastest such group on a "
-            "shape. Figures are groups won over groups raced."
+            "shape. Figures are groups won over groups timed."
         )
         yield Chart("num_stages", charts.strips(rows, "share of the best speed", "median"), caption)
 
 
 def _examples(swept: Sequence[_Swept]) -> list[_Swept]:
     """The costliest shape of each suite, then the next costliest of each, and so on."""
-    seen: dict[str, int] = defaultdict(int)
-    places: list[tuple[int, int, _Swept]] = []
-    for shape in sorted(swept, key=lambda shape: -(shape.case.count or 1) * shape.best_us):
-        places.append((seen[shape.case.suite], len(places), shape))
-        seen[shape.case.suite] += 1
-    return [shape for *_, shape in sorted(places)[:_MOST_GRIDS]]
+    by_cost = sorted(swept, key=lambda shape: -(shape.case.count or 1) * shape.best_us)
+    places: dict[str, Iterator[int]] = defaultdict(itertools.count)  # within each suite
+    return sorted(by_cost, key=lambda shape: next(places[shape.case.suite]))[:_MOST_GRIDS]
 
 
 def _grid(shape: _Swept) -> Chart:
@@ -141,7 +139,7 @@ def _grid(shape: _Swept) -> Chart:
         rows[block][stages] = share
     caption = (
         f"Shares of the winner's speed ({display.duration(shape.best_us)}), at each cell's best "
-        "warps and options. Empty cells were not raced."
+        "warps and options. Empty cells were not timed."
     )
     return Chart(str(shape.case), charts.shares(rows, "num_stages"), caption)
 
@@ -151,7 +149,7 @@ def _row(shape: _Swept) -> Row:
         return Cell(f"{rivals[place][1]:.2f}", str(rivals[place][0])) if rivals else display.ABSENT
 
     _, *other_blocks = shape.best_for_each(_block).items()
-    _, winners_group = _but_for_stages(shape)[0]
+    _, winners_group = _stage_groups(shape)[0]
     _, *other_stages = ((display.counted(n, "stage"), x) for n, x in winners_group.items())
     return [
         Cell.shape(shape.case),
