@@ -27,7 +27,7 @@ from triton_gemm.report.results import (
     Sweep,
     Trial,
 )
-from triton_gemm.report.summary import LOSS, TIE, WIN, Saving, SuiteSummary, accuracy_rows, by_suite
+from triton_gemm.report.summary import LOSS, TIE, WIN, Saving, accuracy_rows, by_suite
 from triton_gemm.workloads.case import Case
 
 
@@ -80,7 +80,7 @@ def test_time_saved_is_weighted_by_counts_and_names_what_it_lacks(report):
         benchmarked(2, 110, count=100),
         benchmarked(3, 1, count=7, right=False),
     )
-    saving = Saving.of(SuiteSummary.of("", [*results, benchmarked(4, 1)]))
+    saving = Saving.of([*results, benchmarked(4, 1)])
     assert (saving.saved_us, saving.saved_by_wins_us, saving.untimed_calls) == (-500, 500, 7)
     for said in report(run_of(*results)):
         assert "500 us lost" in said

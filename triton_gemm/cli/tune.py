@@ -47,9 +47,7 @@ class _OutOfTime(Exception):
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_many(parser)
-    parser.add_argument(
-        "--force", action="store_true", help="measure again what the store already holds"
-    )
+    parser.add_argument("--force", action="store_true", help="measure stored shapes again")
     parser.add_argument(
         "--budget",
         type=_seconds,

@@ -94,6 +94,20 @@ class SuiteSummary:
     def count(self, outcome: str) -> int:
         return sum(c.outcome == outcome for c in self.comparisons)
 
+    def sentence(self, rival: str) -> str:
+        parts = []
+        if self.comparisons:
+            parts += [
+                f"geometric mean {self.mean:.3f}",
+                f"worst {self.comparisons[0].ratio:.3f}",
+                f"slower than {rival} on {self.count(LOSS)} of {len(self.comparisons)}",
+                f"tied on {self.count(TIE)}",
+            ]
+        if self.wrong:
+            parts.append(f"{self.wrong} WRONG and in no mean")
+        against = "" if rival == BASELINE else f" against {rival}"
+        return f"{self.name}{against}: {', '.join(parts)}"
+
 
 def by_suite(run: Run, rival: str = BASELINE) -> list[SuiteSummary]:
     suites: dict[str, list[Result]] = {}
@@ -110,10 +124,10 @@ class Saving(NamedTuple):
     untimed_calls: int  # of wrong and skipped shapes
 
     @classmethod
-    def of(cls, suite: SuiteSummary) -> "Saving | None":
+    def of(cls, results: Sequence[Result]) -> "Saving | None":
         """None unless a shape has both a count and a speed."""
-        comparisons = [c for c in suite.comparisons if c.calls]
-        calls = sum(result.case.count or 0 for result in suite.results)
+        comparisons = [c for c in SuiteSummary.of("", results).comparisons if c.calls]
+        calls = sum(result.case.count or 0 for result in results)
         return cls(comparisons, calls - sum(c.calls for c in comparisons)) if comparisons else None
 
     @property

@@ -13,16 +13,7 @@ from triton_gemm.report import display
 from triton_gemm.report.changes import Changes
 from triton_gemm.report.counters import HEADINGS
 from triton_gemm.report.results import BASELINE, INDUCTOR, Entry, Result, Run, Trial
-from triton_gemm.report.summary import (
-    LOSS,
-    TIE,
-    Saving,
-    SuiteSummary,
-    Tally,
-    accuracy_rows,
-    accuracy_sentence,
-    by_suite,
-)
+from triton_gemm.report.summary import Saving, Tally, accuracy_rows, accuracy_sentence, by_suite
 
 # Each column's least width. Shapes are printed as they finish, and must still line up.
 _NAMES = {"problem": 34, "contender": 18}
@@ -75,7 +66,7 @@ def rows(result: Result, *, timed: bool) -> str:
 
 def summary(run: Run) -> str:
     lines = [
-        _suite_line(suite, rival)
+        suite.sentence(rival)
         for rival in (BASELINE, INDUCTOR)
         for suite in by_suite(run, rival)
         if suite.comparisons or suite.wrong
@@ -83,7 +74,7 @@ def summary(run: Run) -> str:
     for result in run.results:
         if sentence := accuracy_sentence(accuracy_rows(result)):
             lines.append(f"{result.case}: {sentence}")
-    if saving := Saving.of(SuiteSummary.of("", run.results)):
+    if saving := Saving.of(run.results):
         lines.append(f"Weighted by calls: {saving.headline}, {saving.detail}.")
     lines.append(f"Against float64: {Tally.of(run)}.")
     if not run.timed:
@@ -101,21 +92,6 @@ def changes(found: Changes) -> str:
     ]
     lines += table(["", str(case), f"{old} -> {new}"] for case, old, new in moves).splitlines()
     return _join(lines)
-
-
-def _suite_line(suite: SuiteSummary, rival: str) -> str:
-    parts = []
-    if comparisons := suite.comparisons:
-        parts += [
-            f"geometric mean {suite.mean:.3f}",
-            f"worst {comparisons[0].ratio:.3f}",
-            f"slower than {rival} on {suite.count(LOSS)} of {len(comparisons)}",
-            f"tied on {suite.count(TIE)}",
-        ]
-    if suite.wrong:
-        parts.append(f"{suite.wrong} WRONG and in no mean")
-    against = "" if rival == BASELINE else f" against {rival}"
-    return f"{suite.name}{against}: {', '.join(parts)}"
 
 
 def _join(lines: Iterable[str]) -> str:

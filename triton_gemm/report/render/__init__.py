@@ -101,7 +101,7 @@ def _headlines(run: Run) -> Iterator[tuple[str, Cell]]:
                 f"slower on {suite.count(LOSS):,}, worst {comparisons[0].ratio:.2f}"
             )
             yield f"Speed against {name}", Cell(f"{mean.text}\u00d7", detail, mean.tone)
-    if saving := Saving.of(SuiteSummary.of("all", run.results)):
+    if saving := Saving.of(run.results):
         yield "Weighted by calls", Cell(saving.headline, saving.detail, saving.outcome)
     right, wrong, skipped = Tally.of(run)
     all_right = Cell(f"{right:,} right", f"0 wrong, {skipped} skipped")

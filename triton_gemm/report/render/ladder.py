@@ -34,7 +34,7 @@ def blocks(run: Run) -> Iterator[Block]:
             "banks of shared memory, and include clashes with data that is arriving there."
         )
     # Shapes with counters come first, since the charts already show the other figures.
-    tabled = list({id(result): result for result in counted + with_rungs}.values())
+    tabled = {id(result): result for result in counted + with_rungs}.values()
     for place, result in enumerate(tabled):
         yield _table(result, shown=None if place == 0 else 0)
 

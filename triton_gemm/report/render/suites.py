@@ -18,15 +18,14 @@ _QUICK = "triton-gemm bench --suite quick"
 
 def blocks(run: Run) -> Iterator[Block]:
     yield from _wrong(run)
-    everything = SuiteSummary.of("all", run.results)
-    if everything.comparisons:
+    if any(map(Comparison.of, run.results)):
         yield Note(
             "A ratio is the rival's time over ours, so above 1 we win. "
             "One that is closer to 1 than its shape's noise is a tie."
         )
         yield from _against(run, BASELINE)
         yield from _against(run, INDUCTOR)
-        yield from _saving(run, everything)
+        yield from _saving(run)
     else:
         yield Note.missing("No shape has a speed. On an NVIDIA GPU:", _QUICK)
     yield from _left_out(run)
@@ -144,13 +143,13 @@ def _loss_row(comparison: Comparison) -> Row:
     ]
 
 
-def _saving(run: Run, everything: SuiteSummary) -> Iterator[Block]:
-    saving = Saving.of(everything)
+def _saving(run: Run) -> Iterator[Block]:
+    saving = Saving.of(run.results)
     if saving is None:
         text = 'For the time that a model would save, run it under tg.record("shapes.csv"), then:'
         yield Note.missing(text, "triton-gemm bench --shapes shapes.csv")
         return
-    savings = {s.name: found for s in by_suite(run) if (found := Saving.of(s))}
+    savings = {s.name: found for s in by_suite(run) if (found := Saving.of(s.results))}
     rows = [_saving_row(name, found) for name, found in savings.items()]
     if len(rows) > 1:
         rows.insert(0, _saving_row("all together", saving))
