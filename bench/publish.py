@@ -12,13 +12,13 @@ from bench.targets import (
     FLOAT32_GOALS,
     INVARIANT_TARGETS,
     Goal,
-    Target,
     figure_targets,
     invariant_ratios,
 )
 from triton_gemm.report import display
 from triton_gemm.report.contenders import FUSED_SUITE
-from triton_gemm.report.render import accuracy, markdown_text, suites
+from triton_gemm.report.render import accuracy, markdown_text
+from triton_gemm.report.render.suites import mean_cell, suites_chart
 from triton_gemm.report.results import BASELINE, INDUCTOR, OURS, RUNG, Result, Run
 from triton_gemm.report.summary import LOSS, SuiteSummary, by_suite
 
@@ -27,16 +27,17 @@ RECORDED = ROOT / "bench" / "results" / "h100.json"
 RECORDED_MODELS = RECORDED.with_name("h100-models.json")
 RECORDED_MIXED = RECORDED.with_name("h100-mixed.json")
 CHART = "docs/speed.svg"
+DETAILS_PAGE = "docs/reference/measurements.md"
 LADDER_PAGE = "docs/internals/cuda-ladder.md"
 
 _CHART_WIDTH = 7.5  # inches
 _LINE_WIDTH = 100
-_REPEATING_SUITES = ("quick", "ladder")  # their shapes are of the others' kinds
-_HOLDS = {
+_REPEATING_SUITES = ("quick", "ladder")  # their shapes resemble those of other suites
+_CONTENTS = {
     "large": "large 16-bit products",
-    "waves": "16-bit sizes that leave a wave part empty",
+    "waves": "16-bit sizes that leave the last wave partly empty",
     "decode": "16-bit, 1 to 128 rows",
-    "odd": "16-bit rows off 16-byte boundaries",
+    "odd": "16-bit rows not aligned to 16 bytes",
     "batched": "16-bit batches",
     "fused": "layers with an epilogue, against eager code",
     "fp32": "large float32",
@@ -48,12 +49,11 @@ _HOLDS = {
 }
 _HOST_PATHS = {
     "uneven tile": "a tile of two widths",
-    "split-K": "K is cut",
     "pointer": "small and unaligned",
     "repacked": "repacked, which takes two launches",
     "bias": "`linear` with a bias",
     "float32": "small float32",
-    "split float32": "float32 in planes, which takes five launches",
+    "split float32": "split float32, which takes five launches",
 }
 
 
@@ -64,7 +64,7 @@ def main() -> None:
 
 
 def publications(run: Run) -> dict[str, str]:
-    """Each file's path from the root, and all that it should hold."""
+    """The full text that each published file should have, by its path from the root."""
     suites = [
         s for s in by_suite(run) if (s.comparisons or s.wrong) and s.name not in _REPEATING_SUITES
     ]
@@ -74,22 +74,24 @@ def publications(run: Run) -> dict[str, str]:
     rows = [_row(suite, inductor) for suite in suites]
     brief = _table(rows, omit=("Shapes", "Best", "Slower on"))
     chart = f"![Each shape's speed relative to cuBLAS, by suite]({CHART})"
+    model_run = Run.load(RECORDED_MODELS)
     return {
-        CHART: suites.suites_chart(suites, BASELINE, _CHART_WIDTH),
+        CHART: suites_chart(suites, BASELINE, _CHART_WIDTH),
         "README.md": _fill("README.md", speed=f"{chart}\n\n{brief}\n\n{_caption(run)}"),
         "docs/performance.md": _fill(
             "docs/performance.md",
             suites=_table(rows),
+            models=_table([_model_row(each, model_run) for each in models.WORKLOADS]),
+            float32=_table([_goal_row(goal, run) for goal in FLOAT32_GOALS]),
+        ),
+        DETAILS_PAGE: _fill(
+            DETAILS_PAGE,
             fused=_table([_fused_row(r) for r in run.results if r.case.suite == FUSED_SUITE]),
             invariant=_table([_invariant_row(suite, run) for suite in INVARIANT_TARGETS]),
-            models=_table(
-                [_model_row(each, Run.load(RECORDED_MODELS)) for each in models.WORKLOADS]
-            ),
-            float32=_table([_goal_row(goal, run) for goal in FLOAT32_GOALS]),
             accuracy=_accuracy(run),
             mixed=_mixed(Run.load(RECORDED_MIXED)),
             host=_table([_host_row(path, run) for path in HOST_CASES]),
-            waits=_table([_target_row(target) for target in figure_targets(run)]),
+            waits=_table([target.cells() for target in figure_targets(run)]),
         ),
         LADDER_PAGE: _fill(
             LADDER_PAGE,
@@ -104,7 +106,7 @@ def _row(suite: SuiteSummary, inductor: dict[str, SuiteSummary]) -> dict[str, st
     ratios = [f"{c.ratio:.2f}" for c in suite.comparisons] or [display.ABSENT]
     row = {
         "Suite": f"`{suite.name}`",
-        "Holds": _HOLDS.get(suite.name, ""),
+        "Contents": _CONTENTS.get(suite.name, ""),
         "Shapes": str(len(suite.comparisons)),
         "Against cuBLAS": _mean(suite),
         "Worst": ratios[0],
@@ -112,11 +114,13 @@ def _row(suite: SuiteSummary, inductor: dict[str, SuiteSummary]) -> dict[str, st
         "Slower on": str(suite.count(LOSS)),
     }
     if inductor:
-        raced = inductor.get(suite.name, SuiteSummary.of("", []))
+        against = inductor.get(suite.name, SuiteSummary.of("", []))
         shapes = (
-            f" ({display.counted(len(raced.comparisons), 'shape')})" if raced.comparisons else ""
+            f" ({display.counted(len(against.comparisons), 'shape')})"
+            if against.comparisons
+            else ""
         )
-        row["Against Inductor"] = _mean(raced) + shapes
+        row["Against Inductor"] = _mean(against) + shapes
     return row
 
 
@@ -190,15 +194,6 @@ def _host_row(path: str, run: Run) -> dict[str, str]:
     }
 
 
-def _target_row(target: Target) -> dict[str, str]:
-    return {
-        "Figure": target.name,
-        "Target": f"{target.comparison} {target.limit:,g}",
-        "Measured": display.three_digits(target.figure),
-        "State": target.status,
-    }
-
-
 def _mixed(run: Run) -> str:
     rows = [
         {
@@ -225,7 +220,7 @@ def _accuracy(run: Run) -> str:
 
 
 def _mean(suite: SuiteSummary) -> str:
-    cell = suites.mean_cell(suite, digits=2)
+    cell = mean_cell(suite, digits=2)
     return f"{cell.text} {cell.aside}".strip()
 
 

@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 import reference_cuda
 from bench import ladder_tables
 from bench.invented import invented_run
-from bench.publish import CHART, LADDER_PAGE, RECORDED, ROOT, publications
+from bench.publish import CHART, DETAILS_PAGE, LADDER_PAGE, RECORDED, ROOT, publications
 from bench.targets import ACCURACY_CASE, LADDER_CASE
 from triton_gemm.report.results import OURS, Entry, Run
 
@@ -33,7 +33,7 @@ def test_another_run_changes_every_file_and_shows_inductor_and_wrong_results():
     run.results[0].entries[1] = Entry(OURS, False, None)
     run.results[-1].case = ACCURACY_CASE
     files = publications(run)
-    assert re.search(r"\| softmax \| \S+ \(1.00.\) \|.*\| yes ", files["docs/performance.md"])
+    assert re.search(r"\| softmax \| \S+ \(1.00.\) \|.*\| yes ", files.pop(DETAILS_PAGE))
     assert drawn(files.pop(CHART)) != drawn((ROOT / CHART).read_text())
     assert files.pop(LADDER_PAGE).count("The recorded run has no such figures") == 3
     for text in files.values():
