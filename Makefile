@@ -7,7 +7,8 @@ unexport PYTHONDONTWRITEBYTECODE
 PYTEST = -m pytest -q -n auto --maxprocesses 16 --dist worksteal
 RECORDED := bench/results/h100.json
 OLDEST_TRITON := 3.6.0
-TRITON_COMPILE_TESTS := $(foreach name,binaries epilogues quantised,tests/compile/test_$(name).py)
+TRITON_COMPILE_TESTS := $(foreach name,binaries epilogues quantised,tests/compile/test_$(name).py) \
+	tests/unit/test_internals.py
 KERNEL_TESTS := tests/interpreter/test_kernels.py
 
 # A Python that can already run the package is used as it is; any other gets the virtual one.
@@ -23,7 +24,7 @@ endif
 
 .PHONY: bench test test-every-config lint test-gpu table record triton-newest
 
-HAS_GPU := from triton_gemm.device import current_gpu; raise SystemExit(current_gpu() is None)
+HAS_GPU := from triton_gemm.core.device import current_gpu; raise SystemExit(current_gpu() is None)
 
 # With no GPU nothing can be timed, so the recorded run is rendered too.
 bench: $(SETUP)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 
-from triton_gemm.fusion import ACTIVATIONS
+from triton_gemm.epilogues.activations import ACTIVATIONS
 from triton_gemm.kernels.padded import round_up
 from triton_gemm.workloads.case import LAYOUTS, Case
 

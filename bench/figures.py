@@ -49,7 +49,7 @@ def host_time() -> dict[str, float]:
 
         pair: list[Callable[..., object]] = [torch.matmul, tg.matmul]
         arguments: list[tuple[torch.Tensor, ...]] = [(a, b) for a, b, _ in operands]
-        if case.fusion():
+        if not case.is_plain:
             pair = [torch.nn.functional.linear, tg.linear]
             arguments = [(a, b.mT, out[0]) for a, b, out in operands]
 

@@ -11,7 +11,7 @@ import numpy as np
 from bench import survey, train
 from triton_gemm.core.device import PRESETS
 from triton_gemm.tuning import correction, cost_model, formula, selection
-from triton_gemm.tuning.features import Sizes, Traits, stacked
+from triton_gemm.tuning.features import Features, Sizes, stacked
 from triton_gemm.tuning.formula import Weights
 from triton_gemm.tuning.store import Records
 from triton_gemm.workloads import shapes
@@ -30,15 +30,15 @@ _LARGE_WEIGHT, _SUITE_WEIGHT = 1.5, 2.0
 class _Timing(NamedTuple):
     shape: Any  # its number
     weight: Any
-    traits: Traits
+    traits: Features
     sizes: Sizes
     log_us: Any
 
 
 def fit_formula(timings: list[_Timing]) -> dict[str, Weights]:
     whole = stacked(timings)
-    shape, paths = whole.shape.astype(int), whole.traits.demands.path
-    batches = {p: stacked([t for t in timings if t.traits.demands.path == p]) for p in set(paths)}
+    shape, paths = whole.shape.astype(int), whole.traits.usage.path
+    batches = {p: stacked([t for t in timings if t.traits.usage.path == p]) for p in set(paths)}
 
     defaults, importance = np.log(Weights()), _contention(whole, whole.log_us)
     by_tma = np.array([path.startswith(("tma", "gluon", "planes")) for path in paths])
@@ -67,7 +67,7 @@ def fit_formula(timings: list[_Timing]) -> dict[str, Weights]:
 
 def fit_correction(timings: list[_Timing], weights: dict[str, Weights]) -> correction.Network:
     whole, paths = stacked(timings), list(weights)
-    own_weights = stacked([weights[path] for path in whole.traits.demands.path])
+    own_weights = stacked([weights[path] for path in whole.traits.usage.path])
     estimate = formula.estimate(whole.traits, whole.sizes, own_weights, _H100)
     of_designs = correction.design_features(whole.traits, paths)
     features = np.hstack([of_designs, correction.estimate_features(whole.sizes, estimate)])

@@ -16,6 +16,7 @@ import torch
 
 from reference_cuda import library
 from triton_gemm.core import reference
+from triton_gemm.core.call import Call
 from triton_gemm.core.device import Device, current_gpu
 from triton_gemm.report import counters
 from triton_gemm.report.counters import Metrics
@@ -144,7 +145,7 @@ def _paddings(kernels: ctypes.CDLL) -> Iterator[Trial]:
         call = _launcher(function, a, b, c, _SIDE, _SIDE, _SIDE, *scalars)
         c.fill_(torch.nan)
         call()
-        (verdict,) = reference.judge(a[:256], b, [c[:256]])
+        (verdict,) = reference.judge(Call((a[:256], b)), [c[:256]])
         labels = {
             "tiles": share,
             "K": depth,
@@ -177,7 +178,9 @@ def _cell(value: object) -> str:
 def _report(trials: list[Trial], device: Device) -> None:
     extra = [_WAVEFRONTS, _L2_SECTORS, _BLOCKS_BY_REGISTERS]
     found = counters.profile(["-m", "bench.questions", "--profiled"], extra)
-    race = functools.partial(timer.race, sets=1, rounds=7, sample_ms=4, warm_ms=200, graphs=True)
+    race = functools.partial(
+        timer.benchmark, sets=1, rounds=7, sample_ms=4, warm_ms=200, graphs=True
+    )
     for table, group in itertools.groupby(zip(trials, found, strict=True), lambda x: x[0].table):
         members = list(group)
         times = race([lambda _, t=trial: t.call() for trial, _ in members], device)

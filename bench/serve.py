@@ -25,17 +25,18 @@ import torch
 
 import triton_gemm as tg
 from bench import draws, untuned
+from triton_gemm import modes
 from triton_gemm.core import reference
+from triton_gemm.core.call import GROUPED, SCALED, Call
 from triton_gemm.core.device import Device, current_gpu
 from triton_gemm.core.lowering import lower
-from triton_gemm.fusion import Fusion
-from triton_gemm.tuning.workbench import random_fusions, random_operands
+from triton_gemm.tuning.workbench import random_calls
 from triton_gemm.workloads.case import Case
 
 LAPS = 9  # memory is read between them, when no product is in flight
 _THREADS = 4
 # A thread enqueues so many kinds of call before it waits for any. The first of a kind makes a plan,
-# the second finds it, and the third takes the shortcut.
+# the second finds it, and the third takes the fast start.
 _KINDS, _REPEATS = 2, 3
 _EVERY = 9  # of the mixed products, one in so many is served
 ROWS = range(1, 2048, 7)
@@ -56,42 +57,40 @@ MODES = list(_CONTEXTS)
 class Request(NamedTuple):
     case: Case
     mode: str
-    a: torch.Tensor
-    b: torch.Tensor
-    out: torch.Tensor
-    fusion: Fusion | None
+    call: Call
 
     @classmethod
     def of(cls, case: Case, mode: str, where: torch.device, seed: int) -> "Request":
         """With values of its own, so that reading an earlier call's tensors is an error."""
-        ((a, b, out),) = random_operands(case.specs(), 1, where, seed)
-        (fusion,) = random_fusions(case.fusion(), [(a, b, out)], seed)
-        if (mode == "autocast" and case.dtype != "bf16") or (mode == "out=" and fusion):
+        (call,) = random_calls(case.call(), 1, where, seed)
+        reference.spoil(call.out)
+        if (mode == "autocast" and case.dtype != "bf16") or (mode == "out=" and not case.is_plain):
             mode = "plain"
-        return cls(case, mode, a, b, reference.spoil(out), fusion)
+        return cls(case, mode, call)
 
     def submit(self) -> torch.Tensor:
-        case, mode, a, b, out, fusion = self
+        case, mode, call = self
+        (a, b), out, named = call.tensors[:2], call.out, call.named
         with _CONTEXTS[mode]():
-            if fusion is not None and fusion.scales:
-                return tg.scaled_mm(a, b, *fusion.scales, bias=fusion.addend)
-            if fusion is not None and fusion.offsets is not None:
-                return tg.grouped_mm(a, b, fusion.offsets)
+            if call.op == SCALED:
+                return tg.scaled_mm(*call.tensors[:4], bias=named.get("addend"))
+            if call.op == GROUPED:
+                return tg.grouped_mm(*call.tensors)
             a = a.float() if mode == "autocast" else a
             options: dict[str, Any] = {"precision": case.precision} if case.dtype == "tf32" else {}
-            if fusion is None:
-                options |= {"out_dtype": out.dtype} if out.dtype != b.dtype else {}
-                return tg.matmul(a, b, out=out if mode == "out=" else None, **options)
-            options["activation"] = fusion.activation
-            if fusion.up is None:
-                return tg.linear(a, b.T, fusion.addend, residual=fusion.residual, **options)
-            return tg.gated_linear(a, b.T, fusion.up.T, fusion.addend, fusion.up_addend, **options)
+            if case.is_plain:
+                options |= {"out_dtype": call.out_dtype, "out": out if mode == "out=" else None}
+                return tg.matmul(a, b, **options)
+            options["activation"], bias = call.epilogue.activation_name, named.get("addend")
+            if "up" not in named:
+                return tg.linear(a, b.T, bias, residual=named.get("residual"), **options)
+            return tg.gated_linear(a, b.T, named["up"].T, bias, named.get("up_addend"), **options)
 
     def is_answered_by(self, result: torch.Tensor) -> bool:
         """It spoils the result, or a call that wrote nothing could pass in the same memory."""
         tf32 = self.case.dtype == "tf32"
         with torch.inference_mode():
-            (verdict,) = reference.judge(self.a, self.b, [result], fusion=self.fusion, tf32=tf32)
+            (verdict,) = reference.judge(self.call, [result], tf32=tf32)
             reference.spoil(result)
         return verdict.right
 
@@ -136,8 +135,8 @@ def serve(served: Sequence[Case], seconds: float, device: Device) -> Log:
     served = [case for case in served if not case.unsupported_on(device)]
     untuned.compile_choices(
         (
-            lower(*case.specs(), case.precision, case.fusion(), invariant=invariant)
-            for case, invariant in product(served, (False, True))
+            lower(case.call()._replace(mode=mode))
+            for case, mode in product(served, (0, modes.INVARIANT))
         ),
         device,
     )

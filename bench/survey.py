@@ -113,7 +113,7 @@ def measure(
 
     def race(configs: Sequence[Config], **schedule: Any) -> Times:
         racing, sets = [calls[c] for c in configs], min(bench.sets, _CALLS_IN_A_SAMPLE)
-        samples = timer.race(racing, device, sets=sets, warm_ms=0, graphs=True, **schedule)
+        samples = timer.benchmark(racing, device, sets=sets, warm_ms=0, graphs=True, **schedule)
         return dict(zip(configs, map(statistics.median, samples), strict=True))
 
     times = race(list(calls), rounds=3, sample_ms=0.25)

@@ -44,17 +44,15 @@ def pytest_collection_finish():
 @pytest.fixture(autouse=True)
 def store_path(tmp_path, monkeypatch):
     """Each test has an empty store and no plans."""
-    from triton_gemm import dispatch
-    from triton_gemm.ops import shortcuts
+    from triton_gemm.dispatch import planning, plans
     from triton_gemm.tuning import selection
 
     path = tmp_path / "store.jsonl"
     monkeypatch.setenv("TRITON_GEMM_STORE", str(path))
     monkeypatch.delenv("TRITON_GEMM_AUTOTUNE", raising=False)
-    monkeypatch.setattr(dispatch, "_plans", {})
+    monkeypatch.setattr(plans, "_plans", {})
     monkeypatch.setattr(selection, "_warned", set())
-    monkeypatch.setattr(shortcuts, "_shortcuts", {})
-    dispatch._without_scratch.cache_clear()
+    planning.without_scratch.cache_clear()
     return path
 
 
@@ -76,9 +74,9 @@ def no_fallback(monkeypatch, request):
     if runtime.INTERPRETING and "without_the_interpreter" in request.fixturenames:
         return
 
-    def only_for_meta(op, a, *rest, multiply=fallback.multiply):
-        assert a.is_meta, "torch got a product"
-        return multiply(op, a, *rest)
+    def only_for_meta(call, multiply=fallback.multiply):
+        assert call.tensors[0].is_meta, "torch got a product"
+        return multiply(call)
 
     monkeypatch.setattr(fallback, "multiply", only_for_meta)
 

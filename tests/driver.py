@@ -64,7 +64,7 @@ class Driver:
         self.has_context, self.during_launch = True, []
         self.graphs, self.graph_status, self.capturing = [], 0, False
         self.capture_mode, self.capture_id, self.green_streams = 0, 1, set()
-        self.allocated, self.user_objects = [], {}
+        self.allocated, self.user_objects, self.clusters = [], {}, []
 
     def install(self, monkeypatch):
         monkeypatch.setattr(direct, "available", lambda: True)
@@ -86,7 +86,11 @@ class Driver:
         while self.during_launch:
             self.during_launch.pop()()
         *geometry, stream, attribute, attributes = read("7IPPI", config.value)
-        early = attributes == 1 and read("I4xi", attribute) == (6, 1)
+        stated = {
+            x[0]: x[1:] for i in range(attributes) for x in [read("I4x3I", attribute + 72 * i)]
+        }
+        early = stated.get(6) == (1, 0, 0)
+        self.clusters.append(stated.get(4))
         values = parameters(function.value, table.value)
         self.launched.append((function.value, geometry, stream, early, values))
         return 0

@@ -5,16 +5,17 @@ import math
 import numpy as np
 import torch
 
-from tests.planes_model import HALVES, THIRDS, UNSPLIT
+from tests.split_model import BF16X6, FP16X3, UNSPLIT
 from tests.support import DEVICE
 from triton_gemm.core import reference
+from triton_gemm.core.call import Call
 from triton_gemm.kernels.hopper.split_fp32 import panels
 from triton_gemm.report import inputs
 
 UNIT = 2.0**-24
 FLOOR = 2.0**-21  # an error that is allowed however well cuBLAS does
 LARGEST = torch.finfo(torch.float32).max
-OUTLIERS = {HALVES: 0, THIRDS: 2.0**27, UNSPLIT: 2.0**120}
+OUTLIERS = {FP16X3: 0, BF16X6: 2.0**27, UNSPLIT: 2.0**120}
 
 
 def operands(kind, shape, seed=0):
@@ -37,7 +38,7 @@ def limit_scratch(monkeypatch, size):
 
 
 def worst(result, a, b):
-    return reference.judge(a, b, [result])[0].worst
+    return reference.judge(Call((a, b)), [result])[0].worst
 
 
 def bound(k):
@@ -62,7 +63,9 @@ def assert_accurate_on(kinds, multiply, rival, shape):
     misses = {}
     for kind in kinds:
         a, b = operands(kind, shape)
-        ours, theirs = (x.worst for x in reference.judge(a, b, [multiply(a, b), rival(a, b)]))
+        ours, theirs = (
+            x.worst for x in reference.judge(Call((a, b)), [multiply(a, b), rival(a, b)])
+        )
         assert theirs <= bound(shape[2]), "the rival is not float32"
         if not ours <= min(bound(shape[2]), max(2 * theirs, FLOOR)):
             misses[kind] = f"{ours / UNIT:.1f} against {theirs / UNIT:.1f}"
@@ -118,7 +121,7 @@ def small_integers_are_exact(multiply, shape):
                 _draw(-top if signed else top - top // 8, top, size, seed).float()
                 for seed, (top, size) in enumerate(((a_top, (m, k)), (b_top, (k, n))))
             )
-            for route in (HALVES, THIRDS):
+            for route in (FP16X3, BF16X6):
                 x, y = steered(a, b, [route])
                 assert_same(multiply(x, y).double(), x.double() @ y.double())
 
@@ -186,7 +189,7 @@ def infinities_and_nans_stay_in_place(multiply, shape):
 
 
 def only_sums_that_are_too_large_overflow(multiply, shape):
-    for route in (HALVES, UNSPLIT):
+    for route in (FP16X3, UNSPLIT):
         a, b = operands("all-positive", shape)
         a[0] *= 2.0**80
         b[:, 0] *= -(2.0**80)

@@ -7,7 +7,7 @@ from torch.nn import functional as F
 import triton_gemm as tg
 from tests.support import among_nans, normal
 from triton_gemm.core import reference
-from triton_gemm.fusion import Fusion
+from triton_gemm.core.call import Call
 
 ACTIVATIONS = {
     None: lambda x: x,
@@ -66,11 +66,13 @@ class Layer:
         self.options = {"activation": activation}
         if "gated" in words:
             self.op, self.args = tg.gated_linear, (self.x, self.weight, self.up, bias, up_bias)
-            self.fusion = Fusion(bias, None, self.up.T, up_bias, activation)
+            self.call = Call.fused(
+                self.x, self.weight.T, bias, None, self.up.T, up_bias, activation
+            )
         else:
             self.op, self.args = tg.linear, (self.x, self.weight, bias)
             self.options["residual"] = residual
-            self.fusion = Fusion(bias, residual, activation=activation)
+            self.call = Call.fused(self.x, self.weight.T, bias, residual, activation=activation)
 
     def __call__(self, **options):
         return self.op(*self.args, **self.options, **options)
@@ -80,9 +82,7 @@ class Layer:
 
     def assert_right(self, result, *, tf32=False):
         with torch.no_grad():
-            (verdict,) = reference.judge(
-                self.x, self.weight.T, [result], fusion=self.fusion, tf32=tf32
-            )
+            (verdict,) = reference.judge(self.call, [result], tf32=tf32)
         assert verdict.right, f"the error in norm is {verdict.error}"
 
     def assert_keeps(self, **options):
@@ -93,8 +93,10 @@ class Layer:
         )
         assert torch.equal(result, expected)
         kept, tf32 = result.grad_fn.saved_tensors[-1], options.get("precision") == "tf32"
-        ways = (self.weight, self.fusion.addend), (self.up, self.fusion.up_addend)
+        ways = zip(
+            (self.weight, self.up), map(self.call.named.get, ("addend", "up_addend")), strict=True
+        )
         assert len(kept) == 1 + (self.op is tg.gated_linear)
         for sums, (weight, bias) in zip(kept.detach(), ways, strict=False):
-            (verdict,) = reference.judge(self.x, weight.T, [sums], fusion=Fusion(bias), tf32=tf32)
+            (verdict,) = reference.judge(Call.fused(self.x, weight.T, bias), [sums], tf32=tf32)
             assert verdict.right

@@ -7,7 +7,7 @@ import torch
 import triton_gemm as tg
 from tests.support import DEVICE, among_nans, integers, normal
 from triton_gemm.core import reference
-from triton_gemm.fusion import Fusion
+from triton_gemm.core.call import Call
 
 E4M3, E5M2, INT8 = torch.float8_e4m3fn, torch.float8_e5m2, torch.int8
 FORMS = ["tensor", "row", "block"]
@@ -72,8 +72,8 @@ class Scaled:
 
     def assert_right(self, result):
         fast = self.options.get("fast_accum", False)
-        fusion = Fusion(self.options.get("bias"), scales=tuple(self.scales), fast_accum=fast)
-        (verdict,) = reference.judge(self.a, self.b, [result], fusion=fusion)
+        call = Call.scaled(self.a, self.b, *self.scales, self.options.get("bias"), fast_accum=fast)
+        (verdict,) = reference.judge(call, [result])
         assert verdict.right, f"the error in norm is {verdict.error}"
 
 

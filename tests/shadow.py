@@ -7,9 +7,9 @@ import torch
 
 from tests.driver import Driver, Kernel, tensor_map
 from triton_gemm import runtime
-from triton_gemm.kernels.launch import Constant, Descriptor, Multiple, Pointer, Scalar, Slot
+from triton_gemm.kernels.launch import Constant, Descriptor, Multiple, Pointer, Scalar
 from triton_gemm.runtime import counters, direct, libcuda
-from triton_gemm.runtime.arguments import bind, in_order
+from triton_gemm.runtime.arguments import bind, bits_of, in_order
 
 TRITONS_SCRATCH = [0, 0]  # every kernel's last two parameters
 
@@ -22,21 +22,22 @@ class Shadow:
         self.driver.install(monkeypatch)
         monkeypatch.setattr(runtime, "prepare", self.prepare)
 
-    def prepare(self, launches, device, where):
-        interpret = self._prepare(launches, device, where) if device.interpreted else None
+    def prepare(self, launches, device, where, names):
+        interpret = self._prepare(launches, device, where, names) if device.interpreted else None
         scratch_bytes = max((launch.scratch_bytes for launch in launches), default=0)
         scratch = torch.empty(scratch_bytes, dtype=torch.uint8) if scratch_bytes else None
         kernels = [Kernel([*formats(tuple(in_order(x))), "Q", "Q"]) for x in launches]
         size = counters.block_bytes(max((launch.counters for launch in launches), default=0))
         allocate = (lambda: scratch) if scratch_bytes else None
-        enqueue = direct.runner(launches, kernels, allocate, size, 0)
+        enqueue = direct.runner(launches, kernels, names, allocate, size, 0)
 
-        def run(a, b, out, fusion=None):
+        def run(tensors, out, scalars=()):
             block = size and counters.pool(0).block(size, 0, libcuda.stream_id(0))
-            supplies = (a, b, out, scratch, block, None, *(fusion.supplies() if fusion else ()))
+            supplies = dict(zip(names, (*tensors, *map(bits_of, scalars)), strict=True))
+            supplies |= {"out": out, "scratch": scratch, "counters": block}
             with self._lock:
                 self.driver.launched = []
-                enqueue(a, b, out, fusion)
+                enqueue(tensors, out, scalars)
                 seen = self.driver.launched
             assert [(grid[0], parameters) for _, grid, _, _, parameters in seen] == [
                 (x.programs, values(tuple(in_order(x)), supplies) + TRITONS_SCRATCH)
@@ -44,7 +45,7 @@ class Shadow:
                 if x.programs
             ]
             if interpret:
-                interpret(a, b, out, fusion)
+                interpret(tensors, out, scalars)
 
         return run
 
@@ -73,7 +74,7 @@ def values(argument, supplies):
             return [x for item in argument for x in values(item, supplies)]
     bound = bind(argument, supplies)
     match argument:
-        case Pointer(slot=Slot.COUNTERS):
+        case Pointer(tensor="counters"):
             return [bound]
         case Pointer():  # no kernel follows a pointer to nothing
             return [bound.data_ptr() if bound.numel() else mock.ANY]

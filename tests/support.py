@@ -12,13 +12,15 @@ import pytest
 import torch
 
 import triton_gemm as tg
-from triton_gemm import api, dispatch, kernels, runtime
+from triton_gemm import api, kernels, runtime
 from triton_gemm.core import reference
-from triton_gemm.core.device import HOPPER, PRESETS
+from triton_gemm.core.architecture import HOPPER
+from triton_gemm.core.call import Call
+from triton_gemm.core.device import PRESETS
+from triton_gemm.dispatch import planning, plans
 from triton_gemm.kernels.config import Config
 from triton_gemm.kernels.hopper import edges
 from triton_gemm.kernels.launch import Multiple
-from triton_gemm.ops import shortcuts
 from triton_gemm.tuning.store import Record, user_store
 from triton_gemm.workloads.case import Case
 
@@ -86,7 +88,7 @@ def assert_exact(result, a, b):
 
 
 def assert_right(result, a, b, *, tf32=False):
-    (verdict,) = reference.judge(a, b, [result], tf32=tf32)
+    (verdict,) = reference.judge(Call((a, b)), [result], tf32=tf32)
     assert verdict.right, f"the error in norm is {verdict.error}"
 
 
@@ -122,6 +124,17 @@ def launches_of(config, a, b, **options):
     return kernels.launches(call.problem, call.device, config)
 
 
+def stream_k_of(launch):
+    """None for a kernel that never splits K."""
+    schedule = launch.arguments.get("schedule")
+    return schedule.stream_k if schedule else launch.arguments.get("stream_k")
+
+
+def chunks_in(launches):
+    """The launches of a persistent kernel."""
+    return sum("schedule" in x.arguments or "end_tile" in x.arguments for x in launches)
+
+
 def forced(family, a, b, **options):
     return tg.matmul(a, b, config=config_of(family, a, b, **options), **options)
 
@@ -131,14 +144,13 @@ def tiles_unmoved():
     """The same binaries, with no tile over its neighbour. If the bits differ, those two race."""
     with (
         mock.patch.object(edges, "_last_start", return_value=Multiple(2**30, edges.UNIT.value)),
-        mock.patch.object(dispatch, "_plans", {}),
-        mock.patch.object(shortcuts, "_shortcuts", {}),
+        mock.patch.object(plans, "_plans", {}),
     ):
         yield
 
 
 def record_for(a, b, config):
-    lowered = dispatch.examine("matmul", a, b, None, None, None, None).problem
+    lowered = planning.examine(Call((a, b))).problem
     return Record.measured(lowered, runtime.device_for(a.device), Config.parse(config), 1.0)
 
 

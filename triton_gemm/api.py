@@ -6,15 +6,16 @@ from typing import Any
 
 import torch
 
-from triton_gemm import dispatch, modes, ops
+from triton_gemm import modes
 from triton_gemm.core import rules
+from triton_gemm.core.call import GROUPED, Call
+from triton_gemm.dispatch import counting, planning
+from triton_gemm.epilogues.builtin import PLAIN, select
 from triton_gemm.explanation import Explanation, explain_fallback, explain_problem
-from triton_gemm.fusion import Fusion
 from triton_gemm.kernels.config import Config
-from triton_gemm.ops import autocast, foreign, grouped, observer, scaled
+from triton_gemm.ops import autocast, foreign
+from triton_gemm.ops.routing import check_options, multiply
 from triton_gemm.tuning import cost_model
-
-_FUSION_DEFAULTS = Fusion()[Fusion._fields.index("alpha") :]
 
 
 def matmul(
@@ -37,7 +38,7 @@ def matmul(
             `torch.backends.cuda.matmul.fp32_precision`.
         config: One of `configs(...)`, or its string form, in place of the automatic choice.
     """
-    return ops.product("matmul", a, b, out, out_dtype, precision, config)
+    return multiply(_plain("matmul", a, b, out, out_dtype, precision, config))
 
 
 def mm(
@@ -50,7 +51,7 @@ def mm(
     config: Config | str | None = None,
 ) -> torch.Tensor:
     """`torch.mm`: (M, K) times (K, N). The options are those of `matmul`."""
-    return ops.product("mm", a, b, out, out_dtype, precision, config)
+    return multiply(_plain("mm", a, b, out, out_dtype, precision, config))
 
 
 def bmm(
@@ -63,7 +64,7 @@ def bmm(
     config: Config | str | None = None,
 ) -> torch.Tensor:
     """`torch.bmm`: (B, M, K) times (B, K, N). The options are those of `matmul`."""
-    return ops.product("bmm", a, b, out, out_dtype, precision, config)
+    return multiply(_plain("bmm", a, b, out, out_dtype, precision, config))
 
 
 def addmm(
@@ -84,8 +85,7 @@ def addmm(
     place, and a float32 `c` can take the sums of 16-bit operands that way. The other options are
     those of `matmul`.
     """
-    out_dtype, fusion = _update("addmm", c, a, beta, alpha, out, out_dtype)
-    return ops.product("addmm", a, b, out, out_dtype, precision, config, fusion)
+    return multiply(_update("addmm", c, a, b, beta, alpha, out, out_dtype, precision, config))
 
 
 def baddbmm(
@@ -101,8 +101,7 @@ def baddbmm(
     config: Config | str | None = None,
 ) -> torch.Tensor:
     """`torch.baddbmm`: `addmm` for (B, M, K) times (B, K, N)."""
-    out_dtype, fusion = _update("baddbmm", c, a, beta, alpha, out, out_dtype)
-    return ops.product("baddbmm", a, b, out, out_dtype, precision, config, fusion)
+    return multiply(_update("baddbmm", c, a, b, beta, alpha, out, out_dtype, precision, config))
 
 
 def linear(
@@ -122,8 +121,7 @@ def linear(
         residual: Any shape that broadcasts to the result's. A float32 one makes the result
             float32, as adding it would.
     """
-    fusion = _layer(bias, activation, residual)
-    return ops.product("linear", x, weight, None, None, precision, config, fusion)
+    return multiply(_linear("linear", x, weight, bias, activation, residual, precision, config))
 
 
 def gated_linear(
@@ -141,8 +139,8 @@ def gated_linear(
 
     The result is rounded once. The options are those of `linear`.
     """
-    fusion = _gate(up_weight, gate_bias, up_bias, activation)
-    return ops.product("gated_linear", x, gate_weight, None, None, precision, config, fusion)
+    tensors = x, gate_weight, up_weight, gate_bias, up_bias
+    return multiply(_gated("gated_linear", *tensors, activation, precision, config))
 
 
 def scaled_mm(
@@ -165,7 +163,9 @@ def scaled_mm(
         out_dtype: `torch.bfloat16`, `torch.float16` or `torch.float32`.
         fast_accum: Leaves FP8 sums in the tensor cores, which keep about 14 bits, for all of K.
     """
-    return scaled.multiply(a, b, scale_a, scale_b, bias, out_dtype, fast_accum, config)
+    return multiply(
+        _scaled("scaled_mm", a, b, scale_a, scale_b, bias, out_dtype, fast_accum, config)
+    )
 
 
 def grouped_mm(
@@ -178,37 +178,74 @@ def grouped_mm(
             last come out as zeros. An offset counts as no less than those before it, and as no
             more than M.
     """
-    return grouped.multiply(*grouped.checked(a, b, offs, config), offs, config)
+    return multiply(_grouped("grouped_mm", a, b, offs, config))
 
 
-def _update(
-    op: str, c: Any, a: Any, beta: Any, alpha: Any, out: Any, out_dtype: torch.dtype | None
-) -> tuple[torch.dtype | None, Fusion]:
+# Each of these makes a `Call` from a public function's name and its arguments, in their order.
+# `tuple.__new__` takes half the time of `Call(...)`, which runs Python.
+
+
+def _plain(op: str, a: Any, b: Any, out: Any, dtype: Any, precision: Any, config: Any) -> Call:
+    fields = (a, b), out, (), op, PLAIN, modes.active, dtype, precision, config, False
+    return tuple.__new__(Call, fields)
+
+
+def _linear(op: str, x: Any, weight: Any, bias: Any, *options: Any) -> Call:
+    activation, residual, precision, config = options
+    tensors = (x, weight) if bias is None else (x, weight, bias)
+    epilogue = select(bias, residual, None, None, activation, False)
+    return tuple.__new__(
+        Call,
+        (
+            tensors if residual is None else (*tensors, residual),
+            None, (), op, epilogue, modes.active, None, precision, config, False,
+        ),
+    )  # fmt: skip
+
+
+def _gated(op: str, *arguments: Any) -> Call:
+    x, gate, up, gate_bias, up_bias, activation, precision, config = arguments
+    if up is None:
+        raise rules.not_a_tensor(op, "up_weight", up)
+    settings = {"op": op, "mode": modes.active, "precision": precision, "config": config}
+    return Call.fused(x, gate, gate_bias, None, up, up_bias, activation, **settings)
+
+
+def _update(op: str, c: Any, *arguments: Any) -> Call:
+    a, b, beta, alpha, out, out_dtype, precision, config = arguments
     if c is None:
         raise rules.not_a_tensor(op, "c", c)
     if out is not None and out_dtype is None and rules.accumulates(c, a, out):
         out_dtype = torch.float32
-    alpha, beta = rules.number(op, "alpha", alpha), rules.number(op, "beta", beta)
-    return out_dtype, Fusion(c, None, None, None, None, alpha, beta)
+    return Call.fused(
+        a, b, c, alpha=rules.number(op, "alpha", alpha), beta=rules.number(op, "beta", beta),
+        out=out, op=op, mode=modes.active, out_dtype=out_dtype, precision=precision, config=config,
+    )  # fmt: skip
 
 
-def _layer(bias: Any, activation: str | None, residual: Any) -> Fusion | None:
-    if activation is not None:
-        rules.check_activation(activation)
-    elif bias is None and residual is None:
-        return None
-    # Half the time of `Fusion(...)`, which runs Python.
-    return tuple.__new__(Fusion, (bias, residual, None, None, activation, *_FUSION_DEFAULTS))
+def _scaled(op: str, *arguments: Any) -> Call:
+    *tensors, dtype, fast, config = arguments
+    settings = {
+        "mode": modes.active,
+        "out_dtype": dtype,
+        "fast_accum": bool(fast),
+        "config": config,
+    }
+    return Call.scaled(*tensors, **settings)
 
 
-def _gate(up_weight: Any, gate_bias: Any, up_bias: Any, activation: str | None) -> Fusion:
-    if up_weight is None:
-        raise rules.not_a_tensor("gated_linear", "up_weight", up_weight)
-    rules.check_activation(activation)
-    return Fusion(gate_bias, None, up_weight, up_bias, activation)
+def _grouped(op: str, a: Any, b: Any, offs: Any, config: Any) -> Call:
+    call = Call((a, b, offs), op=GROUPED, mode=modes.active, config=config)
+    if getattr(a, "ndim", None) != 2 or getattr(b, "ndim", None) != 3:
+        rules.check_types(call)
+        rules.check_grouped_ranks(a, b)
+    return call
 
 
-_PRODUCTS = (matmul, mm, bmm, addmm, baddbmm, linear, gated_linear, scaled_mm, grouped_mm)
+_CALLS: dict[Callable[..., torch.Tensor], Callable[..., Call]] = {
+    matmul: _plain, mm: _plain, bmm: _plain, addmm: _update, baddbmm: _update,
+    linear: _linear, gated_linear: _gated, scaled_mm: _scaled, grouped_mm: _grouped,
+}  # fmt: skip
 
 
 def explain(op: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> Explanation:
@@ -216,7 +253,7 @@ def explain(op: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> Expla
     call = _examine(op, args, kwargs)
     if isinstance(call, str):
         return explain_fallback(call)
-    return explain_problem(call.problem, call.device, dispatch.current_records(), call.config)
+    return explain_problem(call.problem, call.device, planning.current_records(), call.config)
 
 
 def configs(op: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> list[Config]:
@@ -240,46 +277,21 @@ def tune(op: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> Config:
         raise ValueError(f"tune chooses the config, so it cannot take config={call.config}")
     if call.device.interpreted:
         raise RuntimeError("tuning needs a GPU: under TRITON_INTERPRET=1 nothing can be timed")
-    with observer.paused():  # the tuner's checks are products too
-        return dispatch.tune(call.problem, call.device, call.where)
+    with counting.paused():  # the tuner's checks are products too
+        return planning.tune(call.problem, call.device, call.where)
 
 
-def _examine(op: Callable[..., torch.Tensor], args: Any, kwargs: Any) -> dispatch.Call | str:
+def _examine(op: Callable[..., torch.Tensor], args: Any, kwargs: Any) -> planning.Lowered | str:
     """The call as the kernels would see it, or the reason why torch would get it."""
-    if op not in _PRODUCTS:
-        names = ", ".join(f"triton_gemm.{product.__name__}" for product in _PRODUCTS)
+    if op not in tuple(_CALLS):
+        names = ", ".join(f"triton_gemm.{product.__name__}" for product in _CALLS)
         got = getattr(op, "__qualname__", type(op).__name__)
         raise TypeError(f"the first argument must be one of {names}, but got {got}")
     bound = inspect.signature(op).bind(*args, **kwargs)
     bound.apply_defaults()
-    name, out, out_dtype, fusion = op.__name__, None, None, None
-    if op is scaled_mm:
-        a, b, scale_a, scale_b, bias, out_dtype, fast_accum, config = bound.arguments.values()
-        fusion = scaled.checked(a, b, scale_a, scale_b, bias, fast_accum, config)
-        return dispatch.examine(name, a, b, None, out_dtype, None, config, fusion, modes.active)
-    if op is grouped_mm:
-        a, b, offs, config = bound.arguments.values()
-        (a, b), fusion = grouped.checked(a, b, offs, config), Fusion(offsets=offs)
-        return dispatch.examine(name, a, b, None, None, None, config, fusion, modes.active)
-
-    *given, precision, config = bound.arguments.values()
-    if op is linear:
-        a, b, *rest = given
-        fusion = _layer(*rest)
-    elif op is gated_linear:
-        a, b, *rest = given
-        fusion = _gate(*rest)
-    elif name in rules.UPDATES:
-        c, a, b, beta, alpha, out, out_dtype = given
-        out_dtype, fusion = _update(name, c, a, beta, alpha, out, out_dtype)
-    else:
-        a, b, out, out_dtype = given
-
-    ops.check_options(precision, config)
-    tensors = ops.check_tensors(name, a, b, out, fusion).values()
-    if not all(map(rules.is_dense, tensors)):
+    call = _CALLS[op](op.__name__, *bound.arguments.values())
+    check_options(call)
+    rules.check_types(call)
+    if not all(map(rules.is_dense, call.all_tensors)):
         return "the kernels take dense tensors only"
-    if reason := foreign.why_left_to_torch(tensors, None, config, precision):
-        return reason
-    a, b, fusion = autocast.operands(a, b, out, out_dtype, fusion)
-    return dispatch.examine(name, a, b, out, out_dtype, precision, config, fusion, modes.active)
+    return foreign.why_left_to_torch(call) or planning.examine(autocast.cast(call))

@@ -56,7 +56,7 @@ def explain_problem(
     if config.option("repack"):
         details.append(("repacked", "operands that lie badly are first copied to scratch"))
     if config.kernel == "planes":
-        details.append(("guarded", "tiles that fp16 halves might get wrong take longer"))
+        details.append(("guarded", "tiles that fp16x3 might get wrong take longer"))
     usable = {route.family for route in kernels.routes(problem, device)}
     details += [
         ("not used", f"the {name} kernel {family.refusal(problem, device)}")

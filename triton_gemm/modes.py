@@ -8,6 +8,8 @@ from contextlib import contextmanager
 
 import torch
 
+from triton_gemm.internals import torch_internals
+
 AUTOTUNE, INVARIANT = 1, 2
 FORWARD = 4  # only in a compiled graph's calls: they were traced in forward mode
 
@@ -62,13 +64,14 @@ def autotuning(mode: int) -> bool:
     return asked and not torch.are_deterministic_algorithms_enabled()
 
 
-def allowed_precision(precision: str) -> str:
+def allowed_precision(precision: str | None) -> str:
     """`NVIDIA_TF32_OVERRIDE=0` forbids TF32 whatever a program asks for, as it does in cuBLAS."""
+    precision = precision or default_precision()
     forbidden = precision == "tf32" and os.environ.get("NVIDIA_TF32_OVERRIDE", "").strip() == "0"
     return "fp32" if forbidden else precision
 
 
 def default_precision() -> str:
     """What `precision=None` means now. Reading the older `allow_tf32` flag can raise."""
-    setting = torch.backends.cuda.matmul.fp32_precision
+    setting = torch_internals.fp32_precision("cuda", "matmul")
     return setting if setting in ("ieee", "tf32") else "fp32"

@@ -7,6 +7,7 @@ import pytest
 
 from tests.support import H100, legal_configs, problem
 from triton_gemm.core.device import PRESETS
+from triton_gemm.epilogues import builtin
 
 LAYER, GATED = "linear+bias+gelu_tanh+residual", "gated+bias+silu"
 
@@ -16,7 +17,7 @@ def config_for(lowered, device, start):
 
 
 def for_training(lowered):
-    return replace(lowered, epilogue=lowered.epilogue._replace(keeps=True))
+    return replace(lowered, epilogue=builtin.saving(lowered.epilogue))
 
 
 @pytest.mark.parametrize("op", [LAYER, GATED])

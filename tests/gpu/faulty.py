@@ -8,8 +8,8 @@ import triton.language as tl
 from triton_gemm import kernels
 from triton_gemm.kernels.config import Config
 from triton_gemm.kernels.family import Family
-from triton_gemm.kernels.launch import Constant, Launch, Pointer, Slot
-from triton_gemm.kernels.resources import Demands
+from triton_gemm.kernels.launch import Constant, Launch, Pointer
+from triton_gemm.kernels.resources import ResourceUsage
 from triton_gemm.tuning import cost_model, search
 from triton_gemm.tuning.formula import Weights
 
@@ -42,11 +42,11 @@ class FaultyFamily(Family):
     def shared_bytes(self, problem, device, config):
         return 0
 
-    def demands(self, problem, device, config):
-        return Demands("faulty", resident=1, prefetched=9, feed=0, loads=0, stores=0)
+    def usage(self, problem, device, config):
+        return ResourceUsage("faulty", resident=1, prefetched=9, feed=0, loads=0, stores=0)
 
     def launches(self, problem, device, config):
-        out = Pointer(Slot.OUT, problem.out.dtype, True)
+        out = Pointer("out", problem.out.dtype, True)
         arguments = {"out": out, "mode": Constant(config.option("mode"))}
         return [Launch(misbehave, problem.m * problem.n, arguments, 4, 1)]
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import triton_gemm as tg
-from tests.support import assert_exact, config_of, integers, launches_of
+from tests.support import assert_exact, config_of, integers, launches_of, stream_k_of
 from triton_gemm.runtime import counters
 
 each_cutting_family = pytest.mark.parametrize("family", ["pointer split", "gluon stream"])
@@ -15,7 +15,7 @@ each_cutting_family = pytest.mark.parametrize("family", ["pointer split", "gluon
 def cut_product(family):
     a, b = integers(16, 4096), integers(4096, 1024, seed=1)
     config = config_of(family, a, b)
-    assert launches_of(config, a, b)[-1].arguments["shares"].parts > 1
+    assert stream_k_of(launches_of(config, a, b)[-1]).splits > 1
     return a, b, lambda: tg.mm(a, b, config=config)
 
 

@@ -8,9 +8,9 @@ import torch
 
 import triton_gemm as tg
 from tests import float32
-from tests import planes_model as model
+from tests import split_model as model
 from tests.float32 import FLOOR, assert_same, assert_within, bound, operands, steered
-from tests.planes_model import HALVES, THIRDS, UNSPLIT
+from tests.split_model import BF16X6, FP16X3, UNSPLIT
 from tests.support import (
     DEVICE,
     among_nans,
@@ -24,7 +24,7 @@ from tests.support import (
 from triton_gemm.report.inputs import KINDS
 from triton_gemm.workloads.case import LAYOUTS
 
-ROUTES = [HALVES, THIRDS, UNSPLIT]
+ROUTES = [FP16X3, BF16X6, UNSPLIT]
 MIB = 2**20
 
 pytestmark = pytest.mark.usefixtures("_true_float32")
@@ -187,7 +187,7 @@ def test_panels(batch, monkeypatch):
     float32.limit_scratch(monkeypatch, 1_000_000)
     a, b = floats(*batch, 260, 264), floats(*batch, 264, 264)
     launches = launches_of(planes_config(a, b), a, b, precision="fp32")
-    assert sum("design" in launch.arguments for launch in launches) == 9 * math.prod(batch)
+    assert sum("traits" in launch.arguments for launch in launches) == 9 * math.prod(batch)
     assert_every_route_works(a, b, "nt", out_for(*batch, 260, 264))
 
 
@@ -208,7 +208,7 @@ def test_a_graph_follows_its_inputs_from_route_to_route(family):
     multiply()
     with torch.cuda.graph(graph):
         result = multiply()
-    for seed, route in enumerate([HALVES, THIRDS, UNSPLIT, HALVES, UNSPLIT, THIRDS, HALVES]):
+    for seed, route in enumerate([FP16X3, BF16X6, UNSPLIT, FP16X3, UNSPLIT, BF16X6, FP16X3]):
         x, y = steered(*operands("normal", shape, seed), [route])
         if route == UNSPLIT:
             x[0, 0], y[1, -1] = math.inf, math.nan

@@ -16,8 +16,9 @@ from tests.quantised import (
     offsets_of,
 )
 from tests.support import among_nans, assert_exact, integers, normal
-from triton_gemm import dispatch, kernels, modes
-from triton_gemm.fusion import Fusion
+from triton_gemm import dispatch, kernels
+from triton_gemm.core.call import Call
+from triton_gemm.dispatch import planning, plans
 from triton_gemm.tuning import cost_model, selection
 from triton_gemm.tuning.store import Records
 
@@ -114,11 +115,11 @@ def test_grouped_along_k(part):
     a[rows:] = b[rows:] = torch.nan
     parts = zip(a[:rows].double().split(GROUPS), b[:rows].double().split(GROUPS), strict=True)
     expected = torch.stack([x.T @ y for x, y in parts]).half()
-    arguments = "grouped_mm", a.T, b, None, None, None
-    call = dispatch.examine(*arguments, None, Fusion(offsets=offsets))
+    gradient = Call((a.T, b, offsets), op="grouped_mm")
+    call = planning.examine(gradient)
 
     def run(config):
-        return dispatch.multiply(*arguments, config, Fusion(offsets=offsets), modes.active)
+        return dispatch.multiply(gradient._replace(config=config))
 
     configs = cost_model.rank(call.problem, call.device)
     assert_each_is_exact(run, share_of(configs, part), expected)
@@ -193,7 +194,7 @@ def test_native_layouts_allocate_only_the_output():
         lambda: tg.grouped_mm(a, b, offsets),
     ):
         run()
-        (plan,) = list(dispatch._plans.values())[-1:]
+        (plan,) = list(plans.held())[-1:]
         config = next(selection.choices(plan.problem, plan.device, Records())).config
         scratch = max(x.scratch_bytes for x in kernels.launches(plan.problem, plan.device, config))
         torch.cuda.reset_peak_memory_stats()

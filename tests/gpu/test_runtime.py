@@ -278,7 +278,7 @@ def test_a_k_past_32_bits_ends_where_it_should(plenty_of_memory):
 
 
 def test_many_m_time_nothing_and_compile_little(monkeypatch):
-    monkeypatch.setattr(timer, "race", None)
+    monkeypatch.setattr(timer, "benchmark", None)
     a, b = integers(2048, 512), integers(768, 512).T
     expected, loaded = (a.double() @ b.double()).half(), len(compiler._loaded)
     assert all(torch.equal(tg.mm(a[:m], b), expected[:m]) for m in range(1, 2049))

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 import triton_gemm as tg
-from tests.support import assert_right, configs_of, launches_of, normal
+from tests.support import assert_right, configs_of, launches_of, normal, stream_k_of
 
 RUNS = 1000
 # Each is a family, the tile, and (M, N, K).
@@ -34,7 +34,7 @@ def product(request):
     fitting = [c for c in configs_of(family, a, b) if (c.block_m, c.block_n) == tile]
     config = min(fitting, key=lambda config: config.block_k)  # the least shared memory
     if torch.cuda.get_device_properties().multi_processor_count == 132:
-        assert launches_of(config, a, b)[-1].arguments["shares"].parts > 1
+        assert stream_k_of(launches_of(config, a, b)[-1]).splits > 1
 
     def multiply():
         return tg.mm(a, b, config=config, out_dtype=out_dtype)

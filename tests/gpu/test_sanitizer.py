@@ -13,10 +13,11 @@ import reference_cuda
 import triton_gemm as tg
 from tests.layers import EAGER
 from tests.quantised import Scaled, assert_grouped
-from tests.support import ROOT, assert_exact, integers, launches_of
+from tests.support import ROOT, assert_exact, chunks_in, integers, launches_of
 from triton_gemm import dispatch
 from triton_gemm.core import fallback
-from triton_gemm.fusion import Fusion
+from triton_gemm.core.call import Call
+from triton_gemm.dispatch import planning, plans
 from triton_gemm.kernels.hopper import launch_chunks
 from triton_gemm.tuning import cost_model
 
@@ -32,7 +33,7 @@ WORKLOADS = {
     "planes": lambda: (integers(2, 133, 262).float(), integers(2, 262, 77).float().triu()),
     "float64": lambda: (integers(35, 18).double(), integers(78, 18).double().T),
 }
-OTHERS = ["epilogues", "scaled", "grouped", "legs"]
+OTHERS = ["epilogues", "scaled", "grouped", "chunks"]
 
 
 def sanitize(workload, tool="memcheck"):
@@ -127,19 +128,19 @@ def run_grouped():
             configs = tg.configs(tg.grouped_mm, a, b, offsets)[::-1]
             for config in {(c.kernel, c.block_m > 64): c for c in configs}.values():
                 assert_grouped(a, b, offsets, config=config)
-        a, b, fusion = integers(200, 136).T, integers(200, 72), Fusion(offsets=offsets)
-        call = dispatch.examine("grouped_mm", a, b, None, None, None, None, fusion)
+        a, b = integers(200, 136).T, integers(200, 72)
+        call = planning.examine(gradient := Call((a, b, offsets), op="grouped_mm"))
         for config in {c.kernel: c for c in cost_model.rank(call.problem, call.device)}.values():
-            result = dispatch.multiply("grouped_mm", a, b, None, None, None, config, fusion, 0)
+            result = dispatch.multiply(gradient._replace(config=config))
             assert torch.equal(result, fallback.group_by_group(a, b, offsets.tolist()))
 
 
-def run_legs():
+def run_chunks():
     a, b = integers(3080, 1032), integers(3080, 1032).T
     configs = {(c.kernel, c.option("stream")): c for c in tg.configs(tg.matmul, a, b)[::-1]}
     with mock.patch.object(launch_chunks, "_wanted", return_value=3):
         for config in (configs["tma", 0], configs["gluon", 0], configs["gluon", 1]):
-            assert sum("first_tile" in x.arguments for x in launches_of(config, a, b)) > 1
+            assert chunks_in(launches_of(config, a, b)) > 1
             assert torch.equal(tg.matmul(a, b, config=config), (a.float() @ b.float()).half())
 
 
@@ -154,8 +155,8 @@ def run_every_rung():
 def overrun_the_output():
     a = integers(31, 31)
     tg.mm(a, a)
-    (plan,) = dispatch._plans.values()
-    plan.run(a, a, integers(30, 31))
+    (plan,) = plans.held()
+    plan.run((a, a), integers(30, 31))
     torch.cuda.synchronize()
 
 

@@ -37,13 +37,13 @@ def test_tune_saves_a_winner_that_later_calls_and_processes_use(monkeypatch):
     explanation = tg.explain(tg.mm, a, b)
     assert (explanation.config, explanation.source) == (winner, "store")
 
-    monkeypatch.setattr(timer, "race", None)
+    monkeypatch.setattr(timer, "benchmark", None)
     a = integers(200, 256, seed=1)
     assert_exact(tg.mm(a, b, out=out), a, b)
     script = f"""
 from tests.support import *
 from triton_gemm.tuning import timer
-timer.race = None
+timer.benchmark = None
 a, b = integers(200, 256, seed=2), integers(256, 136)
 assert_exact(tg.mm(a, b, out=nans(200, 136)), a, b)
 assert str(tg.explain(tg.mm, a, b).config) == "{winner}"

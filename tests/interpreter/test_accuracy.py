@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from tests.support import DEVICE, H100
-from triton_gemm import dispatch, runtime
+from triton_gemm import runtime
+from triton_gemm.dispatch import planning
 from triton_gemm.report import accuracy, contenders, inputs, measure
 from triton_gemm.report.results import BASELINE, ROUTES, TORCH_TF32, Result, Run
 from triton_gemm.report.summary import accuracy_rows
@@ -42,7 +43,7 @@ def test_a_route_that_is_wrong_on_one_kind_has_no_speed_there(monkeypatch):
     real, settings = contenders.route, []
 
     def route(name, case, operands):
-        racer, (a, _, out) = real(name, case, operands), operands[0]
+        racer, (a, _, out) = real(name, case, operands), operands[0].all_tensors
 
         def call(turn):
             racer.call(turn)
@@ -61,7 +62,7 @@ def test_a_route_that_is_wrong_on_one_kind_has_no_speed_there(monkeypatch):
         multiply(a, b, out=out)
 
     monkeypatch.setattr(contenders, "route", route)
-    monkeypatch.setattr(timer, "race", race)
+    monkeypatch.setattr(timer, "benchmark", race)
     monkeypatch.setattr(torch, "matmul", matmul)
     result = tried({"normal": ["fp32", TORCH_TF32], "opposed scales": ROUTES}, device=H100)
     normal, opposed = ({r: t.ratio for r, t in row.trials.items()} for row in accuracy_rows(result))
@@ -81,7 +82,7 @@ def test_every_set_holds_the_kind_in_the_cases_layout(fields, monkeypatch):
     assert [trial.right for trial in tried({"triangular": ["ieee"]}, case).trials] == [True] * 2
     expected = inputs.operands("triangular", 16, 16, 32, device=WHERE)
     for operands in sets:
-        for tensor, spec, values in zip(operands, case.specs(), expected, strict=False):
+        for tensor, spec, values in zip(operands.tensors, case.specs(), expected, strict=False):
             assert tensor.stride() == spec.strides
             assert (tensor == values).all()
 
@@ -98,7 +99,7 @@ def test_a_lack_of_memory_costs_only_the_trials_that_are_left(monkeypatch):
 
 def test_the_ladders_suite_keeps_to_cuda_cores_without_its_rungs():
     case = Case.parse_shape("128x128x32", dtype="fp32", layout="nn", suite="ladder")
-    with mock.patch.object(dispatch, "examine", wraps=dispatch.examine) as examine:
+    with mock.patch.object(planning, "examine", wraps=planning.examine) as examine:
         racers = contenders.line_up(case, measure.operand_sets(case, HERE, WHERE), H100, cuda=False)
     assert racers[-1].name == "triton stages_4"
-    assert {call.args[5] for call in examine.call_args_list} == {"ieee"}
+    assert {call.args[0].precision for call in examine.call_args_list} == {"ieee"}

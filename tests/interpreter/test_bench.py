@@ -18,7 +18,7 @@ from triton_gemm.workloads.case import Case
 def benchmark(shape, multiply=None, **fields):
     def line_up(case, operands, device, **_):
         return [
-            Contender(name, lambda turn, product=product: product(*operands[0]))
+            Contender(name, lambda turn, product=product: product(*operands[0].all_tensors))
             for name, product in {BASELINE: torch_mm, OURS: multiply}.items()
         ]
 
@@ -89,13 +89,11 @@ def test_the_tuner_tells_their_right_results_from_wrong_ones(fields, monkeypatch
     lowered, where = problem("48x144x160", **fields), torch.empty(0, device=DEVICE).device
     device = runtime.device_for(where)
     launches = kernels.launches(lowered, device, cost_model.rank(lowered, device)[0])
-    run, bench = (
-        runtime.prepare(launches, device, where),
-        workbench.Workbench(lowered, device, where),
-    )
+    bench = workbench.Workbench(lowered, device, where)
+    run = runtime.prepare(launches, device, where, bench.names)
 
-    def one_off(a, b, out, fusion):
-        run(a, b, out, fusion)
+    def one_off(tensors, out, scalars):
+        run(tensors, out, scalars)
         out[..., -1, -1] += 1 + (out.is_floating_point() and out.abs().max())
 
     verdicts = bench.judge([bench.try_out(each) for each in (run, one_off, lambda *_: None)])

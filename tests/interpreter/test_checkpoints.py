@@ -181,7 +181,6 @@ def test_selective_checkpointing_follows_a_policy_for_torchs_products(
 
     calls, multiply = [], dispatch.multiply
     monkeypatch.setattr(dispatch, "multiply", lambda *args: calls.append(1) or multiply(*args))
-    monkeypatch.setattr("triton_gemm.ops.shortcuts._remember", lambda *args: None)
     torch.compiler.reset()
     y = WAYS[way](lambda x: checkpoint(model, x, use_reentrant=False, context_fn=contexts), x)
     torch.testing.assert_close(torch.autograd.grad(y.sum(), [x, *model.parameters()]), expected)

@@ -14,8 +14,8 @@ import triton_gemm as tg
 from tests.layers import eager_gated, eager_linear
 from tests.quantised import INT8, Scaled, eager_grouped, offsets_of
 from tests.support import DEVICE, integers, normal
-from triton_gemm import dispatch
-from triton_gemm.ops.library import PRODUCT
+from triton_gemm.dispatch import plans
+from triton_gemm.ops.product import PRODUCT
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("no_fallback")]
 
@@ -60,7 +60,7 @@ def test_one_graph_serves_every_size_with_that_sizes_choice():
     assert_trains_as_eager_code(compiled, block.parameters(), floats(2, 35, 16))
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_trains_as_eager_code(compiled, block.parameters(), floats(2, 4, 16))
-    assert {plan.problem.m for plan in dispatch._plans.values()} >= {70, 8}
+    assert {plan.problem.m for plan in plans.held()} >= {70, 8}
 
 
 @pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
@@ -117,8 +117,8 @@ def test_backward_follows_the_modes_of_its_forward_call(compiled):
     program = torch.compile(tg.linear, backend=BACKEND, fullgraph=True) if compiled else tg.linear
 
     def were_invariant():
-        found = {bool(plan.problem.run_length) for plan in dispatch._plans.values()}
-        dispatch._plans.clear()
+        found = {bool(plan.problem.split_length) for plan in plans.held()}
+        plans.drop()
         return found
 
     x, weight = floats(4, 8), floats(6, 8)
@@ -143,7 +143,7 @@ def test_an_exported_program_is_saved_loaded_and_trained(strict):
     module = torch.export.load(file).module()
     with tg.batch_invariant():
         assert_trains_as_eager_code(module, module.parameters(), floats(9, 16))
-    assert all(plan.problem.run_length for plan in dispatch._plans.values())
+    assert all(plan.problem.split_length for plan in plans.held())
 
 
 @pytest.mark.parametrize(
@@ -182,7 +182,7 @@ def test_meta_and_fake_tensors_launch_nothing():
     with FakeTensorMode(allow_non_fake_inputs=True):
         assert gradient_shape(block, DEVICE) == (2, 3, 16)
     assert gradient_shape(block.to("meta"), "meta") == (2, 3, 16)
-    assert not dispatch._plans
+    assert not plans._plans
 
 
 def test_flops_are_counted_as_torch_counts_them():

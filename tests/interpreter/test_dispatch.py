@@ -9,7 +9,8 @@ import pytest
 
 import triton_gemm as tg
 from tests.support import SMALL_CONFIG, assert_exact, integers, record_for, save_record
-from triton_gemm import dispatch, kernels, runtime
+from triton_gemm import kernels, runtime
+from triton_gemm.dispatch import plans
 from triton_gemm.runtime.compiler import OutOfResources
 from triton_gemm.tuning.store import user_store
 
@@ -37,14 +38,14 @@ def test_a_warm_call_plans_nothing(planned):
 
 
 def test_the_cache_is_bounded_and_holds_no_tensors(monkeypatch):
-    monkeypatch.setattr(dispatch, "_MAX_PLANS", 4)
+    monkeypatch.setattr(plans, "MAX_KEYS", 4)
     b, seen = integers(8, 8), []
     for m in range(1, 10):
         a = integers(m, 8)
         seen += [weakref.ref(a), weakref.ref(tg.mm(a, b))]
     del a
     gc.collect()
-    assert len(dispatch._plans) == 4
+    assert len(list(plans.held())) == 4
     assert [tensor() for tensor in seen] == [None] * len(seen)
 
 
@@ -89,10 +90,10 @@ def test_a_record_that_cannot_run_is_passed_over(config):
 def test_a_kernel_that_does_not_load_gives_way_and_warns_if_it_was_asked_for(monkeypatch, planned):
     prepare = runtime.prepare
 
-    def prepare_or_overflow(launches, device, where):
+    def prepare_or_overflow(launches, device, where, names):
         if planned[-1] == OTHER_CONFIG:
             raise OutOfResources(300_000, 200_000, "shared memory")
-        return prepare(launches, device, where)
+        return prepare(launches, device, where, names)
 
     monkeypatch.setattr(runtime, "prepare", prepare_or_overflow)
     a, b = integers(20, 24), integers(24, 16)

@@ -10,7 +10,7 @@ from torch import distributed, nn
 import triton_gemm as tg
 from tests.layers import eager_gated, eager_linear
 from tests.support import run_python
-from triton_gemm import dispatch
+from triton_gemm.dispatch import plans
 
 RANKS = 2
 
@@ -75,7 +75,7 @@ def tensor_parallel(mesh):
 
     ours, theirs = two_models()
     assert_same_training(columns_then_rows(ours, mesh), theirs, splits_data=False)
-    sides = {frozenset((plan.problem.n, plan.problem.k)) for plan in dispatch._plans.values()}
+    sides = {frozenset((plan.problem.n, plan.problem.k)) for plan in plans.held()}
     assert not any(12 in pair for pair in sides)  # each rank multiplied its half
     with CommDebugMode() as communication:
         ours(torch.randn(4, 8)).sum().backward()
@@ -133,8 +133,8 @@ if __name__ == "__main__":
     )
     mesh = init_device_mesh("cpu", (RANKS,))
     for check in CHECKS:
-        dispatch._plans.clear()
+        plans.drop()
         check(mesh)
-        assert dispatch._plans, "our kernels did not run"
+        assert plans._plans, "our kernels did not run"
         print(check.__name__)
     distributed.destroy_process_group()

@@ -20,7 +20,8 @@ from tests.support import (
     of_family,
     problem,
 )
-from triton_gemm import dispatch, kernels
+from triton_gemm import kernels
+from triton_gemm.dispatch import plans
 
 SMOOTH = ["gelu", "gelu_tanh", "silu"]
 KINDS = ["bias+gelu+residual", "relu+residual", "gated+bias+silu"]
@@ -162,7 +163,7 @@ def test_new_values_of_alpha_and_beta_need_no_new_plan():
     c, a, b = (integers(8, 8, dtype=torch.float64, seed=seed) for seed in range(3))
     for alpha, beta in [(0.5, 2.0), (1 + 2.0**-40, -0.25), (4.0, 3.0), (-(2.0**300), 2.0**299)]:
         assert_same(tg.addmm(c, a, b, alpha=alpha, beta=beta), beta * c + alpha * (a @ b))
-    assert len(dispatch._plans) == 1
+    assert len(list(plans.held())) == 1
     assert_same(tg.addmm(c, a, b, alpha=torch.tensor(2), beta=True), c + 2 * (a @ b))
 
 

@@ -9,8 +9,8 @@ from torch.utils.flop_counter import FlopCounterMode
 import triton_gemm as tg
 from tests.quantised import assert_grouped, eager_grouped, offsets_of
 from tests.support import DEVICE, among_nans, integers, of_family
-from triton_gemm import dispatch
 from triton_gemm.core import fallback
+from triton_gemm.dispatch import plans
 from triton_gemm.workloads.case import LAYOUTS
 
 pytestmark = pytest.mark.usefixtures("no_fallback")
@@ -97,7 +97,7 @@ def test_new_offsets_need_no_new_plan():
     a, b = operands(50, 3)
     for sizes in ([10, 20, 20], [0, 49, 0], [1, 1, 1]):
         assert_grouped(a, b, offsets_of(sizes), gradients=False)
-    assert len(dispatch._plans) == 1
+    assert len(list(plans.held())) == 1
 
 
 def test_a_weights_gradient_lies_as_the_weight_does():

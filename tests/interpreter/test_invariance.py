@@ -14,8 +14,9 @@ from tests.support import (
     normal,
     problem,
     save_record,
+    stream_k_of,
 )
-from triton_gemm import kernels
+from triton_gemm import kernels, modes
 from triton_gemm.core import device
 from triton_gemm.core.lowering import lower
 from triton_gemm.tuning import cost_model
@@ -74,15 +75,15 @@ def test_blocks_may_end_in_any_order():
 def test_every_m_sums_k_in_the_same_runs(gpu, dtype, sides):
     def summation(m):
         case = Case.parse_shape(f"{m}x{sides}", dtype=dtype)
-        lowered = lower(*case.specs(), case.precision, invariant=True)
+        lowered = lower(case.call()._replace(mode=modes.INVARIANT))
         for config in cost_model.rank(lowered, gpu):
-            shares = kernels.launches(lowered, gpu, config)[-1].arguments.get("shares")
-            cut = shares is not None and shares.parts > 1
-            assert not (cut and shares.whole_tiles)
+            stream_k = stream_k_of(kernels.launches(lowered, gpu, config)[-1])
+            cut = stream_k is not None and stream_k.splits > 1
+            assert not (cut and stream_k.whole_tiles)
             tile = (
                 None if (gpu, dtype) == (H100, "bf16") else config.with_option("repack", 0).binary
             )
-            yield tile, shares.head_steps * config.block_k if cut else None
+            yield tile, stream_k.split_steps * config.block_k if cut else None
 
     assert len({found for m in (1, 64, 5000) for found in summation(m)}) == 1
 
@@ -111,7 +112,7 @@ def test_a_limit_on_sms_holds_persistent_kernels_to_it(monkeypatch):
     assert cost_model.rank(lowered, limited)[0].kernel == "gluon"
     for config in legal_configs(lowered, limited):
         (launch,) = kernels.launches(lowered, limited, config)
-        assert not launch.starts_early
+        assert not launch.pdl
         assert config.kernel not in ("tma", "gluon") or launch.programs <= 100
     monkeypatch.setenv("TRITON_GEMM_SM_LIMIT", "132")
     assert device.within_limit(H100) is H100

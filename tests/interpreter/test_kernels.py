@@ -26,7 +26,7 @@ from tests.support import (
 from triton_gemm import runtime
 from triton_gemm.kernels.portable import pointer
 
-HALVES = [torch.float16, torch.bfloat16]
+FP16X3 = [torch.float16, torch.bfloat16]
 
 
 @each_family
@@ -43,7 +43,7 @@ def test_every_layout_with_ragged_edges(family, layouts, batch):
 
 @pytest.mark.parametrize(
     ("family", "dtype"),
-    [(name, dtype) for name in TILED for dtype in (FLOATS if "pointer" in name else HALVES)],
+    [(name, dtype) for name in TILED for dtype in (FLOATS if "pointer" in name else FP16X3)],
     ids=str,
 )
 def test_rounding_meets_the_error_rule(family, dtype):
@@ -52,7 +52,7 @@ def test_rounding_meets_the_error_rule(family, dtype):
 
 
 @each_family
-@pytest.mark.parametrize("dtype", HALVES, ids=str)
+@pytest.mark.parametrize("dtype", FP16X3, ids=str)
 def test_float32_output_keeps_the_sums_unrounded(family, dtype):
     a, b = normal(70, 96, dtype=dtype), normal(96, 136, dtype=dtype)
     result = forced(family, a, b, out_dtype=torch.float32)
@@ -84,7 +84,7 @@ def test_partial_sums_are_float32(family):
 
 
 @each_family
-@pytest.mark.parametrize("dtype", HALVES, ids=str)
+@pytest.mark.parametrize("dtype", FP16X3, ids=str)
 def test_infinities_and_nans_stay_in_their_rows(family, dtype):
     a, b = integers(24, 40, dtype=dtype), integers(40, 24, dtype=dtype)
     a[3, 39], a[7, 0] = math.inf, math.nan

@@ -10,7 +10,7 @@ from torch.nn.utils import parametrizations, parametrize
 
 import triton_gemm as tg
 from tests.support import DEVICE, normal, run_python
-from triton_gemm import dispatch
+from triton_gemm.dispatch import plans
 
 
 class Doubling(nn.Linear):
@@ -32,9 +32,9 @@ def x():
 
 
 def runs_our_kernels(layer):
-    dispatch._plans.clear()
+    plans.drop()
     layer(x())
-    return bool(dispatch._plans)
+    return bool(plans._plans)
 
 
 def test_conversion_keeps_parameters_ties_hooks_and_keys():

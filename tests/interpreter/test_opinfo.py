@@ -7,7 +7,7 @@ import torch
 
 import triton_gemm as tg
 from tests.support import DEVICE, integers
-from triton_gemm import dispatch
+from triton_gemm.dispatch import plans
 
 pytestmark = pytest.mark.usefixtures("no_fallback")
 
@@ -40,10 +40,10 @@ def assert_matches(name, tensors, options, *, config=None, gradients=True):
         weights = integers(*result.shape, dtype=result.dtype)
         return result, *(torch.autograd.grad(result, tensors, weights) if gradients else ())
 
-    dispatch._plans.clear()
+    plans.drop()
     tensors = [tensor.detach().requires_grad_() for tensor in tensors]
     found = outcome(getattr(tg, name.rpartition(".")[2]), tensors, config=config)
-    assert dispatch._plans, "our kernels did not run"
+    assert plans._plans, "our kernels did not run"
     wide = [tensor.detach().double().requires_grad_() for tensor in tensors]
     for ours, exact in zip(found, outcome(op_infos(name)[0].op, wide), strict=True):
         assert ours.dtype == tensors[0].dtype

@@ -16,8 +16,12 @@ from torch.utils.flop_counter import FlopCounterMode
 import triton_gemm as tg
 from tests.quantised import E4M3, E5M2, INT8, Scaled, offsets_of
 from tests.support import DEVICE, among_nans, integers, nans
-from triton_gemm import dispatch, runtime
-from triton_gemm.ops import observer
+from triton_gemm import runtime
+from triton_gemm.core.call import Call
+from triton_gemm.core.lowering import lower
+from triton_gemm.core.operand import TensorSpec
+from triton_gemm.dispatch import plans
+from triton_gemm.ops import intercept
 from triton_gemm.tuning.store import Key, Record, user_store
 from triton_gemm.workloads import shapes
 
@@ -30,7 +34,7 @@ def path(tmp_path):
 @pytest.fixture
 def _no_earlier_threads(monkeypatch):
     """On a GPU, autograd's thread outlives the test that used it, and keeps torch intercepted."""
-    monkeypatch.setattr(observer, "_callers", set())
+    monkeypatch.setattr(intercept, "_callers", set())
 
 
 def counts(path):
@@ -183,7 +187,7 @@ def test_our_quantised_and_grouped_products(path):
     }
     device = runtime.device_for(a.device)
     keys = {Key.of(case.problem(), device) for case in shapes.read_shapes(path)}
-    assert keys == {Key.of(plan.problem, device) for plan in dispatch._plans.values()}
+    assert keys == {Key.of(plan.problem, device) for plan in plans.held()}
 
 
 def test_torchs_quantised_and_grouped_products(path):
@@ -252,8 +256,8 @@ def test_random_views_come_back_as_the_same_problems(path):
             batch = rng.choices((2, 3), k=rng.randrange(4))
             m, n, k = rng.choices((1, 2, 8), k=3)
             a, b = view(batch, m, k), view(batch, k, n)
-            result = tg.matmul(a, b)
-            expected[dispatch.describe(a, b, None, tuple(result.shape), result.dtype, None)] += 1
+            tg.matmul(a, b)
+            expected[lower(Call((a, b)).map(TensorSpec.of))] += 1
     assert {case.problem(): case.count for case in shapes.read_shapes(path)} == expected
 
 

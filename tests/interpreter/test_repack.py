@@ -101,7 +101,7 @@ def test_rows_that_start_in_mid_sector(family):
 def test_only_the_more_used_operand_is_moved_onto_sectors(shape, options, pitches):
     seen = repack.repacked(problem(shape, layout="nt", **options), repack.USUAL)
     assert (seen and (seen.a.row_stride, seen.b.col_stride)) == pitches
-    assert not seen or seen.epilogue.up in (None, seen.b)
+    assert not seen or not seen.up or seen.up.lies_like(seen.b)
 
 
 @pytest.mark.parametrize(
@@ -110,7 +110,7 @@ def test_only_the_more_used_operand_is_moved_onto_sectors(shape, options, pitche
         ("ieee", "nt", repack.USUAL, "nn"),
         ("ieee", "tt", repack.USUAL, "tn"),
         ("tf32", "tn", repack.USUAL, "tt"),
-        ("tf32", "tn", repack.TURNING_A, "nn"),
+        ("tf32", "tn", repack.TRANSPOSING_A, "nn"),
     ],
 )
 def test_float32_is_turned_where_it_lies_the_wrong_way(precision, layouts, way, turned):

@@ -12,8 +12,8 @@ from tests.quantised import E4M3, E5M2, FORMS, INT8, Scaled, as_bytes
 from tests.support import DEVICE, assert_exact, config_of, integers, normal, of_family
 from triton_gemm import runtime
 from triton_gemm.core import fallback
+from triton_gemm.core.call import Call
 from triton_gemm.core.device import PRESETS
-from triton_gemm.fusion import Fusion
 from triton_gemm.workloads.case import LAYOUTS
 
 pytestmark = pytest.mark.usefixtures("no_fallback")
@@ -93,17 +93,17 @@ def test_the_scales_are_read_at_each_call():
 @pytest.mark.parametrize("form", FORMS)
 def test_torchs_way_means_the_same(form):
     call = Scaled(form, 5, 300, 200).having(bias=integers(300), out_dtype=torch.float16)
-    fusion = Fusion(call.options["bias"], scales=tuple(call.scales))
-    result = torchs_own("scaled_mm", call.a, call.b, None, torch.float16, fusion)
+    tensors = call.a, call.b, *call.scales, call.options["bias"]
+    result = torchs_own(Call.scaled(*tensors, out_dtype=torch.float16))
     assert torch.equal(result, call.expected())
 
 
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"scale_a": torch.ones(6)}, r"\(6, 1\) for a's rows.*\(6, 3\) and \(3, 2\) for blocks"),
+        ({"scale_a": torch.ones(6)}, r"\(6, 3\) and \(3, 2\), a scale for each block"),
         ({"scale_a": torch.ones(6, 3)}, r"shapes \(6, 3\) and \(1, 130\)"),
-        ({"scale_b": torch.ones(130, 1)}, r"\(1, 130\) for b's columns"),
+        ({"scale_b": torch.ones(130, 1)}, r"\(6, 1\) and \(1, 130\), a scale for each row"),
         ({"scale_b": torch.ones(1).half()}, "scale_b to be torch.float32, but got torch.float16"),
         ({"scale_a": 2.0}, "needs a tensor for scale_a, but got float"),
         ({"bias": torch.ones(1, 130)}, r"bias of shape \(130,\)"),

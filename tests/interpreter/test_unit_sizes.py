@@ -13,8 +13,8 @@ import triton_gemm as tg
 from tests.layers import EAGER
 from tests.quantised import E4M3, INT8, Scaled, as_bytes, assert_grouped, offsets_of
 from tests.support import DEVICE, among_nans, integers
-from triton_gemm import dispatch, runtime
-from triton_gemm.ops import shortcuts
+from triton_gemm import runtime
+from triton_gemm.dispatch import plans
 from triton_gemm.tuning import cost_model, selection
 
 pytestmark = pytest.mark.usefixtures("no_fallback")
@@ -59,21 +59,21 @@ def on_every_route(monkeypatch):
         print(problem, config := routes[turn % len(routes)])
         yield selection.Choice(config, "model")
 
-    def prepare_to_spoil(launches, device, where):
-        run = prepare(launches, device, where)
+    def prepare_to_spoil(launches, device, where, names):
+        run = prepare(launches, device, where, names)
 
-        def spoil_and_run(a, b, out, fusion=None):
-            for tensor in (out, *(fusion.kept if fusion else ())):
+        def spoil_and_run(tensors, out, scalars):
+            saved = [x for name, x in zip(names, tensors, strict=False) if "preactivation" in name]
+            for tensor in (out, *saved):
                 tensor.fill_(torch.nan if tensor.is_floating_point() else 2**30)
-            run(a, b, out, fusion)
+            run(tensors, out, scalars)
 
         return spoil_and_run
 
     def run(check):
         nonlocal turn
         while turn < most_routes:
-            dispatch._plans.clear()
-            shortcuts._shortcuts.clear()
+            plans.drop()
             check()
             turn += 1
 

@@ -35,7 +35,7 @@ def test_a_dry_run_prints_the_problems_and_nothing_else(cli, command):
         ("tune", "needs a SHAPE"),
         ("explain 1x1x1 --dtype=e4m3", "dtype e4m3 needs op scaled"),
         ("explain 1x1x1 --op=scaled", "takes one pair of e4m3, e5m2 or int8"),
-        ("explain 1x1x1 --op=scaled+gelu --dtype=int8", "adds tensor, row or block"),
+        ("explain 1x1x1 --op=scaled+gelu --dtype=int8", "adds tensor or row or block"),
         ("explain 1x1x1 --op=scaled --dtype=e4m3 --gpu=a100", "FP8 needs a GPU of sm_89"),
         ("explain 1x1x1 --op=grouped --dtype=fp32", "only fp16 or bf16"),
     ],

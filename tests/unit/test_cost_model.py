@@ -10,7 +10,7 @@ from bench import draws, survey
 from tests.support import H100, legal_configs, problem
 from triton_gemm import kernels
 from triton_gemm.core.device import PRESETS
-from triton_gemm.kernels.hopper.gluon.traits import Design
+from triton_gemm.kernels.hopper.gluon.traits import _work_out, traits_of
 from triton_gemm.tuning import cost_model, formula
 from triton_gemm.tuning.features import Sizes
 from triton_gemm.workloads import shapes
@@ -72,10 +72,10 @@ def test_a_sweep_of_m_seldom_evaluates_the_formula():
     assert 0 < estimate.call_count <= 12
 
 
-def test_a_gluon_design_depends_on_no_size():
+def test_a_gluon_kernels_traits_depend_on_no_size():
     """So problems of one kind share it."""
     fused = [replace(case, m=case.m + 1, n=case.n - 8) for case in shapes.suite("fused")]
     for case in [*draws.held_out_cases(), *shapes.suite("fused"), *fused]:
         for family, lowered, _ in kernels.routes(case.problem(), H100):
             for config in family.space(lowered, H100)[::7] if family.name == "gluon" else ():
-                assert Design.of(lowered, H100, config) == Design._work_out(lowered, H100, config)
+                assert traits_of(lowered, H100, config) == _work_out(lowered, H100, config)

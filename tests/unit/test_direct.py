@@ -10,14 +10,13 @@ import torch
 import triton
 
 from tests.driver import Driver, Kernel, tensor_map
-from triton_gemm.fusion import Fusion
-from triton_gemm.kernels.launch import Constant, Descriptor, Launch, Multiple, Pointer, Scalar, Slot
+from triton_gemm.kernels.launch import Constant, Descriptor, Launch, Multiple, Pointer, Scalar
 from triton_gemm.runtime import counters, direct, tensor_maps
 
 ARGUMENTS = {
-    "job": (7, (Constant(1), Pointer(Slot.B, torch.half, True, 32)), Multiple(2**40, 8)),
-    "tiles": Descriptor(Slot.A, torch.half, (5, 8), (16, 1), (16, 8), 64),
-    "ends": (Pointer(Slot.SCRATCH, torch.half, True, 256), Pointer(Slot.OUT, torch.half, True)),
+    "job": (7, (Constant(1), Pointer("b", torch.half, True, 32)), Multiple(2**40, 8)),
+    "tiles": Descriptor("a", torch.half, (5, 8), (16, 1), (16, 8), 64),
+    "ends": (Pointer("scratch", torch.half, True, 256), Pointer("out", torch.half, True)),
 }
 FORMATS = ["i", "Q", "q", "128s", "i", "i", "q", "q", "Q", "Q", "Q", "Q"]
 SCRATCH, FUNCTION = 2**41, Kernel(FORMATS).function
@@ -30,11 +29,14 @@ def driver(monkeypatch):
     return driver
 
 
-def runner(*programs, kernel=None, counter_bytes=0, **changes):
+def runner(*programs, kernel=None, counter_bytes=0, names=("a", "b"), cluster=1, **changes):
     source, arguments = SimpleNamespace(arg_names=list(ARGUMENTS)), ARGUMENTS | changes
-    launches = [Launch(source, count, arguments, 4, 1, count > 1) for count in programs]
+    launches = [
+        Launch(source, count, arguments, 4, 1, count > 1, cluster=cluster) for count in programs
+    ]
     kernels = [kernel or Kernel(FORMATS)] * len(launches)
-    return direct.runner(launches, kernels, lambda: tensors(SCRATCH)[0], counter_bytes, 0)
+    run = direct.runner(launches, kernels, names, lambda: tensors(SCRATCH)[0], counter_bytes, 0)
+    return run and (lambda *tensors, scalars=(): run(tensors[:-1], tensors[-1], scalars))
 
 
 def tensors(*addresses):
@@ -65,25 +67,28 @@ def test_each_call_has_its_own_addresses_and_stream(driver, capturing, graph_sta
     assert driver.capture_mode == 0
 
 
-@pytest.mark.parametrize("slot", [slot for slot in Slot if slot >= Slot.ADDEND], ids=str)
-def test_each_part_of_a_fusion_reaches_its_parameter(driver, slot):
-    taken = Scalar(slot) if slot in (Slot.ALPHA, Slot.BETA) else Pointer(slot, torch.half, True)
-    run = runner(1, ends=(Pointer(Slot.OUT, torch.half, True), taken))
+@pytest.mark.parametrize("name", ["bias", "residual", "alpha", "beta"])
+def test_each_of_a_calls_tensors_and_scalars_reaches_its_parameter(driver, name):
+    names = ("a", "b", "bias", "residual", "alpha", "beta")
+    taken = Scalar(name) if name in ("alpha", "beta") else Pointer(name, torch.half, True)
+    run = runner(1, names=names, ends=(Pointer("out", torch.half, True), taken))
     for start in (64, 512):
-        addresses, scalars = range(start, start + 96, 16), (start / 3, -start / 7)
-        *terms, kept, kept_up = tensors(*addresses)
-        *scales, offsets = tensors(*(later := range(start + 96, start + 144, 16)))
-        rest = (kept, kept_up), tuple(scales), False, offsets
-        run(*tensors(16, 32, 48), Fusion(*terms, None, *scalars, *rest))
-        expected = [*addresses, *struct.unpack("2Q", struct.pack("2d", *scalars)), *later]
-        assert driver.launched[-1][4][8:10] == [48, expected[slot - Slot.ADDEND]]
+        addresses, scalars = (16, 32, start, start + 16), (start / 3, -start / 7)
+        run(*tensors(*addresses, 48), scalars=scalars)
+        expected = [*addresses, *struct.unpack("2Q", struct.pack("2d", *scalars))]
+        assert driver.launched[-1][4][8:10] == [48, expected[names.index(name)]]
+
+
+@pytest.mark.parametrize("programs", [(1,), (5,), (5, 5)])
+def test_a_launch_states_its_cluster(driver, programs):
+    runner(*programs, cluster=2)(*tensors(16, 32, 48))
+    assert [(x[1][0], x[3]) for x in driver.launched] == [(2 * n, n > 1) for n in programs]
+    assert driver.clusters == [(2, 1, 1)] * len(programs)
 
 
 @pytest.mark.parametrize("programs", [(), (0,)], ids=["no launch", "no program"])
 def test_an_empty_product_launches_nothing(driver, programs):
-    run = runner(*programs)
-    for fusion in (None, Fusion(*tensors(64))):
-        run(*tensors(0, 32, 0), fusion)
+    runner(*programs)(*tensors(0, 32, 0))
     assert driver.launched == []
 
 
@@ -114,7 +119,7 @@ def test_a_green_contexts_stream_gets_no_graph(driver):
 
 def test_counters_are_shared_only_by_launches_that_run_in_turn(driver, monkeypatch):
     monkeypatch.setattr(counters, "_SLAB_BYTES", 4096)
-    ends = Pointer(Slot.COUNTERS, torch.int32, True), Pointer(Slot.OUT, torch.half, True)
+    ends = Pointer("counters", torch.int32, True), Pointer("out", torch.half, True)
     runs = [runner(programs, counter_bytes=4096, ends=ends) for programs in (1, 2)]
 
     def block(stream, capture=None):
@@ -152,9 +157,9 @@ def test_an_unknown_encoder_costs_only_kernels_with_descriptors_their_launcher(d
         assert runner(1) is None
     kernel = Kernel("QQQ")
     launch = Launch(
-        SimpleNamespace(arg_names=["a"]), 1, {"a": Pointer(Slot.A, torch.half, True)}, 4, 1
+        SimpleNamespace(arg_names=["a"]), 1, {"a": Pointer("a", torch.half, True)}, 4, 1
     )
-    assert direct.runner([launch], [kernel], None, 0, 0)
+    assert direct.runner([launch], [kernel], ("a",), None, 0, 0)
 
 
 def test_a_thread_with_no_context_gets_one(driver):
@@ -177,10 +182,9 @@ def test_a_launch_that_fails_raises(driver, programs):
         Kernel([*FORMATS, "Q"]),
         Kernel(["q", *FORMATS[1:]]),
         Kernel(FORMATS, tensordesc_meta=None),
-        Kernel(FORMATS, num_ctas=2),
         Kernel(FORMATS, profile_scratch_size=64),
     ],
-    ids=["another parameter", "a wider one", "no TMA", "cluster", "instrumented"],
+    ids=["another parameter", "a wider one", "no TMA", "instrumented"],
 )
 def test_any_other_kernel_is_left_to_the_public_launcher(driver, kernel):
     assert runner(1, kernel=kernel) is None

@@ -28,10 +28,10 @@ def corners(lowered, whole_tiles, config=CONFIG):
     bottom, right = (edge._replace(last_start=edge.last_start.value) for edge in found)
     for tile in range(tiling.tiles):
         matrix, down, across = scheduler.locate_tile.fn(
-            tile, *scheduler.tile_order(tiling, config), True
+            tile, scheduler.tile_order(tiling, config), True
         )
-        row, col = down * config.block_m, across * config.block_n // lowered.epilogue.ways
-        yield matrix, edges._moved.fn(tile, row, bottom), edges._moved.fn(tile, col, right)
+        row, col = down * config.block_m, across * config.block_n // lowered.weights
+        yield matrix, edges._shifted.fn(tile, row, bottom), edges._shifted.fn(tile, col, right)
 
 
 def test_every_result_is_written_and_never_by_both_a_cut_tile_and_a_whole_one():

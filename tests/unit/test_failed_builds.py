@@ -13,9 +13,10 @@ from triton.runtime.errors import PTXASError
 import triton_gemm as tg
 from tests.support import H100, assert_exact, integers, problem, run_python
 from triton_gemm import kernels, runtime
+from triton_gemm.internals import lookup, triton_internals
 from triton_gemm.kernels.hopper import gluon
 from triton_gemm.runtime import compiler, public
-from triton_gemm.runtime.arguments import is_gluon, shared_layout
+from triton_gemm.runtime.arguments import shared_layout
 from triton_gemm.tuning import cost_model, selection
 from triton_gemm.tuning.store import Records
 
@@ -30,6 +31,10 @@ def one_warning(text):
     assert [text in str(warning.message) for warning in caught] == [True]
 
 
+def is_gluon(launch):
+    return triton_internals.is_gluon(launch.kernel)
+
+
 @pytest.fixture
 def failing(monkeypatch):
     """Nothing is really compiled. Gives the attempts; its `when` says which of them fail."""
@@ -37,7 +42,7 @@ def failing(monkeypatch):
     class Attempts(list):
         when = staticmethod(lambda launch: False)
 
-    def pretend(launch, device):
+    def pretend(launch, variant, device):
         attempts.append(launch)
         if attempts.when(launch):
             raise RuntimeError("at 3:4\nno attribute 'warp_specialize'")
@@ -66,6 +71,7 @@ def test_one_warning_and_then_the_other_kernels(stage, failing, monkeypatch):
         kernels.launches(problem(SHAPES[0]), H100, cost_model.rank(problem(SHAPES[0]), H100)[0])
         shared_layout.cache_clear()
         compiler._descriptor_type.cache_clear()
+        monkeypatch.setattr(lookup, "missing", set())
         monkeypatch.delattr("triton.experimental.gluon.language.NVMMASharedLayout")
     with one_warning("gluon kernel does not build for"):
         assert {loaded_kernel(shape) for shape in SHAPES} <= {"tma_gemm", "pointer_gemm"}
@@ -75,8 +81,8 @@ def test_a_gluon_that_does_not_import():
     script = f"""
 import sys
 sys.modules["triton_gemm.kernels.hopper.gluon.kernel"] = None
-from triton_gemm.device import PRESETS
-from triton_gemm.report.case import Case
+from triton_gemm.core.device import PRESETS
+from triton_gemm.workloads.case import Case
 from triton_gemm.tuning import cost_model
 for shape in {SHAPES}:
     for dtype in ("bf16", "fp32"):
@@ -128,7 +134,7 @@ def test_a_failure_is_tried_again_but_not_for_ever(failing):
 
 
 def test_torch_computes_a_product_for_which_nothing_builds(monkeypatch):
-    def refuse(launches, device, where):
+    def refuse(launches, device, where, names):
         raise RuntimeError("Failed to find C compiler")
 
     monkeypatch.setattr(runtime, "prepare", refuse)
@@ -149,7 +155,7 @@ def test_a_gpu_that_is_newer_than_the_assembler_goes_to_torch(monkeypatch):
         raise PTXASError("`ptxas` stderr:\nptxas fatal   : 'sm_990a' is not defined\n\nRepro: ...")
 
     monkeypatch.setattr(triton, "compile", compile_nothing)
-    monkeypatch.setattr(compiler, "ASTSource", lambda *args, **options: None)
+    monkeypatch.setattr(triton.compiler, "ASTSource", lambda *args, **options: None)
     monkeypatch.setattr(runtime, "INTERPRETING", False)
     monkeypatch.setattr(runtime, "probe_gpu", lambda index: replace(H100, capability=990))
     with one_warning("'sm_990a' is not defined), so torch computes"):

@@ -72,4 +72,4 @@ def test_every_grouped_config_keeps_the_groups():
     lowered = problem("6144x1152x64", op="grouped", batch="12")
     for config in legal_configs(lowered, H100):
         (launch,) = kernels.launches(lowered, H100, config)
-        assert launch.arguments["offsets"], config
+        assert launch.arguments.get("offsets") or launch.arguments["schedule"].offsets, config

@@ -1,17 +1,17 @@
 import pytest
 import torch
 
-from triton_gemm import dispatch
-from triton_gemm.core import rules
+from triton_gemm.core.call import Call
+from triton_gemm.core.lowering import lower
+from triton_gemm.core.operand import TensorSpec
 
 
 def meta(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def lowered(a, b, out=None, precision=None):
-    shape, dtype = rules.check_operands("matmul", a, b, out, None)
-    return dispatch.describe(a, b, out, shape, dtype, precision)
+def lowered(a, b, precision=None):
+    return lower(Call((a, b), precision=precision).map(TensorSpec.of))
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from triton_gemm.report.measure import measure
 from triton_gemm.report.results import BASELINE, INDUCTOR, OURS, Ceilings, Entry, Result, Run
 from triton_gemm.tuning import timer
 from triton_gemm.tuning.store import Record, Records, user_store
-from triton_gemm.tuning.workbench import random_operands
+from triton_gemm.tuning.workbench import random_calls
 from triton_gemm.workloads.case import Case
 
 WHERE = torch.empty(0, device=DEVICE).device
@@ -26,7 +26,7 @@ CPU = torch.device("cpu")
 
 
 def torch_twice(case, operands, device, **_):
-    a, b, out = operands[0]
+    a, b, out = operands[0].all_tensors
     return [Contender(name, lambda turn: torch.mm(a, b, out=out)) for name in (BASELINE, OURS)]
 
 
@@ -37,7 +37,7 @@ def fake_timer(monkeypatch):
     def race(calls, device, **schedule):
         return [[100.0 * n, 100.0 * n, 150.0 * n] for n, _ in enumerate(calls, 1)]
 
-    monkeypatch.setattr(timer, "race", race)
+    monkeypatch.setattr(timer, "benchmark", race)
     monkeypatch.setattr(timer, "rough_us", lambda call: 100.0)
     monkeypatch.setattr(timer, "host_us", lambda calls, **schedule: [9.0] * len(calls))
 
@@ -47,11 +47,12 @@ def test_inductor_compiles_once_for_each_shape_and_never_copies_into_out():
 
     with config.patch(recompile_limit=1, error_on_recompile=True):
         for case in (Case.parse_shape("8x8x8", dtype="tf32"), Case.parse_shape("8x4x8", batch="2")):
-            operands = random_operands(case.specs(), 3, WHERE)
+            calls = random_calls(case.call(), 3, WHERE)
+            operands = [call.all_tensors for call in calls]
             outs = [out.clone() for _, _, out in operands]
             graphs = utils.counters["stats"]["unique_graphs"]
             with contenders.torch_precision(case):
-                racer = contenders.compile_inductor(operands)
+                racer = contenders.compile_inductor(calls)
                 products = [racer.call(turn) for turn in range(3, 6)]
             assert utils.counters["stats"]["unique_graphs"] == graphs + 1
             for (a, b, out), product, before in zip(operands, products, outs, strict=True):
@@ -82,10 +83,9 @@ def test_inductors_failure_to_compile_costs_only_its_entry(monkeypatch, fake_tim
 
 @pytest.mark.parametrize("batch", ["1", "2"])
 def test_every_contender_can_write_an_output_wider_than_its_operands(batch):
-    case = Case.parse_shape("48x40x32", batch=batch)
-    *specs, out_spec = case.specs()
-    operands = random_operands([*specs, out_spec._replace(dtype=torch.float32)], 1, WHERE)
-    a, b, out = operands[0]
+    case = Case.parse_shape("48x40x32", batch=batch, out_dtype="fp32")
+    operands = random_calls(case.call(), 1, WHERE)
+    a, b, out = operands[0].all_tensors
     for racer in contenders.line_up(case, operands, HERE, cuda=False):
         out.fill_(torch.nan)
         racer.call(0)
@@ -137,11 +137,11 @@ def test_a_shape_that_runs_out_of_memory_is_skipped_and_the_rest_are_measured(
     monkeypatch, tmp_path
 ):
     def allocate(specs, sets, where):
-        if specs[0].shape[0] > CASE.m:
+        if specs.tensors[0].shape[0] > CASE.m:
             raise torch.OutOfMemoryError
-        return random_operands(specs, sets, where)
+        return random_calls(specs, sets, where)
 
-    monkeypatch.setattr(measuring, "random_operands", allocate)
+    monkeypatch.setattr(measuring, "random_calls", allocate)
     path, cases = tmp_path / "results.json", [replace(CASE, m=64), replace(CASE, count=7)]
     benchmark_all(
         cases,

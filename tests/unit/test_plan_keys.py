@@ -1,6 +1,8 @@
 """A call never gets the plan of one that differs from it: a warm cache acts as an empty one."""
 
+import dataclasses
 import itertools
+import pickle
 from contextlib import nullcontext
 from functools import partial
 
@@ -10,7 +12,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import triton_gemm as tg
 from tests.support import DEVICE, H100, SMALL_CONFIG
-from triton_gemm import dispatch, runtime
+from triton_gemm import runtime
+from triton_gemm.core.call import FIRST_SETTING, Call
+from triton_gemm.dispatch import plans
+from triton_gemm.epilogues import builtin
+from triton_gemm.epilogues.description import Epilogue
 from triton_gemm.report.contenders import torch_precision
 from triton_gemm.workloads.case import Case
 
@@ -94,7 +100,7 @@ def test_a_warm_call_does_what_a_cold_one_would(monkeypatch, dtype):
     def outcome(call, *, cold):
         ran.clear()
         if cold:
-            dispatch._plans.clear()
+            plans.drop()
         try:
             result = call()
         except (RuntimeError, TypeError, ValueError) as refusal:
@@ -103,5 +109,33 @@ def test_a_warm_call_does_what_a_cold_one_would(monkeypatch, dtype):
 
     expected = {call: outcome(call, cold=True) for call in calls(dtype)}
     assert sum(not isinstance(x, str) and bool(x[0]) for x in expected.values()) > 250
-    for call in [*expected] * 3:  # plans are made, then shortcuts to them, and then both are used
+    for call in [*expected] * 3:  # plans are made, then their guards, and then both are used
         assert outcome(call, cold=False) == expected[call], call
+
+
+def key_of(call):
+    return plans._key(call), plans.layouts_of(call.all_tensors)
+
+
+def test_every_field_of_a_call_is_in_its_key():
+    x = torch.zeros(4, 4)
+    call = Call.fused(x, x, x, alpha=2)
+    data = {"tensors": (x, x, x[0]), "out": x, "scalars": (0, 1)}
+    assert tuple(data) == Call._fields[:FIRST_SETTING]
+    for field in Call._fields:
+        assert key_of(call._replace(**{field: data.get(field, object())})) != key_of(call), field
+    assert key_of(Call.fused(x + 1, x, x, alpha=3)) == key_of(call)
+
+
+def test_every_field_of_an_epilogue_is_in_a_calls_key():
+    call = Call((torch.zeros(4, 4),) * 2)
+    for field in dataclasses.fields(Epilogue):
+        other = getattr(builtin.GATED, field.name) or ("relu" if "name" in field.name else ("x",))
+        changed = call._replace(epilogue=builtin.PLAIN.but(**{field.name: other}))
+        assert key_of(changed) != key_of(call), field.name
+
+
+def test_equal_epilogues_are_one_object_in_any_process():
+    epilogue = builtin.saving(builtin.GATED.but(activation_name="silu"))
+    assert pickle.loads(pickle.dumps(epilogue)) is epilogue
+    assert epilogue.but(outputs=(), activation_name=None) is builtin.GATED

@@ -33,12 +33,12 @@ def built(monkeypatch):
 def test_it_loads_the_stored_config_and_falls_back_as_a_call_does(cli, built, stored, monkeypatch):
     loaded = []
 
-    def prepare(launches, device, where):
+    def load(launches, device, index):
         loaded.append(launches)
         if launches == stored:
             raise compiler.OutOfResources(2, 1, "shared memory")
 
-    monkeypatch.setattr(runtime, "prepare", prepare)
+    monkeypatch.setattr(runtime, "load", load)
     assert "1 ready, 0 failed" in cli("precompile", SHAPE, SHAPE)
     best = cost_model.rank(problem(SHAPE), H100)[0]
     assert built == stored

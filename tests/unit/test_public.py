@@ -8,7 +8,7 @@ import torch
 from tests import float32
 from tests.support import H100, legal_configs, problem
 from triton_gemm import kernels
-from triton_gemm.kernels.launch import Descriptor, Pointer, Slot
+from triton_gemm.kernels.launch import Descriptor, Pointer
 from triton_gemm.runtime import public
 
 COUNTERS = 4096  # their address
@@ -16,9 +16,9 @@ COUNTERS = 4096  # their address
 
 def assert_passed(value, argument, tensors):
     match argument:
-        case Pointer(slot=Slot.COUNTERS):
+        case Pointer(tensor="counters"):
             assert value == COUNTERS
-        case Pointer(slot=slot) | Descriptor(slot=slot):
+        case Pointer(tensor=name) | Descriptor(tensor=name):
             if isinstance(argument, Descriptor):
                 described = value.shape, value.strides, value.block_shape
                 assert described == (
@@ -27,7 +27,7 @@ def assert_passed(value, argument, tensors):
                 value = value.base
             assert value.dtype == argument.dtype
             if value.numel():
-                assert value.data_ptr() == tensors[slot].data_ptr() + argument.offset
+                assert value.data_ptr() == tensors[name].data_ptr() + argument.offset
         case tuple():
             for pair in zip(value, argument, strict=True):
                 assert_passed(*pair, tensors)
@@ -55,9 +55,12 @@ def test_every_launch_finds_its_tensors(shape, dtype, layout, monkeypatch):
     for config in {config.unordered: config for config in configs}.values():
         launches = kernels.launches(lowered, H100, config)
         scratch = torch.empty(max(launch.scratch_bytes for launch in launches), dtype=torch.uint8)
+        values = dict(zip(("a", "b", "out", "scratch"), (*operands, scratch), strict=True))
         for launch in launches:
             kernel = mock.MagicMock()
-            public.runner(launch, kernel)(*operands, scratch, COUNTERS)
+            public.runner(launch, kernel)(values | {"counters": COUNTERS})
             passed = kernel[launch.programs].call_args.args
             for name, value in zip(launch.kernel.arg_names, passed, strict=True):
-                assert_passed(value, launch.arguments[name], (*operands, scratch))
+                assert_passed(
+                    value, launch.pdl if name == "pdl" else launch.arguments[name], values
+                )

@@ -7,6 +7,7 @@ import torch
 
 from tests.support import FLOATS
 from triton_gemm.core import reference
+from triton_gemm.core.call import Call
 
 
 def operands(dtype, k=512):
@@ -15,7 +16,7 @@ def operands(dtype, k=512):
 
 
 def verdict(a, b, result, **options):
-    return reference.judge(a, b, [result], **options)[0]
+    return reference.judge(Call((a, b)), [result], **options)[0]
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)

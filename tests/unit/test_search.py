@@ -20,7 +20,7 @@ def times(monkeypatch, heats, final):
         entrants.append(set(calls))
         return [[reading.get(place, 400)] for place in calls]
 
-    monkeypatch.setattr(timer, "race", race)
+    monkeypatch.setattr(timer, "benchmark", race)
     monkeypatch.setattr(timer, "rough_us", lambda call: 200)
     calls = {config: DESIGNS.index(config.unordered) for config in CONFIGS}
     found = search._time(calls, SimpleNamespace(sets=1), H100, lambda step: None)

@@ -146,7 +146,9 @@ def test_released_config_strings_still_run(sample):
         dtype, _, layout = dtype.partition(":")
         op = "".join(op) or "mm"
         lowered = problem(shape, dtype=dtype, layout=layout or "nt", batch=batch, op=op)
-        if kernels.is_lacking(lowered, H100, pinned := Config.parse(config)):
+        if isinstance(
+            kernels.why_illegal(lowered, H100, pinned := Config.parse(config)), kernels.Lacking
+        ):
             with pytest.warns(UserWarning, match="another is used"):
                 assert first_choice(lowered, requested=pinned).source != "config"
         else:

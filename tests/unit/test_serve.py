@@ -1,7 +1,7 @@
 """What `bench.serve` counts as a leak, and that it has the variety to show one."""
 
 from bench import serve
-from triton_gemm import dispatch
+from triton_gemm.dispatch import plans
 
 
 def test_memory_may_grow_early_but_not_late():
@@ -11,7 +11,7 @@ def test_memory_may_grow_early_but_not_late():
 
 def test_there_are_more_products_than_the_plan_cache_holds():
     served = set(serve.cases(serve.ROWS))
-    assert len(served) > dispatch._MAX_PLANS
+    assert len(served) > plans.MAX_KEYS
     assert len({case.dtype for case in served}) >= 6
 
 

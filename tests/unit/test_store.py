@@ -25,7 +25,7 @@ def test_a_batch_invariant_problem_is_served_by_the_record_of_its_own_op(fields)
     lowered = problem("64x64x64", **fields)
     own = Record.measured(lowered, H100, CONFIG, 1.5)
     other = replace(own, key=own.key._replace(op="mm" if fields else "grouped"))
-    assert Records([own, other]).serving(replace(lowered, run_length=64), H100) == [own]
+    assert Records([own, other]).serving(replace(lowered, split_length=64), H100) == [own]
 
 
 def test_version_1_still_opens():

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.support import H100, problem
+from triton_gemm.core.call import Call
 from triton_gemm.core.fallback import eager, multiply
 from triton_gemm.tuning.workbench import Workbench
 
@@ -14,10 +15,10 @@ from triton_gemm.tuning.workbench import Workbench
 def test_only_a_whole_and_right_result_passes(shape, batch):
     bench = Workbench(problem(shape, dtype="fp32", batch=batch), H100, torch.device("cpu"))
     runners = [
-        lambda a, b, out, _: out.copy_(a @ b),
-        lambda a, b, out, _: None,
-        lambda a, b, out, _: out[..., :-1, :].copy_(a[..., :-1, :] @ b),
-        lambda a, b, out, _: out.copy_(a @ b)[..., -1, -1].add_(1),
+        lambda ab, out, _: out.copy_(torch.matmul(*ab)),
+        lambda ab, out, _: None,
+        lambda ab, out, _: out[..., :-1, :].copy_(torch.matmul(*ab)[..., :-1, :]),
+        lambda ab, out, _: out.copy_(torch.matmul(*ab))[..., -1, -1].add_(1),
     ]
     verdicts = bench.judge([bench.try_out(run) for run in runners])
     assert [verdict.right for verdict in verdicts] == [True, False, False, False]
@@ -25,12 +26,17 @@ def test_only_a_whole_and_right_result_passes(shape, batch):
 
 @pytest.mark.parametrize("op", ["linear+bias+gelu+residual", "gated+bias+silu"])
 def test_an_epilogue_is_checked_too(op):
-    bench = Workbench(problem("33x17x64", dtype="fp32", op=op), H100, torch.device("cpu"))
+    lowered = problem("33x17x64", dtype="fp32", op=op)
+    bench = Workbench(lowered, H100, torch.device("cpu"))
 
-    def runner(**mistake):
-        return lambda a, b, out, f: out.copy_(eager("matmul", a, b, f._replace(**mistake)))
+    def runner(bias=1, **mistake):
+        def run(tensors, out, _):
+            call = Call(tensors, epilogue=lowered.epilogue).map(lambda x: bias * x, ("addend",))
+            out.copy_(eager(call._replace(epilogue=call.epilogue.but(**mistake))))
 
-    runners = [runner(), runner(addend=None), runner(activation="gelu_tanh")]
+        return run
+
+    runners = [runner(), runner(bias=0), runner(activation_name="gelu_tanh")]
     verdicts = bench.judge([bench.try_out(run) for run in runners])
     assert [verdict.right for verdict in verdicts] == [True, False, False]
 
@@ -41,9 +47,9 @@ def test_an_epilogue_is_checked_too(op):
 def test_torchs_default_device_and_dtype_make_no_difference(op, dtype):
     lowered = problem("33x17x64", op=op, dtype=dtype, batch="3" if op == "grouped" else "1")
 
-    def run(a, b, out, fusion):
+    def run(tensors, out, _):
         with torch.device("cpu"):
-            multiply("matmul", a, b, out, out.dtype if fusion.scales else None, fusion)
+            multiply(lowered.call()._replace(tensors=tensors, out=out, out_dtype=out.dtype))
 
     torch.set_default_dtype(torch.float64)
     try:

@@ -145,7 +145,7 @@ def _float32(cases: Sequence[Case]) -> list[Case]:
     return [
         case
         for case in cases
-        if case.dtype in PRECISIONS and not (case.unsupported or case.fusion())
+        if case.dtype in PRECISIONS and case.is_plain and not case.unsupported
     ]
 
 

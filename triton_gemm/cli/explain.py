@@ -2,9 +2,9 @@
 
 import argparse
 
-from triton_gemm import dispatch
 from triton_gemm.cli import cases
 from triton_gemm.core.device import PRESETS, current_gpu
+from triton_gemm.dispatch import planning
 from triton_gemm.explanation import explain_problem
 
 
@@ -23,5 +23,5 @@ def run(args: argparse.Namespace) -> int:
         device = PRESETS["h100"]
     if cause := case.unsupported_on(device):
         raise ValueError(cause)
-    print(explain_problem(case.problem(), device, dispatch.current_records()))
+    print(explain_problem(case.problem(), device, planning.current_records()))
     return 0

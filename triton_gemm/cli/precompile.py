@@ -6,10 +6,11 @@ from functools import partial
 
 import torch
 
-from triton_gemm import dispatch, runtime
+from triton_gemm import runtime
 from triton_gemm.cli.cases import add_many, read_many
 from triton_gemm.cli.progress import Progress
 from triton_gemm.core.device import PRESETS, Device, current_gpu
+from triton_gemm.dispatch import planning
 from triton_gemm.kernels.launch import Launch
 from triton_gemm.runtime import compiler
 from triton_gemm.tuning import selection
@@ -38,15 +39,15 @@ def run(args: argparse.Namespace) -> int:
         presets = "|".join(PRESETS)
         raise ValueError(f"there is no GPU of sm_80 or later here; name one with --gpu {presets}")
     # Loading also builds Triton's driver module and, in 3.6, each launcher.
-    where = torch.device("cuda", torch.cuda.current_device())
-    return precompile_all(cases, device, partial(runtime.prepare, device=device, where=where))
+    index = torch.cuda.current_device()
+    return precompile_all(cases, device, partial(runtime.load, device=device, index=index))
 
 
 def precompile_all(cases: Sequence[Case], device: Device, finish: _Finish) -> int:
     for case in dict.fromkeys(case for case in cases if case.unsupported_on(device)):
         print(f"{case} skipped: {case.unsupported_on(device)}")
     problems = {case.problem(): case for case in cases if not case.unsupported_on(device)}
-    records, progress = dispatch.current_records(), Progress(f"{device.name}:")
+    records, progress = planning.current_records(), Progress(f"{device.name}:")
 
     binaries = 0
     launches = (x for p in problems for x in selection.first_that_loads(p, device, records, list))

@@ -7,20 +7,10 @@ from typing import Any
 
 import torch
 
-OLDEST_CAPABILITY = 80
-FP8_CAPABILITY = 89
-HOPPER = 90
+from triton_gemm.core.architecture import OLDEST_CAPABILITY, Architecture, architecture_of
 
 _KIB = 1024
 _MIB = 1024 * _KIB
-
-# Dense floating-point operations per SM and clock, with sums in float32 or wider.
-_FLOPS_PER_CLOCK = {
-    80: {"fp16": 2048, "tf32": 1024, "fp32": 128, "fp64": 128},
-    90: {"fp16": 4096, "tf32": 2048, "fp32": 256, "fp64": 256},
-    100: {"fp16": 8192, "tf32": 4096, "fp32": 256, "fp64": 128},
-}
-_GRAPHICS_FLOPS_PER_CLOCK = {"fp16": 1024, "tf32": 512, "fp32": 256, "fp64": 4}
 
 
 @dataclass(frozen=True)
@@ -35,12 +25,15 @@ class Device:
     interpreted: bool = False
     limited: bool = False  # `sm_count` is fewer than it has
 
+    @functools.cached_property
+    def architecture(self) -> Architecture:
+        return architecture_of(self.capability)
+
     def flops_per_clock(self, arithmetic: str) -> int:
         """One SM's peak for a `Problem.arithmetic`."""
-        rates = _FLOPS_PER_CLOCK.get(self.capability, _GRAPHICS_FLOPS_PER_CLOCK)
         if arithmetic in ("fp8", "int8"):
-            return 2 * rates["fp16"]
-        return rates["fp16" if arithmetic == "bf16" else arithmetic]
+            return 2 * self.architecture.fp16
+        return getattr(self.architecture, "fp16" if arithmetic == "bf16" else arithmetic)
 
 
 PRESETS = {

@@ -6,60 +6,56 @@ from contextlib import nullcontext
 import torch
 from torch.nn import functional
 
-from triton_gemm import scales
 from triton_gemm.core import rules
-from triton_gemm.fusion import Fusion, group_slices
+from triton_gemm.core.call import GROUPED, LAYERS, SCALED, UPDATES, Call, group_slices
 from triton_gemm.internals import torch_internals
 
 
-def multiply(
-    op: str,
-    a: torch.Tensor,
-    b: torch.Tensor,
-    out: torch.Tensor | None,
-    out_dtype: torch.dtype | None,
-    fusion: Fusion | None,
-) -> torch.Tensor:
-    """For operands that autocast has already seen."""
-    terms = () if fusion is None else fusion.terms
-    if any(x is not None and x.is_nested for x in (a, b, *terms)):  # no one shape to check
-        rules.result_dtype(op, a.dtype, b.dtype, out_dtype)
+def multiply(call: Call) -> torch.Tensor:
+    """For a call that autocast has already seen."""
+    if any(x.is_nested for x in call.tensors):  # no one shape to check
+        rules.check_dtypes(call)
     else:
-        rules.check_operands(op, a, b, out, out_dtype, fusion)
+        rules.check(call)
+    (a, b), out_dtype = call.tensors[:2], call.out_dtype
     if a.is_cuda and a.dtype == (out_dtype or a.dtype) == torch.int8 and a.numel() * b.numel():
-        raise NotImplementedError(f"{op} on int8 operands needs out_dtype=torch.int32 on a GPU")
-    if fusion is not None and fusion.scales:
-        pairs = zip((a, b), fusion.scales, strict=True)
-        a, b = (scales.dequantised(*pair, torch.float32) for pair in pairs)
+        raise NotImplementedError(
+            f"{call.op} on int8 operands needs out_dtype=torch.int32 on a GPU"
+        )
+    if call.op == SCALED:
+        call = call.decoded(torch.float32)
     elif a.is_cuda and out_dtype == torch.int32:  # a GPU has no integer matmul, and this is exact
-        a, b = a.double(), b.double()
-    elif out_dtype is not None:  # torch has `out_dtype` on CUDA alone, so widen instead
-        a, b = a.to(out_dtype), b.to(out_dtype)
-        fusion = fusion and fusion.map(lambda term: term.to(out_dtype))
+        call = call.map(torch.Tensor.double)
+    elif out_dtype is not None and out_dtype != a.dtype:  # torch has `out_dtype` on CUDA alone
+        call = call.map(lambda x: x.to(out_dtype))
     casting = torch_internals.is_any_autocast_enabled()
     with (
         torch.autocast("cuda" if a.is_cuda else "cpu", enabled=False) if casting else nullcontext()
     ):
-        result = eager(op, a, b, fusion)
+        result = eager(call)
     result = result if out_dtype is None else result.to(out_dtype)
-    return result if out is None else deliver(result, out)
+    return result if call.out is None else deliver(result, call.out)
 
 
-def eager(op: str, a: torch.Tensor, b: torch.Tensor, fusion: Fusion | None) -> torch.Tensor:
+def eager(call: Call) -> torch.Tensor:
     """The torch code that a user would write for the same result."""
-    if op in rules.LAYERS:
-        fusion = fusion or Fusion()
-        up_sums = None if fusion.up is None else _linear(a, fusion.up, fusion.up_addend)
-        rest = fusion._replace(addend=None, up_addend=None)
-        return rest.finish(_linear(a, b, fusion.addend), up_sums)
-    if fusion is None:
-        return getattr(torch, op)(a, b)
-    if fusion.offsets is not None:
-        offsets = fusion.offsets
+    op, named, (a, b) = call.op, call.named, call.tensors[:2]
+    if op == GROUPED:
+        offsets = named["offs"]
         return group_by_group(a, b, [0] * len(offsets) if offsets.is_meta else offsets.tolist())
-    if op in rules.UPDATES:
-        return getattr(torch, op)(fusion.addend, a, b, beta=fusion.beta, alpha=fusion.alpha)
-    return fusion.finish(a @ b, None if fusion.up is None else a @ fusion.up)
+    if op in UPDATES:
+        alpha, beta = call.scalars or (1, 1)
+        return getattr(torch, op)(named["addend"], a, b, beta=beta, alpha=alpha)
+    inputs = {name: named[name] for name in call.epilogue.inputs}
+    if op in LAYERS:
+        pairs = zip(call.b_like, ("addend", "up_addend"), strict=False)
+        products = [_linear(a, named[name], inputs.pop(bias, None)) for name, bias in pairs]
+    else:
+        products = [getattr(torch, op)(a, named[name]) for name in call.b_like]
+    result, *values = call.evaluate(products, inputs)
+    for name, value in zip(call.epilogue.outputs, values, strict=False):
+        named[name].copy_(value)
+    return result
 
 
 def group_by_group(a: torch.Tensor, b: torch.Tensor, offsets: list[int]) -> torch.Tensor:

@@ -1,14 +1,18 @@
-"""Turns the tensors of any `matmul` into a `Problem`, by strides alone: nothing is copied."""
+"""Turns a call into a `Problem`, by strides alone: nothing is copied."""
 
 import functools
+from dataclasses import replace
 from itertools import permutations
 
 import torch
 
-from triton_gemm import scales
+from triton_gemm import modes
+from triton_gemm.core import rules
+from triton_gemm.core.call import GROUPED, SCALED, Call
 from triton_gemm.core.operand import Operand, TensorSpec
-from triton_gemm.core.problem import FP8, PLAIN, Epilogue, Groups, Problem, Scale, Scales
-from triton_gemm.fusion import Fusion
+from triton_gemm.core.problem import FP8, Groups, Problem
+from triton_gemm.epilogues import builtin
+from triton_gemm.formats.description import Format
 
 # Many problems have the same b, and what is known of it need then be worked out only once.
 _shared_operand = functools.lru_cache(maxsize=256)(Operand)
@@ -16,26 +20,23 @@ _shared_operand = functools.lru_cache(maxsize=256)(Operand)
 # One dimension of the output: its size, and then the step that each tensor takes along it.
 _Axis = tuple[int, ...]
 
-_LEAST_RUN, _RUN_PER_COLUMN, _FEWEST_RUNS, _MOST_RUNS = 1024, 16, 4, 64
+_LEAST_SPLIT, _SPLIT_PER_COLUMN, _FEWEST_SPLITS, _MOST_SPLITS = 1024, 16, 4, 64
 
 
-def lower(
-    a: TensorSpec,
-    b: TensorSpec,
-    out: TensorSpec,
-    precision: str | None,
-    fusion: Fusion | None = None,
-    *,
-    invariant: bool = False,
-) -> Problem:
-    """The problem for tensors that passed `rules.check_operands`. `fusion` holds specs too."""
-    if fusion is not None and fusion.offsets is not None:
-        return _grouped(a, b, out, fusion.offsets, invariant)
-    if fusion is not None and fusion.beta == 0:
-        fusion = fusion._replace(addend=None)  # a NaN in it must not reach the result
-    addend, residual, up, up_addend = (None,) * 4 if fusion is None else fusion.terms
-    rights = [x for x in (b, up) if x is not None]
-    results = [x for x in (out, addend, residual, up_addend) if x is not None]
+def lower(call: Call) -> Problem:
+    """For a call of `TensorSpec`s that passed `rules.check`."""
+    result, invariant = rules.result_of(call), bool((call.mode or 0) & modes.INVARIANT)
+    out = call.out if call.out is not None and call.out.shape == result.shape else result
+    call = call.as_matmul()
+    named, epilogue, (a, b) = call.named, call.epilogue, call.tensors[:2]
+    if call.op == GROUPED:
+        return _grouped(a, b, out, named["offs"], invariant)
+    rights = [named[name] for name in call.b_like]
+    if epilogue.scalars == builtin.ALPHA_BETA:
+        epilogue = builtin.simplified(epilogue, *call.scalars)
+        if call.scalars[0] == 0:  # as in BLAS, a NaN in an operand must not reach the result
+            a = a._replace(shape=(*a.shape[:-1], 0))
+    results = [out, *(named[name] for name in epilogue.inputs)]
     if len(b.shape) == 1:
         rights = [x.with_unit_dim(1) for x in rights]
         results = [x.with_unit_dim(len(x.shape)) for x in results]
@@ -66,71 +67,61 @@ def lower(
 
     (m, *down), (n, *across), k = rows, cols, a.shape[-1]
     sizes, *steps = zip(*batch, strict=True) if batch else ((),) * len(rows)
-    left = Operand(a.dtype, m, k, down[0], a.stride(-1), steps[0], a.base_aligned)
-    right, *ups = [
-        _shared_operand(x.dtype, k, n, x.stride(-2), across[i], steps[i], x.base_aligned)
-        for i, x in enumerate(rights, 1)
-    ]
-    result, *terms = [
-        Operand(x.dtype, m, n, down[i], across[i], steps[i], x.base_aligned)
-        for i, x in enumerate(results, 1 + len(rights))
-    ]
+
+    def lowered(name: str, i: int) -> Operand:
+        x, is_right = tensors[i], 0 < i <= len(rights)
+        make, height = (_shared_operand, k) if is_right else (Operand, m)
+        strides = x.stride(-2) if is_right else down[i], across[i] if i else x.stride(-1)
+        return make(
+            name, Format(x.dtype), height, n if i else k, *strides, steps[i], x.base_aligned
+        )
+
+    names = ("a", *call.b_like, "out", *epilogue.inputs)
+    left, right, *others = map(lowered, names, range(len(names)))
+    up = others.pop(0) if epilogue.weights else None
+    if call.op == SCALED and k:
+        of_a, of_b = call.formats()
+        left = _with_scales(left, of_a, "scale_a", named["scale_a"])
+        right = _with_scales(right.transposed(), of_b, "scale_b", named["scale_b"].t()).transposed()
     return Problem(
-        sizes,
-        left,
-        right,
-        result,
-        precision if a.dtype == torch.float32 else None,
-        PLAIN if fusion is None else _epilogue(fusion, ups, terms),
-        _run_length(shape[-1], k) if invariant else 0,
-        _scales(fusion, m, n, k, a.dtype) if fusion and fusion.scales and k else None,
-    )
+        sizes, left, right, others[0],
+        modes.allowed_precision(call.precision) if a.dtype == torch.float32 else None,
+        epilogue, tuple(others[1:]), up,
+        split_length=_split_length(shape[-1], k) if invariant else 0,
+        fast_accum=call.fast_accum and a.dtype in FP8 and not left.format.scale_depth,
+    )  # fmt: skip
 
 
-def _scales(fusion: Fusion, m: int, n: int, k: int, dtype: torch.dtype) -> Scales:
-    of_a, of_b = fusion.scales
-    blockwise = scales.are_blockwise(m, n, k, of_a.shape, of_b.shape)
-    if blockwise:
-        a = Scale(1, of_a.stride(-2), of_a.stride(-1))
-        b = Scale(scales.BLOCK, of_b.stride(-1), of_b.stride(-2))
-    else:
-        down, across = of_a.stride(-2), of_b.stride(-1)
-        lines = 1 if down or across else scales.BLOCK  # so that one row needs no binary of its own
-        a, b = Scale(lines, down, 0), Scale(lines, across, 0)
-    return Scales(a, b, blockwise, fusion.fast_accum and dtype in FP8 and not blockwise)
+def _with_scales(operand: Operand, format: Format, name: str, spec: TensorSpec) -> Operand:
+    """Both have K along their columns."""
+    shape = format.scale_shape(operand.rows, operand.cols)
+    scales = Operand(name, Format(spec.dtype), *shape, spec.stride(-2), spec.stride(-1), (), True)
+    return replace(operand, format=format, scales=scales)
 
 
 def _grouped(
     a: TensorSpec, b: TensorSpec, out: TensorSpec, offsets: TensorSpec, invariant: bool
 ) -> Problem:
+    def lowered(name: str, x: TensorSpec, rows: int, cols: int) -> Operand:
+        strides = x.stride(-2), x.stride(-1), (x.stride(-3),)
+        return Operand(name, Format(x.dtype), rows, cols, *strides, x.base_aligned)
+
     (m, k), n = a.shape, b.shape[-1]
     k = k if offsets.shape[0] else 0  # with no group there is no b to read
-    left, right, result = (
-        Operand(x.dtype, rows, cols, x.stride(-2), x.stride(-1), (x.stride(-3),), x.base_aligned)
-        for x, rows, cols in ((a, m, k), (b, k, n), (out, m, n))
-    )
+    operands = lowered("a", a, m, k), lowered("b", b, k, n), lowered("out", out, m, n)
     groups = Groups("m" if len(b.shape) == 3 else "k", offsets.dtype, offsets.stride(-1))
-    run_length = max(k, 1) if invariant else 0
-    return Problem(offsets.shape, left, right, result, None, PLAIN, run_length, None, groups)
+    split_length = max(k, 1) if invariant else 0
+    return Problem(offsets.shape, *operands, None, split_length=split_length, groups=groups)
 
 
-def _epilogue(fusion: Fusion, ups: list[Operand], terms: list[Operand]) -> Epilogue:
-    addend, residual, up, up_addend = (
-        None if spec is None else lowered.pop(0)
-        for spec, lowered in zip(fusion.terms, (terms, terms, ups, terms), strict=True)
-    )
-    scaled = fusion.alpha != 1 or (addend is not None and fusion.beta != 1)
-    return Epilogue(addend, residual, up, up_addend, fusion.activation, scaled, bool(fusion.kept))
+def _split_length(n: int, k: int) -> int:
+    """`Problem.split_length`. With few rows and columns, an unsplit K leaves most SMs idle.
 
-
-def _run_length(n: int, k: int) -> int:
-    """`Problem.run_length`. Few rows and few columns would leave most SMs idle if K stayed whole.
-
-    Runs are long enough that their float32 sums take an eighth of a 16-bit a's bytes.
+    Splits are long enough that their float32 partial sums take an eighth of a 16-bit a's bytes.
     """
-    least = max(_LEAST_RUN, _RUN_PER_COLUMN * n, -(-k // _MOST_RUNS))
-    length = -(-least // _LEAST_RUN) * _LEAST_RUN
-    return length if k >= _FEWEST_RUNS * length else max(k, 1)
+    least = max(_LEAST_SPLIT, _SPLIT_PER_COLUMN * n, -(-k // _MOST_SPLITS))
+    length = -(-least // _LEAST_SPLIT) * _LEAST_SPLIT
+    return length if k >= _FEWEST_SPLITS * length else max(k, 1)
 
 
 def _merge(outer: _Axis, inner: _Axis) -> _Axis | None:

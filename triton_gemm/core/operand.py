@@ -8,10 +8,14 @@ from typing import NamedTuple
 
 import torch
 
+from triton_gemm.formats.description import Format
+
 # The widest access that a thread can make, and the alignment that TMA demands.
 VECTOR_BYTES = 16
 SECTOR_BYTES = 32  # the least that L2 sends
-LINE_BYTES = 128
+LINE_BYTES = 128  # of a cache line
+
+SCRATCH = "scratch"  # memory that the runtime allocates for each call, and does not clear
 
 
 class TensorSpec(NamedTuple):
@@ -49,6 +53,9 @@ class TensorSpec(NamedTuple):
         """The step along a negative `dim`: 0 where broadcasting would repeat the element."""
         return self.strides[dim] if -dim <= len(self.shape) and self.shape[dim] > 1 else 0
 
+    def t(self) -> "TensorSpec":
+        return self._replace(shape=self.shape[::-1], strides=self.strides[::-1])
+
     def with_unit_dim(self, position: int) -> "TensorSpec":
         return self._replace(
             shape=(*self.shape[:position], 1, *self.shape[position:]),
@@ -63,7 +70,8 @@ class Operand:
     Strides count elements. A dimension that is broadcast, or has one element, has stride 0.
     """
 
-    dtype: torch.dtype
+    tensor: str  # its name in the call, or `SCRATCH`
+    format: Format
     rows: int
     cols: int
     row_stride: int
@@ -71,12 +79,27 @@ class Operand:
     batch_strides: tuple[int, ...]
     base_aligned: bool
     zero_padded: bool = False  # zeros follow each contiguous row or column, up to 16 bytes
+    offset: int = 0  # in bytes, from the start of the tensor
+    scales: "Operand | None" = None  # as its format sees them, with K along the columns
 
     def transposed(self) -> "Operand":
         return Operand(
-            self.dtype, self.cols, self.rows, self.col_stride, self.row_stride,
-            self.batch_strides, self.base_aligned, self.zero_padded,
+            self.tensor, self.format, self.cols, self.rows, self.col_stride, self.row_stride,
+            self.batch_strides, self.base_aligned, self.zero_padded, self.offset, self.scales,
         )  # fmt: skip
+
+    def lies_like(self, other: "Operand") -> bool:
+        alike = self.dtype == other.dtype and self.base_aligned == other.base_aligned
+        return alike and self.strides == other.strides
+
+    def spec(self, batch: tuple[int, ...] = ()) -> TensorSpec:
+        return TensorSpec(
+            (*batch, self.rows, self.cols), self.strides, self.dtype, self.base_aligned
+        )
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.format.dtype
 
     @property
     def strides(self) -> tuple[int, ...]:
@@ -101,8 +124,8 @@ class Operand:
         return math.gcd(VECTOR_BYTES, *(stride * size for stride in (outer, *self.batch_strides)))
 
     @property
-    def is_far_flung(self) -> bool:
-        """Whether a stride is too long for TMA."""
+    def has_huge_stride(self) -> bool:
+        """Too long for TMA."""
         return max(self.strides) * self.dtype.itemsize >= 2**40
 
     @property
@@ -122,6 +145,11 @@ class Operand:
         )
 
     @property
+    def is_column_major(self) -> bool:
+        """Or nearer to that than to row-major, for any strides."""
+        return self.cols == 1 or 0 < self.row_stride < self.col_stride
+
+    @property
     def form(self) -> str:
         """A `row` repeats down the matrix, a `column` across it, and a `matrix` neither way."""
         return "row" if not self.row_stride else "matrix" if self.col_stride else "column"
@@ -130,6 +158,10 @@ class Operand:
     def kind(self) -> tuple[Hashable, ...]:
         """All but the sizes."""
         return (
-            self.dtype, self.layout, self.row_stride == 1, self.col_stride == 1,
-            self.vector, self.pitch_alignment, self.is_far_flung,
+            self.format, self.layout, self.row_stride == 1, self.col_stride == 1,
+            self.vector, self.pitch_alignment, self.has_huge_stride,
         )  # fmt: skip
+
+
+def round_up(count: int, unit: int) -> int:
+    return -(-count // unit) * unit

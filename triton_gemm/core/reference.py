@@ -2,21 +2,24 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
-from triton_gemm import scales
-from triton_gemm.fusion import ACTIVATIONS, Fusion, group_slices
+from triton_gemm.core.call import GROUPED, SCALED, Call, group_slices
+from triton_gemm.epilogues.activations import IDENTITY, Activation
+from triton_gemm.formats import scaled
+from triton_gemm.formats.description import Format
 
 # The oracle works in pieces, so that checking needs little memory beside the operands.
 _PIECE_ELEMENTS = 2**24
 _PIECE_DEPTH = 4096
 _STEPS = 3  # the product, the bias and the activation
 _FP8_ROUNDING = 2.0**-13  # of an addition inside a tensor core
-_STEEPEST = 1.13  # no activation's slope is more
+_STEEPEST = 1.13  # no built-in activation's slope is more
 
-_Pieces = Iterator[tuple[torch.Tensor, torch.Tensor, Fusion, Sequence[torch.Tensor]]]
+_Pieces = Iterator[tuple[Call, Sequence[torch.Tensor]]]
 
 
 class Verdict(NamedTuple):
@@ -26,38 +29,38 @@ class Verdict(NamedTuple):
 
 
 def judge(
-    a: torch.Tensor,
-    b: torch.Tensor,
+    call: Call,
     results: Sequence[torch.Tensor],
     *,
-    fusion: Fusion | None = None,
+    formats: tuple[Format, Format] | None = None,
     stepwise: bool = False,
     tf32: bool = False,
     torch_result: torch.Tensor | None = None,
 ) -> list[Verdict]:
-    """Hold each result to the error rule for `a @ b`, both of two or more dimensions.
+    """Hold each result to the error rule for a call whose operands have two or more dimensions.
 
     With `torch_result`, twice its error in norm also passes. `stepwise` allows for eager code,
-    which rounds after each step of the `fusion`.
+    which rounds after each step of the epilogue. `formats` are for scales whose shapes do not
+    show them.
     """
     entries = [*results] if torch_result is None else [*results, torch_result]
     if not entries[0].is_floating_point():
-        return _judge_exactly(a, b, results)
-    k, fusion = a.shape[-1], fusion or Fusion()
+        return _judge_exactly(call, results)
+    call = call.as_matmul()
+    a, k = call.tensors[0], call.tensors[0].shape[-1]
     output = torch.finfo(entries[0].dtype)
     output_rounding = output.eps / 2
     underflow = output.smallest_normal * output.eps
     # A whole ulp for each addition, because tensor cores round toward zero.
     sum_rounding = 2.0**-52 if a.dtype == torch.float64 else 2.0**-23
     input_rounding = 2.0**-10 + 2.0**-22 if tf32 else 0.0
-    step = output if fusion.scales else torch.finfo(a.dtype)
+    step = output if call.op == SCALED else torch.finfo(a.dtype)
     step_rounding = _STEPS * step.eps / 2 if stepwise else 0.0
     run = 0  # the FP8 products that are summed before they are promoted
-    if fusion.scales:
+    if call.op == SCALED:
         if a.is_floating_point():
-            run = k if fusion.fast_accum else min(k, scales.BLOCK)
-        pairs = zip((a, b), fusion.scales, strict=True)
-        a, b = (scales.dequantised(*pair, torch.float64) for pair in pairs)
+            run = k if call.fast_accum else min(k, scaled.BLOCK)
+        call = call.decoded(torch.float64, formats)
     run_rounding = math.sqrt(run) * _FP8_ROUNDING
 
     exact_squares = drift_squares = magnitude_squares = 0.0
@@ -65,8 +68,8 @@ def judge(
     error_squares = [0.0] * len(entries)
     elements_right = [True] * len(entries)
     worst = a.new_zeros(len(entries), dtype=torch.float64)
-    for a_piece, b_piece, fused, pieces in _all_pieces(a, b, fusion, entries):
-        exact, drift, magnitude = _exact_and_scales(a_piece, b_piece, fused, each_rounding)
+    for part, pieces in _all_pieces(call, entries):
+        exact, drift, magnitude = _exact_and_scales(part, each_rounding)
         drift_squares += drift.square().sum().item()
         exact_squares += exact.square().sum().item()
         magnitude_squares += magnitude.square().sum().item()
@@ -107,86 +110,91 @@ def is_spoilt(out: torch.Tensor) -> bool:
     return bool(least.isnan() if out.is_floating_point() else least == torch.iinfo(out.dtype).min)
 
 
-def _judge_exactly(
-    a: torch.Tensor, b: torch.Tensor, results: Sequence[torch.Tensor]
-) -> list[Verdict]:
-    verdicts = judge(a.double(), b.double(), [result.double() for result in results])
+def _judge_exactly(call: Call, results: Sequence[torch.Tensor]) -> list[Verdict]:
+    verdicts = judge(call.map(torch.Tensor.double), [result.double() for result in results])
     return [verdict._replace(right=verdict.worst == 0) for verdict in verdicts]
 
 
-def _all_pieces(
-    a: torch.Tensor, b: torch.Tensor, fusion: Fusion, results: Sequence[torch.Tensor]
-) -> _Pieces:
-    if fusion.offsets is None:
-        batch = results[0].shape[:-2]
-        up = None if fusion.up is None else fusion.up.expand(*batch, -1, -1)
-        fusion = fusion._replace(up=None, kept=(), scales=())
-        fusion = fusion.map(lambda term: term.expand_as(results[0]))._replace(up=up)
-        yield from _pieces(a.expand(*batch, -1, -1), b.expand(*batch, -1, -1), fusion, results)
+def _all_pieces(call: Call, results: Sequence[torch.Tensor]) -> _Pieces:
+    a, b = call.tensors[:2]
+    if call.op != GROUPED:
+        call = call.map(lambda x: x.expand(*results[0].shape[:-2], -1, -1), ("a", *call.b_like))
+        yield from _pieces(
+            call.map(lambda x: x.expand_as(results[0]), call.epilogue.inputs), results
+        )
     elif b.dim() == 2:
-        for group, part in enumerate(group_slices(fusion.offsets.tolist(), len(b))):
-            yield from _pieces(a[:, part], b[part], Fusion(), [x[group] for x in results])
+        for group, part in enumerate(group_slices(call.named["offs"].tolist(), len(b))):
+            yield from _pieces(Call((a[:, part], b[part])), [x[group] for x in results])
     else:
-        *parts, rest = group_slices([*fusion.offsets.tolist(), len(a)], len(a))
+        *parts, rest = group_slices([*call.named["offs"].tolist(), len(a)], len(a))
         for part, matrix in zip(parts, b, strict=True):
-            yield from _pieces(a[part], matrix, Fusion(), [x[part] for x in results])
-        nothing = b.new_empty(0, b.shape[2])
-        yield from _pieces(a[rest, :0], nothing, Fusion(), [x[rest] for x in results])
+            yield from _pieces(Call((a[part], matrix)), [x[part] for x in results])
+        nothing = a[rest, :0], b.new_empty(0, b.shape[2])
+        yield from _pieces(Call(nothing), [x[rest] for x in results])
 
 
-def _pieces(
-    a: torch.Tensor, b: torch.Tensor, fusion: Fusion, results: Sequence[torch.Tensor]
-) -> _Pieces:
+def _pieces(call: Call, results: Sequence[torch.Tensor]) -> _Pieces:
     """Halve the output's longest side until the float64 copies are small."""
     shape = results[0].shape
     *batch, m, n = shape
-    depth = min(a.shape[-1], _PIECE_DEPTH)
+    depth = min(call.tensors[0].shape[-1], _PIECE_DEPTH)
     if math.prod(batch) * max(m * n, m * depth, depth * n) <= _PIECE_ELEMENTS:
-        yield a, b, fusion, results
+        yield call, results
         return
     dim = max(range(-len(shape), 0), key=lambda d: shape[d])
+    operands = {-2: ("a",), -1: call.b_like}.get(
+        dim, ("a", *call.b_like)
+    )  # the others have K there
     for half in range(2):
 
         def cut(tensor: torch.Tensor, half: int = half) -> torch.Tensor:
             return tensor.tensor_split(2, dim)[half]
 
-        fused = fusion.map(cut)
-        if dim == -2:  # there b and up have K
-            yield from _pieces(cut(a), b, fused._replace(up=fusion.up), [*map(cut, results)])
-        else:
-            yield from _pieces(a if dim == -1 else cut(a), cut(b), fused, [*map(cut, results)])
+        yield from _pieces(call.map(cut, operands + call.epilogue.inputs), [*map(cut, results)])
 
 
-def _exact_and_scales(
-    a: torch.Tensor, b: torch.Tensor, fusion: Fusion, rounding: float
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """The result, and how far it moves for each unit of relative error in AB, and in |A||B|.
+@dataclass(frozen=True)
+class _Uncertain:
+    """A value, and how far it can move for each unit of relative error in what it was made from.
 
-    `rounding` is the most of the latter that there can be.
+    Running an epilogue's reference on these gives its error bound (running error analysis).
     """
-    sums, magnitude = _exact_and_magnitude(a, b)
-    if fusion.is_plain:
-        return sums, sums, magnitude
-    up_sums, up_magnitude = (
-        (None, None) if fusion.up is None else _exact_and_magnitude(a, fusion.up)
-    )
-    fusion = fusion._replace(up=None).map(torch.Tensor.double)
-    x = Fusion(fusion.addend, alpha=fusion.alpha, beta=fusion.beta).finish(sums, None)
-    activated = x if fusion.activation is None else ACTIVATIONS[fusion.activation](x)
 
-    def plus(scale: torch.Tensor, term: torch.Tensor | None, factor: float = 1) -> torch.Tensor:
-        return scale if term is None or factor == 0 else scale + (factor * term).abs()
+    value: torch.Tensor
+    scale: torch.Tensor
+    rounding: float  # the most relative error that there can be
 
-    def carried(scale: torch.Tensor, up_scale: torch.Tensor | None) -> torch.Tensor:
-        scale = plus((fusion.alpha * scale).abs(), fusion.addend, fusion.beta)
-        scale = scale if fusion.activation is None else _STEEPEST * scale
-        if up_sums is not None and up_scale is not None:
-            up = up_sums if fusion.up_addend is None else up_sums + fusion.up_addend
-            up_scale = plus(up_scale.abs(), fusion.up_addend)
-            scale = scale * (up.abs() + rounding * up_scale) + activated.abs() * up_scale
-        return plus(scale, fusion.residual)
+    def __add__(self, other: "_Uncertain") -> "_Uncertain":
+        return _Uncertain(self.value + other.value, self.scale + other.scale, self.rounding)
 
-    return fusion.finish(sums, up_sums), carried(sums, up_sums), carried(magnitude, up_magnitude)
+    def __mul__(self, other: "_Uncertain | float") -> "_Uncertain":
+        if not isinstance(other, _Uncertain):
+            return _Uncertain(self.value * other, self.scale * abs(other), self.rounding)
+        scale = self.scale * (other.value.abs() + self.rounding * other.scale)
+        scale += self.value.abs() * other.scale
+        return _Uncertain(self.value * other.value, scale, self.rounding)
+
+    def through(self, activation: Activation) -> "_Uncertain":
+        if activation is IDENTITY:
+            return self
+        slope = activation.backward(torch.ones_like(self.value), self.value)
+        scale = self.scale * slope.abs().clamp(min=_STEEPEST)
+        return _Uncertain(activation.reference(self.value), scale, self.rounding)
+
+
+def _exact_and_scales(call: Call, rounding: float) -> tuple[torch.Tensor, ...]:
+    """The result, and how far it moves for each unit of relative error in AB, and in |A||B|."""
+    named = call.named
+    products = [_exact_and_magnitude(named["a"], named[name]) for name in call.b_like]
+    doubles = {name: named[name].double() for name in call.epilogue.inputs}
+    inputs = {name: _Uncertain(x, x.abs(), rounding) for name, x in doubles.items()}
+
+    def result(products: list[_Uncertain]) -> _Uncertain:
+        return call.evaluate(products, inputs, lambda x: x.through(call.epilogue.activation))[0]
+
+    by_size = result([_Uncertain(exact, exact.abs(), rounding) for exact, _ in products])
+    by_magnitude = result([_Uncertain(*product, rounding) for product in products])
+    return by_size.value, by_size.scale, by_magnitude.scale
 
 
 def _exact_and_magnitude(a: torch.Tensor, b: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -6,40 +6,58 @@ from typing import Any
 
 import torch
 
-from triton_gemm import scales
+from triton_gemm.core.call import GROUPED, LAYERS, SCALED, UPDATES, Call
+from triton_gemm.core.operand import TensorSpec
 from triton_gemm.core.problem import FLOATS, FP8, PRECISIONS
-from triton_gemm.fusion import ACTIVATIONS, Fusion
 from triton_gemm.internals.symbolic import may_equal, surely
 
-UPDATES = ("addmm", "baddbmm")
-LAYERS = ("linear", "gated_linear")  # their b is a weight, of shape (N, K)
-
-_RANKS = {"mm": 2, "bmm": 3, "addmm": 2, "baddbmm": 3, "scaled_mm": 2}
+_RANKS = {"mm": 2, "bmm": 3, "addmm": 2, "baddbmm": 3, SCALED: 2}
 _HALVES = (torch.float16, torch.bfloat16)
-_BYTES = (*FP8, torch.int8)
 _SCALED_RESULTS = (torch.bfloat16, torch.float16, torch.float32)
-_NAMES = {
-    "linear": ("x", "weight", "out", "bias", "residual", "", ""),
-    "gated_linear": ("x", "gate_weight", "out", "gate_bias", "", "up_weight", "up_bias"),
-}
+# What a public function calls a tensor, where that is not its name in a `Call`.
+_PARAMETERS = {
+    "linear": {"a": "x", "b": "weight", "addend": "bias"},
+    "gated_linear": {
+        "a": "x", "b": "gate_weight", "addend": "gate_bias", "up": "up_weight",
+        "up_addend": "up_bias",
+    },
+    SCALED: {"addend": "bias"},
+    **{op: {"addend": "c"} for op in UPDATES},
+}  # fmt: skip
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
     return tensor.layout is torch.strided and not tensor.is_nested
 
 
-def names(op: str) -> tuple[str, ...]:
-    """What the function calls a, b, out and a `Fusion`'s terms."""
-    return _NAMES.get(op, ("a", "b", "out", "c", "residual", "up", "up_addend"))
+def by_parameter(call: Call) -> dict[str, Any]:
+    """Its tensors, by the names that the caller knows."""
+    named = {_parameter(call, name): x for name, x in call.named.items()}
+    return named if call.out is None else {**named, "out": call.out}
 
 
-def as_matmul(op: str, b: torch.Tensor, fusion: Fusion) -> tuple[torch.Tensor, Fusion]:
-    """With any weights transposed."""
-    if op not in LAYERS or b.dim() != 2:
-        return b, fusion
-    if fusion.up is not None and fusion.up.dim() == 2:
-        fusion = fusion._replace(up=fusion.up.t())
-    return b.t(), fusion
+def _parameter(call: Call, name: str) -> str:
+    return _PARAMETERS.get(call.op, {}).get(name, name)
+
+
+def result_of(call: Call) -> TensorSpec:
+    """Contiguous. Raises if the operands' shapes do not multiply."""
+    return TensorSpec.contiguous(_shape(call), _dtype(call))
+
+
+def _shape(call: Call) -> tuple[int, ...]:
+    a, b = call.tensors[:2]
+    shape = result_shape(call.op, a.shape, b.shape)
+    if call.op != GROUPED:
+        return shape
+    # A b of two dimensions is for gradients: the offsets then divide K.
+    return shape[1:] if len(b.shape) == 3 else (call.tensors[2].shape[0], *shape)
+
+
+def _dtype(call: Call) -> torch.dtype:
+    """A float32 residual widens the result, as adding it would."""
+    widens = "residual" in call.epilogue.inputs and call.named["residual"].dtype == torch.float32
+    return torch.float32 if widens else call.out_dtype or call.tensors[0].dtype
 
 
 def result_shape(op: str, a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]:
@@ -75,28 +93,31 @@ def result_shape(op: str, a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]
     return (*reversed(batch), *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
 
 
-def result_dtype(
-    op: str, a: torch.dtype, b: torch.dtype, out_dtype: torch.dtype | None
-) -> torch.dtype:
-    if a != b:
-        raise RuntimeError(f"{op} needs operands of one dtype, but got {a} and {b}")
-    if out_dtype is None:
-        return a
-    allowed = (a, torch.float32) if a in _HALVES else (a,)
-    if a == torch.int8 and op not in UPDATES:
+def check_dtypes(call: Call) -> None:
+    op, a, b = call.op, call.tensors[0].dtype, call.tensors[1].dtype
+    allowed: tuple[Any, ...] = (a, torch.float32) if a in _HALVES else (a,)
+    if op == SCALED:
+        if not (a in FP8 and b in FP8) and not a == b == torch.int8:
+            raise RuntimeError(
+                f"{op} needs operands that are each {_either(FP8)}, or both {torch.int8}, "
+                f"but got {a} and {b}"
+            )
+        allowed = _SCALED_RESULTS
+    elif a != b or (op == GROUPED and a not in _HALVES):
+        which = f", {_either(_HALVES)}" if op == GROUPED else ""
+        raise RuntimeError(f"{op} needs operands of one dtype{which}, but got {a} and {b}")
+    elif a == torch.int8 and op not in UPDATES:
         allowed = (a, torch.int32)
-    if out_dtype not in allowed:
+    if (a if call.out_dtype is None else call.out_dtype) not in allowed:
         raise RuntimeError(
-            f"{op} on {a} operands takes out_dtype {_either(allowed)}, but got {out_dtype!r}"
+            f"{op} on {a} operands takes out_dtype {_either(allowed)}, but got {call.out_dtype!r}"
         )
-    return out_dtype
 
 
-def suits_the_kernels(
-    dtype: torch.dtype, out_dtype: torch.dtype | None, fusion: Fusion | None
-) -> bool:
-    is_scaled = fusion is not None and bool(fusion.scales)
-    return dtype in FLOATS or is_scaled or (dtype, out_dtype) == (torch.int8, torch.int32)
+def suits_the_kernels(call: Call) -> bool:
+    dtype = call.tensors[0].dtype
+    is_integer = dtype == torch.int8 and call.out_dtype == torch.int32
+    return dtype in FLOATS or is_integer or call.op == SCALED
 
 
 def check_precision(precision: object) -> None:
@@ -104,11 +125,12 @@ def check_precision(precision: object) -> None:
         raise ValueError(f"precision must be None or one of {PRECISIONS}, but got {precision!r}")
 
 
-def check_activation(activation: object) -> None:
-    if activation is not None and not (isinstance(activation, str) and activation in ACTIVATIONS):
-        raise ValueError(
-            f"activation must be None or one of {tuple(ACTIVATIONS)}, but got {activation!r}"
-        )
+def check_types(call: Call) -> None:
+    for name, x in by_parameter(call).items():
+        if not isinstance(x, torch.Tensor):
+            raise not_a_tensor(call.op, name, x)
+        if call.op in (SCALED, GROUPED) and not is_dense(x):  # torch has no general form of these
+            raise RuntimeError(f"{call.op} needs dense tensors, but {name} is sparse or nested")
 
 
 def not_a_tensor(op: str, name: str, value: object) -> TypeError:
@@ -130,25 +152,27 @@ def accumulates(c: object, a: object, out: object) -> bool:
     return a_dtype in _HALVES and c_dtype == out_dtype == torch.float32
 
 
-def check_operands(
-    op: str,
-    a: torch.Tensor,
-    b: torch.Tensor,
-    out: torch.Tensor | None,
-    out_dtype: torch.dtype | None,
-    fusion: Fusion | None = None,
-) -> tuple[tuple[int, ...], torch.dtype]:
+def check(call: Call) -> tuple[tuple[int, ...], torch.dtype]:
     """Raise where torch would; otherwise return the result's shape and dtype."""
-    if fusion is not None and fusion.scales:
-        return _check_scaled(a, b, out_dtype, fusion)
-    if fusion is not None and fusion.offsets is not None:
-        return _check_grouped(a, b, fusion.offsets)
-    shape = result_shape(op, a.shape, b.shape)
-    dtype = result_dtype(op, a.dtype, b.dtype, out_dtype)
+    op, out, (a, b) = call.op, call.out, call.tensors[:2]
+    if op == GROUPED and b.dim() == 3 and not may_equal(call.tensors[2].shape, b.shape[:1]):
+        raise RuntimeError(
+            f"{op} needs an offset for each of b's {b.shape[0]} matrices, "
+            f"but offs has shape {tuple(call.tensors[2].shape)}"
+        )
+    shape = _shape(call)
+    check_dtypes(call)
     if a.device != b.device:
         raise RuntimeError(f"{op} needs operands on one device, but got {a.device} and {b.device}")
-    if fusion is not None:
-        dtype = _check_fusion(op, a, b, fusion, shape, dtype)
+    for name, value in zip(call.epilogue.scalars, call.scalars, strict=True):
+        if isinstance(value, complex) and not a.is_complex():
+            raise RuntimeError(f"{op} on {a.dtype} operands needs a real {name}, but got {value}")
+    for name, tensor in zip(call.names[2:], call.tensors[2:], strict=False):
+        if name not in call.epilogue.outputs:
+            _check_further(call, name, tensor, shape)
+    if op == SCALED:
+        call.formats()
+    dtype = _dtype(call)
     if out is None:
         return shape, dtype
     if out.device != a.device:
@@ -166,70 +190,6 @@ def check_operands(
     return shape, dtype
 
 
-def check_memory(
-    op: str, tensors: Sequence[torch.Tensor], extents: Sequence[tuple[int, int]]
-) -> None:
-    """Raise if a storage is too small for its tensor. An extent is an item's and the span's bytes.
-
-    FSDP and offloading free a storage and keep the tensor. A kernel that read it would end the
-    CUDA context.
-    """
-    for place, tensor in enumerate(tensors):  # quicker than `zip`
-        itemsize, span = extents[place]
-        needed, held = tensor.storage_offset() * itemsize + span, tensor.untyped_storage().nbytes()
-        if needed > held and span:
-            raise RuntimeError(
-                f"{op} got a tensor of shape {tuple(tensor.shape)} that needs {needed} bytes, but "
-                f"its storage has {held}: it was freed, or is not allocated yet"
-            )
-
-
-def _check_scaled(
-    a: torch.Tensor, b: torch.Tensor, out_dtype: torch.dtype | None, fusion: Fusion
-) -> tuple[tuple[int, ...], torch.dtype]:
-    op, bias, (scale_a, scale_b) = "scaled_mm", fusion.addend, fusion.scales
-    m, n = result_shape(op, a.shape, b.shape)
-    if not (a.dtype in FP8 and b.dtype in FP8) and not a.dtype == b.dtype == torch.int8:
-        raise RuntimeError(
-            f"{op} needs operands that are each {_either(FP8)}, or both {torch.int8}, "
-            f"but got {a.dtype} and {b.dtype}"
-        )
-    if out_dtype is None or out_dtype not in _SCALED_RESULTS:
-        raise RuntimeError(
-            f"{op} takes out_dtype {_either(_SCALED_RESULTS)}, but got {out_dtype!r}"
-        )
-    _check_companion(op, a, "b", b, _BYTES)
-    _check_companion(op, a, "scale_a", scale_a, (torch.float32,))
-    _check_companion(op, a, "scale_b", scale_b, (torch.float32,))
-    scales.are_blockwise(m, n, a.shape[1], scale_a.shape, scale_b.shape)
-    if bias is not None:
-        _check_companion(op, a, "bias", bias, _SCALED_RESULTS)
-        if not may_equal(bias.shape, (n,)):
-            raise RuntimeError(f"{op} needs a bias of shape {(n,)}, but got {tuple(bias.shape)}")
-    return (m, n), out_dtype
-
-
-def _check_grouped(
-    a: torch.Tensor, b: torch.Tensor, offsets: torch.Tensor
-) -> tuple[tuple[int, ...], torch.dtype]:
-    """A b of two dimensions is for gradients: the offsets then cut K."""
-    op = "grouped_mm"
-    if a.dtype != b.dtype or a.dtype not in _HALVES:
-        raise RuntimeError(
-            f"{op} needs operands of one dtype, {_either(_HALVES)}, but got {a.dtype} and {b.dtype}"
-        )
-    _check_companion(op, a, "b", b, _HALVES)
-    _check_companion(op, a, "offs", offsets, (torch.int32, torch.int64))
-    if b.dim() == 2:
-        return (offsets.shape[0], a.shape[0], b.shape[1]), a.dtype
-    if not may_equal(offsets.shape, b.shape[:1]):
-        raise RuntimeError(
-            f"{op} needs an offset for each of b's {b.shape[0]} matrices, "
-            f"but offs has shape {tuple(offsets.shape)}"
-        )
-    return result_shape(op, a.shape, b.shape)[1:], a.dtype
-
-
 def check_grouped_ranks(a: torch.Tensor, b: torch.Tensor) -> None:
     if a.dim() != 2 or b.dim() != 3:
         raise RuntimeError(
@@ -238,58 +198,45 @@ def check_grouped_ranks(a: torch.Tensor, b: torch.Tensor) -> None:
         )
 
 
-def _check_companion(
-    op: str, a: torch.Tensor, name: str, tensor: torch.Tensor, dtypes: Sequence[torch.dtype]
-) -> None:
-    if tensor.dtype not in dtypes:
-        raise RuntimeError(f"{op} needs {name} to be {_either(dtypes)}, but got {tensor.dtype}")
-    if tensor.device != a.device:
-        raise RuntimeError(f"{op} has a on {a.device}, but {name} is on {tensor.device}")
+def _check_further(call: Call, name: str, x: torch.Tensor, shape: tuple[int, ...]) -> None:
+    """For a tensor other than a, b and out."""
+    op, (a, b), known_as = call.op, call.tensors[:2], _parameter(call, name)
+    if x.dtype not in (allowed := _allowed_dtypes(call, name)):
+        raise RuntimeError(
+            f"{op} on {a.dtype} operands needs {known_as} to be {_either(allowed)}, "
+            f"but got {x.dtype}"
+        )
+    if x.device != a.device:
+        raise RuntimeError(f"{op} has operands on {a.device}, but {known_as} is on {x.device}")
+    if name in call.epilogue.weights and not may_equal(x.shape, b.shape):
+        raise RuntimeError(
+            f"{op} needs {_parameter(call, 'b')} and {known_as} of one shape, "
+            f"but got {tuple(b.shape)} and {tuple(x.shape)}"
+        )
+    if op == SCALED and name == "addend" and not may_equal(x.shape, shape[1:]):
+        raise RuntimeError(f"{op} needs a bias of shape {shape[1:]}, but got {tuple(x.shape)}")
+    if name in call.epilogue.inputs and not _broadcasts(x.shape, shape):
+        raise RuntimeError(
+            f"{op} gives shape {tuple(shape)} here, "
+            f"to which {known_as} of shape {tuple(x.shape)} does not broadcast"
+        )
+
+
+def _allowed_dtypes(call: Call, name: str) -> tuple[torch.dtype, ...]:
+    own = call.tensors[0].dtype
+    if call.op == GROUPED:
+        return torch.int32, torch.int64
+    if call.op == SCALED:
+        return _SCALED_RESULTS if name == "addend" else (torch.float32,)
+    if name == "residual":
+        return own, *((torch.float32,) if own in _HALVES else _HALVES * (own == torch.float32))
+    if name in call.epilogue.weights or call.out_dtype is None or call.out_dtype == own:
+        return (own,)
+    return own, call.out_dtype
 
 
 def _either(dtypes: Sequence[torch.dtype]) -> str:
     return " or ".join(map(str, dtypes))
-
-
-def _check_fusion(
-    op: str,
-    a: torch.Tensor,
-    b: torch.Tensor,
-    fusion: Fusion,
-    shape: tuple[int, ...],
-    dtype: torch.dtype,
-) -> torch.dtype:
-    """Returns the result's dtype, which a residual may widen."""
-    for name, value in (("alpha", fusion.alpha), ("beta", fusion.beta)):
-        if isinstance(value, complex) and not a.is_complex():
-            raise RuntimeError(f"{op} on {a.dtype} operands needs a real {name}, but got {value}")
-    own = (a.dtype,) if dtype == a.dtype else (a.dtype, dtype)
-    mixed = (torch.float32,) if a.dtype in _HALVES else _HALVES if a.dtype == torch.float32 else ()
-    _, b_name, _, *term_names = names(op)
-    for role, name, term in zip(Fusion._fields, term_names, fusion.terms, strict=False):
-        if term is None:
-            continue
-        allowed = (a.dtype, *mixed) if role == "residual" else (a.dtype,) if role == "up" else own
-        if term.dtype not in allowed:
-            raise RuntimeError(
-                f"{op} on {a.dtype} operands needs {name} to be {_either(allowed)}, "
-                f"but got {term.dtype}"
-            )
-        if term.device != a.device:
-            raise RuntimeError(f"{op} has operands on {a.device}, but {name} is on {term.device}")
-        if role == "up":
-            if not may_equal(term.shape, b.shape):
-                raise RuntimeError(
-                    f"{op} needs {b_name} and {name} of one shape, "
-                    f"but got {tuple(b.shape)} and {tuple(term.shape)}"
-                )
-        elif not _broadcasts(term.shape, shape):
-            raise RuntimeError(
-                f"{op} gives shape {tuple(shape)} here, "
-                f"to which {name} of shape {tuple(term.shape)} does not broadcast"
-            )
-    widens = fusion.residual is not None and fusion.residual.dtype == torch.float32
-    return torch.float32 if widens else dtype
 
 
 def _broadcasts(sizes: Sequence[int], shape: Sequence[int]) -> bool:

@@ -6,99 +6,96 @@ the calls that need the name raise an error that gives it. Importing the package
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from pkgutil import resolve_name
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+
+from triton_gemm.internals.lookup import find
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_NO_PUBLIC_WAY = object()
-
-missing: list[str] = []  # the tests require this to be empty
-
-
-def _find(name: str, public: object = _NO_PUBLIC_WAY) -> Any:
-    def refuse(*_: object) -> NoReturn:
-        raise RuntimeError(
-            f"this call needs {name.replace(':', '.')}, which torch {torch.__version__} lacks. "
-            "Upgrade triton_gemm, or use an earlier torch"
-        )
-
-    try:
-        return resolve_name(name)
-    except (ImportError, AttributeError):
-        missing.append(name)
-        return refuse if public is _NO_PUBLIC_WAY else public
-
 
 # The device and its stream.
-current_device = _find("torch._C:_cuda_getDevice", torch.cuda.current_device)
-current_stream = _find(
-    "torch._C:_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
+current_device = find("torch._C:_cuda_getDevice", public=torch.cuda.current_device)
+current_stream = find(
+    "torch._C:_cuda_getCurrentRawStream",
+    public=lambda index: torch.cuda.current_stream(index).cuda_stream,
 )
-is_capturing = _find(
-    "torch._C:_cuda_isCurrentStreamCapturing", torch.cuda.is_current_stream_capturing
+is_capturing = find(
+    "torch._C:_cuda_isCurrentStreamCapturing", public=torch.cuda.is_current_stream_capturing
 )
 # Inductor's allocation skips argument parsing and dispatch, which are half of the time.
-empty_on_current_device = _find(
+empty_on_current_device = find(
     "torch._C:_dynamo.guards._empty_strided_cuda",
-    lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda"),
+    public=lambda shape, strides, dtype: torch.empty_strided(
+        shape, strides, dtype=dtype, device="cuda"
+    ),
 )
 
 # Settings and modes.
-is_deterministic = _find(
-    "torch._C:_get_deterministic_algorithms", torch.are_deterministic_algorithms_enabled
+is_deterministic = find(
+    "torch._C:_get_deterministic_algorithms", public=torch.are_deterministic_algorithms_enabled
 )
-is_any_autocast_enabled = _find(
+is_any_autocast_enabled = find(
     "torch._C:_is_any_autocast_enabled",
-    lambda: torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu"),
+    public=lambda: torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu"),
 )
-is_transforming = _find("torch._C:_are_functorch_transforms_active")
-is_jit_tracing = _find("torch._C:_is_tracing", lambda: False)  # torch is dropping TorchScript
-count_dispatch_modes = _find("torch._C:_len_torch_dispatch_stack")
-_ModeKey = _find("torch._C:_TorchDispatchModeKey")
-_dispatch_mode = _find("torch._C:_get_dispatch_mode")
-without_function_modes = _find("torch._C:DisableTorchFunction")
-without_dispatch_modes = _find("torch._C:_DisableTorchDispatch")
+fp32_precision = find(
+    "torch._C:_get_fp32_precision_getter",
+    public=lambda *_: torch.backends.cuda.matmul.fp32_precision,
+)
+is_transforming = find("torch._C:_are_functorch_transforms_active")
+is_jit_tracing = find("torch._C:_is_tracing", public=lambda: False)  # torch is dropping TorchScript
+count_dispatch_modes = find("torch._C:_len_torch_dispatch_stack")
+_TRACING_MODES = [
+    find(f"torch._C:_TorchDispatchModeKey.{name}") for name in ("FAKE", "PROXY", "FUNCTIONAL")
+]
+_dispatch_mode = find("torch._C:_get_dispatch_mode")
+without_function_modes = find("torch._C:DisableTorchFunction")
+without_dispatch_modes = find("torch._C:_DisableTorchDispatch")
 # The modes of selective checkpointing's forward pass and of its recompute.
 checkpoint_modes = (
-    _find("torch.utils.checkpoint:_CachingTorchDispatchMode", None),
-    _find("torch.utils.checkpoint:_CachedTorchDispatchMode", None),
+    find("torch.utils.checkpoint:_CachingTorchDispatchMode", public=None),
+    find("torch.utils.checkpoint:_CachedTorchDispatchMode", public=None),
 )
 
 # Tensors.
-has_storage = _find("torch._C:_has_storage")
-is_zero_tensor = _find("torch:Tensor._is_zerotensor")
-is_view = _find("torch:Tensor._is_view")
-_version = _find("torch:Tensor._version")
-no_torch_function = _find("torch._C:_disabled_torch_function_impl", None)
-FakeTensor = _find("torch._subclasses:FakeTensor")
-TensorGuards = _find("torch._C:_dynamo.guards.TensorGuards", None)
+has_storage = find("torch._C:_has_storage")
+is_zero_tensor = find("torch:Tensor._is_zerotensor")
+is_view = find("torch:Tensor._is_view")
+version_of = find("torch:Tensor._version.__get__")  # it grows with each update in place
+no_torch_function = find("torch._C:_disabled_torch_function_impl", public=None)
+FakeTensor = find("torch._subclasses:FakeTensor", public=())  # for isinstance
+_TensorGuards = find("torch._C:_dynamo.guards.TensorGuards", public=None)
 
 # Autograd.
-any_requires_grad = _find(
+any_requires_grad = find(
     "torch._C:_any_requires_grad",
-    lambda *values: any(getattr(x, "requires_grad", False) for x in values),
+    public=lambda *values: any(getattr(x, "requires_grad", False) for x in values),
 )
-below_autograd = _find("torch._C:_AutoDispatchBelowAutograd")
-below_view_tracking = _find("torch._C:_AutoDispatchBelowADInplaceOrView")
-is_forward_grad_enabled = _find("torch._C:_is_fwd_grad_enabled")
-set_forward_grad_enabled = _find("torch.autograd.forward_ad:_set_fwd_grad_enabled")
-_find("torch.autograd.forward_ad:_current_level")  # it changes, so it is read where it is needed
-SingleLevelFunction = _find("torch.autograd.function:_SingleLevelFunction", torch.autograd.Function)
-allowing_single_level_functions = _find(
-    "torch._functorch.utils:enable_single_level_autograd_function", nullcontext
+below_autograd = find("torch._C:_AutoDispatchBelowAutograd")
+below_view_tracking = find("torch._C:_AutoDispatchBelowADInplaceOrView")
+is_forward_grad_enabled = find("torch._C:_is_fwd_grad_enabled")
+set_forward_grad_enabled = find("torch.autograd.forward_ad:_set_fwd_grad_enabled")
+find("torch.autograd.forward_ad:_current_level")  # it changes, so it is read where it is needed
+SingleLevelFunction = find(
+    "torch.autograd.function:_SingleLevelFunction", public=torch.autograd.Function
 )
-compiled_autograd_key = _find("torch.autograd:Function._compiled_autograd_key")
+allowing_single_level_functions = find(
+    "torch._functorch.utils:enable_single_level_autograd_function", public=nullcontext
+)
+compiled_autograd_key = find("torch.autograd:Function._compiled_autograd_key")
 
 # The dispatcher and the compiler.
-keys_after = _find("torch._C:_dispatch_keyset_full_after")
-remove_kernels = _find("torch.library:Library._destroy")
-disable_dynamo = _find("torch:_disable_dynamo", torch.compiler.disable)  # this imports no Dynamo
-compilers_context = _find("torch._guards:TracingContext.try_get")
+keys_after = find("torch._C:_dispatch_keyset_full_after")
+remove_kernels = find("torch.library:Library._destroy")
+disable_dynamo = find(
+    "torch:_disable_dynamo", public=torch.compiler.disable
+)  # this imports no Dynamo
+compilers_context = find("torch._guards:TracingContext.try_get")
 _frames = [
-    _find(f"torch._C:_dynamo.eval_frame.{name}", None)
+    find(f"torch._C:_dynamo.eval_frame.{name}", public=None)
     for name in ("_FrameAction", "_FrameExecStrategy", "set_code_exec_strategy")
 ]
 
@@ -117,13 +114,30 @@ def in_dual_level() -> Iterator[None]:
         forward_ad._current_level = -1
 
 
-def has_tracing_mode() -> bool:
-    return any(map(_dispatch_mode, (_ModeKey.FAKE, _ModeKey.PROXY, _ModeKey.FUNCTIONAL)))
+def is_watched() -> bool:
+    """Whether a tracer, a transform or a mode is active, which would not see a bare launch."""
+    return (
+        is_dynamo_compiling()
+        or count_dispatch_modes() > 0
+        or is_transforming()
+        or forward_ad._current_level >= 0
+        or is_jit_tracing()
+    )
 
 
-def version_of(tensor: torch.Tensor) -> int:
-    """It grows with each update in place."""
-    return _version.__get__(tensor)
+def is_traced() -> bool:
+    """Whether a program is being recorded to run later. A mode that only looks on does not."""
+    if is_dynamo_compiling() or is_jit_tracing():
+        return True
+    return count_dispatch_modes() > 0 and any(map(_dispatch_mode, _TRACING_MODES))
+
+
+def guards_for(tensors: tuple[torch.Tensor, ...]) -> tuple[Callable[..., bool], ...]:
+    """One function that says whether its arguments are like these, or none if there can be none."""
+    if _TensorGuards is None or len(set(map(id, tensors))) < len(tensors):
+        return ()
+    sizes, strides = [list(x.shape) for x in tensors], [list(x.stride()) for x in tensors]
+    return (_TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check,)
 
 
 def argument_names(operator: Any) -> list[str]:

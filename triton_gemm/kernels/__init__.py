@@ -3,7 +3,8 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from triton_gemm.core.device import FP8_CAPABILITY, Device
+from triton_gemm.core.architecture import FP8_CAPABILITY
+from triton_gemm.core.device import Device
 from triton_gemm.core.problem import Problem
 from triton_gemm.kernels import repack
 from triton_gemm.kernels.config import Config
@@ -35,7 +36,7 @@ class Route(NamedTuple):
 
 def what_is_lacking(problem: Problem, device: Device) -> str | None:
     """Why no family can run the problem. Otherwise `pointer` can."""
-    if problem.arithmetic == "fp8" and device.capability < FP8_CAPABILITY:
+    if problem.arithmetic == "fp8" and not device.architecture.has_fp8:
         return (
             f"FP8 needs a GPU of sm_{FP8_CAPABILITY} or later, and {device.name} is "
             f"sm_{device.capability}. scaled_mm takes int8 operands there"
@@ -56,27 +57,20 @@ def routes(problem: Problem, device: Device) -> list[Route]:
     ]
 
 
-def is_lacking(problem: Problem, device: Device, config: Config) -> bool:
-    """Whether this release has no such kernel or tile for the problem, or Triton cannot run it."""
-    family = FAMILIES.get(config.kernel)
-    if family is None or family.failure:
-        return True
-    way = config.option("repack")
-    form = repack.repacked(problem, way) if way in repack.WAYS else problem
-    if form is None or family.refusal(form, device):
-        return False
-    spaces = *family.space(form, device), *family.space_in_mode(form, device)
-    return config.with_option("repack", 0) not in spaces
+class Lacking(str):
+    """The reason for a config that this release or this Triton lacks. Another then runs."""
 
 
 def why_illegal(problem: Problem, device: Device, config: Config) -> str | None:
     family = FAMILIES.get(config.kernel)
     if family is None:
-        return f"this release has no kernel {config.kernel!r}"
+        return Lacking(f"this release has no kernel {config.kernel!r}")
+    if family.failure:
+        return Lacking(f"the {family.name} kernel {family.failure}")
     if (way := config.option("repack")) in repack.WAYS:
         if (padded := repack.repacked(problem, way)) is None:
-            if way == repack.TURNING_A:
-                return "only a TF32 a is turned, where it and an aligned b both lie across K"
+            if way == repack.TRANSPOSING_A:
+                return "a is transposed only in TF32, where neither it nor an aligned b is K-major"
             return (
                 "these operands lie as the kernels want them, or are only off 32-byte sectors and "
                 f"feed under {repack.USES_FOR_A_COPY} results an element, so none is repacked"
@@ -85,9 +79,11 @@ def why_illegal(problem: Problem, device: Device, config: Config) -> str | None:
     if refusal := family.refusal(problem, device):
         return f"the {family.name} kernel {refusal}"
     if config not in family.space_in_mode(problem, device):
-        if problem.run_length:
+        if config in family.space(problem, device):
             return "it is not batch-invariant; tg.configs lists those that are, inside that mode"
-        return f"it is not one of the {family.name} kernel's configs, which tg.configs lists"
+        return Lacking(
+            f"it is not one of the {family.name} kernel's configs, which tg.configs lists"
+        )
     if (needed := family.shared_bytes(problem, device, config)) > device.shared_bytes:
         return f"it needs {needed} bytes of shared memory, and there are {device.shared_bytes}"
     return None
@@ -95,7 +91,7 @@ def why_illegal(problem: Problem, device: Device, config: Config) -> str | None:
 
 def give_same_bits(problem: Problem, device: Device, first: Config, second: Config) -> bool:
     """Whether that is certain of two legal configs."""
-    invariant = replace(problem, run_length=problem.run_length or max(problem.k, 1))
+    invariant = replace(problem, split_length=problem.split_length or max(problem.k, 1))
     return first == second or not any(why_illegal(invariant, device, c) for c in (first, second))
 
 
@@ -103,5 +99,5 @@ def launches(problem: Problem, device: Device, config: Config) -> list[Launch]:
     """For a legal config."""
     family = FAMILIES[config.kernel]
     if (way := config.option("repack")) and (padded := repack.repacked(problem, way)):
-        return repack.ahead_of(family.launches(padded, device, config), problem, way, device)
+        return repack.launches(problem, way, device) + family.launches(padded, device, config)
     return family.launches(problem, device, config)

@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from triton_gemm.core.operand import Operand
-from triton_gemm.kernels.launch import Constant, Multiple, Pointer, Slot
-from triton_gemm.kernels.padded import round_up
+from triton_gemm.core.operand import Operand, round_up
+from triton_gemm.kernels.launch import Constant, Multiple, Pointer
 
 
 class Strided(NamedTuple):
@@ -19,7 +18,7 @@ class Strided(NamedTuple):
     strides: Any  # for each batch dimension, then for those two
 
 
-def strided(slot: Slot, operand: Operand, *, offset: int = 0, wide: bool = True) -> Strided:
+def strided(operand: Operand, *, wide: bool = True) -> Strided:
     """Tells the compiler what it needs to widen accesses.
 
     An access is one vector only if the compiler can see that it is aligned and has one mask for
@@ -34,7 +33,7 @@ def strided(slot: Slot, operand: Operand, *, offset: int = 0, wide: bool = True)
         return Multiple(size, math.gcd(size, factor))
 
     return Strided(
-        Pointer(slot, operand.dtype, wide and operand.base_aligned, offset),
+        Pointer(operand.tensor, operand.dtype, wide and operand.base_aligned, operand.offset),
         (side(operand.rows, operand.row_stride), side(operand.cols, operand.col_stride)),
         tuple(Constant(1) if step == 1 else Multiple(step, vector) for step in operand.strides),
     )

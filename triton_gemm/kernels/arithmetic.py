@@ -1,20 +1,21 @@
-"""How every main loop multiplies, sums and rounds."""
+"""How every main loop multiplies, accumulates and rounds."""
 
 import torch
 import triton
 import triton.language as tl
 
-from triton_gemm.core.device import HOPPER, Device
+from triton_gemm.core.device import Device
 from triton_gemm.core.problem import Problem
+from triton_gemm.internals.triton_internals import INTERPRETING
 
 # Triton's interpreter holds bf16 as integers: its dot multiplies those, and its casts truncate.
 # Its casts from FP8 lose NaN.
-INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+INTERPRETED = tl.constexpr(INTERPRETING)
 
 
-def sums_dtype(problem: Problem, device: Device) -> torch.dtype:
+def accumulator_dtype(problem: Problem, device: Device) -> torch.dtype:
     """Precision "fp32" takes float64 where it is as fast, so that K adds no error."""
-    if problem.a.dtype == torch.int8 and not (problem.promotes and problem.scales):
+    if problem.a.dtype == torch.int8 and not (problem.promotes and problem.a.scales):
         return torch.int32
     is_cheap = device.flops_per_clock("fp64") >= device.flops_per_clock("fp32")
     widened = problem.precision == "fp32" and is_cheap
@@ -22,7 +23,7 @@ def sums_dtype(problem: Problem, device: Device) -> torch.dtype:
 
 
 def as_triton(dtype: torch.dtype) -> tl.dtype:
-    """For a dtype of sums."""
+    """For an accumulator's dtype."""
     return getattr(tl, str(dtype).removeprefix("torch."))
 
 
@@ -30,23 +31,25 @@ def tf32_rounding(problem: Problem, device: Device) -> str:
     """A kernel's `tf32`. From Hopper on, one instruction rounds ties to even."""
     if problem.precision != "tf32":
         return ""
-    return "by cvt" if device.capability >= HOPPER and not device.interpreted else "by bits"
+    return "by cvt" if device.architecture.rounds_to_tf32 and not device.interpreted else "by bits"
 
 
 def adds_in_one_order(problem: Problem, device: Device) -> bool:
     """wgmma adds K's narrow elements 32 bytes at a time, in order, whatever the tile and layout."""
-    return device.capability == HOPPER and not device.interpreted and problem.a.dtype.itemsize <= 2
+    return (
+        device.architecture.has_wgmma and not device.interpreted and problem.a.dtype.itemsize <= 2
+    )
 
 
 @triton.jit
-def multiply_add(a: tl.tensor, b: tl.tensor, sums: tl.tensor, tf32: tl.constexpr) -> tl.tensor:
-    if sums.dtype == tl.float64:
+def multiply_add(a: tl.tensor, b: tl.tensor, acc: tl.tensor, tf32: tl.constexpr) -> tl.tensor:
+    if acc.dtype == tl.float64:
         a, b = a.to(tl.float64), b.to(tl.float64)
     if INTERPRETED and (a.dtype == tl.bfloat16 or a.dtype.is_fp8()):
         a, b = widen(a), widen(b)
     a, b = to_tf32(a, tf32), to_tf32(b, tf32)
     precision: tl.constexpr = "ieee" if tf32 == "" else "tf32"
-    return tl.dot(a, b, sums, input_precision=precision, out_dtype=sums.dtype)
+    return tl.dot(a, b, acc, input_precision=precision, out_dtype=acc.dtype)
 
 
 @triton.jit
@@ -60,18 +63,18 @@ def to_tf32(x: tl.tensor, tf32: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def round_to(sums: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+def round_to(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """The result's one rounding."""
     if INTERPRETED and dtype == tl.bfloat16:
-        bits = _round_off_bits(sums, 16).to(tl.uint32, bitcast=True)
+        bits = _round_off_bits(x, 16).to(tl.uint32, bitcast=True)
         return (bits >> 16).to(tl.uint16).to(dtype, bitcast=True)
     else:
-        return sums.to(dtype)
+        return x.to(dtype)
 
 
 @triton.jit
 def widen(x: tl.tensor) -> tl.tensor:
-    """An operand in the dtype of its sums."""
+    """An operand in the dtype of its accumulator."""
     if INTERPRETED and x.dtype == tl.bfloat16:
         return (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
     elif INTERPRETED and x.dtype.is_fp8():

@@ -47,6 +47,10 @@ class Config:
         """The matrices that one program takes."""
         return self.option("matrices") or 1
 
+    @property
+    def ping_pong(self) -> bool:
+        return self.option("turns") > 0
+
     def option(self, name: str) -> int:
         """0 for an option that the config does not name."""
         return dict(self.options).get(name, 0)

@@ -7,7 +7,7 @@ from triton_gemm.core.device import Device
 from triton_gemm.core.problem import Problem
 from triton_gemm.kernels.config import Config
 from triton_gemm.kernels.launch import Launch
-from triton_gemm.kernels.resources import Demands
+from triton_gemm.kernels.resources import ResourceUsage
 
 
 class Family(ABC):
@@ -33,14 +33,14 @@ class Family(ABC):
         return ()
 
     def space_in_mode(self, problem: Problem, device: Device) -> Sequence[Config]:
-        return (self.invariant_space if problem.run_length else self.space)(problem, device)
+        return (self.invariant_space if problem.split_length else self.space)(problem, device)
 
     @abstractmethod
     def shared_bytes(self, problem: Problem, device: Device, config: Config) -> int:
         """An upper bound on one program's shared memory; the compile tests hold it to that."""
 
     @abstractmethod
-    def demands(self, problem: Problem, device: Device, config: Config) -> Demands: ...
+    def usage(self, problem: Problem, device: Device, config: Config) -> ResourceUsage: ...
 
     @abstractmethod
     def launches(self, problem: Problem, device: Device, config: Config) -> list[Launch]: ...

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from triton_gemm.core.problem import Problem
-from triton_gemm.kernels.launch import Argument, Pointer, Slot
+from triton_gemm.kernels.launch import Argument, Pointer
 from triton_gemm.kernels.scheduler import locate_tile
 
 LANES = tl.constexpr(32)
@@ -22,14 +22,14 @@ class Offsets(NamedTuple):
     pointer: Any
     stride: Any
     count: Any
-    limit: Any  # the side that they cut
+    limit: Any  # the side that they divide
 
 
 def argument(problem: Problem) -> Argument:
     """A kernel's `offsets`, or nothing."""
     if (groups := problem.groups) is None:
         return ()
-    pointer = Pointer(Slot.OFFSETS, groups.dtype, aligned=False)
+    pointer = Pointer("offs", groups.dtype, aligned=False)
     return Offsets(pointer, groups.stride, problem.matrices, getattr(problem, groups.side))
 
 
@@ -54,7 +54,7 @@ def locate(
     Group `count` holds the rows past the last offset, and a larger one means that there is no
     such tile. `tile` must not fall from call to call.
     """
-    tiles_m, tiles_n, band = order
+    tiles_m, tiles_n, group_m = order
     tile_row = tile // tiles_n
     numbers, starts, ends, firsts, lasts = window
     while (tl.max(lasts, 0) <= tile_row) & (tl.max(numbers, 0) < offsets[2]):
@@ -74,7 +74,9 @@ def locate(
     first, last = _least(firsts, reaches), _least(lasts, reaches)
     row, col = 0, 0
     if group != _NONE:
-        _, tile_m, tile_n = locate_tile(tile - first * tiles_n, last - first, tiles_n, band, False)
+        _, tile_m, tile_n = locate_tile(
+            tile - first * tiles_n, (last - first, tiles_n, group_m), False
+        )
         row, col = tile_m * block_m + (start if side == "m" else 0), tile_n * block_n
     return (numbers, starts, ends, firsts, lasts), (group, row, col), (start, end)
 

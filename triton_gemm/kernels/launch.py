@@ -1,38 +1,18 @@
 """A kernel launch as data. The runtime compiles it, runs it or interprets it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from enum import IntEnum
 from typing import Any
 
 import torch
 
-
-class Slot(IntEnum):
-    """What a call supplies. Those from `ADDEND` on come with a `Fusion`."""
-
-    A = 0
-    B = 1
-    OUT = 2
-    SCRATCH = 3  # bytes that the runtime allocates for each call, and does not clear
-    COUNTERS = 4  # int32 zeros, which a kernel must leave as zeros
-    STREAM = 5
-    ADDEND = 6
-    RESIDUAL = 7
-    UP = 8
-    UP_ADDEND = 9
-    KEPT = 10
-    KEPT_UP = 11
-    ALPHA = 12
-    BETA = 13
-    SCALE_A = 14
-    SCALE_B = 15
-    OFFSETS = 16
+# An argument names one of the call's tensors, `operand.SCRATCH`, or this.
+COUNTERS = "counters"  # int32 zeros, which a kernel must leave as zeros
 
 
 @dataclass(frozen=True)
 class Pointer:
-    slot: Slot
+    tensor: str
     dtype: torch.dtype
     aligned: bool
     offset: int = 0  # in bytes
@@ -42,7 +22,7 @@ class Pointer:
 class Descriptor:
     """A TMA descriptor, made on the host. Its last dimension is the contiguous one."""
 
-    slot: Slot
+    tensor: str
     dtype: torch.dtype
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -55,7 +35,7 @@ class Descriptor:
 class Scalar:
     """The bits of a float64, as an int64. A new value costs neither a compile nor a plan."""
 
-    slot: Slot
+    name: str
 
 
 @dataclass(frozen=True)
@@ -73,6 +53,8 @@ class Constant:
     value: object
 
 
+ABSENT = Constant(None)
+
 # Nothing is assumed of a bare int, so a new value never costs a compile.
 # A tuple holds no descriptor.
 Argument = int | Multiple | Constant | Scalar | Pointer | Descriptor | tuple["Argument", ...]
@@ -85,25 +67,16 @@ class Launch:
     arguments: Mapping[str, Argument]
     num_warps: int
     num_stages: int
-    # Programmatic dependent launch; the kernel must call `schedule.await_previous_kernel`.
-    starts_early: bool = False
+    # Programmatic dependent launch; the kernel must call `scheduler.wait_for_previous_kernel`.
+    # A kernel that has a parameter of this name gets it there.
+    pdl: bool = False
     scratch_bytes: int = 0  # the launches of one product share their scratch
     counters: int = 0  # and their counters
     max_registers: int | None = None  # for each thread
+    cluster: int = 1  # the thread blocks that run each program together; more need sm_90
 
     def given(self, **arguments: Argument) -> "Launch":
         return replace(self, arguments={**self.arguments, **arguments})
-
-    def redirected(self, change: Callable[[Any], Argument]) -> "Launch":
-        """With `change` of each `Pointer` and `Descriptor`."""
-        arguments = {name: _changed(x, change) for name, x in self.arguments.items()}
-        return replace(self, arguments=arguments)
-
-
-def _changed(argument: Argument, change: Callable[[Any], Argument]) -> Argument:
-    if isinstance(argument, tuple):
-        return like(argument, [_changed(item, change) for item in argument])
-    return change(argument) if isinstance(argument, (Pointer, Descriptor)) else argument
 
 
 def like(model: tuple[Any, ...], items: list[Any]) -> tuple[Any, ...]:

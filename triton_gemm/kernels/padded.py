@@ -5,11 +5,19 @@ from typing import NamedTuple
 
 import torch
 
-from triton_gemm.core.operand import LINE_BYTES, VECTOR_BYTES, Operand, TensorSpec
+from triton_gemm.core.operand import (
+    LINE_BYTES,
+    SCRATCH,
+    VECTOR_BYTES,
+    Operand,
+    TensorSpec,
+    round_up,
+)
 from triton_gemm.core.problem import Problem
+from triton_gemm.formats.description import Format
 
 _OPERAND_SHARE, _SPARE_BYTES, _MOST_BYTES = 2.5, 64 * 2**20, 2 * 2**30
-_CUT_TILE_BYTES = 32 * 2**20
+_SPLIT_K_BYTES = 32 * 2**20
 
 
 class Padded(NamedTuple):
@@ -21,14 +29,16 @@ class Padded(NamedTuple):
     def like(
         cls, original: Operand, batch: tuple[int, ...], dtype: torch.dtype, *, by_columns: bool
     ) -> "Padded":
-        lines = original.transposed() if by_columns else original
+        source = original.transposed() if by_columns else original
         # Rows that start on a cache line are the fastest to read; short ones would grow too much.
-        unit = LINE_BYTES if lines.cols * dtype.itemsize >= 4 * LINE_BYTES else VECTOR_BYTES
-        pitch = round_up(lines.cols, unit // dtype.itemsize)
-        batch = tuple(n if step else 1 for n, step in zip(batch, lines.batch_strides, strict=True))
-        whole = TensorSpec.contiguous((*batch, lines.rows, pitch), dtype)
+        unit = LINE_BYTES if source.cols * dtype.itemsize >= 4 * LINE_BYTES else VECTOR_BYTES
+        pitch = round_up(source.cols, unit // dtype.itemsize)
+        batch = tuple(n if step else 1 for n, step in zip(batch, source.batch_strides, strict=True))
+        whole = TensorSpec.contiguous((*batch, source.rows, pitch), dtype)
         steps = tuple(whole.stride(dim) for dim in range(-len(batch) - 2, -2))
-        copy = Operand(dtype, lines.rows, lines.cols, pitch, 1, steps, True, zero_padded=True)
+        copy = Operand(
+            SCRATCH, Format(dtype), source.rows, source.cols, pitch, 1, steps, True, True
+        )
         return cls(copy.transposed() if by_columns else copy, batch, math.prod(whole.shape))
 
     @property
@@ -37,19 +47,10 @@ class Padded(NamedTuple):
 
 
 def float32_room(problem: Problem) -> float:
-    """The bytes that copies of float32 operands may take, beside the sums of cut tiles."""
+    """The bytes that copies of float32 operands may take, beside split-K's partial sums."""
     elements = 0
     for spec in problem.specs()[:2]:
         distinct = math.prod(n for n, step in zip(spec.shape, spec.strides, strict=True) if step)
         elements += min(distinct, spec.span)  # an unfolded matrix's elements overlap
     allowed = _OPERAND_SHARE * elements * torch.float32.itemsize + _SPARE_BYTES
-    return min(allowed, _MOST_BYTES) - _CUT_TILE_BYTES
-
-
-def goes_by_columns(operand: Operand) -> bool:
-    """Whether its elements lie nearer together down a column than along a row."""
-    return operand.cols == 1 or 0 < operand.row_stride < operand.col_stride
-
-
-def round_up(count: int, unit: int) -> int:
-    return -(-count // unit) * unit
+    return min(allowed, _MOST_BYTES) - _SPLIT_K_BYTES

@@ -2,34 +2,40 @@
 
 TMA cannot address rows that are off 16-byte boundaries, and pointers read them an element at a
 time, once for every tile that needs them. A copy at memory speed reads them so only once.
-An operand is also turned, where the instructions that read it want it the other way round, or moved
-onto sectors, where it is read often enough.
+An operand is also transposed, where the instructions that read it want it the other way round, or
+aligned to sectors, where it is read often enough.
 """
 
 import functools
 import math
-from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
 from triton_gemm.core.device import Device
-from triton_gemm.core.operand import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, Operand, TensorSpec
+from triton_gemm.core.operand import (
+    LINE_BYTES,
+    SECTOR_BYTES,
+    VECTOR_BYTES,
+    Operand,
+    TensorSpec,
+    round_up,
+)
 from triton_gemm.core.problem import Problem
 from triton_gemm.kernels.addressing import inside, pointers_to, strided
-from triton_gemm.kernels.launch import Argument, Constant, Descriptor, Launch, Pointer, Slot
-from triton_gemm.kernels.padded import Padded, float32_room, goes_by_columns, round_up
-from triton_gemm.kernels.scheduler import MAX_COUNT, await_previous_kernel, can_start_early
+from triton_gemm.kernels.launch import ABSENT, Argument, Constant, Launch
+from triton_gemm.kernels.padded import Padded, float32_room
+from triton_gemm.kernels.scheduler import MAX_COUNT, uses_pdl, wait_for_previous_kernel
 
 _BLOCK_ELEMENTS = tl.constexpr(4096)
 _WIDE_BLOCK, _SQUARE_BLOCK, _NARROW_BLOCK = 256, 64, 32  # columns
 _NUM_WARPS = 4
 USES_FOR_A_COPY = 2048  # of each element of an operand that is only off sectors
 
-# The values of a config's option "repack". They differ where turning either operand would do.
-USUAL, TURNING_A = WAYS = 1, 2
+# The values of a config's option "repack". They differ where transposing either operand would do.
+USUAL, TRANSPOSING_A = WAYS = 1, 2
 
 
 @triton.jit
@@ -39,10 +45,10 @@ def repack(
     first_blocks: tl.tensor,
     first_block_cols: tl.constexpr,
     second_block_cols: tl.constexpr,
-    starts_early: tl.constexpr,
+    pdl: tl.constexpr,
 ) -> None:
     """One launch for both operands, since a launch costs the host more than a small copy."""
-    await_previous_kernel(starts_early)
+    wait_for_previous_kernel(pdl)
     if tl.program_id(0) < first_blocks:
         _copy_block(tl.program_id(0), first, first_block_cols)
     elif second is not None:
@@ -50,11 +56,11 @@ def repack(
 
 
 @triton.jit
-def _copy_block(block: tl.tensor, job: tl.tuple, block_cols: tl.constexpr) -> None:
-    source, copy, batch, blocks_down, blocks_across = job
+def _copy_block(block: tl.tensor, argument: tl.tuple, block_cols: tl.constexpr) -> None:
+    source, copy, batch, blocks_down, blocks_across = argument
     block_rows: tl.constexpr = _BLOCK_ELEMENTS // block_cols
-    line, across = block // blocks_across, block % blocks_across
-    matrix, down = line // blocks_down, line % blocks_down
+    row_block, across = block // blocks_across, block % blocks_across
+    matrix, down = row_block // blocks_down, row_block % blocks_down
     rows = down * block_rows + tl.arange(0, block_rows)[:, None]
     cols = across * block_cols + tl.arange(0, block_cols)[None, :]
     values = tl.load(
@@ -70,20 +76,25 @@ class _Copy(NamedTuple):
     padded: Padded
     transposed: bool
     block: tuple[int, int]
+    offset: int = 0  # of the copy, in scratch
 
     @classmethod
     @functools.lru_cache(maxsize=64)  # planning a call asks several times
-    def of(cls, operand: Operand, batch: tuple[int, ...], turned: bool) -> "_Copy":
-        by_columns = goes_by_columns(operand) != turned
+    def of(cls, operand: Operand, batch: tuple[int, ...], transposes: bool) -> "_Copy":
+        by_columns = operand.is_column_major != transposes
         source = operand.transposed() if by_columns else operand
         block_cols = _WIDE_BLOCK if source.cols > 4 * _NARROW_BLOCK else _NARROW_BLOCK
-        block_cols = _SQUARE_BLOCK if turned else block_cols
+        block_cols = _SQUARE_BLOCK if transposes else block_cols
         padded = Padded.like(source, batch, source.dtype, by_columns=False)
         return cls(source, padded, by_columns, (_BLOCK_ELEMENTS.value // block_cols, block_cols))
 
     @property
     def result(self) -> Operand:
-        return self.padded.operand.transposed() if self.transposed else self.padded.operand
+        source = self.source
+        copy = replace(
+            self.padded.operand, format=source.format, offset=self.offset, scales=source.scales
+        )
+        return copy.transposed() if self.transposed else copy
 
     @property
     def grid(self) -> tuple[int, int]:
@@ -93,76 +104,83 @@ class _Copy(NamedTuple):
     def blocks(self) -> int:
         return math.prod(self.padded.batch + self.grid)
 
-    def job(self, slot: Slot, start: int) -> Argument:
-        target = strided(Slot.SCRATCH, self.padded.operand, offset=start)
-        return strided(slot, self.source, wide=False), target, self.padded.batch, *self.grid
+    @property
+    def end(self) -> int:
+        return round_up(self.offset + self.padded.bytes, LINE_BYTES)
+
+    def argument(self) -> Argument:
+        target = strided(replace(self.padded.operand, offset=self.offset))
+        return strided(self.source, wide=False), target, self.padded.batch, *self.grid
 
 
 @functools.lru_cache(maxsize=16)
-def _copies(problem: Problem, way: int) -> dict[Slot, _Copy]:
-    to_turn = _lying_the_wrong_way(problem)
-    if way == TURNING_A:
-        if not (to_turn and _may_turn_a_instead(problem)):
+def _copies(problem: Problem, way: int) -> dict[str, _Copy]:
+    """By the problem's field: a, b or up."""
+    to_transpose = _lying_the_wrong_way(problem)
+    if way == TRANSPOSING_A:
+        if not (to_transpose and _may_transpose_a_instead(problem)):
             return {}
-        to_turn = (Slot.A,)
-    inputs = {Slot.A: problem.a, Slot.B: problem.b}
-    if problem.epilogue.up is not None:
-        inputs[Slot.UP] = problem.epilogue.up
+        to_transpose = ("a",)
     if problem.flops == 0:
         return {}
-    wanted = [slot for slot, x in inputs.items() if slot in to_turn or x.alignment < VECTOR_BYTES]
+    inputs = {name: x for name in ("a", "b", "up") if (x := getattr(problem, name))}
+    wanted = [
+        name for name, x in inputs.items() if name in to_transpose or x.alignment < VECTOR_BYTES
+    ]
     if not (wanted := wanted or _off_sectors(problem, inputs)):
         return {}
-    if problem.run_length and problem.a.dtype.itemsize > 2:  # it might reorder their sums
+    if problem.split_length and problem.a.dtype.itemsize > 2:  # it might reorder their sums
         return {}
-    copies = {
-        slot: _Copy.of(inputs[slot], problem.batch, slot in to_turn)
-        for slot in wanted
-        if not _repeats_elements(inputs[slot])
-    }
-    if problem.precision and sum(c.padded.bytes for c in copies.values()) > float32_room(problem):
+    copies, end = {}, 0
+    for name in wanted:
+        if not _repeats_elements(inputs[name]):
+            copy = _Copy.of(inputs[name], problem.batch, name in to_transpose)
+            copies[name] = copy._replace(offset=end)
+            end = copies[name].end
+    if problem.precision and end > float32_room(problem):
         return {}
     counts = (problem.m, problem.n, problem.k, sum(copy.blocks for copy in copies.values()))
     return copies if max(counts) <= MAX_COUNT else {}
 
 
-def _off_sectors(problem: Problem, inputs: dict[Slot, Operand]) -> list[Slot]:
+def _off_sectors(problem: Problem, inputs: dict[str, Operand]) -> list[str]:
     """Rows that start in mid-sector take TMA 1.5 times as long, so a much-used operand repays a
     copy. One is enough: the products then hide the other's loads."""
     if problem.groups or problem.arithmetic in ("fp32", "fp64"):  # their products hide all loads
         return []
     m, n = problem.sides
     uses = {
-        slot: n if slot is Slot.A else m
-        for slot, operand in inputs.items()
+        name: n if name == "a" else m
+        for name, operand in inputs.items()
         if operand.pitch_alignment < SECTOR_BYTES
         and _Copy.of(operand, problem.batch, False).result.pitch_alignment >= SECTOR_BYTES
     }
     if (most := max(uses.values(), default=0)) < USES_FOR_A_COPY:
         return []
-    return [Slot.A] if uses.get(Slot.A) == most else [slot for slot in uses if slot is not Slot.A]
+    return ["a"] if uses.get("a") == most else [name for name in uses if name != "a"]
 
 
-def _lying_the_wrong_way(problem: Problem) -> tuple[Slot, ...]:
-    a_along_k, b_along_k = not goes_by_columns(problem.a), goes_by_columns(problem.b)
-    if problem.a.dtype.itemsize == 1:  # tensor cores read bytes only along K
-        return (Slot.A,) * (not a_along_k) + (Slot.B,) * (not b_along_k)
-    if problem.groups:  # a copy by TMA starts and ends on any line, but not anywhere within one
-        if problem.groups.side == "m":
-            return (Slot.A,) * (not a_along_k)
-        return (Slot.A,) * a_along_k + (Slot.B,) * b_along_k
-    if problem.precision == "tf32":  # wgmma needs one operand along K
-        wrong = not (a_along_k or b_along_k) and problem.k > 1
+def _lying_the_wrong_way(problem: Problem) -> tuple[str, ...]:
+    a_is_k_major, b_is_k_major = not problem.a.is_column_major, problem.b.is_column_major
+    # Tensor cores read bytes only K-major. TMA can end a group at any row, but not within one.
+    if problem.a.dtype.itemsize == 1:
+        return ("a",) * (not a_is_k_major) + ("b",) * (not b_is_k_major)
+    if problem.groups and problem.groups.side == "m":
+        return ("a",) * (not a_is_k_major)
+    if problem.groups:
+        return ("a",) * a_is_k_major + ("b",) * b_is_k_major
+    if problem.precision == "tf32":  # wgmma needs one K-major operand
+        wrong = not (a_is_k_major or b_is_k_major) and problem.k > 1
     else:  # on CUDA cores a warp's lanes take neighbouring columns, which would share a bank
-        wrong = problem.precision is not None and b_along_k and problem.n > 1
-    return (Slot.B, Slot.UP) * wrong
+        wrong = problem.precision is not None and b_is_k_major and problem.n > 1
+    return ("b", "up") * wrong
 
 
-def _may_turn_a_instead(problem: Problem) -> bool:
-    """Not if b is copied anyway, or is a gate's, which must lie along K."""
+def _may_transpose_a_instead(problem: Problem) -> bool:
+    """Not if b is copied anyway, or is a gate's, which must be K-major."""
     if problem.precision != "tf32" or problem.groups or _repeats_elements(problem.a):
         return False
-    return problem.b.alignment == VECTOR_BYTES and not problem.epilogue.up
+    return problem.b.alignment == VECTOR_BYTES and not problem.up
 
 
 def _repeats_elements(operand: Operand) -> bool:
@@ -176,15 +194,12 @@ def repacked(problem: Problem, way: int) -> Problem | None:
     """The problem that is left after the copy; None if there is nothing to copy."""
     if not (copies := _copies(problem, way)):
         return None
-    a, b = (copies[s].result if s in copies else problem.operands[s] for s in (Slot.A, Slot.B))
-    epilogue = problem.epilogue
-    if Slot.UP in copies:
-        epilogue = epilogue._replace(up=copies[Slot.UP].result)
-    return replace(problem, a=a, b=b, epilogue=epilogue)
+    results: dict[str, Any] = {name: copy.result for name, copy in copies.items()}
+    return replace(problem, scratch_bytes=max(copy.end for copy in copies.values()), **results)
 
 
 def only_on_request(problem: Problem) -> bool:
-    """Aligned 8-bit operands that lie along K are promised to take no memory for a copy."""
+    """Aligned K-major 8-bit operands are promised to take no memory for a copy."""
     if problem.a.dtype.itemsize > 1 or _lying_the_wrong_way(problem):
         return False
     return problem.a.alignment == problem.b.alignment == VECTOR_BYTES
@@ -196,34 +211,19 @@ def traffic(problem: Problem, way: int) -> tuple[int, int]:
     return sum(2 * copy.padded.bytes for copy in copies), sum(copy.blocks for copy in copies)
 
 
-def ahead_of(
-    launches: Sequence[Launch], problem: Problem, way: int, device: Device
-) -> list[Launch]:
-    """The copy, and then `launches`, which are for the `repacked` problem, reading from it."""
-    copies, end = _copies(problem, way), max(launch.scratch_bytes for launch in launches)
-    starts: dict[Slot, int] = {}
-    for slot, copy in copies.items():
-        starts[slot] = round_up(end, LINE_BYTES)
-        end = starts[slot] + copy.padded.bytes
+def launches(problem: Problem, way: int, device: Device) -> list[Launch]:
+    """The copies, two to a launch."""
 
-    def copying(slots: list[Slot]) -> Launch:
-        jobs = [copies[slot].job(slot, starts[slot]) for slot in slots]
-        first, last = copies[slots[0]], copies[slots[-1]]
+    def copying(pair: list[_Copy]) -> Launch:
         arguments: dict[str, Argument] = {
-            "first": jobs[0],
-            "second": jobs[1] if len(jobs) > 1 else Constant(None),
-            "first_blocks": first.blocks,
-            "first_block_cols": Constant(first.block[1]),
-            "second_block_cols": Constant(last.block[1]),
-            "starts_early": Constant(can_start_early(device)),
+            "first": pair[0].argument(),
+            "second": pair[1].argument() if len(pair) > 1 else ABSENT,
+            "first_blocks": pair[0].blocks,
+            "first_block_cols": Constant(pair[0].block[1]),
+            "second_block_cols": Constant(pair[-1].block[1]),
         }
-        blocks = sum(copies[slot].blocks for slot in slots)
-        return Launch(repack, blocks, arguments, _NUM_WARPS, 1, can_start_early(device), end)
+        blocks = sum(copy.blocks for copy in pair)
+        return Launch(repack, blocks, arguments, _NUM_WARPS, 1, uses_pdl(device), pair[-1].end)
 
-    def moved(argument: Pointer | Descriptor) -> Argument:
-        if argument.slot not in starts:
-            return argument
-        return replace(argument, slot=Slot.SCRATCH, offset=starts[argument.slot])
-
-    pairs = (list(copies)[first : first + 2] for first in range(0, len(copies), 2))
-    return [*map(copying, pairs), *(launch.redirected(moved) for launch in launches)]
+    copies = list(_copies(problem, way).values())
+    return [copying(copies[first : first + 2]) for first in range(0, len(copies), 2)]

@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 from triton_gemm.core.device import Device
-from triton_gemm.core.problem import PLAIN, Problem
+from triton_gemm.core.problem import Problem
+from triton_gemm.epilogues.builtin import PLAIN
 from triton_gemm.kernels.config import Config
 
 # Shared memory beside the blocks: the pipeline's barriers, and padding.
@@ -13,30 +14,31 @@ WGMMA_ROWS = 64
 _SHARED_BYTES_PER_CLOCK = 128
 
 
-class Demands(NamedTuple):
+class ResourceUsage(NamedTuple):
     """They may depend on a problem's dtypes, layouts and alignment, but not on its sizes."""
 
     path: str  # which of the cost model's sets of weights applies
-    resident: int  # programs, or consumers that take turns, that share an SM
+    resident: int  # programs, or ping-pong consumers, that share an SM
     prefetched: int  # the steps that are loaded ahead
     feed: float  # clocks that a step takes to read its operands from shared memory
     loads: float  # instructions for each thread and step
     stores: float  # instructions for each thread and tile
-    cut_programs: int = 0  # for each SM, among which K may be cut
-    cut_cost: float = 1.0  # `shares.cut_cost`, if it may
-    splits: bool = False  # float32 operands into halves beforehand, for three fp16 products
-    moves: bool = False  # a last tile back inside the edge
-    niche: bool = False  # it wins on few sizes, or by little: it must earn its compile
+    split_programs: int = 0  # for each SM, among which K may be split
+    split_cost: float = 1.0  # `stream_k.split_cost`, if it may
+    splits_operands: bool = False  # of float32 beforehand, for fp16x3
+    shifts_edges: bool = False  # a last tile back inside the edge
+    niche: bool = False  # it wins on few sizes, so it must win by enough to repay compiling it
 
 
 def stage_bytes(problem: Problem, config: Config) -> int:
     """The blocks of a and b that one step reads."""
-    return (config.block_m + config.block_n) * config.block_k * problem.a.dtype.itemsize
+    bits = config.block_m * problem.a.format.bits + config.block_n * problem.b.format.bits
+    return bits * config.block_k // 8
 
 
 def regrouped_bytes(problem: Problem) -> int:
     """For each result that Triton moves between threads. An epilogue's are not yet rounded."""
-    return max(problem.out.dtype.itemsize, 0 if problem.epilogue == PLAIN else 4)
+    return max(problem.out.dtype.itemsize, 0 if problem.epilogue is PLAIN else 4)
 
 
 def results_per_thread(config: Config) -> float:

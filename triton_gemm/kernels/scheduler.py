@@ -7,14 +7,14 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from triton_gemm.core.device import HOPPER, Device
+from triton_gemm.core.device import Device
 from triton_gemm.core.problem import Problem
 from triton_gemm.kernels.config import Config
 
 # Grids and indices are signed 32-bit numbers, and a pipeline looks a few blocks past the end.
 MAX_COUNT = 2**30
 
-# Tile orders, as the rows of tiles in a band. A run-time argument, so they share one binary.
+# Tile orders, as the rows of tiles in a raster group. They share one binary.
 # Untuned, the first is used: it makes the patch that one wave covers nearest to a square.
 _GROUPS, _WIDE_TILE_GROUPS = (8, 16, 4), (16, 8, 4)
 
@@ -30,7 +30,7 @@ class Tiling(NamedTuple):
         m, n = problem.sides
         tiles_m, tiles_n = -(-m // config.block_m), -(-n // config.block_n)
         tiles = -(-problem.matrices // config.block_batch) * tiles_m * tiles_n
-        if problem.groups and problem.groups.side == "m":  # the most: each offset may cut a tile
+        if problem.groups and problem.groups.side == "m":  # the most: each offset may divide a tile
             tiles_m = min(tiles_m + problem.matrices, m)
             tiles = tiles_m * tiles_n
         return cls(tiles_m, tiles_n, tiles, max(1, -(-problem.k // config.block_k)))
@@ -45,50 +45,40 @@ def in_each_order(kernel: str, tiles: Iterable[tuple[int, int, int, int, int]]) 
     ]
 
 
-def band_rows(tiling: Tiling, config: Config) -> int:
-    """`locate_tile`'s `group`. No more rows than there are, so a band's size cannot overflow."""
-    return min(config.option("group"), tiling.tiles_m)
-
-
 def tile_order(tiling: Tiling, config: Config) -> tuple[int, int, int]:
-    """`tile_corner`'s `order`."""
-    return tiling.tiles_m, tiling.tiles_n, band_rows(tiling, config)
+    """`locate_tile`'s `order`. A raster group taller than the result might overflow."""
+    return tiling.tiles_m, tiling.tiles_n, min(config.option("group"), tiling.tiles_m)
 
 
 def even_programs(tiles: int, programs: int) -> int:
-    """The fewest programs that need no more waves: equal shares keep them in step in L2."""
+    """The fewest programs that need no more waves: equal work keeps them in step in L2."""
     return -(-tiles // -(-tiles // programs))
 
 
-def can_start_early(device: Device) -> bool:
-    """Not under a limit on SMs: the early kernel would wait on those that should stay free."""
-    return device.capability >= HOPPER and not (device.interpreted or device.limited)
+def uses_pdl(device: Device) -> bool:
+    """Programmatic dependent launch. It would occupy the SMs that a limit keeps free."""
+    return device.architecture.has_pdl and not (device.interpreted or device.limited)
 
 
 @triton.jit
-def locate_tile(
-    tile: tl.tensor,
-    tiles_m: tl.tensor,
-    tiles_n: tl.tensor,
-    group: tl.tensor,
-    batched: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def locate_tile(tile: tl.tensor, order: tl.tuple, batched: tl.constexpr) -> tl.tuple:
     """The matrix, tile row and tile column of tile number `tile`.
 
-    Numbers run down the columns of a band of `group` rows. Programs that run together then
-    cover a near-square patch, and find each other's blocks of a and b in L2. Every other band
+    Numbers run down the columns of a raster group of `group_m` rows. Programs that run together
+    then cover a near-square patch, and find each other's blocks of a and b in L2. Every other group
     runs right to left, so it starts on the columns of b that the last one left there.
     """
+    tiles_m, tiles_n, group_m = order
     matrix = 0
     if batched:
         matrix = tile // (tiles_m * tiles_n)
         tile -= matrix * (tiles_m * tiles_n)
-    band = tile // (group * tiles_n)
-    height = tl.minimum(tiles_m - band * group, group)
-    in_band = tile - band * group * tiles_n
-    column = in_band // height
-    tile_m = band * group + in_band - column * height
-    return matrix, tile_m, tl.where(band % 2 == 0, column, tiles_n - 1 - column)
+    group = tile // (group_m * tiles_n)
+    height = tl.minimum(tiles_m - group * group_m, group_m)
+    in_group = tile - group * group_m * tiles_n
+    column = in_group // height
+    tile_m = group * group_m + in_group - column * height
+    return matrix, tile_m, tl.where(group % 2 == 0, column, tiles_n - 1 - column)
 
 
 @triton.jit
@@ -96,16 +86,16 @@ def tile_corner(
     tile: tl.tensor, batch: tl.tuple, order: tl.tuple, block_m: tl.constexpr, block_n: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The matrix, first row and first column of tile number `tile`."""
-    matrix, tile_m, tile_n = locate_tile(tile, order[0], order[1], order[2], len(batch) > 0)
+    matrix, tile_m, tile_n = locate_tile(tile, order, len(batch) > 0)
     return matrix, tile_m * block_m, tile_n * block_n
 
 
 @triton.jit
-def await_previous_kernel(starts_early: tl.constexpr) -> None:
+def wait_for_previous_kernel(pdl: tl.constexpr) -> None:
     """Call before touching any operand: the kernel before may still be reading or writing it.
 
-    Starting early hides the launch behind that kernel's tail, and we let the next do the same.
+    Programmatic dependent launch hides our start behind that kernel's tail. The next may do so too.
     """
-    if starts_early:
+    if pdl:
         gdc_wait()
         gdc_launch_dependents()

@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from triton_gemm.fusion import Fusion
+from triton_gemm.core.call import Call
 from triton_gemm.internals import torch_internals
-from triton_gemm.ops import library
 
 
 class _Cast(NamedTuple):
@@ -31,33 +30,27 @@ class _ThreadState(threading.local):
 _thread = _ThreadState()
 
 
-def operands(
-    a: Tensor, b: Tensor, out: Tensor | None, out_dtype: torch.dtype | None, fusion: Fusion | None
-) -> tuple[Tensor, Tensor, Fusion | None]:
-    """The tensors as `torch.autocast` would cast them. It leaves a stated result dtype alone.
+def cast(call: Call) -> Call:
+    """With its tensors as `torch.autocast` would cast them. It leaves a stated result dtype alone.
 
     It leaves a residual alone too, as the addition in eager code would.
     """
-    if out is not None or out_dtype is not None or a.is_meta:
-        return a, b, fusion
+    a = call.tensors[0]
+    if call.out is not None or call.out_dtype is not None or a.is_meta:
+        return call
     kind = "cuda" if a.is_cuda else a.device.type
     if not torch.is_autocast_enabled(kind):
-        return a, b, fusion
-    dtype = torch.get_autocast_dtype(kind)
-
-    def cast(tensor: Tensor | None) -> Tensor | None:
-        return None if tensor is None else _cast(tensor, dtype)
-
-    if fusion is not None:
-        addend, residual, up, up_addend = fusion.terms
-        fusion = fusion.with_terms(cast(addend), residual, cast(up), cast(up_addend))
-    return _cast(a, dtype), _cast(b, dtype), fusion
+        return call
+    dtype, named = torch.get_autocast_dtype(kind), zip(call.names, call.tensors, strict=False)
+    return Call(
+        tuple([x if name == "residual" else _cast(x, dtype) for name, x in named]), *call[1:]
+    )
 
 
 def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     if tensor.dtype in (dtype, torch.float64) or not tensor.is_floating_point():
         return tensor
-    if library.is_traced() or not _is_cached(tensor):
+    if torch_internals.is_traced() or not _is_cached(tensor):
         return tensor.to(dtype)
     if (casts := _thread.casts()) is None:
         casts = _new_casts(tensor.device)

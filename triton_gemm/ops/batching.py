@@ -6,9 +6,10 @@ from typing import Any
 import torch
 
 from triton_gemm.ops import library
+from triton_gemm.ops.product import PRODUCT
 
 
-@torch.library.register_vmap(library.PRODUCT, lib=library.LIBRARY)
+@torch.library.register_vmap(PRODUCT, lib=library.LIBRARY)
 def _batched(info: Any, in_dims: Sequence[int | None], *arguments: Any) -> Any:
     mapped = list(zip(arguments[: library.TENSORS], in_dims, strict=False))
     dims = max(x.dim() - (dim is not None) for x, dim in mapped[:2])
@@ -24,4 +25,4 @@ def _batched(info: Any, in_dims: Sequence[int | None], *arguments: Any) -> Any:
     if max(a.dim(), b.dim()) == dims:  # only what is added is mapped
         a = a.expand(info.batch_size, *[1] * (dims - a.dim()), *a.shape)
     tensors = a, b, addend, residual, up, up_addend
-    return library.PRODUCT(*tensors, *arguments[library.TENSORS :]), (0, 1)
+    return PRODUCT(*tensors, *arguments[library.TENSORS :]), (0, 1)

@@ -1,5 +1,6 @@
 """Selective checkpointing: a policy that saves torch's products saves ours too."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -7,13 +8,10 @@ import torch
 from torch.utils.checkpoint import CheckpointPolicy
 
 from triton_gemm.internals import torch_internals
-from triton_gemm.ops import library
-
-# From an operator's arguments to torch's operator for the same product, and then its arguments.
-Counterpart = Callable[..., tuple[Any, ...]]
+from triton_gemm.ops import grouped, library, product, scaled  # noqa: F401 (they define operators)
 
 _SAVING = (True, CheckpointPolicy.MUST_SAVE, CheckpointPolicy.PREFER_SAVE)
-_counterparts: dict[Any, Counterpart] = {}
+_counterparts = {x.overload: x.counterpart for x in library.OPERATORS.values()}
 
 
 class _Policy(NamedTuple):
@@ -26,12 +24,6 @@ class _Policy(NamedTuple):
         if operator not in _counterparts or answer in _SAVING:
             return answer
         return self.users(context, *_counterparts[operator](*args))
-
-
-def register(operator: Any, counterpart: Counterpart) -> None:
-    _counterparts[operator] = counterpart
-    for mode in filter(None, torch_internals.checkpoint_modes):
-        torch.library.register_torch_dispatch(operator, mode, _dispatch, lib=library.LIBRARY)
 
 
 def _dispatch(mode: Any, operator: Any, types: Any, args: Any, kwargs: Any) -> Any:
@@ -47,13 +39,6 @@ def _dispatch(mode: Any, operator: Any, types: Any, args: Any, kwargs: Any) -> A
     return operator(*args, **kwargs)
 
 
-def _of_product(a: torch.Tensor, b: torch.Tensor, addend: Any, *_: Any) -> tuple[Any, ...]:
-    aten = torch.ops.aten
-    if b.dim() == 2:
-        plain, update, a = aten.mm, aten.addmm, a.flatten(0, -2)
-    else:
-        plain, update = aten.bmm, aten.baddbmm
-    return (plain.default, a, b) if addend is None else (update.default, addend, a, b)
-
-
-register(library.PRODUCT, _of_product)
+for _operator, _mode in itertools.product(_counterparts, torch_internals.checkpoint_modes):
+    if _mode is not None:
+        torch.library.register_torch_dispatch(_operator, _mode, _dispatch, lib=library.LIBRARY)

@@ -1,16 +1,18 @@
 """The tensor subclasses and exporters that know only torch's own products, and so get those."""
 
 import sys
-from collections.abc import Iterable
 
 import torch
 
 from triton_gemm import modes
+from triton_gemm.core import fallback
+from triton_gemm.core.call import GROUPED, Call
+from triton_gemm.dispatch.plans import PLAIN_TYPES
 from triton_gemm.internals import torch_internals
-from triton_gemm.ops import library
+from triton_gemm.ops import autocast
 
 # Those with a `__torch_dispatch__` of their own that takes our operators.
-_ACQUAINTED = {
+_TAKE_OUR_OPERATORS = {
     "torch._subclasses.fake_tensor.FakeTensor",
     "torch._subclasses.functional_tensor.FunctionalTensor",
     "torch.distributed._functional_collectives.AsyncCollectiveTensor",
@@ -19,33 +21,39 @@ _ACQUAINTED = {
 }
 
 
-def why_left_to_torch(
-    tensors: Iterable[torch.Tensor], mode: int | None, config: object, precision: str | None = None
-) -> str | None:
-    """Why a product of these must be left to torch's operators, or None.
+def why_left_to_torch(call: Call) -> str | None:
+    """Why the product must be left to torch's operators, or None.
 
     Those would ignore batch invariance, a config, and a precision that is not torch's own. A
     subclass then gets our operator all the same, to pass on or to refuse.
     """
     if is_exporting_to_onnx():
         return "ONNX has no operator of ours"
-    for tensor in tensors:
-        if type(tensor) not in library.PLAIN_TYPES and _has_its_own_products(type(tensor)):
-            if config is not None or library.settled_mode(mode) & modes.INVARIANT:
+    for tensor in call.all_tensors:
+        if type(tensor) not in PLAIN_TYPES and _has_its_own_products(type(tensor)):
+            mode = modes.active if call.mode is None else call.mode
+            precision = call.precision if tensor.dtype == torch.float32 else None
+            if call.config is not None or mode & modes.INVARIANT:
                 return None
-            if (
-                precision
-                and tensor.dtype == torch.float32
-                and precision != modes.default_precision()
-            ):
+            if precision is not None and precision != modes.default_precision():
                 return None
             return f"the tensor subclass {type(tensor).__name__} has products of its own"
     return None
 
 
+def multiply(call: Call, *, casts: bool = True) -> torch.Tensor:
+    """By torch's operators. With `casts`, autocast has yet to see the call."""
+    if call.op == GROUPED and (is_exporting_to_onnx() or torch_internals.is_jit_tracing()):
+        # Such a trace would hold today's offsets.
+        raise NotImplementedError(f"{GROUPED} cannot be traced as torch's operators, as ONNX needs")
+    if casts and call.out is None and call.out_dtype is None and call.op != GROUPED:
+        return fallback.eager(call)  # under torch's own autocast and checks
+    return fallback.multiply(autocast.cast(call) if casts else call)
+
+
 @torch_internals.run_while_tracing
 def _has_its_own_products(subclass: type[torch.Tensor]) -> bool:
-    if f"{subclass.__module__}.{subclass.__name__}" in _ACQUAINTED:
+    if f"{subclass.__module__}.{subclass.__name__}" in _TAKE_OUR_OPERATORS:
         return False
     overrides = (
         vars(base).get(name)

@@ -1,89 +1,52 @@
-"""`grouped_mm`, its operator and its derivatives.
+"""`triton_gemm::grouped_mm` and its derivatives.
 
-The offsets cut M if b has a matrix for each group, and K if it has one. Either form's gradients are
-products of these two forms, so any order works.
+The offsets divide M if b has a matrix for each group, and K if it has one. Either form's gradients
+are products of these two forms, so any order works.
 """
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.flop_counter import register_flop_formula
 
-from triton_gemm import ops
-from triton_gemm.core import fallback, rules
-from triton_gemm.fusion import Fusion
+from triton_gemm.core.call import GROUPED, Call
+from triton_gemm.dispatch.plans import Plan
 from triton_gemm.internals import torch_internals
-from triton_gemm.kernels.config import Config
-from triton_gemm.ops import autocast, autograd, checkpointing, foreign, gradients, library, observer
+from triton_gemm.ops import gradients, library, routing
 from triton_gemm.ops.reductions import Shape
 
-_NAME = "grouped_mm"
-_OPERATOR = library.define(
-    "grouped_mm(Tensor a, Tensor b, Tensor offsets, str? config, int? mode) -> Tensor"
-)
+
+class _GroupedProduct(library.Operator):
+    schema = "grouped_mm(Tensor a, Tensor b, Tensor offsets, str? config, int? mode) -> Tensor"
+
+    def pack(self, call: Call) -> tuple[Any, ...]:
+        return *call.tensors, call.config and str(call.config), call.mode
+
+    def unpack(self, *arguments: Any) -> Call:
+        return Call(arguments[:3], op=GROUPED, config=arguments[3], mode=arguments[4])
+
+    def track(self, call: Call, compute: library.Compute, plan: Plan | None) -> library.Results:
+        return _Derivatives.apply((call, compute, plan), *call.tensors), None
+
+    def flops(self, *shapes: Any, out_shape: Any) -> int:
+        """As if the groups held every row: the offsets are on the device."""
+        (m, k), b = shapes[:2]
+        return 2 * m * k * b[-1]
+
+    def counterpart(self, *arguments: Any) -> tuple[Any, ...]:
+        return torch.ops.aten._grouped_mm.default, *arguments[:3]
 
 
-def checked(a: Any, b: Any, offsets: Any, config: Any) -> tuple[Tensor, Tensor]:
-    """a and b as autocast would have them."""
-    ops.check_options(None, config)
-    ops.check_dense(_NAME, a=a, b=b, offs=offsets)
-    rules.check_grouped_ranks(a, b)
-    return autocast.operands(a, b, None, None, None)[:2]
-
-
-def multiply(
-    a: Tensor, b: Tensor, offsets: Tensor, config: Config | str | None, mode: int | None = None
-) -> Tensor:
-    if not library.are_unobserved((a, b, offsets), tracks=False):
-        if foreign.why_left_to_torch((a, b, offsets), mode, config):
-            return _by_torch(a, b, offsets)
-        rules.check_operands(_NAME, a, b, None, None, Fusion(offsets=offsets))
-        mode = library.mode_to_trace() if mode is None else mode
-        return _OPERATOR(a, b, offsets, config and str(config), mode)
-    if torch.is_grad_enabled() and (a.requires_grad or b.requires_grad):
-        return _tracked(_compute, a, b, offsets, config, mode)
-    return _compute(a, b, offsets, config, mode)
-
-
-def _compute(
-    a: Tensor, b: Tensor, offsets: Tensor, config: Config | str | None, mode: int | None
-) -> Tensor:
-    fusion = Fusion(offsets=offsets)
-    return library.run(_NAME, a, b, None, None, None, config, fusion, library.settled_mode(mode))
-
-
-def _tracked(
-    compute: Callable[..., Tensor], a: Tensor, b: Tensor, offsets: Tensor, config: Any, mode: Any
-) -> Tensor:
-    if not library.is_traced():  # a trace must not hold today's mode
-        mode = library.settled_mode(mode)
-    return _Product.apply(a, b, offsets, (compute, config, mode))
-
-
-def _by_torch(a: Tensor, b: Tensor, offsets: Tensor, *_: Any) -> Tensor:
-    # Such a trace would hold today's offsets.
-    if foreign.is_exporting_to_onnx() or torch_internals.is_jit_tracing():
-        raise NotImplementedError(f"{_NAME} cannot be traced as torch's operators, as ONNX needs")
-    return fallback.multiply(_NAME, a, b, None, None, Fusion(offsets=offsets))
-
-
-torch.library.register_kernel(_OPERATOR, None, _compute, lib=library.LIBRARY)
-autograd.register(_OPERATOR, _tracked, _by_torch)
-checkpointing.register(_OPERATOR, lambda *args: (torch.ops.aten._grouped_mm.default, *args[:3]))
-
-
-class _Product(autograd.LeanFunction):
+class _Derivatives(library.LeanFunction):
     @staticmethod
-    def forward(ctx: Any, a: Tensor, b: Tensor, offsets: Tensor, settings: Any) -> Tensor:
-        compute, config, ctx.mode = settings
-        result = compute(a, b, offsets, config, ctx.mode)
-        needs_a, needs_b, _, _ = ctx.needs_input_grad
+    def forward(ctx: Any, settings: Any, a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
+        call, compute, plan = settings
+        result, _ = compute(call, plan)
+        _, needs_a, needs_b, _ = ctx.needs_input_grad
         ctx.save_for_backward(a if needs_b else None, b if needs_a else None, offsets)
         if torch_internals.is_in_dual_level():
             ctx.save_for_forward(a, b, offsets)
-        ctx.b_by_columns = Shape.of(b).by_columns
+        ctx.mode, ctx.b_by_columns = call.mode, Shape.of(b).by_columns
         return result
 
     @staticmethod
@@ -92,7 +55,7 @@ class _Product(autograd.LeanFunction):
         gradient = gradients.as_operand(gradient, gradient.dtype)
 
         def product(x: Tensor, y: Tensor) -> Tensor:
-            return multiply(x, y, offsets, None, ctx.mode)
+            return _multiply(x, y, offsets, ctx.mode)
 
         of_a = of_b = None
         if b is not None:
@@ -101,25 +64,18 @@ class _Product(autograd.LeanFunction):
             of_b = product(gradient.mT, a).mT  # or autograd would copy it into b's layout
         elif a is not None:
             of_b = product(a.mT, gradient)
-        return of_a, of_b, None, None
+        return None, of_a, of_b, None
 
     @staticmethod
-    def jvp(ctx: Any, d_a: Tensor, d_b: Tensor, *_: None) -> Tensor:
+    def jvp(ctx: Any, _: None, d_a: Tensor, d_b: Tensor, __: None) -> Tensor:
         with torch_internals.set_forward_grad_enabled(True):
-            a, b, offsets = autograd.primals(ctx.saved_tensors)
-            through_a = multiply(d_a, b, offsets, None, ctx.mode)
-            return through_a + multiply(a, d_b, offsets, None, ctx.mode)
+            a, b, offsets = library.primals(ctx.saved_tensors)
+            return _multiply(d_a, b, offsets, ctx.mode) + _multiply(a, d_b, offsets, ctx.mode)
 
 
-@torch.library.register_fake(_OPERATOR, lib=library.LIBRARY)
-def _fake(a: Tensor, b: Tensor, offsets: Tensor, *_: Any) -> Tensor:
-    fusion = Fusion(offsets=offsets)
-    shape, _dtype = rules.check_operands(_NAME, a, b, None, None, fusion)
-    with observer.counting(a, b, None, None, None, fusion):  # if meta
-        return a.new_empty(shape)
+def _multiply(a: Tensor, b: Tensor, offsets: Tensor, mode: int | None) -> Tensor:
+    """The stated dtype keeps autocast out."""
+    return routing.multiply(Call((a, b, offsets), op=GROUPED, mode=mode, out_dtype=a.dtype))
 
 
-@register_flop_formula(torch.ops.triton_gemm.grouped_mm)
-def _flops(a: Sequence[int], b: Sequence[int], *_: Any, **__: Any) -> int:
-    """As if the groups held every row: the offsets are on the device."""
-    return 2 * a[0] * a[1] * b[-1]
+_GroupedProduct()

@@ -1,191 +1,155 @@
-"""The operator that tracers, transforms and tensor subclasses see in place of a launch.
+"""The operators that tracers, transforms and tensor subclasses see in place of a launch.
 
-It is opaque to compilers, because choosing a kernel takes real sizes and addresses.
+They are opaque to compilers, because choosing a kernel takes real sizes and addresses.
 """
 
-import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
-from torch.compiler import is_dynamo_compiling
+from torch import Tensor
+from torch.autograd import forward_ad
 from torch.utils.flop_counter import register_flop_formula
 
 from triton_gemm import dispatch, modes
 from triton_gemm.core import rules
-from triton_gemm.fusion import Fusion
+from triton_gemm.core.call import Call
+from triton_gemm.dispatch import counting
+from triton_gemm.dispatch.plans import Plan
 from triton_gemm.internals import torch_internals
-from triton_gemm.kernels.config import Config
-from triton_gemm.ops import observer
-
-PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
-
-# A `matmul` of two or more dimensions, with a `Fusion` and `Options`. With `keep`, the second
-# result stacks `Fusion.kept`; otherwise it stacks nothing.
-_SCHEMA = """product(
-    Tensor a, Tensor b, Tensor? addend, Tensor? residual, Tensor? up, Tensor? up_addend,
-    str? activation, float alpha, float beta,
-    ScalarType? out_dtype, str? precision, str? config, int? mode, bool keep
-) -> (Tensor, Tensor)"""
-TENSORS = 6  # of its arguments
+from triton_gemm.ops import foreign
 
 LIBRARY = torch.library.Library("triton_gemm", "FRAGMENT")
+TENSORS = 6  # the first arguments of `triton_gemm::product`
+
+Results = tuple[Tensor, Any]  # the result, and a stack of the epilogue's outputs or None
+Compute = Callable[[Call, Plan | None], Results]
+
+OPERATORS: dict[str, "Operator"] = {}
 
 
-def define(schema: str) -> Any:
-    name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout))
-    return getattr(torch.ops.triton_gemm, name).default
+def operator_for(call: Call) -> "Operator":
+    return OPERATORS.get(call.op) or OPERATORS["product"]
 
 
-PRODUCT = define(_SCHEMA)
+def compute(call: Call, plan: Plan | None = None) -> Results:
+    """For plain tensors. It allocates the epilogue's outputs."""
+    if call.mode is None:
+        call = call._replace(mode=modes.active)
+    if not call.epilogue.outputs:
+        return dispatch.multiply(call, plan), None
+    a, result = call.tensors[0], rules.result_of(call)
+    outputs = a.new_empty((len(call.epilogue.outputs), *result.shape), dtype=result.dtype)
+    call = call._replace(tensors=call.tensors + outputs.unbind())
+    return dispatch.multiply(call), outputs.to(a.dtype)
 
 
-class Options(NamedTuple):
-    out_dtype: torch.dtype | None
-    precision: str | None
-    config: Config | str | None
-    mode: int | None  # as in `modes.active`; None follows that when the product runs
+class Operator(ABC):
+    """Making one defines it in torch. Exported programs hold its schema, which must stay."""
 
-    def settled(self, dtype: torch.dtype) -> "Options":
-        """With today's settings in place of None, so that backward follows them."""
-        out_dtype, precision, config, mode = self
-        if precision is None and dtype is torch.float32:
-            precision = modes.default_precision()
-        elif mode is not None:
-            return self
-        return Options(out_dtype, precision, config, settled_mode(mode))
+    schema: str
 
+    def __init__(self) -> None:
+        tags = torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout
+        name = LIBRARY.define(self.schema, tags=tags)
+        self.overload = getattr(torch.ops.triton_gemm, name).default
+        OPERATORS[name] = self
+        torch.library.register_kernel(self.overload, None, self._real, lib=LIBRARY)
+        torch.library.register_fake(self.overload, self._fake, lib=LIBRARY)
+        autograd = torch_internals.disable_dynamo(lambda *arguments: self._autograd(*arguments))
+        LIBRARY.impl(self.overload, autograd, "Autograd")
+        register_flop_formula(self.overload.overloadpacket)(self.flops)
 
-def is_watched() -> bool:
-    """Whether a tracer or a transform is active, which would not see a bare kernel launch."""
-    return (
-        is_dynamo_compiling()
-        or torch_internals.count_dispatch_modes() > 0
-        or torch_internals.is_transforming()
-        or torch_internals.is_in_dual_level()
-        or torch_internals.is_jit_tracing()
-    )
+    @abstractmethod
+    def pack(self, call: Call) -> tuple[Any, ...]:
+        """The schema's arguments."""
 
+    @abstractmethod
+    def unpack(self, *arguments: Any) -> Call: ...
 
-def is_traced() -> bool:
-    """Whether a program is being recorded to run later. A mode that only looks on does not."""
-    if is_dynamo_compiling() or torch_internals.is_jit_tracing():
-        return True
-    return torch_internals.count_dispatch_modes() > 0 and torch_internals.has_tracing_mode()
+    @abstractmethod
+    def track(self, call: Call, compute: Compute, plan: Plan | None) -> Results:
+        """`compute(call, plan)`, inside a `LeanFunction`."""
 
+    @abstractmethod
+    def flops(self, *shapes: Any, out_shape: Any) -> int:
+        """As torch counts them: of the products alone."""
 
-def settled_mode(mode: int | None) -> int:
-    return modes.active if mode is None else mode
+    @abstractmethod
+    def counterpart(self, *arguments: Any) -> tuple[Any, ...]:
+        """torch's operator for the same product, and then its arguments."""
 
+    def returned(self, call: Call, result: Tensor, outputs: Tensor | None) -> Any:
+        """As the schema has it."""
+        return result
 
-def mode_to_trace() -> int | None:
-    if _is_being_saved():
-        return None
-    is_dual = is_dynamo_compiling() and torch_internals.is_in_dual_level()
-    return modes.active + modes.FORWARD * is_dual
+    def call(self, call: Call) -> Results:
+        """Through torch's dispatcher."""
+        returned = self.overload(*self.pack(call))
+        return returned if isinstance(returned, tuple) else (returned, None)
 
+    def _real(self, *arguments: Any) -> Any:
+        call = self.unpack(*arguments)
+        result, outputs = compute(call)
+        # torch's own result, on another device, may lie as its addend does.
+        return self.returned(call, result.contiguous(), outputs)
 
-@torch_internals.run_while_tracing  # in torch 2.11, Dynamo would take `is_exporting` to be true
-def _is_being_saved() -> bool:
-    """Such a program follows the modes of the process that runs it."""
-    return torch.compiler.is_exporting() or torch_internals.is_jit_tracing()
+    def _fake(self, *arguments: Any) -> Any:
+        call = self.unpack(*arguments)
+        (shape, dtype), a, count = rules.check(call), arguments[0], len(call.epilogue.outputs)
+        with counting.counted(call):  # meta tensors come here too
+            outputs = a.new_empty((count, *shape)) if count else None
+            return self.returned(call, a.new_empty(shape, dtype=dtype), outputs)
 
+    def _autograd(self, *arguments: Any) -> Any:
+        """It works on one transform's level at a time, as torch's own operators do.
 
-def is_plain(tensor: torch.Tensor, tracks: bool = False) -> bool:
-    """Whether the tensor's memory, read by its strides, is all that there is to it.
+        `torch.library.register_autograd` has no forward mode, and fails under `torch.func.grad`.
+        """
+        call = self.unpack(*arguments)
+        if foreign.is_exporting_to_onnx():
+            return self.returned(call, foreign.multiply(call, casts=False), None)
+        if (call.mode or 0) & modes.FORWARD and not torch_internals.is_in_dual_level():
+            # Dynamo's graph opens the dual level in C++ alone, and the tangents would be dropped.
+            with torch_internals.in_dual_level():
+                return self._autograd(*arguments)
+        backward, forward = torch.is_grad_enabled(), torch_internals.is_in_dual_level()
+        if not (forward or (backward and torch_internals.any_requires_grad(*arguments))):
+            with torch_internals.below_autograd():
+                return self.overload(*arguments)
+        forward = torch_internals.is_forward_grad_enabled()
 
-    If autograd `tracks` the call, needing a gradient is more.
-    """
-    return (
-        type(tensor) in PLAIN_TYPES
-        and not (tracks and tensor.requires_grad)
-        and torch_internals.has_storage(tensor)  # sparse tensors and transforms' wrappers have none
-        and not (tensor.is_nested or tensor.is_neg() or torch_internals.is_zero_tensor(tensor))
-    )
+        def below(call: Call, _: None) -> Results:
+            """A function runs with both modes off, but an outer transform has yet to see this."""
+            with (
+                torch.set_grad_enabled(backward),
+                torch_internals.set_forward_grad_enabled(forward),
+                torch_internals.below_autograd(),
+            ):
+                return self.call(call)
 
-
-def are_unobserved(tensors: Sequence[torch.Tensor], tracks: bool) -> bool:
-    """Whether a product of these may skip its operator. `tracks` is as in `is_plain`."""
-    return not is_watched() and all(is_plain(x, tracks) for x in tensors)
-
-
-def call(
-    a: torch.Tensor,
-    b: torch.Tensor,
-    fusion: Fusion,
-    options: Options,
-    keep: bool,
-    operator: Any = PRODUCT,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Through torch's dispatcher."""
-    out_dtype, precision, config, mode = options
-    text = None if config is None else str(config)
-    scalars = fusion.activation, fusion.alpha, fusion.beta
-    return operator(a, b, *fusion.terms, *scalars, out_dtype, precision, text, mode, keep)
-
-
-def bundled(arguments: Sequence[Any]) -> tuple[torch.Tensor, torch.Tensor, Fusion, Options, bool]:
-    """The operator's arguments as `call` takes them."""
-    a, b, *rest, keep = arguments
-    return a, b, Fusion(*rest[:7]), Options(*rest[7:]), keep
-
-
-@torch_internals.never_compiled
-def run(
-    op: str,
-    a: torch.Tensor,
-    b: torch.Tensor,
-    out: torch.Tensor | None,
-    out_dtype: torch.dtype | None,
-    precision: str | None,
-    config: Config | str | None,
-    fusion: Fusion | None,
-    mode: int,
-) -> torch.Tensor:
-    """Past the dispatcher, for plain tensors."""
-    if not observer.tallies:
-        return dispatch.multiply(op, a, b, out, out_dtype, precision, config, fusion, mode)
-    right, fused = rules.as_matmul(op, b, fusion or Fusion())
-    with observer.counting(a, right, out, out_dtype, precision, fused):
-        return dispatch.multiply(op, a, b, out, out_dtype, precision, config, fusion, mode)
+        if call.mode is None and not torch_internals.is_traced():  # backward must use today's
+            call = call._replace(mode=modes.active)
+        with torch_internals.allowing_single_level_functions():
+            return self.returned(call, *self.track(call, below, None))  # type: ignore[arg-type]
 
 
-def compute(
-    a: torch.Tensor, b: torch.Tensor, fusion: Fusion, options: Options, keep: bool
-) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """`call` for plain tensors, but with None where nothing is kept."""
-    out_dtype, precision, config, mode = options
-    kept = None
-    if keep:
-        shape, dtype = rules.check_operands("matmul", a, b, None, out_dtype, fusion)
-        kept = a.new_empty((_kept_count(fusion, keep), *shape), dtype=dtype)
-        fusion = fusion._replace(kept=kept.unbind())
-    fused = None if fusion.is_plain else fusion
-    result = run("matmul", a, b, None, out_dtype, precision, config, fused, settled_mode(mode))
-    return result, None if kept is None else kept.to(a.dtype)
+class LeanFunction(torch_internals.SingleLevelFunction):
+    """`torch.autograd.Function` without the Python that its `apply` runs for `torch.func`."""
+
+    apply: Callable[..., Any]
+    _compiled_autograd_key = staticmethod(torch_internals.compiled_autograd_key)
+
+    def __init_subclass__(cls) -> None:
+        """Dynamo must not compile a backward that the engine calls from within a compiled function.
+
+        Its guards would unpack the saved tensors a second time, which a checkpoint forbids.
+        Compiled autograd can still inline it.
+        """
+        cls.backward = staticmethod(torch_internals.never_compiled(cls.backward))
 
 
-def _kept_count(fusion: Fusion, keep: bool) -> int:
-    return 0 if not keep else 1 if fusion.up is None else 2
-
-
-@torch.library.register_kernel(PRODUCT, None, lib=LIBRARY)
-def _real(*arguments: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    result, kept = compute(*bundled(arguments))
-    # torch's own result, on another device, may lie as its addend does.
-    return result.contiguous(), arguments[0].new_empty((0, *result.shape)) if kept is None else kept
-
-
-@torch.library.register_fake(PRODUCT, lib=LIBRARY)
-def _fake(*arguments: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    a, b, fusion, options, keep = bundled(arguments)
-    shape, dtype = rules.check_operands("matmul", a, b, None, options.out_dtype, fusion)
-    with observer.counting(a, b, None, options.out_dtype, options.precision, fusion):  # if meta
-        return a.new_empty(shape, dtype=dtype), a.new_empty((_kept_count(fusion, keep), *shape))
-
-
-@register_flop_formula(torch.ops.triton_gemm.product)
-def _flops(a: Sequence[int], *shapes: Any, out_shape: Sequence[Sequence[int]]) -> int:
-    """As torch counts: the products alone."""
-    _, _, _, up, *_ = shapes
-    return 2 * math.prod(out_shape[0]) * a[-1] * (1 if up is None else 2)
+def primals(saved: Sequence[Tensor | None]) -> list[Any]:
+    """For a `jvp`, which must turn forward mode on again for an outer transform."""
+    return [None if x is None else forward_ad.unpack_dual(x).primal for x in saved]

@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from triton_gemm.fusion import Fusion
 from triton_gemm.internals.symbolic import surely
-from triton_gemm.ops.library import is_watched
+from triton_gemm.internals.torch_internals import is_watched
 
 # A product for each matrix may take this many times the memory that copies would.
 _MOST_PARTIALS = 4
@@ -30,34 +29,35 @@ class Shape(NamedTuple):
         return not surely(self.strides[-1] == 1) and surely(self.strides[-2] == 1)
 
 
-Multiply = Callable[[Tensor, Tensor, Fusion], Tensor]
+Multiply = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # the third is an addend
 
 
 def of_left(
-    multiply: Multiply, gradient: Tensor, weight: Tensor, shape: Shape, fusion: Fusion
+    multiply: Multiply, gradient: Tensor, weight: Tensor, shape: Shape, addend: Tensor | None = None
 ) -> Tensor:
     """`gradient @ weight`, which sums to `shape`."""
     if weight.dim() == 2 and not shape.by_columns:  # nothing was broadcast
-        return multiply(gradient, weight, fusion)
-    return of_right(multiply, gradient.mT, weight, shape, fusion)
+        return multiply(gradient, weight, addend)
+    return of_right(multiply, gradient.mT, weight, shape, addend)
 
 
-def of_right(multiply: Multiply, x: Tensor, y: Tensor, shape: Shape, fusion: Fusion) -> Tensor:
+def of_right(
+    multiply: Multiply, x: Tensor, y: Tensor, shape: Shape, addend: Tensor | None = None
+) -> Tensor:
     """`x.mT @ y`, which sums to `shape`. A batch that must be summed joins K where that pays."""
-    is_layer = len(shape.sizes) == 2 and fusion.addend is None
+    is_layer = len(shape.sizes) == 2 and addend is None
     if is_layer and not is_watched() and x.is_contiguous() and y.is_contiguous():
         if x.dim() > 2:  # the same answer as below, sooner
             x, y = _as_rows(x), _as_rows(y)
     elif summed := _summed_dims(x, y, shape):
-        if fusion.addend is not None:  # it must not be added once for each matrix
-            alone = of_right(multiply, x, y, shape, fusion._replace(addend=None))
-            return alone.sum_to_size(shape.sizes) + fusion.addend.sum_to_size(shape.sizes)
+        if addend is not None:  # it must not be added once for each matrix
+            alone = of_right(multiply, x, y, shape)
+            return alone.sum_to_size(shape.sizes) + addend.sum_to_size(shape.sizes)
         if _is_worth_folding(x, y, summed, shape):
             x, y = _folded(x, summed, shape), _folded(y, summed, shape)
     if shape.by_columns:  # or autograd would copy a weight's gradient into the weight's layout
-        turned = fusion if fusion.addend is None else fusion._replace(addend=fusion.addend.mT)
-        return multiply(y.mT, x, turned).mT
-    return multiply(x.mT, y, fusion)
+        return multiply(y.mT, x, None if addend is None else addend.mT).mT
+    return multiply(x.mT, y, addend)
 
 
 def _summed_dims(x: Tensor, y: Tensor, shape: Shape) -> list[int]:

@@ -20,7 +20,7 @@ def register_once_imported() -> None:
 def _register() -> None:
     from torch.distributed.tensor.experimental import register_sharding
 
-    register_sharding(library.PRODUCT)(_strategies)
+    register_sharding(library.OPERATORS["product"].overload)(_strategies)
 
 
 def _strategies(*arguments: Any) -> list[tuple[list[Any], list[Any]]]:

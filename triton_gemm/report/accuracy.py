@@ -1,4 +1,4 @@
-"""Checks and races the float32 routes on each kind of input, since both depend on the data."""
+"""Checks and times the float32 routes on each kind of input, since both depend on the data."""
 
 import math
 import statistics
@@ -7,14 +7,14 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from triton_gemm.core import reference
+from triton_gemm.core.call import Call
 from triton_gemm.core.device import Device
 from triton_gemm.report import contenders, inputs, measure
 from triton_gemm.report.results import BASELINE, ROUTES, TORCH_TF32, Result, Trial
 from triton_gemm.tuning import timer
-from triton_gemm.tuning.workbench import Operands
 from triton_gemm.workloads.case import Case
 
-# For each kind of input, the routes that race. torch's float32 always does.
+# For each kind of input, the routes that are timed. torch's float32 always is.
 Programme = Mapping[str, Sequence[str]]
 EVERYTHING: Programme = dict.fromkeys(inputs.KINDS, tuple(ROUTES))
 
@@ -36,36 +36,41 @@ def add_trials(result: Result, programme: Programme, device: Device, where: torc
         result.left_out["accuracy"] = measure.NO_ROOM
 
 
-def _fill(operands: Sequence[Operands], kind: str, case: Case) -> None:
+def _fill(operands: Sequence[Call], kind: str, case: Case) -> None:
     """Every set, and every matrix of a batch, gets the same values."""
-    values = inputs.operands(kind, case.m, case.n, case.k, device=operands[0][0].device)
-    for a, b, _ in operands:
-        for target, source in zip((a, b), values, strict=True):
+    values = inputs.operands(kind, case.m, case.n, case.k, device=operands[0].out.device)
+    for call in operands:
+        for target, source in zip(call.tensors, values, strict=True):
             distinct = tuple(slice(None if stride else 1) for stride in target.stride())
             target[distinct] = source.expand_as(target)[distinct]
 
 
 def _try_routes(
-    kind: str, routes: Sequence[str], case: Case, operands: Sequence[Operands], device: Device
+    kind: str, routes: Sequence[str], case: Case, operands: Sequence[Call], device: Device
 ) -> list[Trial]:
-    racers = {name: contenders.route(name, case, operands) for name in (BASELINE, *routes)}
-    a, b, _ = operands[0]
+    entrants = {name: contenders.route(name, case, operands) for name in (BASELINE, *routes)}
     trials = []
     for group in (_FLOAT32, _TF32):
-        if entered := [racers[name] for name in group if name in racers]:
+        if entered := [entrants[name] for name in group if name in entrants]:
             outputs = measure.outputs_of(entered, operands[0])
-            torchs = outputs[0] if group[0] in racers else None
-            verdicts = reference.judge(a, b, outputs, tf32=group is _TF32, torch_result=torchs)
+            torchs = outputs[0] if group[0] in entrants else None
+            verdicts = reference.judge(
+                operands[0], outputs, tf32=group is _TF32, torch_result=torchs
+            )
             trials += [
                 Trial(
-                    kind, racer.name, right, worst if math.isfinite(worst) else None, racer.config
+                    kind,
+                    entrant.name,
+                    right,
+                    worst if math.isfinite(worst) else None,
+                    entrant.config,
                 )
-                for racer, (right, _, worst) in zip(entered, verdicts, strict=True)
+                for entrant, (right, _, worst) in zip(entered, verdicts, strict=True)
             ]
     if not device.interpreted:
         timed = [trial for trial in trials if not trial.wrong]
-        calls = [racers[trial.route].call for trial in timed]
-        samples = timer.race(
+        calls = [entrants[trial.route].call for trial in timed]
+        samples = timer.benchmark(
             calls,
             device,
             sets=len(operands),

@@ -10,16 +10,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triton_gemm.core import fallback, rules
-from triton_gemm.fusion import Fusion
-from triton_gemm.tuning.workbench import Operands
+from triton_gemm.core import fallback
+from triton_gemm.core.call import GROUPED, SCALED, Call
 
 Baseline = tuple[Callable[..., Tensor], str | None]
 
 
-def product(operands: Operands) -> Baseline:
+def is_plain(call: Call) -> bool:
+    return len(call.tensors) == 2 and call.epilogue.activation_name is None
+
+
+def product(call: Call) -> Baseline:
     """For a plain product. It takes a, b and perhaps `out`."""
-    a, b, like = operands
+    (a, b), like = call.tensors, call.out
     if a.dtype == torch.int8:
         if _runs(torch._int_mm, a, b):
             return torch._int_mm, None
@@ -27,28 +30,40 @@ def product(operands: Operands) -> Baseline:
     return torch.matmul if like.dtype == a.dtype else partial(_widening, like), None
 
 
-def program(operands: Operands, fusion: Fusion | None) -> Baseline:
-    """For any case. It takes a, b and a `Fusion`."""
-    a, b, like = operands
-    if fusion is None:
-        multiply, note = product(operands)
-        return lambda a, b, _: multiply(a, b), note
-    if fusion.scales:
-        if _runs(native := partial(_scaled, like.dtype), a, b, fusion):
-            return native, None
-        return partial(_dequantising, like.dtype), "dequantised, since torch._scaled_mm refuses"
-    if fusion.offsets is not None:
-        if _has_a_grouped_kernel(a, b) and _runs(_grouped, a, b, fusion):
-            return _grouped, None
-        offsets = fusion.offsets.tolist()
+def program(call: Call) -> Baseline:
+    """For any case. It takes the call's tensors."""
+    if is_plain(call):
+        return product(call)
+    (a, b, *rest), call = call.tensors, call._replace(out=None, out_dtype=call.out.dtype)
+
+    def by_fallback(*tensors: Tensor) -> Tensor:
+        return fallback.multiply(call._replace(tensors=tensors))
+
+    def scaled(a: Tensor, b: Tensor, of_a: Tensor, of_b: Tensor, bias: Any = None) -> Tensor:
+        return torch._scaled_mm(a, b, of_a, of_b, bias, None, call.out_dtype, call.fast_accum)
+
+    def layer(*tensors: Tensor) -> Tensor:
+        eager = call._replace(tensors=tensors)
+        if b.dim() == 2:  # `F.linear` fuses the bias
+            eager = eager.map(lambda weight: weight.t(), call.b_like)._replace(op="linear")
+        return fallback.eager(eager)
+
+    if call.op == SCALED:
+        if _runs(scaled, *call.tensors):
+            return scaled, None
+        return by_fallback, "dequantised, since torch._scaled_mm refuses"
+    if call.op == GROUPED:
+        if _has_a_grouped_kernel(a, b) and _runs(torch._grouped_mm, *call.tensors):
+            return torch._grouped_mm, None
+        offsets = rest[0].tolist()
         note = "group by group, since torch._grouped_mm has no kernel for this"
         return lambda a, b, _: fallback.group_by_group(a, b, offsets), note
-    return _layer, None
+    return layer, None
 
 
-def _runs(multiply: Callable[..., Tensor], a: Tensor, *rest: Any) -> bool:
+def _runs(multiply: Callable[..., Tensor], *tensors: Tensor) -> bool:
     try:
-        return a.is_cuda and multiply(a, *rest) is not None
+        return tensors[0].is_cuda and multiply(*tensors) is not None
     except torch.OutOfMemoryError:
         raise
     except (RuntimeError, ValueError):
@@ -56,28 +71,9 @@ def _runs(multiply: Callable[..., Tensor], a: Tensor, *rest: Any) -> bool:
 
 
 def _has_a_grouped_kernel(a: Tensor, b: Tensor) -> bool:
-    """Otherwise it reads the offsets on the host, or traps on a K that is cut off 16 bytes."""
+    """Otherwise it reads the offsets on the host, or traps on a K that is divided off 16 bytes."""
     suits = a.is_cuda and a.dtype == torch.bfloat16 and b.dim() == 3 and a.stride(1) == 1
     return suits and torch.cuda.get_device_capability(a.device)[0] in (9, 10)
-
-
-def _scaled(dtype: torch.dtype, a: Tensor, b: Tensor, fusion: Fusion) -> Tensor:
-    scale_a, scale_b = fusion.scales
-    return torch._scaled_mm(a, b, scale_a, scale_b, fusion.addend, None, dtype, fusion.fast_accum)
-
-
-def _dequantising(dtype: torch.dtype, a: Tensor, b: Tensor, fusion: Fusion) -> Tensor:
-    return fallback.multiply("scaled_mm", a, b, None, dtype, fusion)
-
-
-def _grouped(a: Tensor, b: Tensor, fusion: Fusion) -> Tensor:
-    return torch._grouped_mm(a, b, fusion.offsets)
-
-
-def _layer(a: Tensor, b: Tensor, fusion: Fusion) -> Tensor:
-    if b.dim() > 2:
-        return fallback.eager("matmul", a, b, fusion)
-    return fallback.eager("linear", a, *rules.as_matmul("linear", b, fusion))
 
 
 def _in_float64(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:

@@ -60,5 +60,5 @@ def _peak_tflops(dtype: str, device: Device, where: torch.device) -> float:
 
 
 def _best_us(calls: Sequence[timer.Call], device: Device) -> float:
-    times = timer.race(calls, device, sets=1, rounds=5, sample_ms=5, warm_ms=50, graphs=False)
+    times = timer.benchmark(calls, device, sets=1, rounds=5, sample_ms=5, warm_ms=50, graphs=False)
     return min(chain(*times))

@@ -1,4 +1,4 @@
-"""Who races on a case: torch, our Triton kernels and, on request, Inductor and the CUDA ladder."""
+"""The contenders: torch, our Triton kernels and, on request, Inductor and the CUDA ladder."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -8,26 +8,25 @@ from typing import Any, NamedTuple
 import torch
 
 import reference_cuda
-from triton_gemm import dispatch, modes, ops
+from triton_gemm import modes
 from triton_gemm.core import reference
+from triton_gemm.core.call import Call
 from triton_gemm.core.device import Device
 from triton_gemm.core.operand import TensorSpec
 from triton_gemm.core.problem import PRECISIONS
+from triton_gemm.dispatch import planning
 from triton_gemm.explanation import explain_problem
-from triton_gemm.fusion import Fusion
 from triton_gemm.kernels.config import Config
+from triton_gemm.ops import routing
 from triton_gemm.report import baselines
 from triton_gemm.report.results import BASELINE, INDUCTOR, INVARIANT, OURS, RUNG, TORCH_TF32
 from triton_gemm.tuning import cost_model, timer
-from triton_gemm.tuning.workbench import Operands
 from triton_gemm.workloads.case import Case
-
-Fusions = Sequence[Fusion | None]  # for each set of operands, or none at all
 
 LADDER_SUITE = "ladder"
 FUSED_SUITE = "fused"  # Inductor always joins it, since it fuses too
 _MAX_RUNG_BATCH = 256  # a rung takes one launch for each matrix
-RUNGS_NEED = f"it races only --dtype fp32, in batches of at most {_MAX_RUNG_BATCH}"
+RUNGS_NEED = f"it takes only --dtype fp32, in batches of at most {_MAX_RUNG_BATCH}"
 # Triton's pipeline at the tile of rung 9. Unaligned, that tile would spill, and is not legal.
 _STAGES = {
     f"pointer-128x128x16-warps8-stages{n}-group8": f"triton stages_{n}" for n in (1, 2, 3, 4)
@@ -42,54 +41,51 @@ class Contender(NamedTuple):
     allocates: bool = False  # `call` returns a new tensor, and leaves `out` alone
 
 
-def line_up(
-    case: Case, operands: Sequence[Operands], device: Device, *, cuda: bool, fusions: Fusions = ()
-) -> list[Contender]:
+def line_up(case: Case, calls: Sequence[Call], device: Device, *, cuda: bool) -> list[Contender]:
     """The baseline first. Ours is the call that a user would make."""
     precision = our_precision(case, cuda=cuda)
 
     def ours(name: str, config: Any = None) -> Contender:
-        return _ours(name, operands, fusions, precision, config)
+        return _ours(name, calls, precision, config)
 
     def legal() -> list[Config]:
         return cost_model.rank(case.problem(precision), device)
 
-    if any(fusions):
-        program, note = baselines.program(operands[0], fusions[0])
-        racers = [_allocating(BASELINE, program, operands, fusions)._replace(config=note)]
+    program, note = baselines.program(calls[0])
+    if baselines.is_plain(calls[0]):
+        found = [
+            Contender(BASELINE, _in_turn(calls, lambda a, b, out: program(a, b, out=out)), note)
+        ]
     else:
-        multiply, note = baselines.product(operands[0])
-        call = _in_turn(operands, lambda a, b, out: multiply(a, b, out=out))
-        racers = [Contender(BASELINE, call, note)]
+        found = [_allocating(BASELINE, program, calls)._replace(config=note)]
     if device.interpreted:  # nothing is timed, so show each kernel's error
-        return racers + [ours(OURS, c) for c in {c.kernel: c for c in reversed(legal())}.values()]
-    racers.append(ours(OURS))
+        return found + [ours(OURS, c) for c in {c.kernel: c for c in reversed(legal())}.values()]
+    found.append(ours(OURS))
     if cuda:
         # The rungs take row-major operands only. Any copy is made here, outside their time.
-        row_major = [(a.contiguous(), b.contiguous(), out) for a, b, out in operands]
-        racers += [_rung(name, row_major) for name in reference_cuda.variants()]
+        row_major = [call.map(torch.Tensor.contiguous) for call in calls]
+        found += [_rung(name, row_major) for name in reference_cuda.variants()]
     if case.suite == LADDER_SUITE:
-        racers += [ours(_STAGES[c], c) for c in sorted(_STAGES.keys() & map(str, legal()))]
-    return racers
+        found += [ours(_STAGES[c], c) for c in sorted(_STAGES.keys() & map(str, legal()))]
+    return found
 
 
-def batch_invariant(case: Case, operands: Sequence[Operands]) -> Contender:
+def batch_invariant(case: Case, calls: Sequence[Call]) -> Contender:
     with modes.batch_invariant():
-        ours = _ours(INVARIANT, operands, (), case.precision)
-    return ours._replace(call=modes.batch_invariant()(ours.call))
+        return _ours(INVARIANT, calls, case.precision)
 
 
-def route(name: str, case: Case, operands: Sequence[Operands]) -> Contender:
-    """One of `ROUTES`. Each sets its own precision, so that they can race side by side."""
+def route(name: str, case: Case, calls: Sequence[Call]) -> Contender:
+    """One of `ROUTES`. Each sets its own precision, so that they can be timed side by side."""
     if name in PRECISIONS:
-        return _ours(name, operands, (), name)
+        return _ours(name, calls, name)
     torchs_case = replace(case, dtype="tf32" if name == TORCH_TF32 else "ieee")
 
     def multiply(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
         with torch_precision(torchs_case):
             torch.matmul(a, b, out=out)
 
-    return Contender(name, _in_turn(operands, multiply))
+    return Contender(name, _in_turn(calls, multiply))
 
 
 def our_precision(case: Case, *, cuda: bool) -> str:
@@ -98,7 +94,7 @@ def our_precision(case: Case, *, cuda: bool) -> str:
     return "ieee" if on_ladder else case.precision
 
 
-def compile_inductor(operands: Sequence[Operands], fusions: Fusions = ()) -> Contender:
+def compile_inductor(calls: Sequence[Call]) -> Contender:
     """`torch.compile` with max-autotune for these sizes. Raises whatever its compiler does."""
     from torch import _dynamo, _inductor  # they take seconds to import
 
@@ -108,13 +104,13 @@ def compile_inductor(operands: Sequence[Operands], fusions: Fusions = ()) -> Con
     options = _inductor.list_mode_options("max-autotune-no-cudagraphs") | {
         name: quiet[name] for name in quiet.keys() & _inductor.list_options()
     }
-    program, _ = baselines.program(operands[0], _each(fusions, operands)[0])
+    program, _ = baselines.program(calls[0])
     compiled = torch.compile(program, fullgraph=True, dynamic=False, options=options)
-    return _allocating(INDUCTOR, compiled, operands, fusions)
+    return _allocating(INDUCTOR, compiled, calls)
 
 
 def rungs_can_run(case: Case) -> bool:
-    if case.unsupported or case.fusion():
+    if case.unsupported or not case.is_plain:
         return False
     if case.problem().arithmetic != "fp32" or case.batch > _MAX_RUNG_BATCH:
         return False
@@ -151,52 +147,40 @@ def torch_precision(case: Case) -> Iterator[None]:
         settings.fp32_precision = before
 
 
-def _ours(
-    name: str, operands: Sequence[Operands], fusions: Fusions, precision: str, config: Any = None
-) -> Contender:
-    a, b, out = operands[0]
-    out_dtype, fusions = None if out.dtype == a.dtype else out.dtype, _each(fusions, operands)
-    options = out_dtype, precision, config
-    seen = dispatch.examine("matmul", a, b, out, *options, fusions[0], modes.active)
-    if isinstance(seen, str):
+def _ours(name: str, calls: Sequence[Call], precision: str, config: Any = None) -> Contender:
+    calls = [x._replace(precision=precision, config=config, mode=modes.active) for x in calls]
+    if isinstance(seen := planning.examine(calls[0]), str):
         raise RuntimeError(f"torch would compute this product, because {seen}")
-    chosen = explain_problem(seen.problem, seen.device, dispatch.current_records(), seen.config)
-
-    def call(turn: int) -> None:  # as each public function does
-        turn %= len(operands)
-        ops.product("matmul", *operands[turn], *options, fusions[turn])
-
-    return Contender(name, call, str(chosen.config), chosen.source)
+    chosen = explain_problem(seen.problem, seen.device, planning.current_records(), seen.config)
+    return Contender(
+        name, lambda i: routing.multiply(calls[i % len(calls)]), str(chosen.config), chosen.source
+    )
 
 
 def _allocating(
-    name: str, multiply: Callable[..., torch.Tensor], operands: Sequence[Operands], fusions: Fusions
+    name: str, multiply: Callable[..., torch.Tensor], calls: Sequence[Call]
 ) -> Contender:
     """Each set's result is kept, so that these outputs outgrow L2 as the others' do."""
     results: dict[int, torch.Tensor] = {}
-    fusions = _each(fusions, operands)
 
-    def call(turn: int) -> torch.Tensor:
-        turn %= len(operands)
-        results.pop(turn, None)
-        results[turn] = multiply(*operands[turn][:2], fusions[turn])
-        return results[turn]
+    def call(i: int) -> torch.Tensor:
+        i %= len(calls)
+        results.pop(i, None)
+        results[i] = multiply(*calls[i].tensors)
+        return results[i]
 
     reference.spoil(call(0))  # the next call is checked, and is likely to get this memory
     return Contender(name, call, allocates=True)
 
 
-def _each(fusions: Fusions, operands: Sequence[Operands]) -> Fusions:
-    return fusions or [None] * len(operands)
-
-
-def _rung(name: str, operands: Sequence[Operands]) -> Contender:
+def _rung(name: str, calls: Sequence[Call]) -> Contender:
     def multiply(*tensors: torch.Tensor) -> None:
         for a, b, c in zip(*tensors, strict=True) if tensors[0].dim() == 3 else [tensors]:
             reference_cuda.sgemm(name, a, b, c)
 
-    return Contender(RUNG + name, _in_turn(operands, multiply))
+    return Contender(RUNG + name, _in_turn(calls, multiply))
 
 
-def _in_turn(operands: Sequence[Operands], multiply: Callable[..., object]) -> timer.Call:
-    return lambda turn: multiply(*operands[turn % len(operands)])
+def _in_turn(calls: Sequence[Call], multiply: Callable[..., object]) -> timer.Call:
+    operands = [call.all_tensors for call in calls]
+    return lambda i: multiply(*operands[i % len(operands)])

@@ -1,4 +1,4 @@
-"""Checks each contender on a case, then races the right ones."""
+"""Checks each contender on a case, then times the right ones."""
 
 import functools
 import math
@@ -9,15 +9,15 @@ from typing import NamedTuple, cast
 import torch
 
 from triton_gemm.core import reference
+from triton_gemm.core.call import Call
 from triton_gemm.core.device import Device
-from triton_gemm.fusion import Fusion
 from triton_gemm.report import contenders
 from triton_gemm.report.contenders import Contender
 from triton_gemm.report.results import INDUCTOR, OURS, Entry, Result, Sweep
 from triton_gemm.tuning import timer
 from triton_gemm.tuning.selection import shipped_records
 from triton_gemm.tuning.store import Key, user_store
-from triton_gemm.tuning.workbench import Operands, random_fusions, random_operands
+from triton_gemm.tuning.workbench import random_calls
 from triton_gemm.workloads.case import Case
 
 NO_ROOM = "it does not fit the GPU's free memory"
@@ -47,44 +47,43 @@ def measure(
     pace: Pace = THOROUGH,
     line_up: Callable[..., list[Contender]] = contenders.line_up,
 ) -> Result:
-    """With `cuda`, the ladder's rungs join a float32 race. Tests replace `line_up`."""
+    """With `cuda`, the ladder's rungs join a float32 benchmark. Tests replace `line_up`."""
     if reason := case.unsupported_on(device) or _why_too_large(case, where):
         return Result(case, skipped=reason)
     result = Result(case, sweep=_find_sweep(case, device, cuda=cuda))
     try:
         with contenders.torch_precision(case):
             operands = operand_sets(case, device, where)
-            fusions = random_fusions(case.fusion(), operands)
-            racers = line_up(case, operands, device, cuda=cuda, fusions=fusions)
+            entrants = line_up(case, operands, device, cuda=cuda)
             if invariant:
-                racers.append(contenders.batch_invariant(case, operands))
+                entrants.append(contenders.batch_invariant(case, operands))
             if inductor:
                 try:
-                    racers.append(contenders.compile_inductor(operands, fusions))
+                    entrants.append(contenders.compile_inductor(operands))
                 except Exception as error:  # its compiler raises many kinds
                     first_line = str(error).strip().partition("\n")[0]
                     result.left_out[INDUCTOR] = f"{type(error).__name__}: {first_line}"
-            result.entries = _check(case, racers, operands[0], fusions[0])
+            result.entries = _check(case, entrants, operands[0])
             if not device.interpreted:
-                _race(result, racers, device, len(operands), pace)
+                _time(result, entrants, device, len(operands), pace)
     except torch.OutOfMemoryError:
         return Result(case, skipped=NO_ROOM)
     return result
 
 
-def operand_sets(case: Case, device: Device, where: torch.device) -> list[Operands]:
+def operand_sets(case: Case, device: Device, where: torch.device) -> list[Call]:
     sets = 1 if device.interpreted else timer.input_sets(case.problem().bytes_moved, device)
-    return random_operands(case.specs(), sets, where)
+    return random_calls(case.call(), sets, where)
 
 
-def outputs_of(racers: Sequence[Contender], first_set: Operands) -> list[torch.Tensor]:
+def outputs_of(entrants: Sequence[Contender], first_set: Call) -> list[torch.Tensor]:
     """Each one's product, spoilt wherever it wrote nothing."""
-    out = first_set[2]
+    out = first_set.out
     outputs = []
-    for racer in racers:
+    for entrant in entrants:
         reference.spoil(out)
-        returned = racer.call(0)
-        outputs.append((cast(torch.Tensor, returned) if racer.allocates else out).clone())
+        returned = entrant.call(0)
+        outputs.append((cast(torch.Tensor, returned) if entrant.allocates else out).clone())
     return outputs
 
 
@@ -100,7 +99,7 @@ def _why_too_large(case: Case, where: torch.device) -> str | None:
 
 
 def _find_sweep(case: Case, device: Device, *, cuda: bool) -> Sweep | None:
-    """The tuner's timings for exactly the problem that is raced."""
+    """The tuner's timings for exactly the problem that is benchmarked."""
     problem = case.problem(contenders.our_precision(case, cuda=cuda))
     for source, records in (("store", user_store().records()), ("table", shipped_records())):
         for record in records.near(Key.of(problem, device), problem.m):
@@ -115,45 +114,50 @@ def _is_time(us: float) -> bool:
     return 1e-3 < us < 1e12
 
 
-def _check(
-    case: Case, racers: Sequence[Contender], operands: Operands, fusion: Fusion | None
-) -> list[Entry]:
-    a, b, _ = operands
-    outputs = outputs_of(racers, operands)
-    judge = functools.partial(reference.judge, a, b, fusion=fusion, tf32=case.dtype == "tf32")
+def _check(case: Case, entrants: Sequence[Contender], call: Call) -> list[Entry]:
+    outputs = outputs_of(entrants, call)
+    judge = functools.partial(reference.judge, call, tf32=case.dtype == "tf32")
     verdicts = judge(outputs, torch_result=outputs[0])
-    if fusion is not None:  # only we promise to round once
+    if not case.is_plain:  # only we promise to round once
         lenient = judge(outputs, stepwise=True)
-        verdicts = [(verdicts if r.name == OURS else lenient)[i] for i, r in enumerate(racers)]
+        verdicts = [(verdicts if r.name == OURS else lenient)[i] for i, r in enumerate(entrants)]
     return [
         Entry(
-            racer.name, right, error if math.isfinite(error) else None, racer.config, racer.source
+            entrant.name,
+            right,
+            error if math.isfinite(error) else None,
+            entrant.config,
+            entrant.source,
         )
-        for racer, (right, error, _) in zip(racers, verdicts, strict=True)
+        for entrant, (right, error, _) in zip(entrants, verdicts, strict=True)
     ]
 
 
-def _race(
-    result: Result, racers: Sequence[Contender], device: Device, sets: int, pace: Pace
+def _time(
+    result: Result, entrants: Sequence[Contender], device: Device, sets: int, pace: Pace
 ) -> None:
     """Fill in the speeds. The baseline comes first, and runs twice, which shows the noise."""
-    baseline = racers[0].call
+    baseline = entrants[0].call
     slow_us = max(_SLOW * timer.rough_us(baseline), 1000 * pace.sample_ms)
     fast = [(result.entries[0], baseline)]
     slow: list[tuple[Entry, timer.Call]] = []
-    for entry, racer in zip(result.entries[1:], racers[1:], strict=True):
+    for entry, entrant in zip(result.entries[1:], entrants[1:], strict=True):
         if entry.right:
-            (slow if timer.rough_us(racer.call) > slow_us else fast).append((entry, racer.call))
+            (slow if timer.rough_us(entrant.call) > slow_us else fast).append((entry, entrant.call))
 
-    race = functools.partial(timer.race, device=device, sample_ms=pace.sample_ms, graphs=True)
+    benchmark = functools.partial(
+        timer.benchmark, device=device, sample_ms=pace.sample_ms, graphs=True
+    )
     calls = [call for _, call in fast]
-    *times, twin = race([*calls, baseline], sets=sets, rounds=pace.rounds, warm_ms=pace.warm_ms)
+    *times, twin = benchmark(
+        [*calls, baseline], sets=sets, rounds=pace.rounds, warm_ms=pace.warm_ms
+    )
     result.noise = round(abs(statistics.median(times[0]) / statistics.median(twin) - 1), 4)
     times[0] += twin
     host_times = timer.host_us(calls, rounds=3, burst=_HOST_BURST)
     # A slow contender would let the GPU cool between the others' samples, so it runs apart.
     calls = [call for _, call in slow]
-    times += race(calls, sets=1, rounds=3, warm_ms=0)
+    times += benchmark(calls, sets=1, rounds=3, warm_ms=0)
     host_times += timer.host_us(calls, rounds=1, burst=2)
 
     problem = result.case.problem()

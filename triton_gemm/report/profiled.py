@@ -10,7 +10,7 @@ import torch
 from triton_gemm.core.device import Device, current_gpu
 from triton_gemm.report import contenders, counters
 from triton_gemm.report.results import INDUCTOR, INVARIANT, Result
-from triton_gemm.tuning.workbench import random_fusions, random_operands
+from triton_gemm.tuning.workbench import random_calls
 from triton_gemm.workloads.case import Case
 
 _NOT_IN_THE_CHILD = (INDUCTOR, INVARIANT)
@@ -31,10 +31,9 @@ def _run_each_contender(case: Case, *, cuda: bool) -> None:
     if device is None:
         raise RuntimeError("counters need a GPU")
     with contenders.torch_precision(case):
-        operands = random_operands(case.specs(), 1, torch.device("cuda"))
-        fusions = random_fusions(case.fusion(), operands)
-        racers = contenders.line_up(case, operands, device, cuda=cuda, fusions=fusions)
-        counters.run_for_profiler(functools.partial(racer.call, 0) for racer in racers)
+        calls = random_calls(case.call(), 1, torch.device("cuda"))
+        entrants = contenders.line_up(case, calls, device, cuda=cuda)
+        counters.run_for_profiler(functools.partial(entrant.call, 0) for entrant in entrants)
 
 
 if __name__ == "__main__":

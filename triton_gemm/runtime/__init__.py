@@ -1,23 +1,22 @@
-"""Compiles and runs launches. Triton's internals are known here alone, Gluon's aside."""
+"""Compiles and runs launches."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 import triton
 
 from triton_gemm.core.device import INTERPRETER, Device, probe_gpu, within_limit
-from triton_gemm.core.operand import TensorSpec
-from triton_gemm.fusion import Fusion
+from triton_gemm.core.operand import SCRATCH, TensorSpec
 from triton_gemm.internals import torch_internals
-from triton_gemm.kernels.launch import Launch
-from triton_gemm.runtime import compiler, counters, direct, libcuda, public
+from triton_gemm.internals.triton_internals import INTERPRETING as INTERPRETING
+from triton_gemm.kernels.launch import COUNTERS, Launch
+from triton_gemm.runtime import arguments, compiler, counters, direct, libcuda, public
 
-# `@triton.jit` read this when the kernels were imported, so a later change has no effect.
-INTERPRETING: bool = triton.knobs.runtime.interpret
 TRITON_VERSION: str = triton.__version__
 
-Runner = Callable[..., None]  # takes a, b, out, and a `Fusion` if the problem has an epilogue
+Runner = Callable[..., None]  # takes a `Call`'s tensors, out and scalars
 
 
 def device_for(where: torch.device) -> Device | None:
@@ -34,9 +33,17 @@ def launcher_name() -> str:
     return "direct" if direct.available() else "public"
 
 
-def prepare(launches: Sequence[Launch], device: Device, where: torch.device) -> Runner:
+def load(launches: Sequence[Launch], device: Device, index: int) -> list[Any]:
+    """Their compiled kernels, on GPU `index`."""
+    return [compiler.load(launch, device, index) for launch in launches]
+
+
+def prepare(
+    launches: Sequence[Launch], device: Device, where: torch.device, names: tuple[str, ...]
+) -> Runner:
     """Compile and load the launches, and return a function that runs them.
 
+    `names` are those of the tensors and then the scalars that it will be given.
     It enqueues on the current stream; `where` must be the current device when it is called.
     It raises `torch.OutOfMemoryError`, with nothing written, if it cannot have its scratch.
     """
@@ -46,16 +53,14 @@ def prepare(launches: Sequence[Launch], device: Device, where: torch.device) -> 
     allocate = allocator(spec, where) if scratch_bytes else None
     count = max((launch.counters for launch in launches), default=0)
     if device.interpreted:
-        from triton_gemm.runtime import interpreter  # it imports NumPy and Triton's interpreter
-
         zeros = partial(torch.zeros, count, dtype=torch.int32, device=where)
-        return _in_turn(list(map(interpreter.runner, launches)), allocate, zeros)
-    kernels = [compiler.load(launch, device, where.index) for launch in launches]
+        return _in_turn(list(map(public.interpreted_runner, launches)), names, allocate, zeros)
+    kernels = load(launches, device, where.index)
     counter_bytes = counters.block_bytes(count)
-    if run := direct.runner(launches, kernels, allocate, counter_bytes, where.index):
+    if run := direct.runner(launches, kernels, names, allocate, counter_bytes, where.index):
         return run
     block = partial(_counter_block, counter_bytes, where.index)
-    return _in_turn(list(map(public.runner, launches, kernels)), allocate, block)
+    return _in_turn(list(map(public.runner, launches, kernels)), names, allocate, block)
 
 
 def _counter_block(size: int, index: int) -> int:
@@ -65,17 +70,15 @@ def _counter_block(size: int, index: int) -> int:
 
 def _in_turn(
     runners: list[Callable[..., None]],
+    names: tuple[str, ...],
     allocate: direct.Allocate | None,
     find_counters: Callable[[], torch.Tensor | int],
 ) -> Runner:
-    def run_all(
-        a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, fusion: Fusion | None = None
-    ) -> None:
-        scratch, stream = None if allocate is None else allocate(), None
-        supplies = fusion.supplies() if fusion else ()
-        tensors = (a, b, out, scratch, find_counters(), stream, *supplies)
+    def run_all(tensors: Sequence[Any], out: torch.Tensor, scalars: Sequence[float] = ()) -> None:
+        values = dict(zip(names, (*tensors, *map(arguments.bits_of, scalars)), strict=True))
+        values |= {"out": out, SCRATCH: allocate and allocate(), COUNTERS: find_counters()}
         for runner in runners:
-            runner(*tensors)
+            runner(values)
 
     return run_all
 

@@ -13,17 +13,14 @@ from typing import Any, NamedTuple
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource, CompiledKernel
+from triton.compiler import CompiledKernel
 from triton.runtime.errors import OutOfResources as OutOfResources
 from triton.runtime.errors import PTXASError
-from triton.runtime.jit import JITFunction
 
-from triton_gemm import kernels
-from triton_gemm.core.device import HOPPER, Device
+from triton_gemm.core.device import Device
 from triton_gemm.core.operand import VECTOR_BYTES
 from triton_gemm.core.problem import DTYPE_NAMES
-from triton_gemm.kernels.hopper import gluon
+from triton_gemm.internals import triton_internals
 from triton_gemm.kernels.launch import (
     Argument,
     Constant,
@@ -34,7 +31,7 @@ from triton_gemm.kernels.launch import (
     Scalar,
     like,
 )
-from triton_gemm.runtime.arguments import in_order, is_gluon, shared_layout
+from triton_gemm.runtime.arguments import in_order, shared_layout
 
 # A full disk or too little memory would stop any other kernel as well.
 NOT_THE_KERNELS_FAULT = (OSError, MemoryError, torch.OutOfMemoryError)
@@ -72,11 +69,11 @@ def build(launch: Launch, device: Device) -> CompiledKernel:
 
     A binary that has failed twice fails at once from then on, or each new shape would wait for it.
     """
-    key = _variant(launch), device.capability
+    key = (variant := _variant(launch)), device.capability
     if len(failures := _failures.get(key, ())) >= _MOST_FAILURES:
         raise RuntimeError(failures[-1])
     try:
-        return _compile(launch, device)
+        return _compile(launch, variant, device)
     except Exception as error:  # Triton's compiler raises many kinds
         if not isinstance(error, NOT_THE_KERNELS_FAULT):
             _failures[key] = (*failures, describe_failure(error))
@@ -92,11 +89,11 @@ def describe_failure(error: BaseException) -> str:
 @functools.cache
 def can_target(device: Device) -> bool:
     """Whether Triton's assembler knows the GPU, which may be newer than it. If not, it warns."""
-    if device.capability <= HOPPER:
+    if not device.architecture.may_be_new_to_triton:
         return True
     try:
         with contextlib.redirect_stdout(io.StringIO()):  # Triton prints the PTX that failed
-            _compile(Launch(_nothing, 1, {}, 1, 1), device)
+            _compile(trial := Launch(_nothing, 1, {}, 1, 1), _variant(trial), device)
     except PTXASError as error:
         warnings.warn(
             f"Triton {triton.__version__} cannot compile for {device.name} "
@@ -146,23 +143,25 @@ def load(launch: Launch, device: Device, index: int) -> CompiledKernel:
 def _ask_tma_to_round(launch: Launch, kernel: CompiledKernel) -> None:
     """Launchers take a descriptor's type from here, and Triton 3.6 has no other way to set it."""
     described = [argument for argument in in_order(launch) if isinstance(argument, Descriptor)]
-    for descriptor, layout in zip(described, kernel.metadata.tensordesc_meta or (), strict=True):
+    for descriptor, layout in zip(
+        described, triton_internals.descriptor_layouts(kernel), strict=True
+    ):
         if descriptor.rounds_to_tf32:
             layout["elem_type"] = _TENSOR_MAP_TFLOAT32
 
 
 @functools.cache
-def _settle_cache_keys() -> None:
-    """Hash the kernels' sources in one order.
+def _settle_cache_keys(with_gluon: bool) -> None:
+    """Hash the kernels' sources in one order, and Gluon's, which are imported later, last.
 
     A kernel's key in Triton's disk cache depends on whether a helper that reads a global was hashed
     before it. A process that met its kernels in another order would compile them all again.
     """
-    shared = f"{kernels.__name__}."
-    for name in sorted(name for name in list(sys.modules) if name.startswith(shared)):
-        if not name.startswith(f"{gluon.__name__}."):  # Gluon's own helpers serve one kernel
-            for value in vars(sys.modules[name]).values():
-                if isinstance(value, JITFunction):
+    ours = (name for name in list(sys.modules) if name.startswith("triton_gemm."))
+    for name in sorted(ours, key=lambda name: (".gluon." in name, name)):
+        if with_gluon or ".gluon." not in name:
+            for value in list(vars(sys.modules[name]).values()):
+                if isinstance(value, triton_internals.JITFunction):
                     _ = value.cache_key
 
 
@@ -178,22 +177,17 @@ def writing_the_cache() -> Iterator[None]:
         raise OSError(f"Triton cannot build in {folder} ({error}). {advice}") from error
 
 
-def _compile(launch: Launch, device: Device) -> CompiledKernel:
+def _compile(launch: Launch, variant: _Variant, device: Device) -> CompiledKernel:
     with _hash_lock:
-        _settle_cache_keys()
-    source_type = ASTSource
-    if is_gluon(launch):
-        from triton.experimental.gluon._runtime import GluonASTSource
-
-        source_type = GluonASTSource
-    variant = _variant(launch)
+        _settle_cache_keys(gluon := triton_internals.is_gluon(launch.kernel))
+    source_type = triton_internals.GluonASTSource if gluon else triton_internals.ASTSource
     source = source_type(
         launch.kernel,
         signature=dict(zip(launch.kernel.arg_names, variant.types, strict=True)),
         constexprs=dict(variant.constants),
         attrs={path: [["tt.divisibility", factor]] for path, factor in variant.factors},
     )
-    target = GPUTarget("cuda", device.capability, 32)
+    target = triton_internals.GPUTarget("cuda", device.capability, 32)
     with writing_the_cache():
         return triton.compile(source, target, dict(variant.options))
 
@@ -201,12 +195,15 @@ def _compile(launch: Launch, device: Device) -> CompiledKernel:
 def _variant(launch: Launch) -> _Variant:
     constants: list[tuple[_Path, object]] = []
     factors: list[tuple[_Path, int]] = []
-    types = _types(tuple(in_order(launch)), (), is_gluon(launch), constants, factors)
+    types = _types(
+        tuple(in_order(launch)), (), triton_internals.is_gluon(launch.kernel), constants, factors
+    )
     options = (
         ("num_warps", launch.num_warps),
         ("num_stages", launch.num_stages),
+        ("num_ctas", launch.cluster),
         ("maxnreg", launch.max_registers),
-        ("launch_pdl", launch.starts_early),
+        ("launch_pdl", launch.pdl),
         ("enable_fp_fusion", True),  # its default changes after Triton 3.9
     )
     return _Variant(launch.kernel.fn, types, tuple(constants), tuple(factors), options)

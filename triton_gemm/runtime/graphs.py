@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from ctypes import byref, c_size_t, c_uint64, c_void_p
 
 from triton_gemm.runtime import libcuda
-from triton_gemm.runtime.parameters import Form
+from triton_gemm.runtime.parameters import ParameterBuffer
 
 _MAX_STREAMS = 64
 
@@ -22,22 +22,22 @@ class Graphs:
     that would be an error during a capture.
     """
 
-    def __init__(self, starts_early: Sequence[bool]) -> None:
-        self._starts_early = starts_early
+    def __init__(self, pdl: Sequence[bool]) -> None:
+        self._pdl = pdl
         self._idle: dict[int, list[_Graph]] = {}  # by the stream's id
         self._refused: set[int] = set()
 
-    def replay(self, form: Form, stream: int, stream_id: int) -> bool:
+    def replay(self, buffer: ParameterBuffer, stream: int, stream_id: int) -> bool:
         """For a stream that is not being captured. False, with nothing enqueued, if it cannot."""
         try:
             graph = self._idle[stream_id].pop()
         except LookupError:  # the stream's first call, or other threads have them all
-            return self._replay_a_new_one(form, stream, stream_id)
-        graph.replay(form)
+            return self._replay_a_new_one(buffer, stream, stream_id)
+        graph.replay(buffer)
         self._idle[stream_id].append(graph)
         return True
 
-    def _replay_a_new_one(self, form: Form, stream: int, stream_id: int) -> bool:
+    def _replay_a_new_one(self, buffer: ParameterBuffer, stream: int, stream_id: int) -> bool:
         is_full = len(self._idle) + len(self._refused) >= _MAX_STREAMS
         if stream_id in self._refused or (is_full and stream_id not in self._idle):
             return False
@@ -45,51 +45,51 @@ class Graphs:
             try:
                 # A node runs in the context that it was made in, not in that of the stream.
                 is_green = libcuda.is_green(stream)
-                graph = None if is_green else _Graph(form, self._starts_early, stream)
+                graph = None if is_green else _Graph(buffer, self._pdl, stream)
             except (AttributeError, RuntimeError):  # an older driver, or no memory
                 graph = None
             if graph is None:
                 self._refused.add(stream_id)
                 return False
-            graph.replay(form)  # which uploads it
+            graph.replay(buffer)  # which uploads it
         self._idle.setdefault(stream_id, []).append(graph)
         return True
 
 
 @functools.cache
-def of(functions: tuple[int, ...], starts_early: tuple[bool, ...]) -> Graphs:
-    return Graphs(starts_early)
+def of(functions: tuple[int, ...], pdl: tuple[bool, ...]) -> Graphs:
+    return Graphs(pdl)
 
 
 class _Graph:
-    def __init__(self, form: Form, starts_early: Sequence[bool], stream: int) -> None:
+    def __init__(self, buffer: ParameterBuffer, pdl: Sequence[bool], stream: int) -> None:
         driver, graph = libcuda.library(), c_void_p()
         self._update, self._launch = driver.cuGraphExecKernelNodeSetParams_v2, driver.cuGraphLaunch
         self._stream, self._executable, self._cursor = c_void_p(stream), c_void_p(), c_void_p()
-        self._nodes = [c_void_p() for _ in form.steps]
+        self._nodes = [c_void_p() for _ in buffer.steps]
         self._addresses: object = None  # those of the last call
 
         libcuda.check(driver.cuGraphCreate(byref(graph), 0))
-        for node, step in zip(self._nodes, form.steps, strict=True):
-            described = c_void_p(form.start + step.node)
+        for node, step in zip(self._nodes, buffer.steps, strict=True):
+            described = c_void_p(buffer.start + step.node)
             libcuda.check(
                 driver.cuGraphAddKernelNode_v2(byref(node), graph, None, c_size_t(0), described)
             )
-        for pair, early in zip(itertools.pairwise(self._nodes), starts_early[1:], strict=True):
+        for pair, early in zip(itertools.pairwise(self._nodes), pdl[1:], strict=True):
             ends, edge = map(byref, pair), libcuda.edge(early)
             libcuda.check(driver.cuGraphAddDependencies_v2(graph, *ends, edge, c_size_t(1)))
         libcuda.check(
             driver.cuGraphInstantiateWithFlags(byref(self._executable), graph, c_uint64(0))
         )
 
-    def replay(self, form: Form) -> None:
-        # Each call makes its own tuple, so this asks whether both last served the same call.
-        moved = form.moved if form.earlier_addresses is self._addresses else ~0
-        self._addresses = form.addresses
+    def replay(self, buffer: ParameterBuffer) -> None:
+        # Each call makes its own list, so this asks whether both last served the same call.
+        moved = buffer.moved if buffer.earlier_addresses is self._addresses else ~0
+        self._addresses = buffer.addresses
         executable, cursor = self._executable, self._cursor
-        for node, step in zip(self._nodes, form.steps):  # noqa: B905 (strict takes time)
+        for node, step in zip(self._nodes, buffer.steps):  # noqa: B905 (strict takes time)
             if step.uses & moved:
-                cursor.value = form.start + step.node
+                cursor.value = buffer.start + step.node
                 if status := self._update(executable, node, cursor):
                     libcuda.check(status)
         if status := self._launch(executable, self._stream):

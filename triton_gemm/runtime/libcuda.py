@@ -16,8 +16,8 @@ STREAM_WORD = 4  # where a config has its stream, in words of 8 bytes
 _NODE = struct.Struct("P 7I 4P")  # CUDA_KERNEL_NODE_PARAMS_v2
 TABLE_WORD = 5  # where a node has the address of its table of parameters
 
-_PROGRAMMATIC_STREAM_SERIALIZATION = 6
-_START_EARLY = (ctypes.c_uint64 * 9)(_PROGRAMMATIC_STREAM_SERIALIZATION, 1)  # CUlaunchAttribute
+_CLUSTER_DIMENSION, _PROGRAMMATIC_STREAM_SERIALIZATION = 4, 6  # of CUlaunchAttributeID
+_ATTRIBUTE = struct.Struct("I 4x 3I 52x")  # CUlaunchAttribute
 
 _RELAXED = 2  # CUstreamCaptureMode
 
@@ -30,10 +30,18 @@ def library() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
 
 
-def config(programs: int, threads: int, shared_bytes: int, starts_early: bool) -> bytes:
+def config(blocks: int, threads: int, shared_bytes: int, pdl: bool, cluster: int) -> bytes:
     """For the default stream."""
-    attributes = ctypes.addressof(_START_EARLY), int(starts_early)
-    return _CONFIG.pack(programs, 1, 1, threads, 1, 1, shared_bytes, 0, *attributes)
+    attributes, count = _attributes(pdl, cluster)
+    geometry = blocks, 1, 1, threads, 1, 1, shared_bytes
+    return _CONFIG.pack(*geometry, 0, ctypes.addressof(attributes), count)
+
+
+@functools.cache  # which also keeps the memory alive
+def _attributes(pdl: bool, cluster: int) -> tuple[ctypes.Array[ctypes.c_char], int]:
+    wanted = [_ATTRIBUTE.pack(_PROGRAMMATIC_STREAM_SERIALIZATION, 1, 0, 0)] * pdl
+    wanted += [_ATTRIBUTE.pack(_CLUSTER_DIMENSION, cluster, 1, 1)] * (cluster > 1)
+    return ctypes.create_string_buffer(b"".join(wanted)), len(wanted)
 
 
 def node(function: int, programs: int, threads: int, shared_bytes: int) -> bytes:
@@ -41,9 +49,9 @@ def node(function: int, programs: int, threads: int, shared_bytes: int) -> bytes
     return _NODE.pack(function, programs, 1, 1, threads, 1, 1, shared_bytes, 0, 0, 0, 0)
 
 
-def edge(starts_early: bool) -> bytes:
+def edge(pdl: bool) -> bytes:
     """The CUgraphEdgeData that leads to a node: the two ports and the type."""
-    programmatic = int(starts_early)
+    programmatic = int(pdl)
     return struct.pack("3B 5x", programmatic, 0, programmatic)
 
 

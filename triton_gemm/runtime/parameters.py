@@ -15,53 +15,65 @@ from typing import Any, NamedTuple
 
 from triton.compiler import CompiledKernel
 
-from triton_gemm.kernels.launch import Argument, Descriptor, Launch, Multiple, Pointer, Scalar, Slot
+from triton_gemm.core.operand import SCRATCH
+from triton_gemm.internals import triton_internals
+from triton_gemm.kernels.launch import (
+    COUNTERS,
+    Argument,
+    Descriptor,
+    Launch,
+    Multiple,
+    Pointer,
+    Scalar,
+)
 from triton_gemm.runtime import libcuda, tensor_maps
 from triton_gemm.runtime.arguments import in_order
 
 _WORD = 8
 _UNUSED_POINTERS = 2  # every kernel ends with Triton's global and profiling scratch
 
-Addresses = tuple[Any, ...]  # by `Slot`, as far as the call has any; scalars count as addresses
-_UNFILLED: Addresses = (None,) * len(Slot)
+# A call's addresses are these, then those of its tensors, and then its scalars' bits.
+_FIRST_ADDRESSES = ("stream", SCRATCH, COUNTERS, "out")
+Addresses = list[int]
 
 
 class Step(NamedTuple):
-    """A launch, and where its parts start in a form: in bytes, and for parameters in its table."""
+    """A launch, and where its parts start in a buffer: in bytes, for parameters in its table."""
 
     function: int
-    starts_early: bool
+    pdl: bool
     config: int
     node: int
     parameters: int
     uses: int  # a bit for each of the call's addresses that it takes
 
 
-class _Outline(NamedTuple):
-    """Which word is what. Plans that differ only in their sizes share one."""
-
-    blanks: tuple[tuple[int, tuple[int, ...]], ...]  # each slot in use, and the words that take it
-    steps: tuple[Step, ...]
-
-
 class Template(NamedTuple):
-    outline: _Outline
-    words: Any  # an array; a blank holds the offset to add to its address
-    descriptors: dict[int, tensor_maps.Fields]  # by word
+    words: Any  # an array
+    # For each word that takes an address: which of the call's, the bit for that, the word, the
+    # offset to add, and a descriptor's other fields. The collector drops tuples of such values.
+    patches: tuple[tuple[int, int, int, int, tensor_maps.Fields | None], ...]
+    steps: tuple[Step, ...]
+    addresses: int  # how many a call has
 
     @classmethod
-    def of(cls, launches: Sequence[Launch], kernels: Sequence[CompiledKernel]) -> "Template | None":
+    def of(
+        cls, launches: Sequence[Launch], kernels: Sequence[CompiledKernel], names: tuple[str, ...]
+    ) -> "Template | None":
         """None unless each kernel's PTX declares just the parameters that were laid out."""
-        writer = _Writer()
+        writer = _Writer(_FIRST_ADDRESSES + names)
         for launch, kernel in zip(launches, kernels, strict=True):
             if writer.add_launch(launch, kernel) != _declared_sizes(kernel):
                 return None
-        blanks = tuple([(slot, tuple(words)) for slot, words in enumerate(writer.blanks) if words])
-        outline = _shared_outline(blanks, tuple(writer.steps))
-        return cls(outline, writer.words, writer.descriptors)
+        patches = [
+            (i, 1 << i, word, writer.words[word], writer.descriptors.get(word))
+            for i, words in enumerate(writer.patches.values())
+            for word in words
+        ]
+        return cls(writer.words, tuple(patches), _shared(tuple(writer.steps)), len(writer.patches))
 
 
-class Form:
+class ParameterBuffer:
     """A copy of a template for one call at a time. A launch has read it when it returns."""
 
     __slots__ = (
@@ -71,7 +83,7 @@ class Form:
 
     def __init__(self, template: Template) -> None:
         self._template, self._words = template, template.words[:]
-        self.steps = template.outline.steps
+        self.steps = template.steps
         self.start, count = self._words.buffer_info()
         self._table = array("q", range(self.start, self.start + count * _WORD, _WORD))
         self._launches: list[libcuda.LaunchArguments] = []
@@ -80,30 +92,30 @@ class Form:
             self._words[step.node // _WORD + libcuda.TABLE_WORD] = table
             self._launches.append((c_void_p(config), _handle(step.function), c_void_p(table), None))
         self._maps: dict[int, object] = {}  # keeps alive those that the table points at
-        self.addresses = self.earlier_addresses = _UNFILLED
+        self.addresses: list[Any] = [None] * template.addresses
+        self.earlier_addresses = self.addresses
         self.moved = 0  # a bit for each address in which those two differ
 
-    def filled(self, addresses: Addresses) -> list[libcuda.LaunchArguments]:
-        """Rewrites only what has moved since the last call. If it raises, drop the form."""
-        before, words, moved = self.addresses, self._words, 0
-        outline, offsets, descriptors = self._template
-        for slot, blanks in outline.blanks:
-            if (address := addresses[slot]) != before[slot]:
-                moved |= 1 << slot
-                for word in blanks:
-                    if word in descriptors:
-                        encoded = tensor_maps.encode(address + offsets[word], descriptors[word])
-                        self._maps[word], self._table[word] = encoded
-                    else:
-                        words[word] = address + offsets[word]
+    def patched(self, addresses: Addresses) -> list[libcuda.LaunchArguments]:
+        """Rewrites only what has moved since the last call. If it raises, drop the buffer."""
+        before, moved = self.addresses, 0
+        for i, bit, word, offset, fields in self._template.patches:
+            if (address := addresses[i]) != before[i]:
+                moved |= bit
+                if fields is None:
+                    self._words[word] = address + offset
+                else:
+                    self._maps[word], self._table[word] = tensor_maps.encode(
+                        address + offset, fields
+                    )
         self.earlier_addresses, self.addresses, self.moved = before, addresses, moved
         return self._launches
 
 
 class _Writer:
-    def __init__(self) -> None:
+    def __init__(self, names: tuple[str, ...]) -> None:
         self.words = array("q")
-        self.blanks: list[list[int]] = [[] for _ in Slot]
+        self.patches: dict[str, list[int]] = {name: [] for name in names}
         self.steps: list[Step] = []
         self.descriptors: dict[int, tensor_maps.Fields] = {}
 
@@ -111,18 +123,22 @@ class _Writer:
         """Returns the bytes of each parameter."""
         metadata, words, config = kernel.metadata, self.words, len(self.words)
         threads = 32 * metadata.num_warps  # with those of every specialised warp
-        geometry = launch.programs, threads, metadata.shared
-        words.frombytes(libcuda.config(*geometry, launch.starts_early))
-        self.blanks[Slot.STREAM].append(config + libcuda.STREAM_WORD)
+        geometry = launch.programs * launch.cluster, threads, metadata.shared
+        words.frombytes(libcuda.config(*geometry, launch.pdl, launch.cluster))
+        self.patches["stream"].append(config + libcuda.STREAM_WORD)
         node = len(words)
         words.frombytes(libcuda.node(kernel.function, *geometry))
         starts = config * _WORD, node * _WORD, len(words) * _WORD
         sizes: list[int] = []
-        self._add_arguments(in_order(launch), iter(metadata.tensordesc_meta or ()), sizes)
+        self._add_arguments(
+            in_order(launch), iter(triton_internals.descriptor_layouts(kernel)), sizes
+        )
         words.extend([0] * _UNUSED_POINTERS)
         if launch.programs:
-            uses = sum([1 << i for i, at in enumerate(self.blanks) if at and at[-1] > config])
-            self.steps.append(Step(kernel.function, launch.starts_early, *starts, uses))
+            uses = sum(
+                [1 << i for i, at in enumerate(self.patches.values()) if at and at[-1] > config]
+            )
+            self.steps.append(Step(kernel.function, launch.pdl, *starts, uses))
         return sizes + [8] * _UNUSED_POINTERS
 
     def _add_arguments(
@@ -137,18 +153,22 @@ class _Writer:
             elif isinstance(value, tuple):
                 self._add_arguments(value, layouts, sizes)
             elif isinstance(value, (Pointer, Scalar)):
-                self.blanks[value.slot].append(len(words))
+                self.patches[value.tensor if isinstance(value, Pointer) else value.name].append(
+                    len(words)
+                )
                 words.append(value.offset if isinstance(value, Pointer) else 0)
                 sizes.append(8)
             # One that was not compiled to TMA is left out, and then the PTX does not match.
             elif isinstance(value, Descriptor) and (layout := next(layouts, None)):
-                self.blanks[value.slot].append(len(words))
+                self.patches[value.tensor].append(len(words))
                 self.descriptors[len(words)] = tensor_maps.fields_of(value, layout)
                 words.extend((value.offset, *value.shape, *value.strides))
                 sizes += [tensor_maps.BYTES, *[4] * len(value.shape), *[8] * len(value.strides)]
 
 
-_shared_outline = functools.lru_cache(maxsize=1024)(_Outline)
+_shared = functools.lru_cache(maxsize=1024)(
+    lambda steps: steps
+)  # by plans that differ only in sizes
 _handle = functools.cache(c_void_p)
 
 

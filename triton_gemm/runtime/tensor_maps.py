@@ -6,10 +6,10 @@ import marshal
 from typing import Any
 
 import torch
-import triton
-from triton.backends.nvidia import driver
 
-from triton_gemm.kernels.launch import Descriptor, Slot
+from triton_gemm.core.operand import round_up
+from triton_gemm.internals import triton_internals
+from triton_gemm.kernels.launch import Descriptor
 from triton_gemm.runtime import compiler, libcuda
 
 BYTES = 128
@@ -25,7 +25,7 @@ def fields_of(descriptor: Descriptor, layout: dict[str, Any]) -> Fields:
     fields = (
         layout["swizzle"],
         layout["elem_size"],
-        driver.TMA_DTYPE_DEVICE_TO_HOST[layout["elem_type"]],
+        triton_internals.tensor_map_type(layout["elem_type"]),
         layout["block_size"],
         descriptor.shape,
         descriptor.strides,
@@ -42,10 +42,10 @@ def encode(address: int, fields: Fields) -> tuple[object, int]:
     """
     arguments = marshal.loads(fields)
     try:
-        owner = _encoder()(address, *arguments)
+        owner = triton_internals.tensor_map_encoder()(address, *arguments)
     except RuntimeError:
         libcuda.bind_context()
-        owner = _encoder()(address, *arguments)
+        owner = triton_internals.tensor_map_encoder()(address, *arguments)
     # The object is a C struct whose last member is the map.
     return owner, id(owner) + type(owner).__basicsize__ - BYTES
 
@@ -58,7 +58,7 @@ def agree_with_the_driver(index: int) -> bool:
     """
     rows, cols, pitch, block = 1000, 2000, 2048, [32, 64]
     address = torch.empty(1, device=torch.device("cuda", index)).data_ptr()
-    matrix = Descriptor(Slot.A, torch.float16, (rows, cols), (pitch, 1), tuple(block))
+    matrix = Descriptor("a", torch.float16, (rows, cols), (pitch, 1), tuple(block))
     layout = {"swizzle": _SWIZZLE_128B, "elem_size": 2, "elem_type": _FLOAT16, "block_size": block}
     try:
         with compiler.writing_the_cache():  # Triton builds its encoder on first use
@@ -68,7 +68,7 @@ def agree_with_the_driver(index: int) -> bool:
 
     # A byte that the driver does not write keeps Triton's value, and so compares equal.
     memory = ctypes.create_string_buffer(2 * BYTES)
-    aligned = -(-ctypes.addressof(memory) // BYTES) * BYTES
+    aligned = round_up(ctypes.addressof(memory), BYTES)
     ctypes.memmove(aligned, place, BYTES)
     sizes, byte_strides = (ctypes.c_uint64 * 2)(cols, rows), (ctypes.c_uint64 * 1)(2 * pitch)
     box, steps = (ctypes.c_uint32 * 2)(*block[::-1]), (ctypes.c_uint32 * 2)(1, 1)
@@ -77,9 +77,3 @@ def agree_with_the_driver(index: int) -> bool:
         sizes, byte_strides, box, steps, 0, _SWIZZLE_128B, _PROMOTE_128B, 0,
     )  # fmt: skip
     return not status and ctypes.string_at(place, BYTES) == ctypes.string_at(aligned, BYTES)
-
-
-@functools.cache
-def _encoder() -> Any:
-    utils = triton.runtime.driver.active.utils
-    return getattr(utils, "fill_tma_descriptor_tiled", None) or utils.fill_tma_descriptor

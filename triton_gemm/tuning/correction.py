@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from triton_gemm.tuning.features import Sizes, Traits
+from triton_gemm.tuning.features import Features, Sizes
 from triton_gemm.tuning.formula import Estimate
 
 NETWORK = Path(__file__).parent / "tables" / "correction.json"
@@ -51,23 +51,23 @@ def network() -> Network:
     return Network(saved["paths"], np.array(saved["least"]), np.array(saved["most"]), layers)
 
 
-def design_features(t: Traits, paths: Sequence[str]) -> Any:
+def design_features(t: Features, paths: Sequence[str]) -> Any:
     """A row for each design. The first columns say which of `paths` it takes."""
-    d = t.demands
+    d = t.usage
     counts = [t.block_batch, t.block_m, t.block_n, t.block_k, t.warps, t.math, t.element_bytes]
     counts += [d.resident, 1 + d.prefetched, 1 + d.loads, 1 + d.stores]
-    layouts = [x for block in (t.a, t.b) for x in (block.along_k, block.off_line, block.off_sector)]
-    flags = [t.out_off_line, t.out_off_sector, t.repacks, t.turns_a, t.turns]
+    layouts = [x for block in (t.a, t.b) for x in (block.k_major, block.off_line, block.off_sector)]
+    flags = [t.out_off_line, t.out_off_sector, t.repacks, t.transposes_a, t.ping_pong]
     return np.array([*(d.path == path for path in paths), *np.log(counts), *layouts, *flags]).T
 
 
 def estimate_features(s: Sizes, e: Estimate) -> Any:
     """Along a new last axis."""
     sides = np.log(np.broadcast_arrays(s.matrices, s.m, s.n, s.k, e.us))
-    counts = np.log([e.waves, e.steps, e.parts, e.row_blocks, e.col_blocks])
-    waves, cut_waves = np.ceil(e.waves), e.waves * e.parts
-    fills = [np.minimum(e.waves, 1), e.waves / waves, cut_waves / np.ceil(cut_waves)]
+    counts = np.log([e.waves, e.steps, e.splits, e.row_blocks, e.col_blocks])
+    waves, split_waves = np.ceil(e.waves), e.waves * e.splits
+    fills = [np.minimum(e.waves, 1), e.waves / waves, split_waves / np.ceil(split_waves)]
     fills += [e.rows_inside, e.cols_inside, e.depth_inside]
-    fewness = 1 / np.array([waves, e.row_blocks, e.col_blocks, e.steps, e.parts])
-    shares = np.array([e.sm_us, e.shared_us, e.dram_us, e.combine_us, e.copy_us]) / e.us
+    fewness = 1 / np.array([waves, e.row_blocks, e.col_blocks, e.steps, e.splits])
+    shares = np.array([e.sm_us, e.shared_us, e.dram_us, e.fix_up_us, e.copy_us]) / e.us
     return np.moveaxis(np.concatenate([sides, counts, fills, fewness, shares]), 0, -1)

@@ -15,12 +15,12 @@ from typing import Any
 import numpy as np
 
 from triton_gemm import kernels
-from triton_gemm.core.device import HOPPER, Device
+from triton_gemm.core.device import Device
 from triton_gemm.core.problem import Problem
 from triton_gemm.kernels import Route
 from triton_gemm.kernels.config import Config
 from triton_gemm.tuning import correction, formula
-from triton_gemm.tuning.features import Sizes, Traits, rounded_rows, stacked
+from triton_gemm.tuning.features import Features, Sizes, rounded_rows, stacked
 from triton_gemm.tuning.formula import Estimate, Weights
 
 WEIGHTS = Path(__file__).parent / "tables" / "weights.json"
@@ -40,8 +40,8 @@ class Table:
     """A design is a config in all its tile orders, to which the model is blind."""
 
     designs: list[list[Config]]
-    rows: list[Traits]
-    traits: Traits
+    rows: list[Features]
+    traits: Features
     weights: Weights
     device: Device
 
@@ -107,9 +107,9 @@ def _evaluate(found: Table, wanted: list[Sizes]) -> list[_Ranking]:
     )
     estimate = formula.estimate(found.traits, sizes, found.weights, found.device)
     shape = len(wanted), len(found.designs)
-    margin = np.minimum(_NICHE_SHARE * estimate.us, _NICHE_US) * found.traits.demands.niche
+    margin = np.minimum(_NICHE_SHARE * estimate.us, _NICHE_US) * found.traits.usage.niche
     times = np.broadcast_to(estimate.us + margin, shape)
-    if found.device.capability == HOPPER:
+    if found.device.architecture.is_measured:
         times = times * _corrections(found, sizes, estimate, times)
     orders = np.argsort(times, kind="stable")
     return [(order, row[order]) for order, row in zip(orders, times, strict=True)]
@@ -170,12 +170,12 @@ def _build_table(routes: list[Route], device: Device) -> Table:
     for route in routes:
         for config in route.configs(device):
             if config.unordered not in designs:
-                demands = route.family.demands(route.problem, device, config)
-                like_16_bits = fitted.get(demands.path, Weights())
+                usage = route.family.usage(route.problem, device, config)
+                like_16_bits = fitted.get(usage.path, Weights())
                 if route.problem.a.dtype.itemsize == 1:
                     sums = "promoted" if route.problem.promotes else "8-bit"
-                    demands = demands._replace(path=f"{demands.path}{VARIANT}{sums}")
-                weights.append(fitted.get(demands.path, like_16_bits))
-                traits.append(Traits.of(route.problem, device, config, demands))
+                    usage = usage._replace(path=f"{usage.path}{VARIANT}{sums}")
+                weights.append(fitted.get(usage.path, like_16_bits))
+                traits.append(Features.of(route.problem, device, config, usage))
             designs.setdefault(config.unordered, []).append(config)
     return Table(list(designs.values()), traits, stacked(traits), stacked(weights), device)

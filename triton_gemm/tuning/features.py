@@ -1,4 +1,4 @@
-"""A design and a problem as the numbers that the cost model's formula reads.
+"""A config and a problem as the numbers that the cost model's formula reads.
 
 Any field here may be an array, with an element for each design or for each measurement.
 """
@@ -11,15 +11,13 @@ import numpy as np
 
 from triton_gemm.core.device import Device
 from triton_gemm.core.operand import LINE_BYTES, SECTOR_BYTES, Operand
-from triton_gemm.core.problem import Epilogue, Problem
+from triton_gemm.core.problem import Problem
 from triton_gemm.kernels import repack
 from triton_gemm.kernels.config import Config
-from triton_gemm.kernels.resources import Demands
+from triton_gemm.kernels.resources import ResourceUsage
 
 _LARGEST_UNIT = 64
-# An SM's clocks for each result: of an activation, and of reading a matrix to add.
-_ACTIVATION_CLOCKS = {"gelu": 0.15, "gelu_tanh": 0.12, "silu": 0.09}
-_READING_CLOCKS = 0.08
+_READING_CLOCKS = 0.08  # an SM's for each result, to read a matrix in the epilogue
 
 
 class Sizes(NamedTuple):
@@ -31,8 +29,8 @@ class Sizes(NamedTuple):
     written_bytes: Any
     copied_bytes: Any  # if the operands are repacked
     copied_blocks: Any
-    turned_bytes: Any  # likewise, in the way that turns a
-    turned_blocks: Any
+    transposed_bytes: Any  # likewise, in the way that transposes a
+    transposed_blocks: Any
 
     @classmethod
     def of(cls, problem: Problem) -> "Sizes":
@@ -66,7 +64,7 @@ def _as_a_batch(problem: Problem, written: int) -> tuple[int, tuple[int, int, in
 class Block(NamedTuple):
     """How one step's block of an operand lies in memory: as runs of contiguous elements."""
 
-    along_k: Any  # whether the runs go that way
+    k_major: Any  # whether the runs go along K
     line: Any  # the elements of a run that one request brings
     lines: Any
     off_line: Any  # 0 if the runs start on a cache line, and up to 1 the further they are from it
@@ -75,18 +73,18 @@ class Block(NamedTuple):
     @classmethod
     def of(cls, operand: Operand, side: int, config: Config) -> "Block":
         """`operand` has K as its columns."""
-        along_k = operand.row_stride != 1
-        line = min(config.block_k if along_k else side, LINE_BYTES // operand.dtype.itemsize)
+        k_major = operand.row_stride != 1
+        line = min(config.block_k if k_major else side, LINE_BYTES // operand.dtype.itemsize)
         lines = config.block_batch * side * config.block_k / line
-        return cls(along_k, line, lines, *_misalignment(operand))
+        return cls(k_major, line, lines, *_misalignment(operand))
 
 
-class Traits(NamedTuple):
-    """All that the formula knows of a design."""
+class Features(NamedTuple):
+    """All that the formula knows of a config."""
 
     a: Block
     b: Block
-    demands: Demands
+    usage: ResourceUsage
     block_batch: Any
     block_m: Any
     block_n: Any
@@ -99,29 +97,32 @@ class Traits(NamedTuple):
     out_off_line: Any
     out_off_sector: Any
     repacks: Any
-    turns_a: Any
-    turns: Any
+    transposes_a: Any
+    ping_pong: Any
 
     @classmethod
-    def of(cls, problem: Problem, device: Device, config: Config, demands: Demands) -> "Traits":
+    def of(
+        cls, problem: Problem, device: Device, config: Config, usage: ResourceUsage
+    ) -> "Features":
         block = (config.block_batch, config.block_m, config.block_n, config.block_k)
         rate = device.flops_per_clock(problem.arithmetic)
-        if demands.splits:
+        if usage.splits_operands:
             rate = device.flops_per_clock("fp16") // 3
         return cls(
             Block.of(problem.a, config.block_m, config),
             Block.of(problem.b.transposed(), config.block_n, config),
-            demands,
+            usage,
             *block,
             config.num_warps,
             2 * math.prod(block) / rate,
             problem.a.dtype.itemsize,
-            _finishing_clocks(problem.epilogue),
-            problem.out.dtype.itemsize / problem.epilogue.ways,
+            (problem.epilogue.activation.clocks + _READING_CLOCKS * problem.matrices_read)
+            / problem.weights,
+            problem.out.dtype.itemsize / problem.weights,
             *_misalignment(problem.out),
             config.option("repack") > 0,
-            config.option("repack") == repack.TURNING_A,
-            config.option("turns"),
+            config.option("repack") == repack.TRANSPOSING_A,
+            config.ping_pong,
         )
 
 
@@ -130,11 +131,6 @@ def stacked(rows: list[Any]) -> Any:
     if isinstance(rows[0], tuple):
         return type(rows[0])(*(stacked(list(column)) for column in zip(*rows, strict=True)))
     return np.array(rows, dtype=object if isinstance(rows[0], str) else np.float64)
-
-
-def _finishing_clocks(epilogue: Epilogue) -> float:
-    activating = _ACTIVATION_CLOCKS.get(epilogue.activation or "", 0)
-    return (activating + _READING_CLOCKS * epilogue.matrices_read) / epilogue.ways
 
 
 def _misalignment(operand: Operand) -> tuple[float, float]:

@@ -2,7 +2,7 @@
 
 A product takes as long as the slowest of three things: the busiest SM, what all SMs share
 (L2), and DRAM. A long product also meets the power limit, which lowers the clock.
-The launch, any repacking or splitting, and the adding up of cut tiles come on top.
+The launch, any repacking or splitting, and split-K's fix-up come on top.
 """
 
 from typing import Any, NamedTuple
@@ -13,11 +13,11 @@ from triton_gemm.core.device import Device
 from triton_gemm.core.operand import LINE_BYTES
 from triton_gemm.kernels import stream_k
 from triton_gemm.kernels.hopper import edges
-from triton_gemm.tuning.features import Block, Sizes, Traits
+from triton_gemm.tuning.features import Block, Features, Sizes
 
 _SLICES = 32  # about as many distinct lines as L2 serves at once
-# Of an epilogue, by consumers that take turns. What is left is the power that it draws.
-_HIDDEN_IN_TURN = 0.7
+# Of an epilogue, by ping-pong consumers. What is left is the power that it draws.
+_HIDDEN_IN_PING_PONG = 0.7
 
 
 class Weights(NamedTuple):
@@ -48,9 +48,9 @@ class Weights(NamedTuple):
     off_sector_byte: Any = 0.01
     store: Any = 6.0
     last_store: Any = 0.1  # as a share of the tile's other clocks
-    # Adding up a cut tile.
-    cut: Any = 2500.0
-    part: Any = 60.0
+    # Split-K's fix-up.
+    fix_up: Any = 2500.0
+    split: Any = 60.0
     fetched_sum: Any = 0.2
     # The whole GPU, when every SM is busy.
     throttle: Any = 0.3  # how much longer a clock gets at the power limit
@@ -66,14 +66,14 @@ class Weights(NamedTuple):
     short_read: Any = 0.05
     write: Any = 1.2
     off_sector_write: Any = 0.2
-    # Repacking, or splitting into planes.
+    # Repacking, or splitting float32 operands.
     copy_us: Any = 1.5
     copy: Any = 1.15  # as for DRAM
     copy_block: Any = 300.0
-    measure_us: Any = 2.0  # the pass over operands that do not lie along K
+    measure_us: Any = 2.0  # the pass over operands that are not K-major
     measure: Any = 0.8  # as for DRAM
-    split_line: Any = 0.5  # for each element of K, since one program takes a whole line
-    split_cut: Any = 3.0  # the same, where lines are cut
+    split_row: Any = 0.5  # for each element of K, since one program takes a whole row
+    split_span: Any = 3.0  # the same, where rows are taken in spans
 
 
 class Estimate(NamedTuple):
@@ -83,10 +83,10 @@ class Estimate(NamedTuple):
     sm_us: Any
     shared_us: Any
     dram_us: Any
-    combine_us: Any
+    fix_up_us: Any
     copy_us: Any
     waves: Any
-    parts: Any  # of a cut tile, or 1
+    splits: Any  # of a split tile, or 1
     row_blocks: Any
     col_blocks: Any
     steps: Any
@@ -96,7 +96,7 @@ class Estimate(NamedTuple):
 
 
 class _Side(NamedTuple):
-    """One side of the problem, cut into blocks."""
+    """One side of the problem, divided into blocks."""
 
     size: Any
     blocks: Any
@@ -109,10 +109,10 @@ class _Side(NamedTuple):
         blocks = np.ceil(filled)
         return cls(size, blocks, filled / blocks, filled + 1 - blocks)
 
-    def fetched(self, block: Any, moves: Any) -> "_Side":
-        """A last tile that moves back fetches real lines in place of most of the missing ones."""
-        moved = self.blocks * block - -self.size % edges.UNIT.value
-        return _Side.of(np.where(moves * self.blocks > 1, moved, self.size), block)
+    def fetched(self, block: Any, shifts: Any) -> "_Side":
+        """A shifted edge tile fetches real cache lines in place of most of the missing ones."""
+        shifted = self.blocks * block - -self.size % edges.UNIT.value
+        return _Side.of(np.where(shifts * self.blocks > 1, shifted, self.size), block)
 
 
 class _Fetch(NamedTuple):
@@ -125,8 +125,8 @@ class _Fetch(NamedTuple):
     crowded: Any  # requests that queue because all programs want the same few lines
 
     @classmethod
-    def of(cls, block: Block, side: _Side, depth: _Side, t: Traits, w: Weights) -> "_Fetch":
-        run = np.where(block.along_k, depth.size, side.size)
+    def of(cls, block: Block, side: _Side, depth: _Side, t: Features, w: Weights) -> "_Fetch":
+        run = np.where(block.k_major, depth.size, side.size)
         run_lines = run / block.line
         whole_lines = np.ceil(run_lines)
         full = block.lines * side.inside * depth.inside
@@ -140,48 +140,50 @@ class _Fetch(NamedTuple):
         return cls(clocks, size, block.lines - lines, at_edge, crowded)
 
 
-def estimate(t: Traits, s: Sizes, w: Weights, device: Device) -> Estimate:
+def estimate(t: Features, s: Sizes, w: Weights, device: Device) -> Estimate:
     rows, cols, depth = _Side.of(s.m, t.block_m), _Side.of(s.n, t.block_n), _Side.of(s.k, t.block_k)
     tiles, steps = np.ceil(s.matrices / t.block_batch) * rows.blocks * cols.blocks, depth.blocks
-    waves, demands = tiles / device.sm_count, t.demands
-    of_a = _Fetch.of(t.a, rows.fetched(t.block_m, demands.moves), depth, t, w)
-    of_b = _Fetch.of(t.b, cols.fetched(t.block_n, demands.moves), depth, t, w)
+    waves, usage = tiles / device.sm_count, t.usage
+    of_a = _Fetch.of(t.a, rows.fetched(t.block_m, usage.shifts_edges), depth, t, w)
+    of_b = _Fetch.of(t.b, cols.fetched(t.block_n, usage.shifts_edges), depth, t, w)
     fetch = _Fetch(*(a + b for a, b in zip(of_a, of_b, strict=True)))
 
     # `busy` clocks keep an SM's other programs waiting. `alone` ones include stalls that they fill.
     missing = fetch.missing + fetch.edge_missing / np.ceil(waves)
-    math, issue = w.math * t.math + w.feed * demands.feed, w.issue * demands.loads * t.warps
+    math, issue = w.math * t.math + w.feed * usage.feed, w.issue * usage.loads * t.warps
     step_busy = _overlapped(math + issue, fetch.clocks + w.missing_line * missing)
     from_dram = np.minimum(1, s.read_bytes / (fetch.bytes * steps * tiles))
     latency = w.latency + w.dram_latency * from_dram
-    step_alone = math + w.stall + w.load_stall * demands.loads + latency * (demands.prefetched == 0)
-    step_alone = _overlapped(step_alone, latency / np.maximum(demands.prefetched, 1))
+    step_alone = math + w.stall + w.load_stall * usage.loads + latency * (usage.prefetched == 0)
+    step_alone = _overlapped(step_alone, latency / np.maximum(usage.prefetched, 1))
 
     area, inside = t.block_batch * t.block_m * t.block_n, rows.inside * cols.inside
     byte = w.stored_byte + w.off_line_byte * t.out_off_line + w.off_sector_byte * t.out_off_sector
-    stores = byte * area * inside * t.out_bytes + w.store * demands.stores * t.warps
-    tile_busy = w.tile + w.result * area + stores + w.fill * demands.prefetched * issue
+    stores = byte * area * inside * t.out_bytes + w.store * usage.stores * t.warps
+    tile_busy = w.tile + w.result * area + stores + w.fill * usage.prefetched * issue
     finish = t.finish * area
 
-    def on_one_sm(jobs: Any, steps: Any) -> Any:
-        """The SM with the most jobs ends last: a wave that is nearly empty costs a whole one."""
-        busy = steps * step_busy + tile_busy + finish * (1 - _HIDDEN_IN_TURN * t.turns)
+    def on_one_sm(units: Any, steps: Any) -> Any:
+        """The SM with the most units ends last: a wave that is nearly empty costs a whole one."""
+        busy = steps * step_busy + tile_busy + finish * (1 - _HIDDEN_IN_PING_PONG * t.ping_pong)
         alone = steps * step_alone + tile_busy + finish + w.tile_stall
-        rounds = np.floor(jobs / demands.resident)
-        left_over = jobs - rounds * demands.resident
+        rounds = np.floor(units / usage.resident)
+        left_over = units - rounds * usage.resident
         last = _overlapped(left_over * busy, alone) * (left_over > 0)
-        return rounds * _overlapped(demands.resident * busy, alone) + last
+        return rounds * _overlapped(usage.resident * busy, alone) + last
 
-    programs = device.sm_count * np.maximum(demands.cut_programs, 1)
-    full_waves, cut_tiles = np.divmod(tiles, programs)
-    hidden = full_waves * t.turns > 0
-    cuts = stream_k.plan_cuts(np.maximum(cut_tiles, 1), steps, programs, demands.cut_cost, hidden)
-    is_cut = demands.cut_programs * cut_tiles * (cuts.parts - 1) > 0
-    combine = w.cut + cuts.parts * (w.part + w.fetched_sum * area)
-    combine = is_cut * np.maximum(combine - hidden * steps * step_busy, 0)
-    whole = np.where(is_cut, full_waves * demands.cut_programs, np.ceil(waves))
-    heads = is_cut * np.ceil(cut_tiles * cuts.heads / device.sm_count)
-    sm = on_one_sm(whole, steps) + on_one_sm(heads, cuts.head_steps)
+    programs = device.sm_count * np.maximum(usage.split_programs, 1)
+    full_waves, split_tiles = np.divmod(tiles, programs)
+    hidden = full_waves * t.ping_pong > 0
+    splits = stream_k.plan_splits(
+        np.maximum(split_tiles, 1), steps, programs, usage.split_cost, hidden
+    )
+    is_split = usage.split_programs * split_tiles * (splits.count - 1) > 0
+    fix_up = w.fix_up + splits.count * (w.split + w.fetched_sum * area)
+    fix_up = is_split * np.maximum(fix_up - hidden * steps * step_busy, 0)
+    whole = np.where(is_split, full_waves * usage.split_programs, np.ceil(waves))
+    full_splits = is_split * np.ceil(split_tiles * splits.full / device.sm_count)
+    sm = on_one_sm(whole, steps) + on_one_sm(full_splits, splits.steps)
 
     beyond_l2 = s.read_bytes / (s.read_bytes + s.matrices * device.l2_bytes)
     shared = (w.shared_fetch + w.drift * (1 - 1 / np.ceil(waves))) * fetch.clocks
@@ -198,22 +200,22 @@ def estimate(t: Traits, s: Sizes, w: Weights, device: Device) -> Estimate:
     on_chip = _overlapped(sm, shared)
     on_chip *= 1 + w.throttle * np.minimum(waves, 1) * on_chip / (on_chip + w.throttle_clocks)
     dram /= bytes_per_clock
-    clocks = _overlapped(on_chip, dram) + combine + w.last_store * tile_busy
-    copy = w.copy * np.where(t.turns_a, s.turned_bytes, s.copied_bytes) / bytes_per_clock
-    copied_blocks = np.where(t.turns_a, s.turned_blocks, s.copied_blocks)
+    clocks = _overlapped(on_chip, dram) + fix_up + w.last_store * tile_busy
+    copy = w.copy * np.where(t.transposes_a, s.transposed_bytes, s.copied_bytes) / bytes_per_clock
+    copied_blocks = np.where(t.transposes_a, s.transposed_blocks, s.copied_blocks)
     copy = _overlapped(copy, w.copy_block * copied_blocks / device.sm_count)
     copy_us = t.repacks * (w.copy_us + copy / device.clock_mhz)
-    if np.any(demands.splits):
-        copy_us = copy_us + demands.splits * _split_us(t, s, w, bytes_per_clock, device)
+    if np.any(usage.splits_operands):
+        copy_us = copy_us + usage.splits_operands * _split_us(t, s, w, bytes_per_clock, device)
     return Estimate(
         us=w.launch_us + clocks / device.clock_mhz + copy_us,
         sm_us=sm / device.clock_mhz,
         shared_us=shared / device.clock_mhz,
         dram_us=dram / device.clock_mhz,
-        combine_us=combine / device.clock_mhz,
+        fix_up_us=fix_up / device.clock_mhz,
         copy_us=copy_us,
         waves=waves,
-        parts=np.where(is_cut, cuts.parts, 1),
+        splits=np.where(is_split, splits.count, 1),
         row_blocks=rows.blocks,
         col_blocks=cols.blocks,
         steps=steps,
@@ -223,15 +225,15 @@ def estimate(t: Traits, s: Sizes, w: Weights, device: Device) -> Estimate:
     )
 
 
-def _split_us(t: Traits, s: Sizes, w: Weights, bytes_per_clock: float, device: Device) -> Any:
-    measured = ((1 - t.a.along_k) * s.m + (1 - t.b.along_k) * s.n) / (s.m + s.n)
+def _split_us(t: Features, s: Sizes, w: Weights, bytes_per_clock: float, device: Device) -> Any:
+    measured = ((1 - t.a.k_major) * s.m + (1 - t.b.k_major) * s.n) / (s.m + s.n)
     traffic = (2 * w.copy + w.measure * measured) * s.read_bytes / bytes_per_clock
-    clocks = _overlapped(traffic, s.k * np.where(measured > 0, w.split_cut, w.split_line))
+    clocks = _overlapped(traffic, s.k * np.where(measured > 0, w.split_span, w.split_row))
     return w.copy_us + w.measure_us * (measured > 0) + clocks / device.clock_mhz
 
 
-def _run(block: Block, side: Any, t: Traits) -> Any:
-    return np.where(block.along_k, t.block_k, side)
+def _run(block: Block, side: Any, t: Features) -> Any:
+    return np.where(block.k_major, t.block_k, side)
 
 
 def _overlapped(first: Any, second: Any) -> Any:

@@ -20,8 +20,8 @@ from triton_gemm.tuning.workbench import Workbench
 _MAX_BINARIES = 12
 _HOPELESS = 1.8  # times the best prediction
 _FINAL_DESIGNS = 3
-_FINAL_MS = 700  # past this, the final has fewer rounds
-_CLOSE, _FAVOURITE_CLOSE = 1.1, 1.25  # times the best heat
+_FINAL_MS = 700  # past this, the final timing has fewer rounds
+_CLOSE, _FAVOURITE_CLOSE = 1.1, 1.25  # times the best time in screening
 
 
 class Step(NamedTuple):
@@ -118,8 +118,8 @@ def check(
     for done, config in enumerate(launches):
         announce(Step("checking", done, len(launches), config))
         try:
-            runners[config] = runtime.prepare(launches[config], device, where)
-        except OSError:  # no config's fault
+            runners[config] = runtime.prepare(launches[config], device, where, bench.names)
+        except compiler.NOT_THE_KERNELS_FAULT:
             raise
         except Exception as error:  # Triton's compiler raises many kinds
             rejected[config] = f"did not build: {error}"
@@ -142,37 +142,37 @@ def _time(
     device: Device,
     announce: Callable[[Step], None],
 ) -> dict[Config, float]:
-    """Short heats for each design, then a final for the best in all their tile orders.
+    """A short screening of each design, then a final timing of the best in all their tile orders.
 
-    Slow contenders let the GPU cool, which flatters the next, so the final is run without them.
+    Slow contenders let the GPU cool, which flatters the next, so the final timing omits them.
     """
 
-    def race(configs: Collection[Config], **schedule: int) -> dict[Config, float]:
-        racing = [calls[config] for config in configs]
-        times = timer.race(racing, device, sets=bench.sets, graphs=False, **schedule)
+    def medians(configs: Collection[Config], **schedule: int) -> dict[Config, float]:
+        contenders = [calls[config] for config in configs]
+        times = timer.benchmark(contenders, device, sets=bench.sets, graphs=False, **schedule)
         return dict(zip(configs, map(statistics.median, times), strict=True))
 
     announce(Step("timing", 0, 2))
     one_of_each = {config.unordered: config for config in reversed(calls)}.values()
     long_calls = timer.rough_us(next(iter(calls.values()))) > 1000  # one is a steady sample
-    heats = race(one_of_each, rounds=1 if long_calls else 3, sample_ms=1, warm_ms=0)
-    designs = _final_designs(heats, favourite=next(iter(calls)))
-    fastest = min(heats, key=heats.__getitem__)
+    screened = medians(one_of_each, rounds=1 if long_calls else 3, sample_ms=1, warm_ms=0)
+    designs = _final_designs(screened, favourite=next(iter(calls)))
+    fastest = min(screened, key=screened.__getitem__)
 
     announce(Step("timing", 1, 2))
     finalists = [config for config in calls if config.unordered in designs]
-    affordable = int(1000 * _FINAL_MS / (len(finalists) * heats[fastest]))
-    final = race(finalists, rounds=min(11, max(3, affordable)), sample_ms=7, warm_ms=150)
-    # The card is hotter in the final, so the losers' times are put on its scale.
-    scale = final[fastest] / heats[fastest]
-    return {config: us * scale for config, us in heats.items()} | final
+    affordable = int(1000 * _FINAL_MS / (len(finalists) * screened[fastest]))
+    final = medians(finalists, rounds=min(11, max(3, affordable)), sample_ms=7, warm_ms=150)
+    # The card is hotter in the final timing, so the losers' times are put on its scale.
+    scale = final[fastest] / screened[fastest]
+    return {config: us * scale for config, us in screened.items()} | final
 
 
-def _final_designs(heats: dict[Config, float], favourite: Config) -> list[str]:
-    """At the power limit a heat can be off by a tenth, so the model's `favourite` keeps a place."""
-    best_us = min(heats.values())
-    ranked = sorted(heats, key=heats.__getitem__)
-    designs = [config.unordered for config in ranked if heats[config] <= _CLOSE * best_us]
-    if heats[favourite] <= _FAVOURITE_CLOSE * best_us:
+def _final_designs(screened: dict[Config, float], favourite: Config) -> list[str]:
+    """At the power limit screening can be off by a tenth, so the model's `favourite` stays in."""
+    best_us = min(screened.values())
+    ranked = sorted(screened, key=screened.__getitem__)
+    designs = [config.unordered for config in ranked if screened[config] <= _CLOSE * best_us]
+    if screened[favourite] <= _FAVOURITE_CLOSE * best_us:
         designs.insert(0, favourite.unordered)
     return list(dict.fromkeys(designs))[:_FINAL_DESIGNS]

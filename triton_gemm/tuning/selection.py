@@ -3,7 +3,6 @@
 import functools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from itertools import chain
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -53,11 +52,11 @@ def choices(
         reason = kernels.why_illegal(problem, device, requested)
         if reason is None:
             yield Choice(requested, "config")
-            return
-        message = _cannot_run(requested, problem, device, reason)
-        if not kernels.is_lacking(problem, device, requested):
-            raise ValueError(message)
-        warnings.warn(f"{message}; another is used", stacklevel=2)
+        elif isinstance(reason, kernels.Lacking):
+            message = _cannot_run(requested, problem, device, reason)
+            warnings.warn(f"{message}; another is used", stacklevel=2)
+        else:
+            raise ValueError(_cannot_run(requested, problem, device, reason))
 
     for record in legal_records(problem, device, records):
         if _may_follow_timing(problem, device, record.config):
@@ -102,8 +101,7 @@ def first_that_loads(
     is left.
     """
     failures: dict[str, str] = {}
-    candidates = choices(problem, device, records, requested)
-    for config, source, _ in chain(candidates, choices(problem, device, records)):
+    for config, source, _ in choices(problem, device, records, requested):
         if config.kernel in failures:
             continue
         try:

@@ -47,7 +47,7 @@ class Key(NamedTuple):
     def of(cls, problem: Problem, device: Device) -> "Key":
         return cls(
             gpu=device.name,
-            op=problem.op + _INVARIANT * bool(problem.run_length),
+            op=problem.op + _INVARIANT * bool(problem.split_length),
             dtype=problem.dtype_name,
             out_dtype=DTYPE_NAMES[problem.out.dtype],
             precision=problem.precision or "",
@@ -67,7 +67,9 @@ class Record:
     time_us: float
     triton: str
     date: str  # ISO 8601 in UTC, so later sorts later
-    timings: tuple[tuple[Config, float], ...] = ()  # us for each config that raced, fastest first
+    timings: tuple[
+        tuple[Config, float], ...
+    ] = ()  # us for each config that was timed, fastest first
 
     @classmethod
     def measured(
@@ -81,7 +83,7 @@ class Record:
         now = datetime.now(timezone.utc).isoformat(timespec="milliseconds")
         key = Key.of(problem, device)
         ranked = sorted((timings or {}).items(), key=lambda timing: timing[1])
-        rounded = tuple((raced, round(us, 2)) for raced, us in ranked)
+        rounded = tuple((timed, round(us, 2)) for timed, us in ranked)
         return cls(key, problem.m, config, round(time_us, 2), TRITON_VERSION, now, rounded)
 
     @property
@@ -198,7 +200,7 @@ class Records:
         """`near`, and then for a batch-invariant problem those tuned outside that mode."""
         key = Key.of(problem, device)
         found = self.near(key, problem.m)
-        if problem.run_length:
+        if problem.split_length:
             found += self.near(key._replace(op=problem.op), problem.m)
         return found
 

@@ -26,7 +26,7 @@ def input_sets(bytes_per_set: int, device: Device) -> int:
     return min(MAX_INPUT_SETS, math.ceil(2 * device.l2_bytes / max(bytes_per_set, 1)))
 
 
-def race(
+def benchmark(
     calls: Sequence[Call],
     device: Device,
     *,
@@ -125,11 +125,11 @@ def _capture_stream(index: int) -> torch.cuda.Stream:
 
 def _stream_sample(call: Call, device: Device, sample_ms: float) -> Callable[[], _Timed]:
     count = min(_calls_per_sample(call, sample_ms), _MAX_STREAM_CALLS)
-    turn = itertools.count()
+    counter = itertools.count()
 
     def enqueue() -> None:
         for _ in range(count):
-            call(next(turn))
+            call(next(counter))
 
     start = time.perf_counter()
     trial = _timed(enqueue, count)

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from triton_gemm import scales
 from triton_gemm.core import reference
+from triton_gemm.core.call import GROUPED, SCALED, Call
 from triton_gemm.core.device import Device
 from triton_gemm.core.operand import TensorSpec
 from triton_gemm.core.problem import FLOATS, Problem
-from triton_gemm.fusion import Fusion
+from triton_gemm.epilogues.builtin import PLAIN
 from triton_gemm.runtime import Runner
 from triton_gemm.tuning import timer
 
@@ -29,12 +29,10 @@ Operands = tuple[torch.Tensor, torch.Tensor, torch.Tensor]  # a, b, out
 class Workbench:
     def __init__(self, problem: Problem, device: Device, where: torch.device) -> None:
         self._problem = problem
-        specs = problem.specs()
-        self.sets = timer.input_sets(sum(x.span_bytes for x in specs), device)
-        operands = random_operands(specs, self.sets, where)
-        fusions = random_fusions(problem.fusion(), operands)
-        self._operands = [(*each, fusion) for each, fusion in zip(operands, fusions, strict=True)]
-        self._in_turn = itertools.cycle(self._operands)
+        self.sets = timer.input_sets(sum(x.span_bytes for x in problem.specs()), device)
+        self._calls = random_calls(problem.call(), self.sets, where)
+        self._in_turn = itertools.cycle([call[:3] for call in self._calls])
+        self.names = self._calls[0].names + problem.epilogue.scalars  # for `runtime.prepare`
 
         self._rows = _spread(problem.m, _CHECKED_LINES, where)
         self._cols = _spread(problem.n, _CHECKED_LINES, where)
@@ -48,28 +46,25 @@ class Workbench:
 
     def try_out(self, run: Runner) -> torch.Tensor:
         """Run once, and return the checked part of the result: spoilt if any of the whole is."""
-        a, b, out, fusion = self._operands[0]
-        run(a, b, reference.spoil(out), fusion)
+        tensors, out, scalars = self._calls[0][:3]
+        run(tensors, reference.spoil(out), scalars)
         checked = self._pick(out, self._rows, self._cols)
         return reference.spoil(checked) if reference.is_spoilt(out) else checked
 
     def judge(self, results: Sequence[torch.Tensor]) -> list[reference.Verdict]:
         """Hold results of `try_out` to the error rule."""
-        depth = torch.arange(self._problem.k, device=self._rows.device)
-        a, b, _, fusion = self._operands[0]
-        a, b = self._pick(a, self._rows, depth), self._pick(b, depth, self._cols)
-        if fusion is not None:
-            up = None if fusion.up is None else self._pick(fusion.up, depth, self._cols)
-            added = fusion._replace(up=None).map(lambda x: self._pick(x, self._rows, self._cols))
-            fusion = added._replace(up=up)
-        if fusion is not None and fusion.scales:
-            of_a, of_b = fusion.scales
-            of_a = scales.for_each_line(of_a, self._problem.m, 0)[self._rows]
-            of_b = scales.for_each_line(of_b, self._problem.n, 1)[:, self._cols]
-            fusion = fusion._replace(scales=(of_a, of_b))
-        if fusion is not None and fusion.offsets is not None and b.dim() == 3:
-            fusion = fusion._replace(offsets=torch.searchsorted(self._rows, fusion.offsets.long()))
-        return reference.judge(a, b, results, fusion=fusion, tf32=self._problem.precision == "tf32")
+        problem, call, rows, cols = self._problem, self._calls[0], self._rows, self._cols
+        depth = torch.arange(problem.k, device=rows.device)
+        call = call.map(lambda x: self._pick(x, rows, depth), ("a",))
+        call = call.map(lambda x: self._pick(x, depth, cols), call.b_like)
+        call = call.map(lambda x: self._pick(x, rows, cols), call.epilogue.inputs)
+        of_a, of_b = problem.a.format, problem.b.format
+        call = call.map(lambda x: of_a.scales_by_row(x, problem.m)[rows], ("scale_a",))
+        call = call.map(lambda x: of_b.scales_by_row(x.T, problem.n)[cols].T, ("scale_b",))
+        if problem.groups and problem.groups.side == "m":
+            call = call.map(lambda x: torch.searchsorted(rows, x.long()), ("offs",))
+        formats = of_a._replace(scale_rows=1), of_b._replace(scale_rows=1)
+        return reference.judge(call, results, formats=formats, tf32=problem.precision == "tf32")
 
     def _pick(self, tensor: torch.Tensor, rows: torch.Tensor, cols: torch.Tensor) -> torch.Tensor:
         if self._problem.groups:  # every group is checked
@@ -90,30 +85,27 @@ def random_operands(
     return list(zip(a, b, out, strict=True))
 
 
-def random_fusions(
-    specs: Fusion | None, operands: Sequence[Operands], seed: int = 0
-) -> list[Fusion | None]:
-    """One for each set of operands. It scales their b, to put the sums where activations bend."""
-    if specs is None:
-        return [None] * len(operands)
-    a, sets = operands[0][0], len(operands)
-    generator = torch.Generator(a.device).manual_seed(seed + 1)
-    if specs.offsets:
-        size = len(a) if operands[0][1].dim() == 3 else a.shape[1]
-        return [Fusion(offsets=_random_offsets(specs.offsets, size, a.device, seed + 2))] * sets
-    terms = [_random(x, sets, generator) if x else [None] * sets for x in specs.terms]
-    if specs.scales:
-        pairs = zip(
-            *(_random_scales(x, operands[0][0], sets, generator) for x in specs.scales), strict=True
-        )
-        return [specs._replace(addend=x, scales=y) for x, y in zip(terms[0], pairs, strict=True)]
-    kept = [_random(x, sets, generator) for x in specs.kept]
-    for weights in (operands[0][1], terms[2][0]):
-        if weights is not None:
-            _all_sets(weights).mul_(a.shape[-1] ** -0.5)
+def random_calls(specs: Call, sets: int, where: torch.device, seed: int = 0) -> list[Call]:
+    """`sets` copies of a call of `TensorSpec`s, likewise."""
+    a, b = specs.tensors[:2]
+    operands = random_operands((a, b, specs.out), sets, where, seed)
+    generator = torch.Generator(where).manual_seed(seed + 1)
+    drawn: dict[str, Sequence[Any]] = {"a": [x[0] for x in operands], "b": [x[1] for x in operands]}
+    for name, spec in list(specs.named.items())[2:]:
+        if specs.op == GROUPED:
+            size = a.shape[0] if len(b.shape) == 3 else a.shape[1]
+            drawn[name] = [_random_offsets(spec, size, where, seed + 2)] * sets
+        else:
+            drawn[name] = _random(spec, sets, generator)
+        if name.startswith("scale_"):  # they bring the results to about 1
+            spread = _SPREADS.get(a.dtype, 1) * a.shape[-1] ** 0.25
+            _all_sets(drawn[name][0]).div_(4).exp_().div_(spread)
+    if specs.op != SCALED and specs.epilogue is not PLAIN:  # so that the sums lie near 1
+        for name in specs.b_like:
+            _all_sets(drawn[name][0]).mul_(a.shape[-1] ** -0.5)
     return [
-        specs.with_terms(*(x[i] for x in terms))._replace(kept=tuple(x[i] for x in kept))
-        for i in range(sets)
+        specs._replace(tensors=tuple(tensors), out=out)
+        for (_, _, out), *tensors in zip(operands, *drawn.values(), strict=True)
     ]
 
 
@@ -124,15 +116,6 @@ def _random_offsets(spec: TensorSpec, size: int, where: torch.device, seed: int)
     ends[-1] = size
     offsets = torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device=where)
     return offsets.copy_(ends) if spec.strides[0] else ends[-1:].to(offsets).expand(spec.shape)
-
-
-def _random_scales(
-    spec: TensorSpec, a: torch.Tensor, sets: int, generator: torch.Generator
-) -> Sequence[Any]:
-    """They bring the results to about 1."""
-    found = _random(spec, sets, generator)
-    _all_sets(found[0]).div_(4).exp_().div_(_SPREADS.get(a.dtype, 1) * a.shape[-1] ** 0.25)
-    return found
 
 
 def _random(spec: TensorSpec, sets: int, generator: torch.Generator) -> Sequence[Any]:

@@ -2,15 +2,18 @@
 
 import re
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 
-from triton_gemm import kernels, scales
+from triton_gemm import kernels
+from triton_gemm.core.call import GROUPED, Call
 from triton_gemm.core.device import Device
 from triton_gemm.core.lowering import lower
 from triton_gemm.core.operand import TensorSpec
 from triton_gemm.core.problem import DTYPE_NAMES, PRECISIONS, Problem
-from triton_gemm.fusion import ACTIVATIONS, Fusion
+from triton_gemm.epilogues.activations import ACTIVATIONS
+from triton_gemm.formats import scaled
 from triton_gemm.workloads.strides import Strides
 
 LAYOUTS = ("nn", "nt", "tn", "tt")
@@ -26,7 +29,7 @@ _DTYPE_ALIASES |= {"16f": "fp16", "16bf": "bf16", "32f": "fp32", "64f": "fp64"} 
 _DTYPE_ALIASES |= {"8i": "int8", "32i": "int32", "8f_e4m3": "e4m3", "8f_e5m2": "e5m2"}
 _PLAIN_OPS = ("mm", "bmm")
 _FUSED_OPS = {"linear": ("bias", "residual"), "gated": ("bias",)}  # and any one activation
-_SCALED_OP = re.compile(r"scaled(\+(tensor|row|block))?(\+bias|\+fast)*")
+_SCALED_OP = re.compile(rf"scaled(\+({'|'.join(scaled.SCALINGS)}))?(\+bias|\+fast)*")
 _GROUPED_OPS = ("grouped", "grouped+k")
 _DTYPES = ("fp16", "bf16", "fp32", "fp64", "ieee", "tf32", *_FP8, "int8")
 _OPS = (*_PLAIN_OPS, *_FUSED_OPS, "scaled", "grouped")
@@ -113,7 +116,7 @@ class Case:
         is_narrow = self.dtype in (*_FP8, "int8")
         if product == "scaled":
             if not _SCALED_OP.fullmatch(self.op):
-                return "op scaled adds tensor, row or block, and then only bias and fast"
+                return f"op scaled adds {' or '.join(scaled.SCALINGS)}, and then only bias and fast"
             if not is_narrow or self.batch > 1:
                 return "op scaled takes one pair of e4m3, e5m2 or int8 matrices"
         elif product == "grouped":
@@ -157,32 +160,37 @@ class Case:
             ),
         )
 
-    def fusion(self) -> Fusion | None:
-        """The specs of what the op adds to the product."""
-        product, *words = self.op.split("+")
-        if product in _PLAIN_OPS:
-            return None
+    @property
+    def is_plain(self) -> bool:
+        return self.op in _PLAIN_OPS
+
+    def call(self, precision: str | None = None) -> Call:
+        """With a `TensorSpec` for each tensor."""
+        (product, *words), (a, b, out) = self.op.split("+"), self.specs()
+        settings: dict[str, Any] = {"out": out, "precision": precision or self.precision}
+        settings["out_dtype"] = None if out.dtype == a.dtype else out.dtype
         if product == "grouped":
-            return Fusion(offsets=TensorSpec.contiguous((self.batch,), torch.int32))
-        _, b, out = self.specs()
+            offsets = TensorSpec.contiguous((self.batch,), torch.int32)
+            return Call((a, b, offsets), op=GROUPED, **settings)
+        bias_dtype = out.dtype if product == "scaled" else b.dtype
+        bias = TensorSpec.contiguous((self.n,), bias_dtype) if "bias" in words else None
         if product == "scaled":
-            bias = TensorSpec.contiguous((self.n,), out.dtype) if "bias" in words else None
-            return Fusion(bias, scales=self._scales(words), fast_accum="fast" in words)
-        bias = TensorSpec.contiguous((self.n,), b.dtype) if "bias" in words else None
+            of_a, of_b = self._scales(next(filter(scaled.SCALINGS.get, words), "tensor"))
+            return Call.scaled(a, b, of_a, of_b, bias, fast_accum="fast" in words, **settings)
         residual = TensorSpec.contiguous(out.shape, out.dtype) if "residual" in words else None
         up, up_bias = (b, bias) if product == "gated" else (None, None)
-        return Fusion(bias, residual, up, up_bias, next(filter(ACTIVATIONS.get, words), None))
+        activation = next(filter(ACTIVATIONS.get, words), None)
+        return Call.fused(a, b, bias, residual, up, up_bias, activation, **settings)
 
-    def _scales(self, words: list[str]) -> tuple[TensorSpec, ...]:
-        if "block" in words:  # column-major, as torch wants them
-            depth = scales.blocks(self.k)
-            shapes = (self.m, depth), (depth, scales.blocks(self.n))
-            return tuple(TensorSpec(shape, (1, shape[0]), torch.float32) for shape in shapes)
-        shapes = ((self.m, 1), (1, self.n)) if "row" in words else ((1, 1), (1, 1))
-        return tuple(TensorSpec.contiguous(shape, torch.float32) for shape in shapes)
+    def _scales(self, scaling: str) -> list[TensorSpec]:
+        """Those of blocks are column-major, as torch wants them."""
+        shapes = map(tuple, scaled.scale_shapes(scaling, self.m, self.n, self.k))
+        if scaled.SCALINGS[scaling][0][1]:
+            return [TensorSpec(shape, (1, shape[0]), torch.float32) for shape in shapes]
+        return [TensorSpec.contiguous(shape, torch.float32) for shape in shapes]
 
     def problem(self, precision: str | None = None) -> Problem:
-        return lower(*self.specs(), precision or self.precision, self.fusion())
+        return lower(self.call(precision))
 
     def shrunk(self) -> "Case":
         """Small enough for the interpreter. Each side keeps its remainder by 16: its alignment.

@@ -5,13 +5,15 @@ import os
 import threading
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 
-from triton_gemm.ops import observer
+from triton_gemm.core.lowering import lower
+from triton_gemm.dispatch import counting
+from triton_gemm.ops import intercept
 from triton_gemm.workloads import shapes
 from triton_gemm.workloads.case import Case
 from triton_gemm.workloads.ranks import Rank
@@ -31,7 +33,7 @@ def record(path: str | os.PathLike[str]) -> Iterator[None]:
     """
     target, rank, process = Path(path).expanduser().resolve(), Rank.current(), os.getpid()
     target.open("a").close()  # fail now, not after the program has run
-    with observer.observing(target) as tally:
+    with intercept.handling(_count), counting.tallying(target) as tally:
         try:
             yield
         finally:
@@ -40,7 +42,13 @@ def record(path: str | os.PathLike[str]) -> Iterator[None]:
                     torch.compiler.disable(_save)(tally.counts(), target, rank)
 
 
-def _save(seen: Counter[observer.Seen], path: Path, rank: Rank) -> None:
+def _count(product: intercept.TorchProduct, proceed: Callable[[], torch.Tensor]) -> torch.Tensor:
+    call = product.as_ours()
+    with counting.counted(call or product.bare(), None if call else f"torch.{product.name}"):
+        return proceed()
+
+
+def _save(seen: Counter[counting.Seen], path: Path, rank: Rank) -> None:
     cases, left_out = _as_cases(seen)
     costliest = sorted(cases, key=lambda c: cases[c] * c.batch * c.m * c.n * c.k, reverse=True)
     cells = ({**vars(case), "count": cases[case]} for case in costliest)
@@ -57,14 +65,14 @@ def _save(seen: Counter[observer.Seen], path: Path, rank: Rank) -> None:
         warnings.warn(message, stacklevel=_USERS_FRAME)
 
 
-def _as_cases(seen: Counter[observer.Seen]) -> tuple[Counter[Case], Counter[str]]:
+def _as_cases(seen: Counter[counting.Seen]) -> tuple[Counter[Case], Counter[str]]:
     """The calls of each case, and of each kind of product that no case describes."""
     cases: Counter[Case] = Counter()
     left_out: Counter[str] = Counter()
     for call, count in seen.items():
         if isinstance(call, str):
             left_out[call] += count
-        elif (problem := call.problem()).flops:
+        elif (problem := lower(call)).flops:
             cases[Case.of(problem)] += count
     return cases, left_out
 

@@ -45,7 +45,7 @@ class Strides(NamedTuple):
         tensors = {
             name: (operand.strides[first:], operand.base_aligned)
             for name, operand, usual in zip(_TENSORS, problem.operands, dense.operands, strict=True)
-            if operand != usual
+            if not operand.lies_like(usual)
         }
         return cls(problem.batch if len(problem.batch) > 1 else (), tensors)
 

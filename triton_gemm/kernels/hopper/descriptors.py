@@ -1,24 +1,25 @@
 """What the tensor memory accelerator (TMA) can address, and how an operand is described to it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from triton_gemm.core.device import HOPPER, Device
-from triton_gemm.core.operand import VECTOR_BYTES, Operand
+from triton_gemm.core.architecture import HOPPER
+from triton_gemm.core.device import Device
+from triton_gemm.core.operand import VECTOR_BYTES, Operand, round_up
 from triton_gemm.core.problem import Problem
 from triton_gemm.kernels.config import Config
-from triton_gemm.kernels.launch import Descriptor, Slot
-from triton_gemm.kernels.padded import round_up
+from triton_gemm.kernels.launch import Descriptor
 from triton_gemm.kernels.scheduler import MAX_COUNT, Tiling
 
-RAGGED_LINES = 2**30
-_WRAPPING_STRIDE = 2**64 // RAGGED_LINES
+RAGGED_ROWS = 2**30
+_WRAPPING_STRIDE = 2**64 // RAGGED_ROWS
 
 
 def why_unloadable(
     problem: Problem, device: Device, batch_dims: int, space: Sequence[Config]
 ) -> str | None:
     """Why TMA cannot feed wgmma with this problem's operands."""
-    if device.capability != HOPPER:
+    if not device.architecture.has_wgmma:
         return f"needs sm_{HOPPER}, not sm_{device.capability}"
     if len(problem.batch) > batch_dims:
         return (
@@ -32,8 +33,8 @@ def why_unloadable(
         return cause
     pitches = (stride for x in problem.operands for stride in x.strides[-2:])
     if problem.groups and max(pitches) >= _WRAPPING_STRIDE:
-        return "cannot end a group of lines that lie so far apart"
-    if (up := problem.epilogue.up) and up.layout != problem.b.layout:
+        return "cannot end a group of rows that lie so far apart"
+    if (up := problem.up) and up.layout != problem.b.layout:
         return "needs both weights in one layout"
     return _why_unaddressable("the second weight", up) if up else None
 
@@ -47,7 +48,7 @@ def why_unstorable(out: Operand) -> str | None:
 
 
 def describe(
-    slot: Slot, operand: Operand, batch: tuple[int, ...], block_rows: int, block_cols: int
+    operand: Operand, batch: tuple[int, ...], block_rows: int, block_cols: int
 ) -> Descriptor:
     """A batch dimension that is broadcast has one element, and if all are, there is none."""
     shape, block = (operand.rows, operand.cols), (block_rows, block_cols)
@@ -56,26 +57,29 @@ def describe(
         shape, block, pitch = shape[::-1], block[::-1], operand.col_stride
     # A lone row has no stride, but the descriptor wants a valid one.
     pitch = pitch or round_up(shape[1], VECTOR_BYTES)
+    matrix = Descriptor(operand.tensor, operand.dtype, shape, (pitch, 1), block, operand.offset)
     if not any(operand.batch_strides):
-        return Descriptor(slot, operand.dtype, shape, (pitch, 1), block)
+        return matrix
     sizes = (size if step else 1 for size, step in zip(batch, operand.batch_strides, strict=True))
     strides = (*(step or pitch for step in operand.batch_strides), pitch, 1)
-    return Descriptor(slot, operand.dtype, (*sizes, *shape), strides, (*[1] * len(batch), *block))
+    return replace(
+        matrix, shape=(*sizes, *shape), strides=strides, block=(*[1] * len(batch), *block)
+    )
 
 
-def describe_ragged(slot: Slot, operand: Operand, block_rows: int, block_cols: int) -> Descriptor:
-    """For one matrix whose lines end wherever a copy says (`blocks.clip`).
+def describe_ragged(operand: Operand, block_rows: int, block_cols: int) -> Descriptor:
+    """For one matrix whose rows end wherever a copy says (`blocks.clip`).
 
-    TMA clips only at the edge of a dimension. So a second dimension with the lines' stride slides
-    that edge along them, and a third takes the lines' full length off again as its address wraps.
+    TMA clips only at the edge of a dimension. So a second dimension with the rows' stride slides
+    that edge along them, and a third takes the rows' full length off again as its address wraps.
     The method is that of Triton's `ragged_tma`. A base before the matrix would need no third, but
     a load that is clipped can fault if the base is not mapped.
     """
-    flat = describe(slot, operand, (), block_rows, block_cols)
-    (lines, length), (pitch, _) = flat.shape, flat.strides
-    shape = (RAGGED_LINES + 1, lines + 1, RAGGED_LINES, length)
+    flat = describe(operand, (), block_rows, block_cols)
+    (rows, length), (pitch, _) = flat.shape, flat.strides
+    shape = (RAGGED_ROWS + 1, rows + 1, RAGGED_ROWS, length)
     strides = (_WRAPPING_STRIDE - pitch, pitch, pitch, 1)
-    return Descriptor(slot, operand.dtype, shape, strides, (1, 1, *flat.block))
+    return replace(flat, shape=shape, strides=strides, block=(1, 1, *flat.block))
 
 
 def _overflows(problem: Problem, device: Device, space: Sequence[Config]) -> bool:
@@ -98,6 +102,6 @@ def _why_unaddressable(name: str, operand: Operand) -> str | None:
             f"needs contiguous rows or columns that start on {VECTOR_BYTES} bytes, "
             f"but {name} has strides {operand.strides} from {base} address"
         )
-    if operand.is_far_flung:
+    if operand.has_huge_stride:
         return f"cannot describe the strides {operand.strides} of {name}"
     return None

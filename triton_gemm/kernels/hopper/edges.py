@@ -1,7 +1,7 @@
-"""Moves a tile that would hang over an edge of the result back inside, over its neighbour.
+"""Shifts a tile that would hang over an edge of the result back inside, over its neighbour.
 
-TMA fills a line past an edge with zeros several times more slowly than it fetches one, and holds up
-other SMs meanwhile. A tile that has moved computes some results again, and stores the same bits.
+TMA fills a row past an edge with zeros several times more slowly than it fetches one, and holds up
+other SMs meanwhile. A shifted tile computes some results again, and stores the same bits.
 """
 
 from typing import NamedTuple
@@ -9,43 +9,42 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from triton_gemm.core.operand import SECTOR_BYTES, Operand
+from triton_gemm.core.operand import SECTOR_BYTES, Operand, round_up
 from triton_gemm.core.problem import Problem
 from triton_gemm.kernels.config import Config
 from triton_gemm.kernels.launch import Multiple
-from triton_gemm.kernels.padded import round_up
-from triton_gemm.kernels.scheduler import Tiling, band_rows
+from triton_gemm.kernels.scheduler import Tiling, tile_order
 
-# Every tile starts on a multiple of it. TMA needs 16 bytes, and 8-bit operands lie along K.
+# Every tile starts on a multiple of it. TMA needs 16 bytes, and 8-bit operands are K-major.
 UNIT = tl.constexpr(8)
 
 
 class Edge(NamedTuple):
     last_start: Multiple
-    # A cut tile adds in another order than a whole one, so tiles that might overlap the other kind
-    # stay where they are: those numbered from the first of these up to the second.
+    # An edge tile is not shifted if only one of it and its neighbour uses split-K. Their summation
+    # orders differ, so the overlap could get two different values. These tile numbers stay put.
     first_staying: int
     end_staying: int
 
 
-def may_move(problem: Problem) -> bool:
+def may_shift(problem: Problem) -> bool:
     """An update in place would add twice, and a tile must keep to its group or block of scales."""
-    blockwise = problem.scales and problem.scales.blockwise
-    return not (problem.may_update_in_place or problem.groups or blockwise)
+    return not (problem.may_update_in_place or problem.groups or problem.has_block_scales)
 
 
 def argument(problem: Problem, config: Config, whole_tiles: int) -> tuple[Edge, ...]:
     """The bottom edge and the right one, or none."""
-    if not may_move(problem):
+    if not may_shift(problem):
         return ()
     tiling, (m, n) = Tiling.of(problem, config), problem.sides
     last_row = _last_start(problem.a, config.block_m * problem.m // m)
     last_col = _last_start(problem.b.transposed(), config.block_n * problem.n // n)
     if whole_tiles in (0, tiling.tiles):
         return Edge(last_row, 0, 0), Edge(last_col, 0, 0)
-    # Whole tiles have the lower numbers. The tile above comes earlier, perhaps in another band, so
-    # a whole tile may always move up. The one to the left comes later where a band runs backward.
-    beside = band_rows(tiling, config)
+    # Whole tiles have the lower numbers. The tile above comes earlier, perhaps in another raster
+    # group, so a whole tile may always shift up. The one to its left comes later where a raster
+    # group runs backward.
+    beside = tile_order(tiling, config)[2]
     above = 1 if (tiling.tiles_m - 1) % beside else (beside + 1) * tiling.tiles_n
     end = min(whole_tiles + above, tiling.tiles)
     return (
@@ -55,7 +54,7 @@ def argument(problem: Problem, config: Config, whole_tiles: int) -> tuple[Edge, 
 
 
 def _last_start(operand: Operand, block: int) -> Multiple:
-    """`operand` has K as its columns. Lines that start on a sector still do after the move."""
+    """`operand` has K as its columns. Columns that start on a sector still do after the shift."""
     unit = UNIT.value
     if operand.layout == "t":
         unit = max(unit, min(operand.pitch_alignment, SECTOR_BYTES) // operand.dtype.itemsize)
@@ -63,15 +62,15 @@ def _last_start(operand: Operand, block: int) -> Multiple:
 
 
 @triton.jit
-def move_inside(
+def shift_inside(
     tile: tl.tensor, row: tl.tensor, col: tl.tensor, edges: tl.tuple
 ) -> tuple[tl.tensor, tl.tensor]:
     if len(edges) > 0:
-        row, col = _moved(tile, row, edges[0]), _moved(tile, col, edges[1])
+        row, col = _shifted(tile, row, edges[0]), _shifted(tile, col, edges[1])
     return row, col
 
 
 @triton.jit
-def _moved(tile: tl.tensor, start: tl.tensor, edge: Edge) -> tl.tensor:
+def _shifted(tile: tl.tensor, start: tl.tensor, edge: Edge) -> tl.tensor:
     stays = (tile >= edge.first_staying) & (tile < edge.end_staying)
     return tl.where(stays, start, tl.minimum(start, edge.last_start))

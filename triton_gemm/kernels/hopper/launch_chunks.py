@@ -1,4 +1,4 @@
-"""Cuts a long run of waves into legs, a launch each, so that persistent programs stay in step.
+"""Divides a long run of waves into chunks, a launch each, so that persistent programs stay in step.
 
 A wave's programs share each block of a and b in L2, as long as they want it at about the same time.
 One that falls behind by more than L2 holds must read from DRAM, and so falls further behind, until
@@ -12,36 +12,35 @@ from triton_gemm.core.device import Device
 from triton_gemm.core.operand import LINE_BYTES, Operand
 from triton_gemm.core.problem import Problem
 from triton_gemm.kernels.config import Config
-from triton_gemm.kernels.padded import goes_by_columns
 
-# Of arithmetic at its peak. Between two legs the pipelines drain and refill, which adds about 1%.
-_LEG_CLOCKS = 700_000
-_MOST_LEGS = 256
+# Of arithmetic at its peak. Between two chunks the pipelines drain and refill, which adds about 1%.
+_CHUNK_CLOCKS = 700_000
+_MOST_CHUNKS = 256
 
 
 def of(problem: Problem, device: Device, config: Config, tiles: int, programs: int) -> list[range]:
-    """The tiles of each leg. Only the last may end on a wave that is part empty."""
+    """The tiles of each chunk. Only the last may end on a wave that is part empty."""
     waves = -(-tiles // programs)
-    count = max(1, min(_wanted(problem, device, config, programs), waves, _MOST_LEGS))
-    starts = [leg * waves // count * programs for leg in range(count)]
+    count = max(1, min(_wanted(problem, device, config, programs), waves, _MOST_CHUNKS))
+    starts = [chunk * waves // count * programs for chunk in range(count)]
     return [range(*ends) for ends in pairwise([*starts, tiles])]
 
 
 def _wanted(problem: Problem, device: Device, config: Config, programs: int) -> int:
     m, n = problem.sides
     if problem.groups or m <= config.block_m or n <= config.block_n:
-        return 1  # groups have sizes that only the GPU knows, and a line of tiles shares little
-    patch_lines = math.sqrt(programs) * (config.block_m + config.block_n)
-    if patch_lines * problem.k * problem.a.dtype.itemsize <= device.l2_bytes:
+        return 1  # groups have sizes that only the GPU knows, and one row of tiles shares little
+    patch_rows = math.sqrt(programs) * (config.block_m + config.block_n)
+    if patch_rows * problem.k * problem.a.dtype.itemsize <= device.l2_bytes:
         return 1
     # Tensor cores keep the same pace on every SM. Slow loads, stores or promotions do not.
-    if not problem.promotes and all(map(_is_whole_lines, problem.operands)):
+    if not problem.promotes and all(map(_fills_cache_lines, problem.operands)):
         return 1
     clocks = problem.flops // (device.sm_count * device.flops_per_clock(problem.arithmetic))
-    return clocks // _LEG_CLOCKS
+    return clocks // _CHUNK_CLOCKS
 
 
-def _is_whole_lines(operand: Operand) -> bool:
-    """Of cache: each row or column starts on one, and ends on one."""
-    run = operand.rows if goes_by_columns(operand) else operand.cols
+def _fills_cache_lines(operand: Operand) -> bool:
+    """Whether each contiguous row or column starts and ends on a cache line."""
+    run = operand.rows if operand.is_column_major else operand.cols
     return operand.pitch_alignment == LINE_BYTES and run * operand.dtype.itemsize % LINE_BYTES == 0

@@ -1,7 +1,7 @@
 """The persistent kernel for Hopper: the tensor memory accelerator (TMA) loads, wgmma multiplies.
 
 TMA computes addresses and clips at the edges in hardware, so the loop has no pointers and no
-masks, and registers are left for a 128x256 tile of sums. Each program stays on its SM and takes
+masks, and registers are left for a 128x256 accumulator. Each program stays on its SM and takes
 tile after tile.
 """
 
@@ -10,38 +10,37 @@ import triton.language as tl
 
 from triton_gemm.core.device import Device
 from triton_gemm.core.problem import Problem
-from triton_gemm.kernels import epilogue, names, resources
+from triton_gemm.kernels import resources
+from triton_gemm.kernels.arguments import common_arguments, labelled
 from triton_gemm.kernels.arithmetic import adds_in_one_order, halves, multiply_add, round_to
 from triton_gemm.kernels.config import Config
+from triton_gemm.kernels.epilogue import EpilogueArguments, Place, run_epilogue
 from triton_gemm.kernels.family import Family
 from triton_gemm.kernels.hopper import descriptors, edges, launch_chunks
-from triton_gemm.kernels.hopper.edges import move_inside
-from triton_gemm.kernels.launch import Argument, Constant, Launch, Slot
-from triton_gemm.kernels.resources import Demands
+from triton_gemm.kernels.hopper.edges import shift_inside
+from triton_gemm.kernels.launch import ABSENT, Constant, Launch
+from triton_gemm.kernels.resources import ResourceUsage
 from triton_gemm.kernels.scheduler import (
     Tiling,
-    await_previous_kernel,
-    band_rows,
-    can_start_early,
     even_programs,
     in_each_order,
     locate_tile,
+    uses_pdl,
+    wait_for_previous_kernel,
 )
 
 
-@triton.jit(repr=names.labelled("tma_gemm"))
+@triton.jit(repr=labelled("tma_gemm"))
 def tma_gemm(
     a: tl.tensor_descriptor,
     b: tl.tensor_descriptor,
     up: tl.tensor_descriptor,
     out: tl.tensor_descriptor,
-    terms: epilogue.Terms,
+    epilogue_args: EpilogueArguments,
     first_tile: tl.tensor,
     end_tile: tl.tensor,
-    tiles_m: tl.tensor,
-    tiles_n: tl.tensor,
+    order: tl.tuple,
     steps: tl.tensor,
-    group: tl.tensor,
     edges: tl.tuple,
     block_m: tl.constexpr,
     block_n: tl.constexpr,
@@ -50,32 +49,32 @@ def tma_gemm(
     a_transposed: tl.constexpr,
     b_transposed: tl.constexpr,
     out_transposed: tl.constexpr,
-    starts_early: tl.constexpr,
-    recipe: tl.constexpr,
+    pdl: tl.constexpr,
+    epilogue: tl.constexpr,
     label: tl.constexpr,
 ) -> None:
     width: tl.constexpr = block_n if up is None else block_n // 2
     batched: tl.constexpr = len(out.block_shape) == 3
     tl.assume(steps > 0)  # or flattening emits a second copy of the stores, for an empty K
-    await_previous_kernel(starts_early)
+    wait_for_previous_kernel(pdl)
 
     # Flattening makes the two loops one pipeline: a tile's first loads run under the stores of
     # the tile before. With two accumulators, ptxas would then serialise wgmma.
     first_tile += tl.program_id(0)
     for tile in tl.range(first_tile, end_tile, tl.num_programs(0), flatten=up is None):
-        matrix, tile_m, tile_n = locate_tile(tile, tiles_m, tiles_n, group, batched)
-        row, col = move_inside(tile, tile_m * block_m, tile_n * width, edges)
-        sums = tl.zeros((block_m, width), tl.float32)
-        up_sums = sums
+        matrix, tile_m, tile_n = locate_tile(tile, order, batched)
+        row, col = shift_inside(tile, tile_m * block_m, tile_n * width, edges)
+        acc = tl.zeros((block_m, width), tl.float32)
+        up_acc = acc
         for step in range(steps):
             a_block = _load(a, matrix, row, step * block_k, a_transposed)
             b_block = _load(b, matrix, step * block_k, col, b_transposed)
-            sums = multiply_add(a_block, b_block, sums, tf32="")
+            acc = multiply_add(a_block, b_block, acc, tf32="")
             if up is not None:
                 up_block = _load(up, matrix, step * block_k, col, b_transposed)
-                up_sums = multiply_add(a_block, up_block, up_sums, tf32="")
-        totals = (sums,) if up is None else (sums, up_sums)
-        _store(out, matrix, row, col, totals, terms, recipe, store_n, out_transposed)
+                up_acc = multiply_add(a_block, up_block, up_acc, tf32="")
+        totals = (acc,) if up is None else (acc, up_acc)
+        _store(out, matrix, row, col, totals, epilogue_args, epilogue, store_n, out_transposed)
 
 
 @triton.jit
@@ -105,9 +104,9 @@ def _store(
     matrix: tl.tensor,
     row: tl.tensor,
     col: tl.tensor,
-    sums: tl.tuple,
-    terms: epilogue.Terms,
-    recipe: tl.constexpr,
+    acc: tl.tuple,
+    epilogue_args: EpilogueArguments,
+    epilogue: tl.constexpr,
     store_n: tl.constexpr,
     transposed: tl.constexpr,
 ) -> None:
@@ -115,17 +114,19 @@ def _store(
 
     TMA stores from shared memory, and a narrower buffer there leaves room for another stage.
     """
-    width: tl.constexpr = sums[0].shape[1]
+    width: tl.constexpr = acc[0].shape[1]
     if width > store_n:
-        pairs = [halves(whole) for whole in sums]
+        pairs = [halves(whole) for whole in acc]
         left, right = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
-        _store(out, matrix, row, col, left, terms, recipe, store_n, transposed)
-        _store(out, matrix, row, col + width // 2, right, terms, recipe, store_n, transposed)
+        _store(out, matrix, row, col, left, epilogue_args, epilogue, store_n, transposed)
+        _store(
+            out, matrix, row, col + width // 2, right, epilogue_args, epilogue, store_n, transposed
+        )
     else:
-        rows = row + tl.arange(0, sums[0].shape[0])[:, None]
+        rows = row + tl.arange(0, acc[0].shape[0])[:, None]
         cols = col + tl.arange(0, width)[None, :]
         indices = (matrix,) if len(out.block_shape) == 3 else ()
-        results = epilogue.finish(sums, terms, recipe, (indices, rows, cols, True))
+        results = run_epilogue(acc, epilogue_args, epilogue, Place(indices, rows, cols, True))
         block = round_to(results, out.dtype)
         if transposed:
             block, row, col = block.T, col, row
@@ -168,66 +169,52 @@ class TmaFamily(Family):
         return _SPACE
 
     def invariant_space(self, problem: Problem, device: Device) -> list[Config]:
-        is_invariant = adds_in_one_order(problem, device) and not problem.has_several_runs
+        is_invariant = adds_in_one_order(problem, device) and not problem.has_fixed_splits
         return self.space(problem, device) if is_invariant else []
 
     def shared_bytes(self, problem: Problem, device: Device, config: Config) -> int:
         store_bytes = config.block_m * _store_n(problem, config) * problem.out.dtype.itemsize
-        if problem.epilogue.op != "mm":  # what it reads or keeps is regrouped in a second buffer
+        if problem.op != "mm":  # what the epilogue reads or saves is regrouped in a second buffer
             store_bytes *= 2
-        ring_bytes = config.num_stages * resources.stage_bytes(problem, config)
-        return ring_bytes + store_bytes + resources.BARRIER_BYTES
+        pipeline_bytes = config.num_stages * resources.stage_bytes(problem, config)
+        return pipeline_bytes + store_bytes + resources.BARRIER_BYTES
 
-    def demands(self, problem: Problem, device: Device, config: Config) -> Demands:
-        return Demands(
+    def usage(self, problem: Problem, device: Device, config: Config) -> ResourceUsage:
+        return ResourceUsage(
             path="tma",
             resident=self._resident(problem, device, config),
             prefetched=config.num_stages - 1,
             feed=resources.feed_clocks(problem, config, resources.WGMMA_ROWS, config.block_n),
             loads=2,
             stores=0,
-            moves=edges.may_move(problem),
+            shifts_edges=edges.may_shift(problem),
             niche=True,  # beside the Gluon kernel
         )
 
     def launches(self, problem: Problem, device: Device, config: Config) -> list[Launch]:
         a, b, out = problem.operands
         block_m, block_n, block_k = config.block_m, config.block_n, config.block_k
-        store_n, up = _store_n(problem, config), problem.epilogue.up
-        batch, width = problem.batch, block_n // problem.epilogue.ways
-        tiling = Tiling.of(problem, config)
-        starts_early = can_start_early(device)
-        arguments: dict[str, Argument] = {
-            "a": descriptors.describe(Slot.A, a, batch, block_m, block_k),
-            "b": descriptors.describe(Slot.B, b, batch, block_k, width),
-            "up": descriptors.describe(Slot.UP, up, batch, block_k, width)
-            if up
-            else Constant(None),
-            "out": descriptors.describe(Slot.OUT, out, batch, block_m, store_n),
-            **epilogue.arguments(problem),
-            "label": names.label(problem, config),
-            "tiles_m": tiling.tiles_m,
-            "tiles_n": tiling.tiles_n,
-            "steps": tiling.steps,
-            "group": band_rows(tiling, config),
+        store_n, up = _store_n(problem, config), problem.up
+        batch, width = problem.batch, block_n // problem.weights
+        tiling, pdl = Tiling.of(problem, config), uses_pdl(device)
+        arguments = common_arguments(problem, device, config) | {
+            "a": descriptors.describe(a, batch, block_m, block_k),
+            "b": descriptors.describe(b, batch, block_k, width),
+            "up": descriptors.describe(up, batch, block_k, width) if up else ABSENT,
+            "out": descriptors.describe(out, batch, block_m, store_n),
             "edges": edges.argument(problem, config, tiling.tiles),
-            "block_m": Constant(block_m),
-            "block_n": Constant(block_n),
-            "block_k": Constant(block_k),
             "store_n": Constant(store_n),
-            "a_transposed": Constant(a.layout == "t"),
-            "b_transposed": Constant(b.layout == "t"),
-            "out_transposed": Constant(out.layout == "t"),
-            "starts_early": Constant(starts_early),
+            **{
+                f"{x}_transposed": Constant(getattr(problem, x).layout == "t")
+                for x in ("a", "b", "out")
+            },
         }
         fit = device.sm_count * self._resident(problem, device, config)
         programs = even_programs(tiling.tiles, fit)
-        launch = Launch(
-            tma_gemm, programs, arguments, config.num_warps, config.num_stages, starts_early
-        )
+        launch = Launch(tma_gemm, programs, arguments, config.num_warps, config.num_stages, pdl)
         return [
-            launch.given(first_tile=leg.start, end_tile=leg.stop)
-            for leg in launch_chunks.of(problem, device, config, tiling.tiles, programs)
+            launch.given(first_tile=chunk.start, end_tile=chunk.stop)
+            for chunk in launch_chunks.of(problem, device, config, tiling.tiles, programs)
         ]
 
     def _resident(self, problem: Problem, device: Device, config: Config) -> int:

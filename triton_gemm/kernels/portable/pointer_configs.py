@@ -1,8 +1,10 @@
 """The pointer kernel's tiles, for each kind of arithmetic."""
 
-WIDENED = "fp32 in fp64"
+from typing import NamedTuple
 
-# Rows of (block_m, block_n, block_k, num_warps, num_stages).
+FP32_IN_FP64 = "fp32 in fp64"
+
+Tile = tuple[int, int, int, int, int]  # block_m, block_n, block_k, num_warps, num_stages
 _HALF_TILES = [
     (128, 256, 64, 8, 3),
     (256, 128, 64, 8, 3),
@@ -43,7 +45,7 @@ _FP32_TILES = [
 ]
 # With a K of one step, starting a program takes longer than its work.
 _SHALLOW_TILES = [(64, 32, 16, 2, 2), (32, 32, 16, 1, 2), (32, 16, 16, 1, 2), (16, 64, 16, 1, 2)]
-_WIDENED_TILES = [
+_FP32_IN_FP64_TILES = [
     *(tile for tile in _FP32_TILES if tile[0] * tile[1] <= 64 * 64),  # larger ones would spill
     *_SHALLOW_TILES,
     (64, 64, 16, 4, 3),
@@ -78,16 +80,6 @@ _BYTE_TILES = [
     (16, 64, 128, 4, 4),
     (16, 16, 128, 4, 3),
 ]
-TILES = {
-    "fp8": _BYTE_TILES,
-    "int8": [*_BYTE_TILES, (128, 64, 64, 4, 3)],
-    "fp16": _HALF_TILES,
-    "bf16": _HALF_TILES,
-    "fp32": _FP32_TILES,
-    WIDENED: _WIDENED_TILES,
-    "tf32": _TF32_TILES,
-    "fp64": _FP64_TILES,
-}
 _HALF_SPLIT_TILES = [
     (64, 64, 64, 4, 3),
     (64, 16, 128, 4, 3),
@@ -97,23 +89,31 @@ _HALF_SPLIT_TILES = [
 ]
 _WIDE_SPLIT_TILES = [(64, 64, 32, 4, 3), (32, 32, 32, 4, 3), (16, 32, 64, 4, 3)]
 _BYTE_SPLIT_TILES = [(64, 64, 128, 4, 3), (64, 16, 128, 4, 3), (16, 16, 128, 4, 3)]
-SPLIT_TILES = {
-    "fp8": _BYTE_SPLIT_TILES,
-    "int8": _BYTE_SPLIT_TILES,
-    "fp16": _HALF_SPLIT_TILES,
-    "bf16": _HALF_SPLIT_TILES,
-    "fp32": _WIDE_SPLIT_TILES,
-    WIDENED: [*_WIDE_SPLIT_TILES, (32, 32, 64, 2, 4), (16, 16, 128, 2, 4)],
-    "tf32": [*_WIDE_SPLIT_TILES, (32, 64, 32, 2, 4), (16, 128, 32, 4, 4), (16, 64, 32, 2, 4)],
-    "fp64": [*_WIDE_SPLIT_TILES[1:], (64, 16, 16, 2, 4), (16, 64, 16, 2, 4)],
-}
+_FP32_IN_FP64_SPLIT_TILES = [*_WIDE_SPLIT_TILES, (32, 32, 64, 2, 4), (16, 16, 128, 2, 4)]
+_TF32_SPLIT_TILES = [
+    *_WIDE_SPLIT_TILES,
+    (32, 64, 32, 2, 4),
+    (16, 128, 32, 4, 4),
+    (16, 64, 32, 2, 4),
+]
+_FP64_SPLIT_TILES = [*_WIDE_SPLIT_TILES[1:], (64, 16, 16, 2, 4), (16, 64, 16, 2, 4)]
 
-# Outside 8- and 16-bit wgmma, only one tile for every M makes sure of one order of summation.
-# With fewer than 64 rows, TF32 takes the same instruction in every layout.
-INVARIANT_TILE = (64, 64, 32, 4, 3)
-INVARIANT_TILES = {
-    "tf32": (32, 64, 32, 4, 3),
-    "fp64": (64, 64, 16, 4, 3),
-    "fp8": (32, 32, 128, 4, 4),
-    "int8": (32, 32, 128, 4, 4),
+
+class Tiles(NamedTuple):
+    whole: list[Tile]
+    split: list[Tile]  # that may use split-K
+    # Outside 8- and 16-bit wgmma, only one tile for every M makes sure of one order of summation.
+    invariant: Tile = (64, 64, 32, 4, 3)
+
+
+TILES = {
+    "fp8": Tiles(_BYTE_TILES, _BYTE_SPLIT_TILES, (32, 32, 128, 4, 4)),
+    "int8": Tiles([*_BYTE_TILES, (128, 64, 64, 4, 3)], _BYTE_SPLIT_TILES, (32, 32, 128, 4, 4)),
+    "fp16": Tiles(_HALF_TILES, _HALF_SPLIT_TILES),
+    "bf16": Tiles(_HALF_TILES, _HALF_SPLIT_TILES),
+    "fp32": Tiles(_FP32_TILES, _WIDE_SPLIT_TILES),
+    FP32_IN_FP64: Tiles(_FP32_IN_FP64_TILES, _FP32_IN_FP64_SPLIT_TILES),
+    # With fewer than 64 rows, TF32 takes the same instruction in every layout.
+    "tf32": Tiles(_TF32_TILES, _TF32_SPLIT_TILES, (32, 64, 32, 4, 3)),
+    "fp64": Tiles(_FP64_TILES, _FP64_SPLIT_TILES, (64, 64, 16, 4, 3)),
 }

@@ -2,7 +2,7 @@
 
 A program multiplies a box of (matrices, rows, columns, depth) element by element, and sums along
 the depth once, at the end. With one row and a deep box that is a matrix-vector product, with
-enough programs to fill the GPU and no cut in K. With a small box it takes many tiny matrices.
+enough programs to fill the GPU and no split-K. With a small box it takes many tiny matrices.
 """
 
 import math
@@ -12,68 +12,71 @@ import triton.language as tl
 
 from triton_gemm.core.device import Device
 from triton_gemm.core.problem import Problem
-from triton_gemm.kernels import epilogue, names, resources
-from triton_gemm.kernels.addressing import Strided, inside, pointers_to, strided, unravel
+from triton_gemm.kernels import resources
+from triton_gemm.kernels.addressing import Strided, inside, pointers_to, unravel
+from triton_gemm.kernels.arguments import common_arguments, labelled
 from triton_gemm.kernels.arithmetic import (
-    as_triton,
-    round_to,
-    sums_dtype,
-    tf32_rounding,
+    accumulator_dtype,
     to_tf32,
     widen,
 )
 from triton_gemm.kernels.config import Config
+from triton_gemm.kernels.epilogue import (
+    EpilogueArguments,
+    Place,
+    run_epilogue,
+    store,
+)
 from triton_gemm.kernels.family import Family
-from triton_gemm.kernels.launch import Argument, Constant, Launch, Slot
-from triton_gemm.kernels.resources import Demands
-from triton_gemm.kernels.scheduler import MAX_COUNT, Tiling, await_previous_kernel, can_start_early
+from triton_gemm.kernels.launch import Launch
+from triton_gemm.kernels.resources import ResourceUsage
+from triton_gemm.kernels.scheduler import MAX_COUNT, Tiling, uses_pdl, wait_for_previous_kernel
 
 
-@triton.jit(repr=names.labelled("vector_gemm"))
+@triton.jit(repr=labelled("vector_gemm"))
 def vector_gemm(
     a: Strided,
     b: Strided,
     up: Strided,
     out: Strided,
-    terms: epilogue.Terms,
+    epilogue_args: EpilogueArguments,
     batch: tl.tuple,
     matrices: tl.tensor,
-    tiles_m: tl.tensor,
-    tiles_n: tl.tensor,
+    order: tl.tuple,
     steps: tl.tensor,
     block_batch: tl.constexpr,
     block_m: tl.constexpr,
     block_n: tl.constexpr,
     block_k: tl.constexpr,
     tf32: tl.constexpr,
-    sums_type: tl.constexpr,
-    starts_early: tl.constexpr,
-    recipe: tl.constexpr,
+    acc_type: tl.constexpr,
+    pdl: tl.constexpr,
+    epilogue: tl.constexpr,
     label: tl.constexpr,
 ) -> None:
     width: tl.constexpr = block_n if up is None else block_n // 2
-    line, tile_n = tl.program_id(0) // tiles_n, tl.program_id(0) % tiles_n
-    matrix = line // tiles_m * block_batch + tl.arange(0, block_batch)[:, None, None, None]
-    rows = line % tiles_m * block_m + tl.arange(0, block_m)[None, :, None, None]
+    tiles_m, tiles_n, _ = order
+    row_block, tile_n = tl.program_id(0) // tiles_n, tl.program_id(0) % tiles_n
+    matrix = row_block // tiles_m * block_batch + tl.arange(0, block_batch)[:, None, None, None]
+    rows = row_block % tiles_m * block_m + tl.arange(0, block_m)[None, :, None, None]
     cols = tile_n * width + tl.arange(0, width)[None, None, :, None]
     exists = matrix < matrices
 
-    await_previous_kernel(starts_early)
-    products = tl.zeros((block_batch, block_m, width, block_k), sums_type)
+    wait_for_previous_kernel(pdl)
+    products = tl.zeros((block_batch, block_m, width, block_k), acc_type)
     up_products = products
     for step in range(steps):
         depth = step * block_k + tl.arange(0, block_k)[None, None, None, :]
-        a_block = _load(a, batch, matrix, rows, depth, exists, tf32).to(sums_type)
-        products += a_block * _load(b, batch, matrix, depth, cols, exists, tf32).to(sums_type)
+        a_block = _load(a, batch, matrix, rows, depth, exists, tf32).to(acc_type)
+        products += a_block * _load(b, batch, matrix, depth, cols, exists, tf32).to(acc_type)
         if up is not None:
-            up_block = _load(up, batch, matrix, depth, cols, exists, tf32).to(sums_type)
+            up_block = _load(up, batch, matrix, depth, cols, exists, tf32).to(acc_type)
             up_products += a_block * up_block
 
     boxes = (products,) if up is None else (products, up_products)
     sums = [tl.sum(box, 3, keep_dims=True) for box in boxes]
-    results = epilogue.finish(sums, terms, recipe, (unravel(matrix, batch), rows, cols, exists))
-    results = round_to(results, out.pointer.dtype.element_ty)
-    tl.store(pointers_to(out, batch, matrix, rows, cols), results, exists & inside(out, rows, cols))
+    place = Place(unravel(matrix, batch), rows, cols, exists)
+    store(out, run_epilogue(sums, epilogue_args, epilogue, place), place)
 
 
 @triton.jit
@@ -126,11 +129,11 @@ class VectorFamily(Family):
         return None
 
     def space(self, problem: Problem, device: Device) -> list[Config]:
-        """A deep box is for an operand that is contiguous along K."""
+        """A deep box is for an operand that is K-major."""
         a_is_deep, b_is_deep = problem.a.col_stride == 1, problem.b.row_stride == 1
 
         def suits(config: Config) -> bool:
-            if config.block_n < problem.epilogue.ways:
+            if config.block_n < problem.weights:
                 return False
             if config.block_batch > 1:
                 return bool(problem.batch)
@@ -142,17 +145,17 @@ class VectorFamily(Family):
 
     def shared_bytes(self, problem: Problem, device: Device, config: Config) -> int:
         """To move a box from one arrangement over the threads to another."""
-        return _box(config) * sums_dtype(problem, device).itemsize + resources.BARRIER_BYTES
+        return _box(config) * accumulator_dtype(problem, device).itemsize + resources.BARRIER_BYTES
 
-    def demands(self, problem: Problem, device: Device, config: Config) -> Demands:
+    def usage(self, problem: Problem, device: Device, config: Config) -> ResourceUsage:
         a, b, out = problem.operands
         share = config.block_batch / (32 * config.num_warps)
         a_vector = a.vector if a.col_stride == 1 and config.block_k > 1 else 1
         b_vector = b.vector if b.row_stride == 1 and config.block_k > 1 else 1
         loads = share * config.block_k * (config.block_m / a_vector + config.block_n / b_vector)
         products = _box(config) / (32 * config.num_warps)
-        registers = products * sums_dtype(problem, device).itemsize / 4 + loads + 28
-        return Demands(
+        registers = products * accumulator_dtype(problem, device).itemsize / 4 + loads + 28
+        return ResourceUsage(
             path=_path(config),
             resident=resources.resident_programs(device, config, 0, registers),
             prefetched=0,
@@ -162,28 +165,9 @@ class VectorFamily(Family):
         )
 
     def launches(self, problem: Problem, device: Device, config: Config) -> list[Launch]:
-        tiling, starts_early = Tiling.of(problem, config), can_start_early(device)
-        arguments: dict[str, Argument] = {
-            "a": strided(Slot.A, problem.a),
-            "b": strided(Slot.B, problem.b),
-            "up": strided(Slot.UP, up) if (up := problem.epilogue.up) else Constant(None),
-            "out": strided(Slot.OUT, problem.out),
-            **epilogue.arguments(problem),
-            "label": names.label(problem, config),
-            "batch": problem.batch,
-            "matrices": problem.matrices,
-            "tiles_m": tiling.tiles_m,
-            "tiles_n": tiling.tiles_n,
-            "steps": tiling.steps,
-            "block_batch": Constant(config.block_batch),
-            "block_m": Constant(config.block_m),
-            "block_n": Constant(config.block_n),
-            "block_k": Constant(config.block_k),
-            "tf32": Constant(tf32_rounding(problem, device)),
-            "sums_type": Constant(as_triton(sums_dtype(problem, device))),
-            "starts_early": Constant(starts_early),
-        }
-        return [Launch(vector_gemm, tiling.tiles, arguments, config.num_warps, 1, starts_early)]
+        arguments = common_arguments(problem, device, config) | {"matrices": problem.matrices}
+        programs = Tiling.of(problem, config).tiles
+        return [Launch(vector_gemm, programs, arguments, config.num_warps, 1, uses_pdl(device))]
 
 
 def _path(config: Config) -> str:

@@ -1,36 +1,28 @@
-"""Blocks of a matrix in shared memory, and the TMA copies that move them."""
+"""Blocks of a matrix in shared memory or in registers, and the TMA copies that move them."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
+from triton_gemm.internals.triton_internals import reinterpret, tma_load, tma_store
 from triton_gemm.kernels.hopper import descriptors
 
-# Triton 3.9 renamed all three.
-_tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
-_tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
-_REINTERPRET = gl.constexpr(hasattr(gl.shared_memory_descriptor, "reinterpret"))
-_RAGGED_LINES = gl.constexpr(descriptors.RAGGED_LINES)
+_RAGGED_ROWS = gl.constexpr(descriptors.RAGGED_ROWS)
 
 
 @gluon.jit
 def allocate(
-    descriptor: tma.tensor_descriptor, count: gl.constexpr, ways: gl.constexpr
+    descriptor: tma.tensor_descriptor, count: gl.constexpr, weights: gl.constexpr
 ) -> gl.shared_memory_descriptor:
-    """`count` blocks, each with the lines of `ways` of the descriptor's."""
-    shape: gl.constexpr = _stacked(count, descriptor.block_type.shape, ways)
+    """`count` blocks, each with the rows of `weights` of the descriptor's."""
+    shape: gl.constexpr = _stacked(count, descriptor.block_type.shape, weights)
     return gl.allocate_shared_memory(descriptor.dtype, shape, descriptor.layout)
 
 
 @gluon.constexpr_function
-def _stacked(count: int, shape: list[int], ways: int) -> list[int]:
-    *batch, lines, length = shape
-    return [count, *batch, ways * lines, length]
-
-
-@gluon.jit
-def rows(descriptor: tma.tensor_descriptor, transposed: gl.constexpr) -> gl.tensor:
-    return descriptor.shape[len(descriptor.shape) - (1 if transposed else 2)]
+def _stacked(count: int, shape: list[int], weights: int) -> list[int]:
+    *batch, rows, length = shape
+    return [count, *batch, weights * rows, length]
 
 
 @gluon.jit
@@ -50,10 +42,7 @@ def as_dtype(
     block: gl.shared_memory_descriptor, dtype: gl.constexpr
 ) -> gl.shared_memory_descriptor:
     """The same bits, as another dtype of their width."""
-    if _REINTERPRET:
-        return block.reinterpret(dtype, block.shape, block.layout)
-    else:
-        return block._reinterpret(dtype, block.shape, block.layout)
+    return reinterpret(block, dtype, block.shape, block.layout)
 
 
 @gluon.jit
@@ -65,12 +54,12 @@ def load(
     barrier: gl.shared_memory_descriptor,
     block: gl.shared_memory_descriptor,
 ) -> None:
-    """Two sources fill half of the block's lines each, so that one wgmma multiplies by both."""
+    """Two sources fill half of the block's rows each, so that one wgmma multiplies by both."""
     dim: gl.constexpr = len(block.shape) - 2
-    lines: gl.constexpr = block.shape[dim] // len(sources)
+    rows: gl.constexpr = block.shape[dim] // len(sources)
     for i in gl.static_range(len(sources)):
-        part = block if len(sources) == 1 else block.slice(i * lines, lines, dim)
-        _tma_load(sources[i], _coordinates(sources[i], matrix, corner, transposed), barrier, part)
+        part = block if len(sources) == 1 else block.slice(i * rows, rows, dim)
+        tma_load(sources[i], _coordinates(sources[i], matrix, corner, transposed), barrier, part)
 
 
 @gluon.jit
@@ -81,13 +70,13 @@ def store(
     transposed: gl.constexpr,
     block: gl.shared_memory_descriptor,
 ) -> None:
-    _tma_store(out, _coordinates(out, matrix, corner, transposed), block)
+    tma_store(out, _coordinates(out, matrix, corner, transposed), block)
 
 
 @gluon.jit
-def clip(line: gl.tensor, end: gl.tensor) -> tuple[gl.tuple, gl.tensor]:
-    """The `matrix` and line, in a ragged descriptor, of a block at `line` that stops at `end`."""
-    return (gl.to_tensor(_RAGGED_LINES), end), _RAGGED_LINES - (end - line)
+def clip(row: gl.tensor, end: gl.tensor) -> tuple[gl.tuple, gl.tensor]:
+    """The `matrix` and row, in a ragged descriptor, of a block at `row` that stops at `end`."""
+    return (gl.to_tensor(_RAGGED_ROWS), end), _RAGGED_ROWS - (end - row)
 
 
 @gluon.jit
@@ -101,3 +90,26 @@ def _coordinates(
     if transposed:
         corner = (corner[1], corner[0])
     return coordinates + corner
+
+
+@gluon.jit
+def zero_accumulators(traits: gl.constexpr) -> gl.tuple:
+    """A consumer's, in wgmma's layout."""
+    accumulators = ()
+    for i in gl.static_range(len(traits.widths)):
+        accumulators += (_zeros(traits.rows, traits.widths[i], traits.mma.depth, traits.mma.dtype),)
+    return accumulators
+
+
+@gluon.jit
+def _zeros(
+    rows: gl.constexpr, cols: gl.constexpr, depth: gl.constexpr, dtype: gl.constexpr
+) -> gl.tensor:
+    layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, cols, depth])
+    return gl.zeros((rows, cols), dtype, layout)
+
+
+@gluon.jit
+def now(value: gl.tensor) -> gl.tensor:
+    """Keeps the compiler from putting off the work that makes these 32-bit values."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [value], value.dtype, False, 1)

@@ -10,8 +10,8 @@ from triton_gemm.kernels.scheduler import in_each_order
 
 _NARROWEST_GATED = 32  # columns of an accumulator, which is stored as half as many
 
-# Rows of (block_m, block_n, block_k, num_warps, num_stages). The loader's warp is not counted.
-_SHARED_TILES = [
+# Rows of (block_m, block_n, block_k, num_warps, num_stages). The producer's warp is not counted.
+_COOPERATIVE_TILES = [
     (128, 256, 64, 8, 4),
     (256, 128, 64, 8, 4),
     (192, 256, 64, 12, 3),
@@ -46,14 +46,14 @@ _BETWEEN_TILES = [
     (256, 144, 64, 8, 3),
     (144, 256, 64, 8, 3),
 ]
-_TILES_IN_TURN = [
+_PING_PONG_TILES = [
     (128, 192, 64, 8, 4),
     (128, 128, 64, 8, 5),
     (128, 64, 64, 8, 8),
     (64, 128, 64, 8, 8),
     (64, 64, 64, 8, 8),
 ]
-# As the kernel sees them, and whether consumers take turns.
+# As the kernel sees them, and whether they are ping-pong.
 NICHES = {
     *((256, block_n, False) for block_n in (128, 144, 160)),
     *((192, block_n, False) for block_n in (128, 144, 160, 256)),
@@ -64,8 +64,8 @@ NICHES = {
 }
 _SPACE = with_streams(
     [
-        *in_each_order("gluon", _SHARED_TILES),
-        *(config.with_option("turns", 1) for config in in_each_order("gluon", _TILES_IN_TURN)),
+        *in_each_order("gluon", _COOPERATIVE_TILES),
+        *(config.with_option("turns", 1) for config in in_each_order("gluon", _PING_PONG_TILES)),
     ]
 )
 _HALF_SPACE = _SPACE + in_each_order("gluon", _BETWEEN_TILES)
@@ -125,11 +125,11 @@ _BYTE_SPACE = [
     *in_each_order("gluon", [(256, 64, 64, 8, 6)]),  # for a short K
 ]
 
-# Few rows are not swapped: the weights' bytes set the time either way. Where consumers take turns,
+# Few rows are not swapped: the weights' bytes set the time either way. In ping-pong,
 # ptxas serialises the wgmma of a grouped loop.
 _GROUPED_SPACE = [
     config
-    for config in in_each_order("gluon", [*_SHARED_TILES, (64, 256, 64, 4, 5)])
+    for config in in_each_order("gluon", [*_COOPERATIVE_TILES, (64, 256, 64, 4, 5)])
     if config.block_m % WGMMA_ROWS == 0 and config.block_n >= WGMMA_ROWS
 ]
 
@@ -139,7 +139,7 @@ def space(problem: Problem) -> list[Config]:
         return _GROUPED_SPACE
     if problem.arithmetic == "fp64":
         return _FLOAT64_SPACE
-    if problem.scales and problem.scales.blockwise:  # or an accumulator could span two blocks
+    if problem.has_block_scales:  # or an accumulator could span two blocks
         return [config for config in _PROMOTING_SPACE if config.block_n.bit_count() == 1]
     if problem.a.dtype.itemsize == 1:
         return _PROMOTING_SPACE if problem.promotes else _BYTE_SPACE
@@ -149,6 +149,6 @@ def space(problem: Problem) -> list[Config]:
         configs = _TF32_SWAPPED_SPACE
     else:
         configs = _TF32_SPACE + _TF32_FEW_ROWS * (problem.a.layout == "n")
-    if problem.epilogue.up:
+    if problem.up:
         return [config for config in configs if config.block_n % _NARROWEST_GATED == 0]
     return configs

@@ -1,8 +1,8 @@
-"""The ring of stages in shared memory, through which the loader feeds the consumers.
+"""The pipeline of stages in shared memory, through which the producer feeds the consumers.
 
 Each stage has two barriers: `full`, which TMA signals when the bytes have landed, and `empty`,
 which the consumers signal when they have read them. A program counts the stages that it has used,
-and that `position` gives the stage and the lap.
+and that `position` gives the stage and the phase of its barriers.
 """
 
 from typing import NamedTuple
@@ -12,69 +12,111 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from triton_gemm.kernels.hopper.gluon import blocks, scales
+from triton_gemm.kernels.hopper.gluon import blocks, scale_loads
+from triton_gemm.kernels.hopper.gluon.arguments import Operands, Source
 
 
-class Ring(NamedTuple):
-    a: gl.shared_memory_descriptor  # a block for each stage and each consumer that shares it
+class Pipeline(NamedTuple):
+    a: gl.shared_memory_descriptor  # a block for each stage and each cooperating consumer
     b: gl.tuple  # for each accumulator, a block for each stage
     full: gl.shared_memory_descriptor
     empty: gl.shared_memory_descriptor
-    turn: gl.shared_memory_descriptor  # whose go it is, when consumers take tiles in turn
-    landed: gl.shared_memory_descriptor  # for each consumer's strips of a staged matrix
+    turn: gl.shared_memory_descriptor  # in ping-pong, which consumer may use the tensor cores
+    landed: gl.shared_memory_descriptor  # for each consumer's subtiles of a staged input
     scales: gl.tuple  # of a's and b's blocks
 
 
 @gluon.jit
-def allocate(a: gl.tuple, b: gl.tuple, design: gl.constexpr, scale: gl.constexpr) -> Ring:
-    ring = Ring(
-        blocks.allocate(a[0], design.num_stages * design.sharers, design.row_ways),
-        [blocks.allocate(piece[0], design.num_stages, design.col_ways) for piece in b],
-        _barriers(design.num_stages, arrivals=1),
-        _barriers(design.num_stages, arrivals=design.sharers),
+def allocate_pipeline(operands: Operands, traits: gl.constexpr) -> Pipeline:
+    staged_subtiles: gl.constexpr = traits.roles.consumers * traits.store.all_subtiles
+    pipeline = Pipeline(
+        blocks.allocate(operands.a[0], traits.stages * traits.cooperating, traits.row_weights),
+        [blocks.allocate(piece[0], traits.stages, traits.col_weights) for piece in operands.b],
+        _barriers(traits.stages, arrivals=1),
+        _barriers(traits.stages, arrivals=traits.cooperating),
         # The compiler would give unused barriers' memory to data, which they could then overwrite.
-        _barriers(2, arrivals=1) if design.turns else (),
-        _barriers(design.consumers * design.all_strips, arrivals=1) if design.staged != "" else (),
-        scales.allocate(design, scale),
+        _barriers(2, arrivals=1) if traits.ping_pong else (),
+        _barriers(staged_subtiles, arrivals=1) if traits.store.staged >= 0 else (),
+        scale_loads.allocate(traits),
     )
     hopper.fence_async_shared()  # TMA must see the barriers' first state
-    return ring
+    return pipeline
 
 
 @gluon.jit
-def landing(ring: Ring, consumer: gl.constexpr, design: gl.constexpr) -> gl.tuple:
-    barriers = ()
-    if design.staged != "":
-        for i in gl.static_range(gl.constexpr(design.all_strips)):
-            barriers += (ring.landed.index(consumer * design.all_strips + i),)
-    return barriers
-
-
-@gluon.jit
-def wait_until_empty(ring: Ring, position: gl.tensor, design: gl.constexpr) -> gl.tensor:
-    stage, lap = _place(position, design)
-    mbarrier.wait(ring.empty.index(stage), lap ^ 1)  # passes at once on the first lap
+def wait_until_empty(pipeline: Pipeline, position: gl.tensor, traits: gl.constexpr) -> gl.tensor:
+    stage, phase = _stage_and_phase(position, traits)
+    mbarrier.wait(pipeline.empty.index(stage), phase ^ 1)  # passes at once in the first round
     return stage
 
 
 @gluon.jit
-def wait_until_full(ring: Ring, position: gl.tensor, design: gl.constexpr) -> gl.tensor:
-    stage, lap = _place(position, design)
-    mbarrier.wait(ring.full.index(stage), lap)
+def fill(
+    pipeline: Pipeline,
+    stage: gl.tensor,
+    operands: Operands,
+    source: Source,
+    matrices: gl.tuple,
+    traits: gl.constexpr,
+) -> None:
+    """Start the copies into an empty stage. `matrices` has a's and b's."""
+    tile, full = source.tile, pipeline.full.index(stage)
+    # TMA is slower at zeros than at data. So where the tile could not shift, a consumer whose rows
+    # are all past the edge gets the last real block again, and its store drops the result.
+    last_row = tile.row + (tile.end - 1 - tile.row) // traits.store.rows * traits.store.rows
+    mbarrier.expect(full, traits.stage_bytes)
+    for i in gl.static_range(gl.constexpr(traits.cooperating)):
+        block = pipeline.a.index(stage * traits.cooperating + i)
+        corner = (gl.minimum(tile.row + i * traits.store.rows, last_row), source.depth)
+        blocks.load(operands.a, matrices[0], corner, traits.mma.a_transposed, full, block)
+    for i in gl.static_range(len(operands.b)):
+        block = pipeline.b[i].index(stage)
+        corner = (source.depth, tile.col + i * (traits.widths[0] // traits.col_weights))
+        blocks.load(operands.b[i], matrices[1], corner, traits.mma.b_transposed, full, block)
+
+
+@gluon.jit
+def wait_until_full(pipeline: Pipeline, position: gl.tensor, traits: gl.constexpr) -> gl.tensor:
+    stage, phase = _stage_and_phase(position, traits)
+    mbarrier.wait(pipeline.full.index(stage), phase)
     return stage
 
 
 @gluon.jit
-def release(ring: Ring, position: gl.tensor, valid: gl.tensor, design: gl.constexpr) -> None:
-    stage, _ = _place(position, design)
-    mbarrier.arrive(ring.empty.index(stage), pred=valid)
+def a_block(
+    pipeline: Pipeline, stage: gl.tensor, consumer: gl.constexpr, traits: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    return pipeline.a.index(stage * traits.cooperating + consumer % traits.cooperating)
 
 
 @gluon.jit
-def _place(position: gl.tensor, design: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
-    """The stage, and whether the lap is odd."""
-    lap = position.to(gl.uint32) // design.num_stages
-    return position - lap.to(gl.int32) * design.num_stages, lap.to(gl.int32) & 1
+def release(
+    pipeline: Pipeline, position: gl.tensor, valid: gl.tensor, traits: gl.constexpr
+) -> None:
+    stage, _ = _stage_and_phase(position, traits)
+    mbarrier.arrive(pipeline.empty.index(stage), pred=valid)
+
+
+@gluon.jit
+def wait_for_turn(
+    pipeline: Pipeline, units_done: gl.tensor, consumer: gl.constexpr, traits: gl.constexpr
+) -> None:
+    """A barrier tells only odd phases from even, so we may not look at a stage before our turn."""
+    if traits.ping_pong:
+        # Unit 0 starts at once. Units 1 and 2 follow their barriers' phase 0, and 3 and 4 phase 1.
+        mbarrier.wait(pipeline.turn.index(consumer), ((units_done + 3) // 2) % 2)
+
+
+@gluon.jit
+def pass_turn(pipeline: Pipeline, consumer: gl.constexpr, traits: gl.constexpr) -> None:
+    if traits.ping_pong:
+        mbarrier.arrive(pipeline.turn.index(1 - consumer))
+
+
+@gluon.jit
+def _stage_and_phase(position: gl.tensor, traits: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    rounds = position.to(gl.uint32) // traits.stages
+    return position - rounds.to(gl.int32) * traits.stages, rounds.to(gl.int32) & 1
 
 
 @gluon.jit

@@ -1,86 +1,74 @@
-"""Fetches what the epilogue adds while the products run, so that it waits for no memory.
+"""Fetches the epilogue's inputs while the main loop runs, so that the epilogue waits for no memory.
 
-A bias waits in spare registers. A whole matrix comes by TMA, into the buffers through which the
-same strips will leave: read by pointers, in wgmma's layout, each warp would touch eight cache lines
-at a time, and take shared memory's bandwidth from the other consumer's products.
+A bias waits in spare registers. A whole matrix is staged: it comes by TMA, into the buffers through
+which the same subtiles will leave. Read by pointers, in wgmma's layout, each warp would touch eight
+cache lines at a time, and take shared memory's bandwidth from the other consumer's main loop.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from triton_gemm.kernels import epilogue
-from triton_gemm.kernels.hopper.gluon import blocks, mainloop, subtiles
+from triton_gemm.kernels.epilogue import EpilogueArguments, load_input
+from triton_gemm.kernels.hopper.gluon import blocks, subtiles
+from triton_gemm.kernels.hopper.gluon.arguments import Buffers, Results, Tile
 
 
 @gluon.jit
 def first_biases(
-    terms: gl.tuple, tile: gl.tuple, design: gl.constexpr, recipe: gl.constexpr
+    tile: Tile, args: EpilogueArguments, epilogue: gl.constexpr, traits: gl.constexpr
 ) -> gl.tuple:
+    """The epilogue's first input, for as many subtiles as there are registers for."""
     biases = ()
-    if design.biases_ahead:
-        pieces = subtiles.cut(mainloop.zeros(design), design)  # for their layouts
-        for i in gl.static_range(gl.constexpr(design.biases_ahead)):
-            biases += (bias(terms, pieces, i, tile, design, recipe),)
+    if traits.store.prefetched_biases:
+        pieces = subtiles.split(blocks.zero_accumulators(traits), traits)  # for their layouts
+        for i in gl.static_range(gl.constexpr(traits.store.prefetched_biases)):
+            biases += (load_input(args, 0, epilogue, subtiles.place(pieces, i, tile, traits)),)
     return biases
 
 
 @gluon.jit
-def bias(
-    terms: gl.tuple,
-    pieces: gl.tuple,
-    i: gl.constexpr,
-    tile: gl.tuple,
-    design: gl.constexpr,
-    recipe: gl.constexpr,
-) -> gl.tensor:
-    form: gl.constexpr = recipe.addend
-    return epilogue.load(terms[0], form, subtiles.place(pieces, i, tile, design))
-
-
-@gluon.jit
 def request_first(
-    staging: gl.tuple, buffers: gl.tuple, tile: gl.tuple, design: gl.constexpr
+    results: Results, buffers: Buffers, tile: Tile, is_ours: gl.tensor, traits: gl.constexpr
 ) -> None:
-    """A strip for each buffer. `staging` is the descriptors, and a barrier for each strip."""
-    tma.store_wait(0)
-    for i in gl.static_range(gl.constexpr(design.store_buffers)):
-        _request(staging, buffers, i, tile, design)
-    if design.last_strip_n:
-        _request(staging, buffers, gl.constexpr(design.strips), tile, design)
+    """A subtile of the staged input for each buffer, if this program is to store the tile."""
+    if traits.store.staged >= 0 and is_ours:
+        tma.store_wait(0)
+        for i in gl.static_range(gl.constexpr(traits.store.buffers)):
+            _request(results, buffers, i, tile, traits)
+        if traits.store.last_subtile_n:
+            _request(results, buffers, traits.store.subtiles, tile, traits)
 
 
 @gluon.jit
 def request_next(
-    staging: gl.tuple, buffers: gl.tuple, stored: gl.constexpr, tile: gl.tuple, design: gl.constexpr
+    results: Results, buffers: Buffers, stored: gl.constexpr, tile: Tile, traits: gl.constexpr
 ) -> None:
-    """The strip that follows strip `stored` into its buffer."""
-    if stored + design.store_buffers < design.strips:
+    """The subtile that follows number `stored` into its buffer."""
+    if traits.store.staged >= 0 and stored + traits.store.buffers < traits.store.subtiles:
         tma.store_wait(0)
-        _request(staging, buffers, stored + design.store_buffers, tile, design)
+        _request(results, buffers, stored + traits.store.buffers, tile, traits)
 
 
 @gluon.jit
-def take(
-    staging: gl.tuple,
-    buffers: gl.tuple,
+def take_staged(
+    buffers: Buffers,
     i: gl.constexpr,
     tiles_stored: gl.tensor,
     like: gl.tensor,
-    design: gl.constexpr,
+    traits: gl.constexpr,
 ) -> gl.tensor:
-    mbarrier.wait(staging[1][i], tiles_stored & 1)
-    buffer = blocks.as_matrix(subtiles.buffer(buffers, i, design), design.out_transposed)
+    mbarrier.wait(buffers.landed[i], tiles_stored & 1)
+    buffer = blocks.as_matrix(subtiles.buffer(buffers, i, traits), traits.store.transposed)
     return buffer.load(like.type.layout)
 
 
 @gluon.jit
 def _request(
-    staging: gl.tuple, buffers: gl.tuple, i: gl.constexpr, tile: gl.tuple, design: gl.constexpr
+    results: Results, buffers: Buffers, i: gl.constexpr, tile: Tile, traits: gl.constexpr
 ) -> None:
-    sources, landed = staging
-    matrix, row, col = tile
-    source, corner = sources[0 if i < design.strips else 1], (row, col + i * design.strip_n)
-    mbarrier.expect(landed[i], source.block_type.nbytes)
-    buffer = subtiles.buffer(buffers, i, design)
-    blocks.load((source,), matrix, corner, design.out_transposed, landed[i], buffer)
+    source = results.staged[0 if i < traits.store.subtiles else 1]
+    corner = (tile.row, tile.col + i * traits.store.subtile_n)
+    mbarrier.expect(buffers.landed[i], source.block_type.nbytes)
+    buffer = subtiles.buffer(buffers, i, traits)
+    blocks.load((source,), tile.matrix, corner, traits.store.transposed, buffers.landed[i], buffer)

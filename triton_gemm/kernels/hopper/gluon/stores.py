@@ -1,141 +1,121 @@
-"""How a consumer's results reach the output: by TMA where that can address it, else by pointers."""
+"""Runs the epilogue and stores a consumer's results: by TMA where it can, else by pointers."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from triton_gemm.kernels import epilogue
+from triton_gemm.kernels.epilogue import EpilogueArguments, evaluate, load_input, store_outputs
 from triton_gemm.kernels.hopper.gluon import blocks, prefetch, subtiles
+from triton_gemm.kernels.hopper.gluon.arguments import Buffers, Results, Tile
+from triton_gemm.kernels.hopper.gluon.pipeline import Pipeline
 
-_LINES = gl.constexpr(8)  # stored at a time by pointers: addresses for a whole strip would spill
-
-
-@gluon.jit
-def allocate(out: gl.tuple, design: gl.constexpr) -> gl.tuple:
-    """`out` is a descriptor for each width of strip, or (pointer, sizes, strides)."""
-    buffers = ()
-    if design.store_buffers:
-        buffers += (blocks.allocate(out[0], design.store_buffers, 1),)
-        if len(out) > 1:
-            buffers += (blocks.allocate(out[1], 1, 1),)
-    return buffers
+_ROWS = gl.constexpr(8)  # stored at a time by pointers: addresses for a whole subtile would spill
 
 
 @gluon.jit
-def store(
-    sums: gl.tuple,
-    tile: gl.tuple,
-    sink: gl.tuple,
-    biases: gl.tuple,
-    tiles_stored: gl.tensor,
-    design: gl.constexpr,
-    recipe: gl.constexpr,
-) -> None:
-    """Finish and store strip by strip: narrow buffers leave shared memory for another stage."""
-    out, kept, buffers, terms, staging = sink
-    matrix, row, col = tile
-    dtype: gl.constexpr = out[0].dtype if design.store_buffers else out[0].dtype.element_ty
-    pieces = subtiles.cut(sums, design)
+def allocate_buffers(
+    results: Results, pipeline: Pipeline, consumer: gl.constexpr, traits: gl.constexpr
+) -> Buffers:
+    by_width, landed = (), ()
+    if traits.store.buffers:
+        by_width += (blocks.allocate(results.out[0], traits.store.buffers, 1),)
+        if len(results.out) > 1:
+            by_width += (blocks.allocate(results.out[1], 1, 1),)
+    if traits.store.staged >= 0:
+        for i in gl.static_range(gl.constexpr(traits.store.all_subtiles)):
+            landed += (pipeline.landed.index(consumer * traits.store.all_subtiles + i),)
+    return Buffers(by_width, landed)
+
+
+@gluon.jit
+def store_tile(
+    totals: gl.tuple, out: gl.tuple, tile: Tile, results: Results, buffers: Buffers,
+    biases: gl.tuple, tiles_stored: gl.tensor,
+    args: EpilogueArguments, epilogue: gl.constexpr, traits: gl.constexpr,
+) -> None:  # fmt: skip
+    """Subtile by subtile: narrow buffers leave shared memory for another stage."""
+    dtype: gl.constexpr = out[0].dtype if traits.store.buffers else out[0].dtype.element_ty
+    pieces = subtiles.split(totals, traits)
     for i in gl.static_range(len(pieces)):
-        addend = (biases[i],) if design.biases_ahead else terms[0]
-        staged = ()
-        if design.staged != "":
-            staged = (prefetch.take(staging, buffers, i, tiles_stored, pieces[i][0], design),)
-        at_hand = (
-            staged if design.staged == "addend" else addend,
-            terms[1],
-            staged if design.staged == "residual" else terms[2],
-            terms[3],
-            terms[4],
-        )
-        place = subtiles.place(pieces, i, tile, design)
-        corner = (row, col + i * design.strip_n)
-        values = epilogue.add_addends(pieces[i], at_hand, recipe, place)
-        if design.biases_ahead and len(biases) < len(pieces):
-            biases += (prefetch.bias(terms, pieces, len(biases), tile, design, recipe),)
-        for way in gl.static_range(len(kept)):
-            _store_by_tma(kept[way], buffers, matrix, corner, values[way].to(dtype), i, way, design)
-        if len(kept) == 0:
-            epilogue.keep(values, terms, place)
+        place, inputs = subtiles.place(pieces, i, tile, traits), ()
+        for j in gl.static_range(len(args.inputs)):
+            if j == traits.store.staged:
+                inputs += (prefetch.take_staged(buffers, i, tiles_stored, pieces[i][0], traits),)
+            elif j == 0 and traits.store.prefetched_biases:
+                inputs += (biases[i],)
+            else:
+                inputs += (load_input(args, j, epilogue, place),)
+        if traits.store.prefetched_biases and len(biases) < len(pieces):
+            ahead = subtiles.place(pieces, len(biases), tile, traits)
+            biases += (load_input(args, 0, epilogue, ahead),)
 
-        results = epilogue.activate(values, at_hand, recipe, place).to(dtype)
-        if design.store_buffers:
-            _store_by_tma(out, buffers, matrix, corner, results, i, len(kept), design)
+        values = evaluate(pieces[i], inputs, args, epilogue)
+        for j in gl.static_range(len(results.outputs)):
+            _store_by_tma(results.outputs[j], buffers, tile, values[1 + j].to(dtype), i, j, traits)
+        if len(results.outputs) == 0:
+            store_outputs(values, args, place)
+
+        # Evaluated anew, so that the activation is computed while TMA drains those outputs.
+        result = evaluate(pieces[i], inputs, args, epilogue)[0].to(dtype)
+        if traits.store.buffers:
+            _store_by_tma(out, buffers, tile, result, i, len(results.outputs), traits)
         else:
-            _store_by_pointers(out, matrix, corner, results, design)
-        if design.staged != "":
-            prefetch.request_next(staging, buffers, i, tile, design)
+            corner = (tile.row, tile.col + i * traits.store.subtile_n)
+            _store_by_pointers(out, tile.matrix, corner, result, traits)
+        prefetch.request_next(results, buffers, i, tile, traits)
 
 
 @gluon.jit
-def up_to_row(
-    end: gl.tensor, out: gl.tuple, tile: gl.tuple, design: gl.constexpr
-) -> tuple[gl.tuple, gl.tuple]:
-    """The `out` and `tile` for a store that leaves the next group's rows alone."""
-    _, row, col = tile
-    if design.store_buffers:
-        matrix, row = blocks.clip(row, end)
-        return out, (matrix, row, col)
-    else:
-        return (out[0], (end, out[1][1]), out[2]), tile
-
-
-@gluon.jit
-def finish(buffers: gl.tuple) -> None:
+def wait_until_stored(buffers: Buffers) -> None:
     """TMA must have read the buffers before the program gives them up."""
-    if len(buffers) > 0:
+    if len(buffers.subtiles) > 0:
         tma.store_wait(0)
 
 
 @gluon.jit
 def _store_by_tma(
-    out: gl.tuple,
-    buffers: gl.tuple,
-    matrix: gl.tuple,
-    corner: gl.tuple,
-    strip: gl.tensor,
-    i: gl.constexpr,
-    way: gl.constexpr,
-    design: gl.constexpr,
-) -> None:
-    """What is kept of strip `i` goes through its buffer first, as the ways before the result."""
-    narrow: gl.constexpr = 0 if i < design.strips else 1
-    buffer = subtiles.buffer(buffers, i, design)
-    if way > 0:
+    out: gl.tuple, buffers: Buffers, tile: Tile, subtile: gl.tensor,
+    i: gl.constexpr, earlier: gl.constexpr, traits: gl.constexpr,
+) -> None:  # fmt: skip
+    """`earlier` outputs of subtile `i` have gone through its buffer already."""
+    narrow: gl.constexpr = 0 if i < traits.store.subtiles else 1
+    buffer = subtiles.buffer(buffers, i, traits)
+    if earlier > 0:
         tma.store_wait(0)
-    elif design.staged == "":  # or the buffer was free before the staged strip came into it
+    elif traits.store.staged < 0:  # or the buffer was free before the staged input came into it
         if i == 0:
             tma.store_wait(0)  # the tile before, long since stored
-        elif i >= design.store_buffers and not narrow:
-            tma.store_wait(design.store_buffers - 1)
-    blocks.as_matrix(buffer, design.out_transposed).store(strip)
+        elif i >= traits.store.buffers and not narrow:
+            tma.store_wait(traits.store.buffers - 1)
+    blocks.as_matrix(buffer, traits.store.transposed).store(subtile)
     hopper.fence_async_shared()
-    blocks.store(out[narrow], matrix, corner, design.out_transposed, buffer)
+    corner = (tile.row, tile.col + i * traits.store.subtile_n)
+    blocks.store(out[narrow], tile.matrix, corner, traits.store.transposed, buffer)
 
 
 @gluon.jit
 def _store_by_pointers(
-    out: gl.tuple, matrix: gl.tuple, corner: gl.tuple, strip: gl.tensor, design: gl.constexpr
+    out: gl.tuple, matrix: gl.tuple, corner: gl.tuple, subtile: gl.tensor, traits: gl.constexpr
 ) -> None:
     """Through shared memory, so that a warp's lanes lie side by side. In wgmma's layout four do."""
     pointer, sizes, strides = out
     for dim in gl.static_range(len(matrix)):
         pointer += matrix[dim].to(gl.int64) * strides[dim]
-    down: gl.constexpr = 1 if design.out_transposed else 0  # the side whose stride is long
-    if design.out_transposed:
-        strip = strip.T
-    length: gl.constexpr = strip.shape[1]
-    swizzled: gl.constexpr = gl.NVMMASharedLayout.get_default_for(strip.shape, strip.dtype)
-    buffer = gl.allocate_shared_memory(strip.dtype, strip.shape, swizzled, strip)
+    down: gl.constexpr = 1 if traits.store.transposed else 0  # the side whose stride is long
+    if traits.store.transposed:
+        subtile = subtile.T
+    length: gl.constexpr = subtile.shape[1]
+    swizzled: gl.constexpr = gl.NVMMASharedLayout.get_default_for(subtile.shape, subtile.dtype)
+    buffer = gl.allocate_shared_memory(subtile.dtype, subtile.shape, swizzled, subtile)
 
     lanes: gl.constexpr = min(32, length)
     layout: gl.constexpr = gl.BlockedLayout([1, 1], [32 // lanes, lanes], [4, 1], [1, 0])
-    lines = corner[down] + gl.arange(0, _LINES, gl.SliceLayout(1, layout))[:, None]
+    rows = corner[down] + gl.arange(0, _ROWS, gl.SliceLayout(1, layout))[:, None]
     along = corner[1 - down] + gl.arange(0, length, gl.SliceLayout(0, layout))[None, :]
     pitch = gl.cast(strides[len(matrix) + down], gl.int64)
-    pointers = pointer + along.to(gl.int64) * strides[len(matrix) + 1 - down] + lines * pitch
-    for first in gl.static_range(0, strip.shape[0], _LINES):
-        values = buffer.slice(first, _LINES).load(layout)
-        gl.store(pointers, values, (lines < sizes[down] - first) & (along < sizes[1 - down]))
-        pointers += _LINES * pitch
+    pointers = pointer + along.to(gl.int64) * strides[len(matrix) + 1 - down] + rows * pitch
+    for first in gl.static_range(0, subtile.shape[0], _ROWS):
+        values = buffer.slice(first, _ROWS).load(layout)
+        gl.store(pointers, values, (rows < sizes[down] - first) & (along < sizes[1 - down]))
+        pointers += _ROWS * pitch

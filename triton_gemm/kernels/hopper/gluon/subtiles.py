@@ -1,4 +1,4 @@
-"""Cuts a consumer's sums into the strips that it stores, and says where each lies.
+"""Splits a consumer's accumulators into the epilogue's subtiles, and says where each lies.
 
 A thread keeps the elements that wgmma gave it, so an epilogue moves nothing between threads.
 """
@@ -7,59 +7,60 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from triton_gemm.kernels.arithmetic import halves
+from triton_gemm.kernels.epilogue import Place
 from triton_gemm.kernels.hopper import edges
+from triton_gemm.kernels.hopper.gluon.arguments import Buffers, Tile
 
 
 @gluon.jit
-def cut(sums: gl.tuple, design: gl.constexpr) -> gl.tuple:
-    """From left to right. Each strip is a tuple: its sums, and a gated product's second ones."""
-    strips = ()
-    for i in gl.static_range(len(sums)):
-        strips += _cut(_ways(sums[i], design), design.strip_n)
-    return strips
+def split(accumulators: gl.tuple, traits: gl.constexpr) -> gl.tuple:
+    """From left to right. Each subtile is a tuple, with a tensor for each of the products."""
+    pieces = ()
+    for i in gl.static_range(len(accumulators)):
+        pieces += _split(_products(accumulators[i], traits), traits.store.subtile_n)
+    return pieces
 
 
 @gluon.jit
-def place(strips: gl.tuple, i: gl.constexpr, tile: gl.tuple, design: gl.constexpr) -> gl.tuple:
-    """The epilogue's `place` for strip `i`. A tile is (matrix, first row, first column)."""
-    matrix, row, col = tile
-    rows, cols = _count(row, strips[i][0], 0), _count(col + i * design.strip_n, strips[i][0], 1)
-    return matrix, rows[:, None], cols[None, :], True
+def place(pieces: gl.tuple, i: gl.constexpr, tile: Tile, traits: gl.constexpr) -> Place:
+    rows = _indices(tile.row, pieces[i][0], 0)
+    cols = _indices(tile.col + i * traits.store.subtile_n, pieces[i][0], 1)
+    return Place(tile.matrix, rows[:, None], cols[None, :], gl.to_tensor(True))
 
 
 @gluon.jit
-def buffer(buffers: gl.tuple, i: gl.constexpr, design: gl.constexpr) -> gl.shared_memory_descriptor:
-    """Through which strip `i` leaves. A narrow one at the end has its own."""
-    if i < design.strips:
-        return buffers[0].index(i % design.store_buffers)
+def buffer(buffers: Buffers, i: gl.constexpr, traits: gl.constexpr) -> gl.shared_memory_descriptor:
+    """Through which subtile `i` leaves. A narrow one at the end has its own."""
+    if i < traits.store.subtiles:
+        return buffers.subtiles[0].index(i % traits.store.buffers)
     else:
-        return buffers[1].index(0)
+        return buffers.subtiles[1].index(0)
 
 
 @gluon.jit
-def _ways(sums: gl.tensor, design: gl.constexpr) -> gl.tuple:
-    """The sums alone, or a gated product's two halves."""
-    if design.col_ways == 2:
-        return halves(sums)
-    elif design.row_ways == 2:  # each warp has rows of one half only
+def _products(accumulator: gl.tensor, traits: gl.constexpr) -> gl.tuple:
+    """With a gate, half of the accumulator is the product with each weight."""
+    if traits.col_weights == 2:
+        return halves(accumulator)
+    elif traits.row_weights == 2:  # each warp has rows of one half only
         paired: gl.constexpr = gl.BlockedLayout([1, 1, 2], [32, 1, 1], [1, 4, 1], [2, 0, 1])
-        pairs = sums.reshape(2, design.out_rows, sums.shape[1]).permute(1, 2, 0)
+        pairs = accumulator.reshape(2, traits.store.rows, accumulator.shape[1]).permute(1, 2, 0)
         return gl.convert_layout(pairs, paired).split()
     else:
-        return (sums,)
+        return (accumulator,)
 
 
 @gluon.jit
-def _cut(ways: gl.tuple, width: gl.constexpr) -> gl.tuple:
-    if ways[0].shape[1] <= width:
-        return (ways,)
+def _split(products: gl.tuple, width: gl.constexpr) -> gl.tuple:
+    if products[0].shape[1] <= width:
+        return (products,)
     else:
-        pairs = [halves(way) for way in ways]
-        return _cut([pair[0] for pair in pairs], width) + _cut([pair[1] for pair in pairs], width)
+        pairs = [halves(product) for product in products]
+        return _split([x[0] for x in pairs], width) + _split([x[1] for x in pairs], width)
 
 
 @gluon.jit
-def _count(first: gl.tensor, strip: gl.tensor, dim: gl.constexpr) -> gl.tensor:
-    """The strip's rows or columns. The compiler widens accesses if it sees the unit."""
-    layout: gl.constexpr = gl.SliceLayout(1 - dim, strip.type.layout)
-    return first // edges.UNIT * edges.UNIT + gl.arange(0, strip.shape[dim], layout)
+def _indices(first: gl.tensor, subtile: gl.tensor, dim: gl.constexpr) -> gl.tensor:
+    """The subtile's rows or columns. The compiler widens accesses if it sees the unit."""
+    layout: gl.constexpr = gl.SliceLayout(1 - dim, subtile.type.layout)
+    return first // edges.UNIT * edges.UNIT + gl.arange(0, subtile.shape[dim], layout)

@@ -6,13 +6,14 @@ docs/internals/float32.md derives its tests.
 import triton
 import triton.language as tl
 
-from triton_gemm.kernels import epilogue
 from triton_gemm.kernels.addressing import Strided, inside, pointers_to, unravel
 from triton_gemm.kernels.arithmetic import multiply_add
+from triton_gemm.kernels.epilogue import EpilogueArguments, Place, run_epilogue, store
 from triton_gemm.kernels.hopper.split_fp32.split import (
+    BF16X6,
     CEILING,
+    FP16X3,
     FULL_SAMPLE,
-    HALVES,
     INEXACT,
     IS_SHORT,
     LARGEST_INTEGER,
@@ -20,58 +21,57 @@ from triton_gemm.kernels.hopper.split_fp32.split import (
     ONE_SIGNED,
     SAMPLES,
     SIGN_CLASS,
-    THIRDS,
     UNSPLIT,
-    Lines,
+    Rows,
 )
-from triton_gemm.kernels.scheduler import await_previous_kernel, tile_corner
+from triton_gemm.kernels.scheduler import tile_corner, wait_for_previous_kernel
 
 _LEAST_OVERLAP = tl.constexpr(4 * FULL_SAMPLE.value**2)
-_LARGEST_EXACT_PRODUCT = tl.constexpr(2.0**22)  # of two integers, in halves
+_LARGEST_EXACT_PRODUCT = tl.constexpr(2.0**22)  # of two integers, in fp16x3
 _LARGEST_SUM = tl.constexpr(2.0**126)
-_LEAST_SAMPLES_FOR_HALVES, _FEW_SAMPLES = tl.constexpr(16), tl.constexpr(4)
+_LEAST_SAMPLES_FOR_FP16X3, _FEW_SAMPLES = tl.constexpr(16), tl.constexpr(4)
 _PIECE, _PIECE_DEPTH = tl.constexpr(64), tl.constexpr(16)
 
 
 @triton.jit
 def guard_tiles(
-    a: Lines,
-    b: Lines,
+    a: Rows,
+    b: Rows,
     out: Strided,
-    terms: epilogue.Terms,
+    epilogue_args: EpilogueArguments,
     routes: tl.tensor,
-    needs_thirds: tl.tensor,
+    needs_bf16: tl.tensor,
     batch: tl.tuple,
     order: tl.tuple,
     tiles: tl.tensor,
     block_m: tl.constexpr,
     block_n: tl.constexpr,
-    starts_early: tl.constexpr,
-    recipe: tl.constexpr,
+    pdl: tl.constexpr,
+    epilogue: tl.constexpr,
 ) -> None:
     """Refusals have a loop of their own, so that the first has no branch and can be pipelined."""
-    await_previous_kernel(starts_early)
+    wait_for_previous_kernel(pdl)
     sample, refusals = tl.arange(0, SAMPLES)[None, :], 0
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
         matrix, row, col = tile_corner(tile, batch, order, block_m, block_n)
-        rows, cols = _lines(a, row, block_m), _lines(b, col, block_n)
-        a_integers = _note(a, batch, matrix, rows, LARGEST_INTEGER)
-        b_integers = _note(b, batch, matrix, cols, LARGEST_INTEGER).T
-        signs = _note(a, batch, matrix, rows, SIGN_CLASS)
-        signs *= _note(b, batch, matrix, cols, SIGN_CLASS).T
-        may_be_exact = a_integers + _note(a, batch, matrix, rows, IS_SHORT) > 0
-        may_be_exact &= b_integers + _note(b, batch, matrix, cols, IS_SHORT).T > 0
+        rows, cols = _rows(a, row, block_m), _rows(b, col, block_n)
+        a_integers = _statistic(a, batch, matrix, rows, LARGEST_INTEGER)
+        b_integers = _statistic(b, batch, matrix, cols, LARGEST_INTEGER).T
+        signs = _statistic(a, batch, matrix, rows, SIGN_CLASS)
+        signs *= _statistic(b, batch, matrix, cols, SIGN_CLASS).T
+        may_be_exact = a_integers + _statistic(a, batch, matrix, rows, IS_SHORT) > 0
+        may_be_exact &= b_integers + _statistic(b, batch, matrix, cols, IS_SHORT).T > 0
         a_samples = tl.load(pointers_to(a.samples, batch, matrix, rows, sample))
         b_samples = tl.load(pointers_to(b.samples, batch, matrix, cols, sample))
-        # Where a row and a column are large at the same places, |a||b| dwarfs what halves lose.
+        # Where a row and a column are large at the same places, |a||b| dwarfs what fp16x3 loses.
         unfit = tl.dot(a_samples, b_samples.T, out_dtype=tl.int32) < _LEAST_OVERLAP
-        # Halves leave out the product of the two low halves, which large integers need.
+        # fp16x3 leaves out the product of the two low parts, which large integers need.
         unfit |= a_integers * b_integers > _LARGEST_EXACT_PRODUCT
         # Tensor cores shorten the small terms beside a large one, and with one sign that adds up.
         unfit |= signs > ONE_SIGNED
-        # Halves miss a quarter of the elements by an ulp, which few terms do not average out.
+        # fp16x3 misses a quarter of the elements by an ulp, which few terms do not average out.
         unfit |= _is_sparse(a, batch, matrix, rows) | _is_sparse(b, batch, matrix, cols).T
-        route = tl.min(tl.where(unfit, UNSPLIT, tl.where(may_be_exact, HALVES, HALVES + INEXACT)))
+        route = tl.min(tl.where(unfit, UNSPLIT, tl.where(may_be_exact, FP16X3, FP16X3 + INEXACT)))
         tl.store(routes + tile, route)
         refusals += (route == UNSPLIT).to(tl.int32)
     if refusals == 0:
@@ -81,47 +81,49 @@ def guard_tiles(
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
         if tl.load(routes + tile) == UNSPLIT:
             matrix, row, col = tile_corner(tile, batch, order, block_m, block_n)
-            rows, cols = _lines(a, row, block_m), _lines(b, col, block_n)
-            ceiling = tl.max(_note(a, batch, matrix, rows, CEILING))
-            ceiling *= tl.max(_note(b, batch, matrix, cols, CEILING))
+            rows, cols = _rows(a, row, block_m), _rows(b, col, block_n)
+            ceiling = tl.max(_statistic(a, batch, matrix, rows, CEILING))
+            ceiling *= tl.max(_statistic(b, batch, matrix, cols, CEILING))
             fits = ceiling * a.source.sizes[1] < _LARGEST_SUM
             if fits & ~_would_drift(a, b, batch, matrix, rows, cols):
                 tl.debug_barrier()  # all have read the route
-                tl.store(routes + tile, THIRDS)
-                tl.store(needs_thirds, 1)
+                tl.store(routes + tile, BF16X6)
+                tl.store(needs_bf16, 1)
             else:
                 across: tl.constexpr = block_n // _PIECE
                 for piece in range(block_m // _PIECE * across):
                     corner = row + piece // across * _PIECE, col + piece % across * _PIECE
-                    _multiply_unsplit(a.source, b.source, out, terms, recipe, batch, matrix, corner)
+                    _multiply_unsplit(
+                        a.source, b.source, out, epilogue_args, epilogue, batch, matrix, corner
+                    )
 
 
 @triton.jit
-def _lines(x: Lines, first: tl.tensor, count: tl.constexpr) -> tl.tensor:
-    """Past the edge, the last line stands in."""
-    return tl.minimum(first + tl.arange(0, count), x.notes.sizes[0] - 1)[:, None]
+def _rows(x: Rows, first: tl.tensor, count: tl.constexpr) -> tl.tensor:
+    """Past the edge, the last row stands in."""
+    return tl.minimum(first + tl.arange(0, count), x.statistics.sizes[0] - 1)[:, None]
 
 
 @triton.jit
-def _note(
-    x: Lines, batch: tl.tuple, matrix: tl.tensor, lines: tl.tensor, note: tl.constexpr
+def _statistic(
+    x: Rows, batch: tl.tuple, matrix: tl.tensor, rows: tl.tensor, column: tl.constexpr
 ) -> tl.tensor:
-    return tl.load(pointers_to(x.notes, batch, matrix, lines, 0 * lines + note))
+    return tl.load(pointers_to(x.statistics, batch, matrix, rows, 0 * rows + column))
 
 
 @triton.jit
-def _is_sparse(x: Lines, batch: tl.tuple, matrix: tl.tensor, lines: tl.tensor) -> tl.tensor:
-    count = _note(x, batch, matrix, lines, NONZERO_SAMPLES)
-    return (count > 0) & (count < _LEAST_SAMPLES_FOR_HALVES)
+def _is_sparse(x: Rows, batch: tl.tuple, matrix: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    count = _statistic(x, batch, matrix, rows, NONZERO_SAMPLES)
+    return (count > 0) & (count < _LEAST_SAMPLES_FOR_FP16X3)
 
 
 @triton.jit
 def _would_drift(
-    a: Lines, b: Lines, batch: tl.tuple, matrix: tl.tensor, rows: tl.tensor, cols: tl.tensor
+    a: Rows, b: Rows, batch: tl.tuple, matrix: tl.tensor, rows: tl.tensor, cols: tl.tensor
 ) -> tl.tensor:
-    """Whether thirds would leave a bias that shows beside float32's own small error.
+    """Whether bf16x6 would leave a bias that shows beside float32's own small error.
 
-    Their allowance suits the average sum, but not one of a few terms, or of one sign.
+    Its correction suits the average sum, but not one of a few terms, or of one sign.
     """
     a_integer, a_sparse, a_one_signed = _traits(a, batch, matrix, rows)
     b_integer, b_sparse, b_one_signed = _traits(b, batch, matrix, cols)
@@ -129,12 +131,12 @@ def _would_drift(
 
 
 @triton.jit
-def _traits(x: Lines, batch: tl.tuple, matrix: tl.tensor, lines: tl.tensor) -> tl.tuple:
-    """Whether the lines are mostly integers, nearly all zeros, and mostly of one sign each."""
+def _traits(x: Rows, batch: tl.tuple, matrix: tl.tensor, rows: tl.tensor) -> tl.tuple:
+    """Whether the rows are mostly integers, nearly all zeros, and mostly of one sign each."""
     return (
-        _mean(_note(x, batch, matrix, lines, LARGEST_INTEGER) > 0) > 0.75,
-        _mean(_note(x, batch, matrix, lines, NONZERO_SAMPLES)) < _FEW_SAMPLES,
-        _mean(_note(x, batch, matrix, lines, SIGN_CLASS) > 0) > 0.75,
+        _mean(_statistic(x, batch, matrix, rows, LARGEST_INTEGER) > 0) > 0.75,
+        _mean(_statistic(x, batch, matrix, rows, NONZERO_SAMPLES)) < _FEW_SAMPLES,
+        _mean(_statistic(x, batch, matrix, rows, SIGN_CLASS) > 0) > 0.75,
     )
 
 
@@ -148,8 +150,8 @@ def _multiply_unsplit(
     a: Strided,
     b: Strided,
     out: Strided,
-    terms: epilogue.Terms,
-    recipe: tl.constexpr,
+    epilogue_args: EpilogueArguments,
+    epilogue: tl.constexpr,
     batch: tl.tuple,
     matrix: tl.tensor,
     corner: tl.tuple,
@@ -164,5 +166,5 @@ def _multiply_unsplit(
         a_block = tl.load(pointers_to(a, batch, matrix, rows, across), inside(a, rows, across), 0.0)
         b_block = tl.load(pointers_to(b, batch, matrix, cols, down), inside(b, cols, down), 0.0)
         sums = multiply_add(a_block, b_block, sums, tf32="")
-    results = epilogue.finish((sums,), terms, recipe, (unravel(matrix, batch), rows, cols, True))
-    tl.store(pointers_to(out, batch, matrix, rows, cols), results, inside(out, rows, cols))
+    place = Place(unravel(matrix, batch), rows, cols, True)
+    store(out, run_epilogue((sums,), epilogue_args, epilogue, place), place)

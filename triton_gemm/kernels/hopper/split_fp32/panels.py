@@ -1,42 +1,35 @@
-"""Cuts a product into panels that take the same scratch in turn, where the whole needs too much."""
+"""Divides a product that needs too much scratch into panels, which reuse the same scratch."""
 
 import itertools
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
 
-from triton_gemm.core.operand import VECTOR_BYTES, Operand
+from triton_gemm.core.operand import VECTOR_BYTES, Operand, round_up
 from triton_gemm.core.problem import Problem
-from triton_gemm.kernels.launch import Slot
-from triton_gemm.kernels.padded import float32_room, round_up
+from triton_gemm.kernels.padded import float32_room
 
-_LINE_UNIT = 128
+_SIDE_UNIT = 128
 _MOST_PANELS = 512
 _LEAST_PANEL_SIDE = 1024  # or splitting again for each panel would take longer than multiplying
-
-
-class Panel(NamedTuple):
-    problem: Problem
-    offsets: dict[Slot, int]  # in bytes, into the call's tensors
 
 
 def panel_sides(problem: Problem, scratch_bytes: Callable[[Problem], int]) -> list[int] | None:
     """A panel's extent along each batch dimension, M and N. None if K is too long for them."""
     whole, limit = _sides(problem), float32_room(problem)
     sides, origin = whole.copy(), [0] * len(whole)
-    while scratch_bytes(_panel(problem, origin, sides).problem) > limit:
+    while scratch_bytes(_panel(problem, origin, sides)) > limit:
         # Batches go first: halving M or N means splitting the other operand twice.
         batch_dims = [dim for dim in range(len(problem.batch)) if sides[dim] > 1]
         dim = batch_dims[0] if batch_dims else max(-2, -1, key=sides.__getitem__)
-        sides[dim] = round_up(-(-sides[dim] // 2), 1 if batch_dims else _LINE_UNIT)
+        sides[dim] = round_up(-(-sides[dim] // 2), 1 if batch_dims else _SIDE_UNIT)
         if not batch_dims and sides[dim] < _LEAST_PANEL_SIDE:
             return None
     count = math.prod(-(-size // side) for size, side in zip(whole, sides, strict=True))
     return sides if count <= _MOST_PANELS else None
 
 
-def cut_into_panels(problem: Problem, sides: list[int]) -> list[Panel]:
+def panels_of(problem: Problem, sides: list[int]) -> list[Problem]:
     starts = (range(0, size, side) for size, side in zip(_sides(problem), sides, strict=True))
     return [_panel(problem, list(start), sides) for start in itertools.product(*starts)]
 
@@ -45,26 +38,17 @@ def _sides(problem: Problem) -> list[int]:
     return [*problem.batch, problem.m, problem.n]
 
 
-def _panel(problem: Problem, start: list[int], sides: list[int]) -> Panel:
+def _panel(problem: Problem, start: list[int], sides: list[int]) -> Problem:
     ends = zip(_sides(problem), start, sides, strict=True)
     *batch, m, n = (min(side, size - first) for size, first, side in ends)
     *matrix, row, col = start
 
-    offsets: dict[Slot, int] = {}
-
-    def part(slot: Slot, x: Operand, corner: tuple[int, int], rows: int, cols: int) -> Operand:
+    def part(x: Operand, corner: tuple[int, int], rows: int, cols: int) -> Operand:
         steps = zip((*matrix, *corner), x.strides, strict=True)
-        offsets[slot] = x.dtype.itemsize * sum(index * stride for index, stride in steps)
-        aligned = x.base_aligned and offsets[slot] % VECTOR_BYTES == 0
-        return replace(x, rows=rows, cols=cols, base_aligned=aligned)
+        offset = x.dtype.itemsize * sum(index * stride for index, stride in steps)
+        aligned = x.base_aligned and offset % VECTOR_BYTES == 0
+        return replace(x, rows=rows, cols=cols, base_aligned=aligned, offset=offset)
 
-    a = part(Slot.A, problem.a, (row, 0), m, problem.k)
-    b = part(Slot.B, problem.b, (0, col), problem.k, n)
-    out = part(Slot.OUT, problem.out, (row, col), m, n)
-    offsets[Slot.KEPT] = offsets[Slot.OUT]
-    addend, residual, *_ = problem.epilogue.terms
-    epilogue = problem.epilogue._replace(
-        addend=addend and part(Slot.ADDEND, addend, (row, col), m, n),
-        residual=residual and part(Slot.RESIDUAL, residual, (row, col), m, n),
-    )
-    return Panel(Problem(tuple(batch), a, b, out, problem.precision, epilogue), offsets)
+    a, b = part(problem.a, (row, 0), m, problem.k), part(problem.b, (0, col), problem.k, n)
+    out, *inputs = (part(x, (row, col), m, n) for x in (problem.out, *problem.inputs))
+    return replace(problem, batch=tuple(batch), a=a, b=b, out=out, inputs=tuple(inputs))

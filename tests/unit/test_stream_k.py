@@ -1,4 +1,4 @@
-"""Dealing out tiles and parts of tiles, by the kernel's own functions on plain numbers."""
+"""Dealing out tiles and splits of tiles, by the kernel's own functions on plain numbers."""
 
 import random
 from collections import Counter
@@ -11,7 +11,7 @@ from triton_gemm import kernels
 from triton_gemm.kernels import stream_k as module
 from triton_gemm.kernels.config import Config
 from triton_gemm.kernels.scheduler import Tiling
-from triton_gemm.kernels.stream_k import Shares, first_job, locate_job, next_job
+from triton_gemm.kernels.stream_k import StreamK, first_unit, locate_unit, next_unit
 from triton_gemm.workloads import shapes
 
 CONFIGS = [
@@ -24,7 +24,7 @@ CONFIGS = [
 ]
 
 
-def jobs_of(program, programs, shares, legs, monkeypatch):
+def units_of(program, programs, stream_k, chunks, monkeypatch):
     language = SimpleNamespace(
         program_id=lambda axis: program,
         num_programs=lambda axis: programs,
@@ -32,12 +32,12 @@ def jobs_of(program, programs, shares, legs, monkeypatch):
         where=lambda condition, yes, no: yes if condition else no,
     )
     monkeypatch.setattr(module, "tl", language)
-    for leg in legs:
-        own = shares.up_to(leg.stop)
-        job = first_job.fn(own, leg.start)
-        while job < own.jobs:
-            yield locate_job.fn(job, own)
-            job = next_job.fn(job, own, leg.start)
+    for chunk in chunks:
+        own = stream_k.up_to(chunk.stop)
+        unit = first_unit.fn(own, chunk.start)
+        while unit < own.units:
+            yield locate_unit.fn(unit, own)
+            unit = next_unit.fn(unit, own, chunk.start)
 
 
 @pytest.mark.parametrize("config", CONFIGS, ids=str)
@@ -46,23 +46,27 @@ def test_every_step_of_every_tile_is_taken_once(config, monkeypatch):
     for _ in range(400):
         fit = draw.choice([1, 7, 132])
         tiles, steps = draw.randint(1, 3 * fit), draw.choice([1, 2, 9, 40, 257])
-        shares = Shares.of(
-            Tiling(tiles, 1, tiles, steps), config, fit, module.cut_cost(problem("1x1x1"), config)
+        stream_k = StreamK.of(
+            Tiling(tiles, 1, tiles, steps), config, fit, module.split_cost(problem("1x1x1"), config)
         )
-        programs = min(fit, shares.jobs)
-        middle = draw.randrange(0, shares.whole_tiles or 1, programs)
-        legs = [range(middle)] * (middle > 0) + [range(middle, shares.whole_tiles)]
-        loads = [list(jobs_of(p, programs, shares, legs, monkeypatch)) for p in range(programs)]
-        reached, parts = [0] * tiles, [0] * tiles
-        for tile, part, first, last in sorted(job for load in loads for job in load):
-            assert (part, first) == (parts[tile], reached[tile])
+        programs = min(fit, stream_k.units)
+        middle = draw.randrange(0, stream_k.whole_tiles or 1, programs)
+        chunks = [range(middle)] * (middle > 0) + [range(middle, stream_k.whole_tiles)]
+        loads = [
+            list(units_of(p, programs, stream_k, chunks, monkeypatch)) for p in range(programs)
+        ]
+        reached, splits = [0] * tiles, [0] * tiles
+        for tile, split, first, last in sorted(unit for load in loads for unit in load):
+            assert (split, first) == (splits[tile], reached[tile])
             assert first < last
-            reached[tile], parts[tile] = last, part + 1
+            reached[tile], splits[tile] = last, split + 1
         assert reached == [steps] * tiles
-        assert parts == [1] * shares.whole_tiles + [shares.parts] * (tiles - shares.whole_tiles)
+        assert splits == [1] * stream_k.whole_tiles + [stream_k.splits] * (
+            tiles - stream_k.whole_tiles
+        )
         longest = max(sum(last - first for *_, first, last in load) for load in loads)
-        assert longest < -(-tiles // fit) * steps or shares.parts == 1
-        kinds[shares.parts > 1, shares.first_tail < shares.jobs] += 1
+        assert longest < -(-tiles // fit) * steps or stream_k.splits == 1
+        kinds[stream_k.splits > 1, stream_k.first_tail < stream_k.units] += 1
     assert len(kinds) == 3
 
 

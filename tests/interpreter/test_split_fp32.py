@@ -8,17 +8,19 @@ import pytest
 import torch
 import triton.language as tl
 
-from tests import planes_model as model
+from tests import split_model as model
 from tests.float32 import FLOOR, assert_same, assert_within, limit_scratch
-from tests.planes_model import HALVES, THIRDS, UNSPLIT
+from tests.split_model import BF16X6, FP16X3, UNSPLIT
 from tests.support import among_nans, assert_only_wrote, nans, normal
-from triton_gemm import dispatch, runtime
+from triton_gemm import runtime
+from triton_gemm.core.call import Call
 from triton_gemm.core.device import INTERPRETER
+from triton_gemm.dispatch import planning
 from triton_gemm.kernels.config import Config
 from triton_gemm.kernels.hopper.split_fp32 import FAMILY
 from triton_gemm.kernels.hopper.split_fp32.split import INEXACT
 from triton_gemm.kernels.launch import Descriptor
-from triton_gemm.runtime import interpreter
+from triton_gemm.runtime import public
 from triton_gemm.runtime.arguments import bind
 
 pytestmark = pytest.mark.skipif(not runtime.INTERPRETING, reason="a GPU runs the whole family")
@@ -61,19 +63,19 @@ def tiles_in_order(batch, order):
                 yield from ((matrix, row, col) for row in range(top, min(top + group, tiles_m)))
 
 
-def checked_lines(lines, stack, notes, samples, routes):
+def checked_lines(lines, stack, statistics, samples, routes):
     """Holds one matrix's scratch to the model. Gives what each route's planes add up to."""
     finite = lines.isfinite().all(1)
     assert_same(samples.float(), model.samples(lines))
-    assert_same(notes[:, 0], model.ceilings(lines))
-    assert_same(notes[:, 3], model.largest_integers(lines))
-    assert_same(notes[finite, 4], model.sign_classes(lines)[finite])
-    assert_same(notes[:, 5], model.nonzero_samples(lines))
+    assert_same(statistics[:, 0], model.ceilings(lines))
+    assert_same(statistics[:, 3], model.largest_integers(lines))
+    assert_same(statistics[finite, 4], model.sign_classes(lines)[finite])
+    assert_same(statistics[:, 5], model.nonzero_samples(lines))
     joined = {}
-    for route, planes in ((HALVES, stack[:2]), (THIRDS, stack[2:].view(torch.bfloat16))):
-        undo = notes[:, route - 1, None].double() ** 2
+    for route, planes in ((FP16X3, stack[:2]), (BF16X6, stack[2:].view(torch.bfloat16))):
+        undo = statistics[:, route - 1, None].double() ** 2
         assert_same(undo, model.two_to(-model.shifts(lines, route)))
-        if route == HALVES or THIRDS in routes:
+        if route == FP16X3 or BF16X6 in routes:
             assert_same(planes[:, finite], torch.stack(model.planes(lines, route))[:, finite])
             joined[route] = planes.double().sum(0) * undo
     return joined
@@ -81,35 +83,36 @@ def checked_lines(lines, stack, notes, samples, routes):
 
 def finish_panel(guard, product, tensors):
     """Checks what the launches before `product` left, and does its work. Gives the routes."""
-    batch, design = product["batch"], product["design"].value
-    route_table, *notes = product["planes"]
-    tiles = list(tiles_in_order(batch, product["order"]))
+    schedule, traits = product["schedule"], product["traits"].value
+    batch, stores = schedule.batch, traits.store
+    route_table, *statistics = product["mainloop_args"]
+    tiles = list(tiles_in_order(batch, schedule.order))
     flagged = bind(route_table, tensors)[: len(tiles)]
     routes, flags = (flagged % INEXACT.value).tolist(), (flagged >= INEXACT.value).tolist()
-    assert bind(guard["needs_thirds"], tensors)[0] == (THIRDS in routes)
+    assert bind(guard["needs_bf16"], tensors)[0] == (BF16X6 in routes)
 
-    def operand(name, blocks, turned, notes):
+    def operand(name, blocks, turned, statistics):
         stack = view(product[blocks], batch, tensors)
         stack = (stack.mT if turned else stack).movedim(0, -3)
         lines = view(guard[name].source, batch, tensors)
-        tables = (view(x, batch, tensors) for x in (notes, guard[name].samples))
+        tables = (view(x, batch, tensors) for x in (statistics, guard[name].samples))
         parts = lines, stack.expand(*batch, -1, -1, -1), *tables
         return lines, {
             matrix: checked_lines(*(part[matrix] for part in parts), routes)
             for matrix in itertools.product(*map(range, batch))
         }
 
-    a, a_joined = operand("a", "a", design.a_transposed, notes[0])
-    b, b_joined = operand("b", "b_wide", not design.b_transposed, notes[1])
-    out = view(product["out_wide" if design.store_buffers else "out_strided"], batch, tensors)
-    out = out.mT if design.store_buffers and design.out_transposed else out
+    a, a_joined = operand("a", "a", traits.mma.a_transposed, statistics[0])
+    b, b_joined = operand("b", "b_wide", not traits.mma.b_transposed, statistics[1])
+    out = view(product["out_wide" if stores.buffers else "out_strided"], batch, tensors)
+    out = out.mT if stores.buffers and stores.transposed else out
     out = out.view(*batch, *out.shape[-2:])
     for (matrix, row, col), route, is_inexact in zip(tiles, routes, flags, strict=True):
-        rows = slice(row * design.block_m, (row + 1) * design.block_m)
-        cols = slice(col * design.block_n, (col + 1) * design.block_n)
+        rows = slice(row * traits.block_m, (row + 1) * traits.block_m)
+        cols = slice(col * traits.block_n, (col + 1) * traits.block_n)
         lines = a[matrix][rows], b[matrix][cols]
         assert route == model.route_of(lines[0], lines[1].T)
-        assert is_inexact == (route == HALVES and not all(map(model.has_a_short_line, lines)))
+        assert is_inexact == (route == FP16X3 and not all(map(model.has_a_short_line, lines)))
         if route != UNSPLIT:
             assert out[matrix][rows, cols].isnan().all()
             joined = a_joined[matrix][route][rows] @ b_joined[matrix][route][cols].T
@@ -123,18 +126,18 @@ def finish_panel(guard, product, tensors):
 def routes_of(a, b, config=SQUARE, out=None):
     """Runs and checks a product. Gives the routes of each panel's tiles."""
     out = among_nans(nans(*(a @ b).shape, dtype=torch.float32)) if out is None else out
-    problem = dispatch.examine("matmul", a, b, out, None, "fp32", None).problem
+    problem = planning.examine(Call((a, b), out, precision="fp32")).problem
     launches = FAMILY.launches(problem, INTERPRETER, config)
     size = max(launch.scratch_bytes for launch in launches)
     memory = torch.full((size + 2 * MARGIN,), JUNK, dtype=torch.uint8)
-    tensors, routes = (a, b, out, memory[MARGIN:-MARGIN]), []
+    tensors, routes = {"a": a, "b": b, "out": out, "scratch": memory[MARGIN:-MARGIN]}, []
     for launch in launches:
         if "routes" in launch.arguments:
             guard = launch.arguments
-        if "design" in launch.arguments:
+        if "traits" in launch.arguments:
             routes.append(finish_panel(guard, launch.arguments, tensors))
         else:
-            interpreter.runner(launch)(*tensors)
+            public.interpreted_runner(launch)(tensors)
     assert (torch.cat([memory[:MARGIN], memory[-MARGIN:]]) == JUNK).all()
 
     assert_within(FLOOR, out, a, b)
@@ -147,7 +150,7 @@ def test_every_route_on_ragged_unaligned_operands(layout):
     a, b = floats(131, 67), floats(67, 70)
     a[130, 5], b[66, 69] = 1e9, math.inf
     a, b = among_nans(a, layout[0], pad=1, offset=1), among_nans(b, layout[1], pad=3)
-    assert routes_of(a, b, NARROW) == [[HALVES, THIRDS, UNSPLIT, UNSPLIT]]
+    assert routes_of(a, b, NARROW) == [[FP16X3, BF16X6, UNSPLIT, UNSPLIT]]
 
 
 def test_lines_that_take_several_steps_and_cuts():
@@ -155,25 +158,25 @@ def test_lines_that_take_several_steps_and_cuts():
     a, b = floats(3, 1100), floats(1100, 4)
     a[0, -1], a[1, 0], b[-1, 0], b[0, 1] = 40, 40, 40, 40
     a[2, -1], b[-1, 2], b[0, 3] = 1e-44, 1e-44, 1e-44
-    assert routes_of(among_nans(a), among_nans(b)) == [[HALVES]]
+    assert routes_of(among_nans(a), among_nans(b)) == [[FP16X3]]
 
 
 def test_lines_at_the_ends_of_the_range():
     scales = torch.tensor([0, 2.0**-149, 2.0**-130, 2.0**-126, 1, 2.0**126])
     a, b = floats(6, 64).clamp(-3.9, 3.9) * scales[:, None], floats(2, 64).T / 64
-    assert routes_of(a, b) == [[HALVES]]
-    assert routes_of(a[:5].T.contiguous().T, torch.eye(64, 2)) == [[THIRDS]]
+    assert routes_of(a, b) == [[FP16X3]]
+    assert routes_of(a[:5].T.contiguous().T, torch.eye(64, 2)) == [[BF16X6]]
 
 
 def test_either_side_of_each_of_the_guards_limits():
     """The samples' overlap and number, the last bit that thirds hold, and the largest sum."""
     cases = [
-        ([1, 1, 1, 1] + [1e-9] * 12, HALVES),
-        ([1, 1, 1, 0.999 / 64] + [1e-9] * 12, THIRDS),
-        ([1] * 15, THIRDS),
-        ([2.0**31, 2.0**-103], THIRDS),
+        ([1, 1, 1, 1] + [1e-9] * 12, FP16X3),
+        ([1, 1, 1, 0.999 / 64] + [1e-9] * 12, BF16X6),
+        ([1] * 15, BF16X6),
+        ([2.0**31, 2.0**-103], BF16X6),
         ([2.0**31, 2.0**-104], UNSPLIT),
-        ([0.999 * 2.0**89], THIRDS),
+        ([0.999 * 2.0**89], BF16X6),
         ([2.0**89], UNSPLIT),
     ]
     a = torch.tensor([[start + [0] * (64 - len(start))] * 2 for start, _ in cases])
@@ -184,17 +187,17 @@ def test_either_side_of_each_of_the_guards_limits():
 def test_large_integers_and_sums_that_would_drift_are_refused():
     peaked, sparse = [1] * 8 + [1 / 100] * 56, [0.3, -0.3, 0.3] + [0] * 61
     cases = [
-        ([2048] * 64, [2048] * 64, HALVES),
-        ([2049] * 64, [2048] * 64, THIRDS),
-        ([2049.5] * 64, [2048] * 64, HALVES),
-        (peaked, [1] * 64, THIRDS),
-        ([-1] * 64, peaked, THIRDS),
-        (peaked, [1, -1] * 32, HALVES),
+        ([2048] * 64, [2048] * 64, FP16X3),
+        ([2049] * 64, [2048] * 64, BF16X6),
+        ([2049.5] * 64, [2048] * 64, FP16X3),
+        (peaked, [1] * 64, BF16X6),
+        ([-1] * 64, peaked, BF16X6),
+        (peaked, [1, -1] * 32, FP16X3),
         (peaked, [0.3] * 64, UNSPLIT),
         (sparse, [0.3, -0.3] * 32, UNSPLIT),
         ([0.3, -0.3] * 32, sparse, UNSPLIT),
-        ([*sparse[:-1], 1e-9], [0.3, -0.3] * 32, THIRDS),
-        (sparse, [1, -1] * 32, THIRDS),
+        ([*sparse[:-1], 1e-9], [0.3, -0.3] * 32, BF16X6),
+        (sparse, [1, -1] * 32, BF16X6),
     ]
     a, b = (torch.tensor([[case[side]] * 2 for case in cases]).float() for side in range(2))
     assert routes_of(a, b.mT) == [[route for *_, route in cases]]
@@ -204,7 +207,7 @@ def test_broadcast_batches_with_any_strides():
     a, b = floats(2, 1, 130, 3)[..., ::2, :].mT, floats(1, 2, 65, 10)[..., ::2]
     a[1, 0, 2, 64], b[0, 1, 0, 0] = 1e9, math.nan
     out = among_nans(nans(2, 2, 3, 5, dtype=torch.float32), "t", pad=3, offset=1)
-    assert routes_of(a, b, out=out) == [[HALVES, UNSPLIT, THIRDS, UNSPLIT]]
+    assert routes_of(a, b, out=out) == [[FP16X3, UNSPLIT, BF16X6, UNSPLIT]]
 
 
 def test_panels_take_the_same_scratch_in_turn(monkeypatch):
@@ -212,11 +215,11 @@ def test_panels_take_the_same_scratch_in_turn(monkeypatch):
     limit_scratch(monkeypatch, 104_320)
     a, b = floats(129, 64), floats(2, 64).T
     a[0, 0] = 1e9
-    assert routes_of(a, b) == [[THIRDS], [HALVES]]
+    assert routes_of(a, b) == [[BF16X6], [FP16X3]]
 
 
 def test_panels_of_a_batch(monkeypatch):
     limit_scratch(monkeypatch, 8000)
     a, b = floats(3, 2, 64), floats(3, 2, 64, seed=1).mT
     a[0, 0, 0], b[2, 0, 0] = 1e9, -math.inf
-    assert routes_of(a, b) == [[THIRDS, HALVES], [UNSPLIT]]
+    assert routes_of(a, b) == [[BF16X6, FP16X3], [UNSPLIT]]

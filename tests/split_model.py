@@ -5,7 +5,7 @@ import math
 import torch
 import torch.nn.functional as F
 
-HALVES, THIRDS, UNSPLIT = 2, 3, 0
+FP16X3, BF16X6, UNSPLIT = 2, 3, 0
 RUN, STEP, INSTRUCTION = 512, 64, 16  # elements of K
 MEAN_TRUNCATION, ALLOWANCE = 2.0**-24 / math.log(4), 2.0**-24 / 3
 _SUMS_AT_ONCE = 2**14
@@ -26,7 +26,7 @@ def shifts(lines, route):
     largest = lines.abs().amax(1, keepdim=True)
     exponent = (largest.view(torch.int32) >> 23 & 255) - 127
     shift = (14 - exponent) // 2 * 2
-    return shift if route == HALVES else (shift + 16).clamp(min=0)
+    return shift if route == FP16X3 else (shift + 16).clamp(min=0)
 
 
 def planes(lines, route):
@@ -36,7 +36,7 @@ def planes(lines, route):
         if plane == 2:
             may_be_exact = (rest == 0) | ((lines == lines.floor()) & (lines.abs() < 2**24))
             rest = rest.where(may_be_exact, fma(scaled, ALLOWANCE, rest))
-        parts.append(rest.to(torch.float16 if route == HALVES else torch.bfloat16))
+        parts.append(rest.to(torch.float16 if route == FP16X3 else torch.bfloat16))
         rest = rest - parts[-1].float()
     return parts
 
@@ -51,7 +51,7 @@ def sampled(lines):
 
 
 def samples(lines):
-    scaled = (lines.abs().double() * two_to(shifts(lines, HALVES))).float()
+    scaled = (lines.abs().double() * two_to(shifts(lines, FP16X3))).float()
     largest = scaled.amax(1, keepdim=True)
     levels = sampled(scaled) * (127 * 64 / largest.double()).float()
     return (
@@ -96,7 +96,7 @@ def would_drift(a, b):
 
 def ceilings(lines):
     """A bound on each line's thirds. Infinite if they would not add up to it."""
-    last_bits = exponents(lines, -126) - 23 + shifts(lines, THIRDS)
+    last_bits = exponents(lines, -126) - 23 + shifts(lines, BF16X6)
     fits = (lines.isfinite() & ((last_bits >= -126) | (lines == 0))).all(1)
     return lines.abs().amax(1).clamp(min=2.0**31).where(fits, math.inf)
 
@@ -113,9 +113,9 @@ def route_of(a, b):
         and product_of_largest(sign_classes) <= 1
         and not any(((n > 0) & (n < 16)).any() for n in map(nonzero_samples, (a, b.T)))
     ):
-        return HALVES
+        return FP16X3
     fits = product_of_largest(ceilings) * a.shape[1] < 2.0**126
-    return THIRDS if fits and not would_drift(a, b) else UNSPLIT
+    return BF16X6 if fits and not would_drift(a, b) else UNSPLIT
 
 
 def wgmma(a, b, sums):
@@ -165,9 +165,9 @@ def multiply(a, b, route):
             totals, run = two_sum(totals, run)
         run = run + sums
     totals, remainder = two_sum(totals, run)
-    is_inexact = route == HALVES and not (has_a_short_line(a) and has_a_short_line(b.T))
+    is_inexact = route == FP16X3 and not (has_a_short_line(a) and has_a_short_line(b.T))
     dither = (totals - (totals.view(torch.int32) & -16 | 8).view(torch.float32)) / 16
-    growth = MEAN_TRUNCATION if route == HALVES else 0.0
+    growth = MEAN_TRUNCATION if route == FP16X3 else 0.0
     allowance = fma(totals, growth, remainder.where(remainder != 0, dither))
     totals = totals + allowance.where((remainder != 0) | is_inexact, 0)
     root = two_to(-(shifts(a, route) + shifts(b.T, route).T) // 2).float()

@@ -1,9 +1,11 @@
-"""torch's private names: this release has each, one module uses them, and losing one is safe."""
+"""Private names of torch and Triton: each exists, one module uses them, and losing one is safe."""
 
 import re
 
+import pytest
+
 from tests.support import ROOT, run_python
-from triton_gemm.internals import torch_internals
+from triton_gemm.internals import lookup, triton_internals
 
 # Imports the package as if torch had renamed each private name that `is_lost` picks.
 WITHOUT = """
@@ -11,19 +13,41 @@ import inspect, pkgutil, torch
 resolve = pkgutil.resolve_name
 def resolve_name(name):
     caller = inspect.currentframe().f_back
-    if caller.f_code.co_name == "_find":
-        has_public_way = caller.f_locals["public"] is not caller.f_globals["_NO_PUBLIC_WAY"]
-        if {is_lost}:
+    if caller.f_code.co_name == "find":
+        has_public_way = caller.f_locals["public"] is not caller.f_globals["NO_PUBLIC_WAY"]
+        if name.startswith("torch") and {is_lost}:
             raise AttributeError(name)
     return resolve(name)
 pkgutil.resolve_name = resolve_name
 import triton_gemm as tg
-assert len(tg.internals.torch_internals.missing) > 10
+assert len(tg.internals.lookup.missing) > 10
 """
 
 
 def test_this_torch_has_every_name():
-    assert torch_internals.missing == []
+    assert [name for name in lookup.missing if name.startswith("torch")] == []
+
+
+@pytest.mark.each_triton
+def test_this_triton_has_every_name():
+    for name in triton_internals.NAMES:
+        getattr(triton_internals, name)
+    with triton_internals.patched_interpreter():
+        assert not lookup.missing
+
+
+def test_no_other_module_reaches_into_triton():
+    """Gluon's language is public, and so are the errors and the type of a compiled kernel."""
+    imported = re.compile(r"(?m)^ *(?:from|import) (triton\.[\w.]+)")
+    public = (
+        r"triton\.(language|tools|compiler$|runtime\.errors|experimental(\.gluon(\.language.*)?)?$)"
+    )
+    users = {
+        path.name
+        for path in (ROOT / "triton_gemm").rglob("*.py")
+        if any(not re.match(public, name) for name in imported.findall(path.read_text()))
+    }
+    assert users == {"triton_internals.py"}
 
 
 def test_no_other_module_reaches_into_torch():
@@ -48,7 +72,7 @@ def outcome(linear):
     return y, *torch.autograd.grad(y.sum(), (x, weight))
 for _ in range(3):
     torch.testing.assert_close(outcome(tg.linear), outcome(torch.nn.functional.linear))
-assert tg.dispatch._plans
+assert tg.dispatch.plans._plans
 """
     run_python("-c", WITHOUT.format(is_lost="has_public_way") + script, interpret=True)
 

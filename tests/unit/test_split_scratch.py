@@ -7,11 +7,11 @@ import torch
 
 from tests.support import H100, problem
 from triton_gemm import kernels
+from triton_gemm.core.call import Call
 from triton_gemm.core.lowering import lower
 from triton_gemm.core.operand import TensorSpec
 from triton_gemm.kernels.hopper.split_fp32 import _scratch_bytes
-from triton_gemm.kernels.hopper.split_fp32.panels import cut_into_panels, panel_sides
-from triton_gemm.kernels.launch import Slot
+from triton_gemm.kernels.hopper.split_fp32.panels import panel_sides, panels_of
 
 MIB = 2**20
 # Each is a shape and a batch.
@@ -69,11 +69,11 @@ def test_scratch_keeps_to_its_limit(dtype, layout):
 )
 def test_panels_cover_the_output_once(a_shape, b_shape):
     shape = (*torch.broadcast_shapes(a_shape[:-2], b_shape[:-2]), a_shape[-2], b_shape[-1])
-    specs = (TensorSpec.contiguous(x, torch.float32) for x in (a_shape, b_shape, shape))
-    whole = lower(*specs, "fp32")
+    a, b, out = (TensorSpec.contiguous(x, torch.float32) for x in (a_shape, b_shape, shape))
+    whole = lower(Call((a, b), out, precision="fp32"))
     sides, boxes = (*whole.batch, whole.m, whole.n), []
-    for part, offsets in cut_into_panels(whole, panel_sides(whole, _scratch_bytes)):
-        a_offset, b_offset, out_offset = offsets[Slot.A], offsets[Slot.B], offsets[Slot.OUT]
+    for part in panels_of(whole, panel_sides(whole, _scratch_bytes)):
+        a_offset, b_offset, out_offset = (x.offset for x in part.operands)
         corner = [out_offset // 4 // x % n for x, n in zip(whole.out.strides, sides, strict=True)]
         *matrix, row, col = corner
         for offset, x, index in ((a_offset, whole.a, (row, 0)), (b_offset, whole.b, (0, col))):
@@ -101,4 +101,4 @@ def test_an_unfolded_operand_gets_scratch_for_the_memory_that_it_has():
     a = TensorSpec((200_000, 1024), (1, 1), torch.float32)
     b, out = (TensorSpec.contiguous((rows, 128), torch.float32) for rows in (1024, 200_000))
     limit = 2.5 * 4 * (a.span + b.span) + 64 * MIB
-    assert most_scratch(lower(a, b, out, "fp32"))["planes"] <= limit
+    assert most_scratch(lower(Call((a, b), out, precision="fp32")))["planes"] <= limit

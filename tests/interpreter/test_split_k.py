@@ -16,6 +16,7 @@ from tests.support import (
     launches_of,
     nans,
     normal,
+    stream_k_of,
 )
 from triton_gemm import runtime
 
@@ -24,7 +25,7 @@ each_cutting_family = pytest.mark.parametrize("family", ["pointer split", "gluon
 
 def cutting_config(family, a, b, **options):
     config = config_of(family, a, b, **options)
-    assert launches_of(config, a, b, **options)[-1].arguments["shares"].parts > 1
+    assert stream_k_of(launches_of(config, a, b, **options)[-1]).splits > 1
     return config
 
 
@@ -89,8 +90,8 @@ def test_whole_tiles_heads_and_tails_together():
     config = min(configs_of("pointer split", integers(16, 1536), b), key=lambda c: c.block_n)
     for tiles in range(1, 2000):
         a = torch.empty(tiles * config.block_m, 1536, dtype=b.dtype, device=DEVICE)
-        shares = launches_of(config, a, b)[0].arguments["shares"]
-        if 0 < shares.whole_tiles < shares.first_tail < shares.jobs:
+        stream_k = stream_k_of(launches_of(config, a, b)[0])
+        if 0 < stream_k.whole_tiles < stream_k.first_tail < stream_k.units:
             a = integers(*a.shape)
             assert_exact(tg.mm(a, b, out=nans(len(a), 16), config=config), a, b)
             return

@@ -1,8 +1,8 @@
-"""Which products are cut into legs, and where."""
+"""Which products are divided into chunks, and where."""
 
 import pytest
 
-from tests.support import H100, problem
+from tests.support import H100, chunks_in, problem
 from triton_gemm import kernels
 from triton_gemm.kernels.config import Config
 from triton_gemm.kernels.hopper import launch_chunks
@@ -12,7 +12,7 @@ CONFIG = Config.parse("gluon-128x256x64-warps8-stages4-group16")
 
 
 @pytest.mark.parametrize(
-    ("shape", "fields", "has_legs"),
+    ("shape", "fields", "has_chunks"),
     [
         ("12000x12000x12008", {}, True),
         ("12000x12001x12032", {}, True),  # only the stores are slow
@@ -25,18 +25,18 @@ CONFIG = Config.parse("gluon-128x256x64-warps8-stages4-group16")
         ("8x4000000x12008", {}, False),
     ],
 )
-def test_only_long_products_with_an_uneven_pace_have_them(shape, fields, has_legs):
+def test_only_long_products_with_an_uneven_pace_have_them(shape, fields, has_chunks):
     lowered = problem(shape, **fields)
     config = next(c for c in cost_model.rank(lowered, H100) if c.kernel == "gluon")
-    count = sum("first_tile" in x.arguments for x in kernels.launches(lowered, H100, config))
-    assert (count > 1) == has_legs
+    count = chunks_in(kernels.launches(lowered, H100, config))
+    assert (count > 1) == has_chunks
 
 
 @pytest.mark.parametrize("tiles", [0, 1, 132, 133, 1000, 132 * 40, 10**6])
 @pytest.mark.parametrize("k", [12008, 2**20 + 8])
 def test_they_take_each_tile_once_in_full_waves(tiles, k):
     found = launch_chunks.of(problem(f"12000x12000x{k}"), H100, CONFIG, tiles, programs=132)
-    assert [tile for leg in found for tile in leg] == list(range(tiles))
-    assert all(len(leg) >= 132 and len(leg) % 132 == 0 for leg in found[:-1])
+    assert [tile for chunk in found for tile in chunk] == list(range(tiles))
+    assert all(len(chunk) >= 132 and len(chunk) % 132 == 0 for chunk in found[:-1])
     assert found[-1] or not tiles
-    assert len(found) <= launch_chunks._MOST_LEGS
+    assert len(found) <= launch_chunks._MOST_CHUNKS

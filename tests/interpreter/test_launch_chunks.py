@@ -8,10 +8,12 @@ from tests.support import (
     among_nans,
     assert_exact,
     assert_only_wrote,
+    chunks_in,
     integers,
     launches_of,
     nans,
     of_family,
+    stream_k_of,
 )
 from triton_gemm.kernels.hopper import launch_chunks
 
@@ -19,7 +21,7 @@ each_persistent_family = pytest.mark.parametrize("family", ["tma", "gluon", "glu
 
 
 @pytest.fixture(autouse=True)
-def three_legs(monkeypatch):
+def three_chunks(monkeypatch):
     monkeypatch.setenv("TRITON_GEMM_SM_LIMIT", "3")
     monkeypatch.setattr(launch_chunks, "_wanted", lambda *_: 3)
 
@@ -35,7 +37,7 @@ def test_every_tile_is_written(family):
     config = square_tile(family, tg.configs(tg.matmul, a, b, out=out))
     launches = launches_of(config, a, b, out=out)
     assert len(launches) == 3
-    assert not config.option("stream") or launches[-1].arguments["shares"].parts > 1
+    assert not config.option("stream") or stream_k_of(launches[-1]).splits > 1
     assert_exact(tg.matmul(a, b, out=out, config=config), a, b)
     assert_only_wrote(out)
 
@@ -54,5 +56,5 @@ def test_an_update_in_place_adds_once(family):
 def test_every_leg_reads_the_copies(family, dtype, side):
     a, b = integers(259, 263, dtype=dtype), integers(263, 391, dtype=dtype)
     config = square_tile(family, tg.configs(tg.matmul, a, b), side)
-    assert sum("first_tile" in launch.arguments for launch in launches_of(config, a, b)) == 3
+    assert chunks_in(launches_of(config, a, b)) == 3
     assert_exact(tg.matmul(a, b, config=config), a, b)

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from tests import float32
-from tests import planes_model as model
+from tests import split_model as model
 from tests.float32 import CLAUSES, assert_accurate_on, bound, operands, steered, worst
-from tests.planes_model import HALVES, THIRDS, UNSPLIT
+from tests.split_model import BF16X6, FP16X3, UNSPLIT
 from triton_gemm.report.inputs import KINDS
 
 
@@ -69,10 +69,10 @@ def test_the_bound_holds_on_random_blends(seed):
 @pytest.mark.parametrize(
     ("kind", "route"),
     [
-        *((kind, HALVES) for kind in ("normal", "uniform", "relu", "all-positive")),
-        *((kind, HALVES) for kind in ("cancellation", "far exponents")),
-        *((kind, THIRDS) for kind in ("opposed scales", "heavy tails", "outliers on zeros")),
-        *((kind, THIRDS) for kind in ("sparse", "triangular")),
+        *((kind, FP16X3) for kind in ("normal", "uniform", "relu", "all-positive")),
+        *((kind, FP16X3) for kind in ("cancellation", "far exponents")),
+        *((kind, BF16X6) for kind in ("opposed scales", "heavy tails", "outliers on zeros")),
+        *((kind, BF16X6) for kind in ("sparse", "triangular")),
     ],
 )
 def test_the_route_of_each_kind(kind, route, k):
@@ -80,7 +80,7 @@ def test_the_route_of_each_kind(kind, route, k):
     assert model.route_of(*operands(kind, (side, side, k))) == route
 
 
-@pytest.mark.parametrize("route", [HALVES, THIRDS, UNSPLIT])
+@pytest.mark.parametrize("route", [FP16X3, BF16X6, UNSPLIT])
 def test_operands_can_be_steered_to_each_route(route):
     assert model.route_of(*steered(*operands("normal", (8, 8, 100)), [route])) == route
 
@@ -95,7 +95,7 @@ def test_sums_are_not_biased(kind):
 def test_short_numbers_stay_exact_though_their_last_terms_are_zeros():
     a, b = ((200 * x).round() / 64 for x in operands("uniform", (32, 32, 1024)))
     a[:, 512:] = 0
-    assert model.route_of(a, b) == HALVES
+    assert model.route_of(a, b) == FP16X3
     float32.assert_same(multiply(a, b).double(), a.double() @ b.double())
 
 
@@ -103,7 +103,7 @@ def test_the_product_of_two_low_halves_counts():
     a = torch.full((4, 1024), 64.0)
     a[:, 0] = 2049
     assert multiply(a, a.T).unique().tolist() == [8388609]
-    assert model.multiply(a, a.T, HALVES).unique().tolist() == [8388608]
+    assert model.multiply(a, a.T, FP16X3).unique().tolist() == [8388608]
 
 
 @pytest.mark.parametrize(
@@ -111,11 +111,11 @@ def test_the_product_of_two_low_halves_counts():
     [
         ("peaked", "positive", UNSPLIT),
         ("sparse", "normal", UNSPLIT),
-        ("one-hot", "positive", THIRDS),
-        ("peaked", "normal", HALVES),
-        ("large integers", "large integers", THIRDS),
-        ("large integers", "normal", HALVES),
-        ("small integers", "small integers", HALVES),
+        ("one-hot", "positive", BF16X6),
+        ("peaked", "normal", FP16X3),
+        ("large integers", "large integers", BF16X6),
+        ("large integers", "normal", FP16X3),
+        ("small integers", "small integers", FP16X3),
     ],
 )
 def test_only_pairs_that_halves_would_spoil_are_refused(a_kind, b_kind, route):
@@ -143,21 +143,21 @@ def built_around_the_samples(large, k=1024):
 
 
 def test_the_bound_holds_on_the_least_that_the_guard_accepts():
-    assert model.route_of(*built_around_the_samples(3)) == THIRDS
+    assert model.route_of(*built_around_the_samples(3)) == BF16X6
     a, b = built_around_the_samples(4)
-    assert model.route_of(a, b) == HALVES
+    assert model.route_of(a, b) == FP16X3
     assert float32.FLOOR < worst(multiply(a, b), a, b) <= bound(len(b))
 
 
 @pytest.mark.parametrize("kind", ["opposed scales", "outliers on zeros"])
 def test_halves_would_break_the_bound_where_the_guard_refuses_them(kind):
     a, b = operands(kind, (8, 8, 64))
-    assert worst(multiply(a, b), a, b) <= bound(64) < worst(model.multiply(a, b, HALVES), a, b)
+    assert worst(multiply(a, b), a, b) <= bound(64) < worst(model.multiply(a, b, FP16X3), a, b)
 
 
 def test_halves_would_not_select_exactly():
     with pytest.raises(AssertionError, match="not equal"):
-        float32.selections_are_exact(lambda a, b: model.multiply(a, b, HALVES), (8, 8, 64))
+        float32.selections_are_exact(lambda a, b: model.multiply(a, b, FP16X3), (8, 8, 64))
 
 
 @pytest.mark.parametrize(
@@ -165,4 +165,4 @@ def test_halves_would_not_select_exactly():
 )
 def test_thirds_would_not_do_for_everything(clause):
     with pytest.raises(AssertionError, match="not equal"):
-        clause(lambda a, b: model.multiply(a, b, THIRDS), (8, 8, 64))
+        clause(lambda a, b: model.multiply(a, b, BF16X6), (8, 8, 64))

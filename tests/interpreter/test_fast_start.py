@@ -1,4 +1,4 @@
-"""A repeated call skips the plan's key, and nothing else. `test_plan_keys` varies the arguments."""
+"""A repeated call skips reading its tensors' layouts, and nothing else."""
 
 import gc
 import weakref
@@ -9,15 +9,15 @@ import torch
 
 import triton_gemm as tg
 from tests.support import SMALL_CONFIG, assert_exact, config_of, integers, save_record
-from triton_gemm import dispatch, runtime
+from triton_gemm import runtime
+from triton_gemm.dispatch import planning, plans
 from triton_gemm.internals import torch_internals
-from triton_gemm.ops import shortcuts
 from triton_gemm.workloads.shapes import read_shapes
 
 
 @pytest.fixture
 def long_way(monkeypatch):
-    monkeypatch.setattr(dispatch, "multiply", spy := mock.Mock(wraps=dispatch.multiply))
+    monkeypatch.setattr(plans, "find_by_layout", spy := mock.Mock(wraps=plans.find_by_layout))
     return spy
 
 
@@ -65,7 +65,7 @@ def test_it_ends_when_its_plan_does(change, long_way, request):
     repeat(tg.mm, a, b)
     if change == "a record":
         save_record(a, b, SMALL_CONFIG)
-        dispatch.current_records()
+        planning.current_records()
     else:
         request.getfixturevalue("deterministic")
     tg.mm(a, b)
@@ -98,8 +98,8 @@ def test_with_no_room_for_scratch_another_route_runs(monkeypatch):
 
 
 def test_they_are_bounded_and_hold_no_tensors(monkeypatch):
-    monkeypatch.setattr(shortcuts, "_MAX_KEYS", 3)
-    monkeypatch.setattr(shortcuts, "_MAX_ALIKE", 2)
+    monkeypatch.setattr(plans, "MAX_KEYS", 3)
+    monkeypatch.setattr(plans, "_MAX_PLANS", 2)
     b, seen = integers(8, 8), []
     for m in range(2, 7):
         for pitch in (8, 16, 24):
@@ -108,12 +108,12 @@ def test_they_are_bounded_and_hold_no_tensors(monkeypatch):
             seen.append(weakref.ref(a))
     del a
     gc.collect()
-    assert [len(alike) for alike in shortcuts._shortcuts.values()] == [2, 2]
+    assert [len(alike) for alike in plans._plans.values()] == [2, 2, 2]
     assert [tensor() for tensor in seen] == [None] * len(seen)
 
 
 def test_a_torch_without_the_guard_goes_the_long_way(monkeypatch, long_way):
-    monkeypatch.setattr(torch_internals, "TensorGuards", None)
+    monkeypatch.setattr(torch_internals, "_TensorGuards", None)
     a, b = operands()
     repeat(tg.mm, a, b)
     assert_exact(tg.mm(a, b), a, b)

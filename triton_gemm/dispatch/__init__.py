@@ -1,0 +1,91 @@
+"""From a call on plain tensors to a launch. A warm call is one lookup and one `Plan`."""
+
+import warnings
+
+import torch
+
+from triton_gemm import modes
+from triton_gemm.core import fallback
+from triton_gemm.core.call import Call
+from triton_gemm.dispatch import counting, planning, plans
+from triton_gemm.dispatch.plans import Plan
+from triton_gemm.internals import torch_internals, triton_internals
+
+
+@torch_internals.never_compiled
+def multiply(call: Call, plan: Plan | None = None) -> torch.Tensor:
+    """The result, with no gradient. `plan` is the call's, if the caller has found it already."""
+    if counting.tallies and not counting.thread.paused:
+        with counting.counted(call):
+            return multiply(call, plan)
+    if plan is None and (plan := plans.find(call) or _plan_for(call)) is None:
+        return fallback.multiply(call)
+    if plan.gpu is not None and plan.gpu != torch_internals.current_device():
+        with torch.cuda.device(plan.gpu):
+            return multiply(call, plan)
+
+    tensors, out = call.tensors, call.out
+    # FSDP and offloading free a storage and keep the tensor. A kernel that read it would end the
+    # CUDA context.
+    every = tensors if out is None else (*tensors, out)
+    for place, itemsize, span in plan.extents:
+        x = every[place]
+        if x.storage_offset() * itemsize + span > x.untyped_storage().nbytes() and span:
+            raise _freed_storage(call, x, span)
+    if out is None:
+        out = plan.allocate()
+    elif not _can_write(call, plan):
+        return _by_way_of_a_copy(call, out)
+    try:
+        plan.run(tensors, out, call.scalars)
+    except torch.OutOfMemoryError:
+        if (call.mode or 0) & modes.INVARIANT or torch.are_deterministic_algorithms_enabled():
+            raise  # another route might give other bits
+        if call.config is not None:
+            message = f"config {call.config} has no room for its scratch; another runs"
+            warnings.warn(message, stacklevel=2)
+        run = planning.without_scratch(plan.problem, plan.device, out.device, plan.names)
+        run(tensors, out, call.scalars)
+    return out
+
+
+def _plan_for(call: Call) -> Plan | None:
+    """None if torch must compute the product."""
+    if not (call.tensors[0].is_cuda or triton_internals.INTERPRETING):  # it may have no address
+        return None
+    return plans.find_by_layout(call) or planning.new_plan(call)
+
+
+def _can_write(call: Call, plan: Plan) -> bool:
+    """Whether the kernel may write straight to `out`. If so, this counts as an update of it."""
+    out = call.out
+    if out.shape != plan.shape:
+        return False
+    start = out.data_ptr()
+    end = start + plan.extents[-1][-1]
+    for name, x, (*_, span) in zip(plan.names, call.tensors, plan.extents, strict=False):
+        first = x.data_ptr()
+        # One program could overwrite what another has yet to read. An addend that is out itself is
+        # safe, since tiles do not overlap then (`edges.may_shift`).
+        is_in_place = first == start and name == "addend" and plan.problem.may_update_in_place
+        if first < end and start < first + span and not is_in_place:
+            return False
+    if out.is_inference() and not torch.is_inference_mode_enabled():
+        raise RuntimeError("out was made in inference mode, so it cannot be written outside it")
+    torch.autograd.graph.increment_version(out)
+    return True
+
+
+def _by_way_of_a_copy(call: Call, out: torch.Tensor) -> torch.Tensor:
+    result = multiply(call._replace(out=None))
+    if out.untyped_storage().nbytes():
+        return fallback.deliver(result, out)
+    return out.set_(result.untyped_storage(), 0, result.shape, result.stride())
+
+
+def _freed_storage(call: Call, x: torch.Tensor, span: int) -> RuntimeError:
+    return RuntimeError(
+        f"{call.op} got a tensor of shape {tuple(x.shape)} that needs "
+        f"{x.storage_offset() * x.itemsize + span} bytes, but its storage has "
+        f"{x.untyped_storage().nbytes()}: it was freed, or is not allocated yet"
+    )

@@ -1,0 +1,154 @@
+"""Makes a new call's plan: check it, lower it, perhaps tune it, choose a config, and compile."""
+
+import functools
+import threading
+import warnings
+from typing import Any, NamedTuple
+
+import torch
+
+from triton_gemm import kernels, modes, runtime
+from triton_gemm.core import fallback, rules
+from triton_gemm.core.architecture import OLDEST_CAPABILITY
+from triton_gemm.core.call import Call
+from triton_gemm.core.device import Device
+from triton_gemm.core.lowering import lower
+from triton_gemm.core.operand import TensorSpec
+from triton_gemm.core.problem import Problem
+from triton_gemm.dispatch import plans
+from triton_gemm.dispatch.plans import Plan
+from triton_gemm.kernels.config import Config
+from triton_gemm.tuning import selection
+from triton_gemm.tuning.search import TuningError, search
+from triton_gemm.tuning.store import Records, user_store
+
+_planned_from = Records()
+_tuning_lock = threading.RLock()  # two searches at once would time each other
+
+
+class Lowered(NamedTuple):
+    """A call that the kernels take."""
+
+    problem: Problem
+    device: Device
+    where: torch.device
+    config: Config | None
+    specs: Call  # with a `TensorSpec` for each tensor
+    result: TensorSpec
+
+
+def examine(call: Call) -> Lowered | str:
+    """A call on dense tensors as the kernels would see it, or the reason why torch gets it."""
+    result, a = TensorSpec.contiguous(*rules.check(call)), call.tensors[0]
+    if (device := runtime.device_for(a.device)) is None:
+        return (
+            f"{a.device} is not an NVIDIA GPU of sm_{OLDEST_CAPABILITY} or later that Triton knows"
+        )
+    if not rules.suits_the_kernels(call):
+        return (
+            f"{call.op}'s kernels take fp16, bf16, fp32, fp64, and int8 into int32, not {a.dtype}"
+        )
+    out = None if call.out is None else TensorSpec.of(call.out)
+    specs = Call(tuple(map(TensorSpec.of, call.tensors)), out, *call[2:])
+    problem = lower(specs)
+    if lack := kernels.what_is_lacking(problem, device):
+        raise RuntimeError(lack)
+    config = None if call.config is None else Config.parse(call.config)
+    return Lowered(problem, device, a.device, config, specs, result)
+
+
+def new_plan(call: Call) -> Plan | None:
+    """None if torch must compute the product. The plan is cached, unless tuning has yet to run."""
+    if isinstance(lowered := examine(call), str):
+        return None
+    (problem, device, where, requested, specs, result), mode = lowered, call.mode or 0
+    is_final = requested is not None or _tune_at_first_sight(problem, device, where, mode)
+    records, names = current_records(), call.names + call.epilogue.scalars
+    prepare = functools.partial(runtime.prepare, device=device, where=where, names=names)
+    try:
+        run = selection.first_that_loads(problem, device, records, prepare, requested)
+    except selection.NothingBuilds as error:
+        if mode & modes.INVARIANT:  # torch's products are not
+            raise
+        selection.warn_once("torch", f"triton_gemm: {error}. torch computes such products")
+        run = functools.partial(_run_by_torch, specs)
+    plan = Plan(
+        problem,
+        device,
+        where.index if where.type == "cuda" and torch.cuda.device_count() > 1 else None,
+        result.shape,
+        names,
+        plans.layouts_of(call.all_tensors),
+        tuple((i, x.dtype.itemsize, x.span_bytes) for i, x in enumerate(specs.all_tensors)),
+        runtime.allocator(result, where),
+        run,
+    )
+    with plans.lock:
+        if is_final and records is _planned_from:
+            plans.add(call, plan)
+    return plan
+
+
+def _run_by_torch(specs: Call, tensors: Any, out: torch.Tensor, scalars: Any = ()) -> None:
+    fallback.multiply(specs._replace(tensors=tensors, out=out, scalars=scalars))
+
+
+@functools.lru_cache(maxsize=64)
+def without_scratch(
+    problem: Problem, device: Device, where: torch.device, names: tuple[str, ...]
+) -> runtime.Runner:
+    prepare = functools.partial(runtime.prepare, device=device, where=where, names=names)
+    return selection.first_that_loads(problem, device, Records(), prepare, scratch=False)
+
+
+def current_records() -> Records:
+    """The user's records as they are now. Plans that a change affects are dropped."""
+    global _planned_from
+    with plans.lock:
+        before, records = _planned_from, user_store().records()
+        if records is before:
+            return records
+        plans.drop(
+            lambda x: records.serving(x.problem, x.device) != before.serving(x.problem, x.device)
+        )
+        _planned_from = records
+    if records.complaints and records.complaints != before.complaints:
+        more = f" (and {len(records.complaints) - 1} more)" if len(records.complaints) > 1 else ""
+        warnings.warn(f"triton_gemm store: {records.complaints[0]}{more}", stacklevel=2)
+    return records
+
+
+def tune(problem: Problem, device: Device, where: torch.device) -> Config:
+    """Measure in this process and save the winner, which the next call uses."""
+    with _tuning_lock:
+        outcome = search(problem, device, where)
+        store = user_store()
+        try:
+            store.save(outcome.record)
+        except OSError as error:
+            message = f"{store.why_unwritable(error)}. This tuning lasts for this process only"
+            warnings.warn(message, stacklevel=2)
+    current_records()
+    for config, cause in outcome.rejected.items():
+        warnings.warn(f"tuning {problem}: {config} {cause}", stacklevel=2)
+    return outcome.record.config
+
+
+def _tune_at_first_sight(problem: Problem, device: Device, where: torch.device, mode: int) -> bool:
+    """Tune if the user asked and no record serves. False if that must wait for a later call."""
+
+    def has_record() -> bool:
+        return bool(selection.legal_records(problem, device, current_records()))
+
+    if not modes.autotuning(mode) or device.interpreted or problem.flops == 0 or has_record():
+        return True
+    with torch.cuda.device(where):
+        if torch.cuda.is_current_stream_capturing():
+            return False
+    with _tuning_lock:
+        try:
+            if not has_record():  # another thread may have tuned it while we waited
+                tune(problem, device, where)
+        except (torch.OutOfMemoryError, TuningError) as error:
+            warnings.warn(f"{problem} runs untuned: {error}", stacklevel=2)
+    return True

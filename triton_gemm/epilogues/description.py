@@ -1,0 +1,63 @@
+"""The one description of what follows a product."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from triton_gemm.epilogues.activations import ACTIVATIONS, IDENTITY, Activation
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Epilogue:
+    """A pointwise function of a product, with named inputs and outputs. It holds no tensors.
+
+    `function` runs in the kernel, and `reference` is the same in torch. Both take the product, then
+    a's product with each of `weights`, then their other parameters, and last the activation. A
+    parameter that is in neither `inputs` nor `scalars` is absent. Both return the result, and then
+    the values for `outputs`.
+
+    Make variants with `but`. Equal epilogues are then one object, which is quick to hash.
+    """
+
+    name: str
+    function: Any  # a @triton.jit function
+    reference: Callable[..., tuple[Any, ...]]
+    weights: tuple[str, ...] = ()  # further matrices of b's shape; the kernels take one at most
+    inputs: tuple[str, ...] = ()  # tensors that broadcast to the result
+    scalars: tuple[str, ...] = ()  # numbers, whose values cost neither a compile nor a plan
+    outputs: tuple[str, ...] = ()  # tensors that lie as the result does
+    activation_name: str | None = None
+
+    def but(self, **changes: Any) -> "Epilogue":
+        variant = replace(self, **changes)
+        return _variants.setdefault(
+            (variant.reference, id(variant.function), repr(variant)), variant
+        )
+
+    @property
+    def tensors(self) -> tuple[str, ...]:
+        """In the order in which a call holds them."""
+        return self.weights + self.inputs + self.outputs
+
+    @property
+    def activation(self) -> Activation:
+        return ACTIVATIONS[self.activation_name] if self.activation_name else IDENTITY
+
+    def _settings(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)[3:]}
+
+    def __repr__(self) -> str:
+        return f"Epilogue({self.name}, {self._settings()})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For the tuner's child process. A jit function cannot be pickled."""
+        return _variant, (self.name, self.reference, self._settings())
+
+
+_variants: dict[Hashable, Epilogue] = {}
+
+
+def _variant(name: str, reference: Any, settings: dict[str, Any]) -> Epilogue:
+    return next(x for x in _variants.values() if (x.name, x.reference) == (name, reference)).but(
+        **settings
+    )

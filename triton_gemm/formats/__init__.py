@@ -1,0 +1,1 @@
+"""How an operand's values are stored: their bits, and the scales that decode them."""

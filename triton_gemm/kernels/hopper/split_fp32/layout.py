@@ -1,0 +1,105 @@
+"""Where an operand's parts, samples and statistics lie in scratch memory, and who splits them."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+
+from triton_gemm.core.operand import LINE_BYTES, VECTOR_BYTES, Operand, round_up
+from triton_gemm.kernels.addressing import Strided, strided
+from triton_gemm.kernels.hopper.split_fp32.split import MOST_SPANS, PARTS, SAMPLES, STATISTICS, Rows
+from triton_gemm.kernels.launch import Multiple
+from triton_gemm.kernels.padded import Padded
+
+_BLOCK_ELEMENTS = 4096
+_DEPTHS = (256, 1024, 4096)
+_M_MAJOR_ROWS = 64  # a cache line of a part
+
+
+@dataclass(frozen=True)
+class Block:
+    """What a program of `split_operands` reads at a time."""
+
+    rows: int
+    depth: int
+    m_major: bool  # whether neighbours in memory belong to different rows
+
+
+class Layout(NamedTuple):
+    source: Operand  # with K along its columns
+    part: Padded  # lies as the source does: wgmma reads 16-bit blocks either way round
+    samples: Padded
+    statistics: Padded
+    extremes: Padded
+
+    @classmethod
+    def of(cls, source: Operand, batch: tuple[int, ...]) -> "Layout":
+        def table(cols: int, dtype: torch.dtype, by_columns: bool) -> Padded:
+            return Padded.like(replace(source, cols=cols), batch, dtype, by_columns=by_columns)
+
+        m_major = source.is_column_major
+        return cls(
+            source,
+            table(source.cols, torch.float16, m_major),
+            table(SAMPLES.value, torch.int8, False),
+            table(STATISTICS, torch.float32, True),
+            table(2 * MOST_SPANS.value * m_major, torch.int32, True),
+        )
+
+    @property
+    def block(self) -> Block:
+        if self.source.is_column_major:
+            return Block(_M_MAJOR_ROWS, _BLOCK_ELEMENTS // _M_MAJOR_ROWS, m_major=True)
+        depth = next((depth for depth in _DEPTHS if self.source.cols <= 2 * depth), _DEPTHS[-1])
+        return Block(_BLOCK_ELEMENTS // depth, depth, m_major=False)
+
+    @property
+    def units(self) -> int:
+        groups, spans, _ = self._grid
+        return math.prod(self.part.batch) * groups * spans
+
+    @property
+    def bytes(self) -> int:
+        return sum(self._sizes)
+
+    def stack(self, start: int) -> Operand:
+        """All the parts, as one more batch dimension in front."""
+        part = self.part.operand
+        return replace(part, batch_strides=(self.part.elements, *part.batch_strides), offset=start)
+
+    def argument(self, start: int) -> Rows:
+        """With scratch from byte `start`."""
+
+        def in_scratch(part: Padded, before: int) -> Strided:
+            place = start + sum(self._sizes[:before])
+            return strided(replace(part.operand, offset=place), wide=part is not self.statistics)
+
+        return Rows(
+            strided(self.source),
+            in_scratch(self.part, 0),
+            in_scratch(self.samples, 1),
+            in_scratch(self.statistics, 2),
+            in_scratch(self.extremes, 3),
+            Multiple(self.part.elements, VECTOR_BYTES // self.part.operand.dtype.itemsize),
+            self.part.batch,
+            *self._grid,
+        )
+
+    @property
+    def _grid(self) -> tuple[int, int, int]:
+        """A matrix's groups of rows, their spans, and the steps in each."""
+        block = self.block
+        steps = -(-self.source.cols // block.depth)
+        span_steps = -(-steps // MOST_SPANS.value) if block.m_major else steps
+        return -(-self.source.rows // block.rows), -(-steps // span_steps), span_steps
+
+    @property
+    def _sizes(self) -> list[int]:
+        sizes = (
+            PARTS * self.part.bytes,
+            self.samples.bytes,
+            self.statistics.bytes,
+            self.extremes.bytes,
+        )
+        return [round_up(size, LINE_BYTES) for size in sizes]
