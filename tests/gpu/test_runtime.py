@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import triton
+import triton.language as tl
 from triton.runtime import _allocation
 
 import triton_gemm as tg
@@ -20,6 +21,8 @@ from tests.support import (
     launches_of,
     nans,
 )
+from triton_gemm import runtime
+from triton_gemm.kernels.launch import Launch, Pointer
 from triton_gemm.runtime import compiler, direct, public
 from triton_gemm.tuning import timer
 
@@ -226,6 +229,26 @@ def test_a_product_runs_when_there_is_room_for_its_output_alone():
 def test_scratch_reaches_either_launcher(family, launcher):
     a, b = integers(24, 4095 if "repack" in family else 4096), integers(4096, 72)
     assert_exact(forced(family, a, b[: a.shape[1]]), a, b[: a.shape[1]])
+
+
+@triton.jit
+def _report_cluster(out):
+    places = 1024 * tl.program_id(0) + tl.arange(0, 1024)
+    size = tl.inline_asm_elementwise("mov.u32 $0, %cluster_nctarank;", "=r", [], tl.int32, True, 1)
+    rank = tl.inline_asm_elementwise("mov.u32 $0, %cluster_ctarank;", "=r", [], tl.int32, True, 1)
+    tl.store(out + places, 10 * size + rank)
+
+
+@pytest.mark.parametrize("cluster", [1, 2, 4])
+def test_a_launch_runs_in_the_clusters_that_it_states(cluster, launcher):
+    out = torch.zeros(3, 1024, dtype=torch.int32, device="cuda")
+    if not (device := runtime.device_for(out.device)).architecture.has_wgmma:
+        pytest.skip("needs Hopper")
+    arguments = {"out": Pointer("out", torch.int32, True)}
+    launch = Launch(_report_cluster, 3, arguments, 4, 1, cluster=cluster)
+    runtime.prepare([launch], device, out.device, ())((), out)
+    for program in out:  # each thread block stores ten times the size, plus its rank
+        assert program.unique().tolist() == [10 * cluster + rank for rank in range(cluster)]
 
 
 @pytest.mark.parametrize("in_panels", [False, True])

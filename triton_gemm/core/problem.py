@@ -124,7 +124,7 @@ class Problem:
         if self._variant:
             return "+".join(self._variant)
         activation = self.epilogue.activation_name
-        if not (activation or self.up or self.matrices_read):
+        if self.epilogue.name == PLAIN.name and not (activation or self.matrices_read):
             return "mm"
         words = [self.epilogue.name, *(x for x in self.words if x in ("bias", activation))]
         return "+".join(words + ["residual"] * (self.matrices_read > 0 and not self.up))
