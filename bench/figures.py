@@ -15,7 +15,7 @@ import torch
 
 import triton_gemm as tg
 from triton_gemm.tuning import timer
-from triton_gemm.tuning.workbench import random_operands
+from triton_gemm.tuning.workbench import random_calls
 from triton_gemm.workloads.case import Case
 
 _GPU = torch.device("cuda")
@@ -45,7 +45,7 @@ def host_time() -> dict[str, float]:
     """Microseconds on the host for a warm call, on 256 sets of operands in turn."""
     figures = {}
     for label, case in HOST_CASES.items():
-        operands = random_operands(case.specs(), 256, _GPU)
+        operands = _operand_sets(case, 256)
 
         pair: list[Callable[..., object]] = [torch.matmul, tg.matmul]
         arguments: list[tuple[torch.Tensor, ...]] = [(a, b) for a, b, _ in operands]
@@ -59,13 +59,18 @@ def host_time() -> dict[str, float]:
     return figures
 
 
+def _operand_sets(case: Case, sets: int) -> list[tuple[torch.Tensor, ...]]:
+    """Copies of a, b and out."""
+    return [(*call.tensors[:2], call.out) for call in random_calls(case.call(), sets, _GPU)]
+
+
 def _call_in_turn(multiply: Callable[..., object], arguments: list[Any], turn: int) -> None:
     multiply(*arguments[turn])
 
 
 def new_m_time() -> dict[str, float]:
     """Every M to 4096 at N = K = 4096: the kernels, and the first calls that compiled none."""
-    ((a, b, _),) = random_operands(Case.parse_shape("4096x4096x4096").specs(), 1, _GPU)
+    ((a, b, _),) = _operand_sets(Case.parse_shape("4096x4096x4096"), 1)
     binaries, times = set(), []
     tg.mm(a, b)  # so that the allocator holds a block for every later output
     for rows in (a[:m] for m in range(1, len(a) + 1)):
@@ -100,7 +105,7 @@ def tuning_time() -> dict[str, float]:
 
 
 def _seconds_to_tune(case: Case) -> float:
-    ((a, b, _),) = random_operands(case.specs(), 1, _GPU)
+    ((a, b, _),) = _operand_sets(case, 1)
     start = time.perf_counter()
     tg.tune(tg.matmul, a, b)
     return time.perf_counter() - start

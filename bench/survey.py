@@ -106,8 +106,7 @@ def measure(
     if torch.cuda.memory_reserved() > _MOST_CACHED_BYTES:
         torch.cuda.empty_cache()  # earlier graphs' pools, which a capture could not free
     bench = Workbench(problem, device, where)
-    launches = {c: kernels.launches(problem, device, c) for c in configs}
-    calls, rejected = search.check(launches, bench, device, where)
+    calls, rejected = search.check(configs, bench, lambda step: None, parallel=False)
     for config, cause in rejected.items():
         print(f"{problem}: {config} {cause}", flush=True)
 

@@ -92,7 +92,8 @@ def tune_all(
     limits = limits or Limits()
     rank = limits.rank
     try:
-        store.check_writable()
+        with store.locked():  # fail now, not after the first search
+            pass
     except OSError as error:
         raise ValueError(store.why_unwritable(error)) from None
     who = f"rank {rank.number} of {rank.world_size}: " if rank.world_size > 1 else ""

@@ -131,11 +131,6 @@ def rank(problem: Problem, device: Device) -> list[Config]:
     return [config for config, _ in predictions(problem, device)]
 
 
-def predict_us(problem: Problem, device: Device, config: Config) -> float:
-    """For a legal config."""
-    return next(us for legal, us in predictions(problem, device) if legal == config)
-
-
 def table(problem: Problem, device: Device) -> Table:
     routes = kernels.routes(problem, device)
     forms = {route.repacks: route.problem for route in routes}

@@ -11,7 +11,6 @@ from triton_gemm import kernels, runtime
 from triton_gemm.core.device import Device
 from triton_gemm.core.problem import Problem
 from triton_gemm.kernels.config import Config
-from triton_gemm.kernels.launch import Launch
 from triton_gemm.runtime import compiler
 from triton_gemm.tuning import cost_model, timer
 from triton_gemm.tuning.store import Record
@@ -31,6 +30,9 @@ class Step(NamedTuple):
     done: int
     total: int
     config: Config | None = None
+
+
+Announce = Callable[[Step], None]
 
 
 class Outcome(NamedTuple):
@@ -74,28 +76,19 @@ def search(
     *,
     skip: Collection[Config] = (),
     parallel: bool = True,
-    announce: Callable[[Step], None] = lambda step: None,
+    announce: Announce = lambda step: None,
 ) -> Outcome:
     """Measure on the current stream of `where`. Without `parallel`, checking also compiles."""
     if problem.flops == 0:
         raise TuningError(f"{problem} is empty, so there is nothing to time")
     with torch.cuda.device(where), torch.inference_mode():
         bench = Workbench(problem, device, where)
-
-        def build_and_check(
-            configs: list[Config],
-        ) -> tuple[dict[Config, timer.Call], dict[Config, str]]:
-            launches = {c: kernels.launches(problem, device, c) for c in configs}
-            if parallel:
-                for done, total in compiler.build_in_parallel(chain(*launches.values()), device):
-                    announce(Step("compiling", done, total))
-            return check(launches, bench, device, where, announce)
-
-        calls, rejected = build_and_check(candidates(problem, device, skip))
+        calls, rejected = check(candidates(problem, device, skip), bench, announce, parallel)
         if not calls:  # all may be of a family that this Triton cannot build for the problem
             failed = {config.kernel for config in rejected}
             its_others = [c for c in cost_model.rank(problem, device) if c.kernel in failed]
-            calls, more = build_and_check(candidates(problem, device, [*skip, *its_others]))
+            remaining = candidates(problem, device, [*skip, *its_others])
+            calls, more = check(remaining, bench, announce, parallel)
             rejected |= more
         if not calls:
             causes = "".join(f"\n  {config} {cause}" for config, cause in rejected.items())
@@ -107,13 +100,14 @@ def search(
 
 
 def check(
-    launches: dict[Config, list[Launch]],
-    bench: Workbench,
-    device: Device,
-    where: torch.device,
-    announce: Callable[[Step], None] = lambda step: None,
+    configs: Collection[Config], bench: Workbench, announce: Announce, parallel: bool
 ) -> tuple[dict[Config, timer.Call], dict[Config, str]]:
-    """The configs that are right, and what is wrong with each of the others."""
+    """Compile and run the configs. Returns a call for each right one, and why the others failed."""
+    device, where = bench.device, bench.where
+    launches = {config: kernels.launches(bench.problem, device, config) for config in configs}
+    if parallel:
+        for done, total in compiler.build_in_parallel(chain(*launches.values()), device):
+            announce(Step("compiling", done, total))
     runners, results, rejected = {}, {}, {}
     for done, config in enumerate(launches):
         announce(Step("checking", done, len(launches), config))
@@ -137,10 +131,7 @@ def check(
 
 
 def _time(
-    calls: dict[Config, timer.Call],
-    bench: Workbench,
-    device: Device,
-    announce: Callable[[Step], None],
+    calls: dict[Config, timer.Call], bench: Workbench, device: Device, announce: Announce
 ) -> dict[Config, float]:
     """A short screening of each design, then a final timing of the best in all their tile orders.
 

@@ -67,9 +67,7 @@ class Record:
     time_us: float
     triton: str
     date: str  # ISO 8601 in UTC, so later sorts later
-    timings: tuple[
-        tuple[Config, float], ...
-    ] = ()  # us for each config that was timed, fastest first
+    timings: tuple[tuple[Config, float], ...] = ()  # microseconds, the fastest config first
 
     @classmethod
     def measured(
@@ -238,10 +236,6 @@ class Store:
     def why_unwritable(self, error: OSError) -> str:
         cause = f"cannot write to the store {self.path}: {error.strerror}"
         return f"{cause}; set TRITON_GEMM_STORE to another file"
-
-    def check_writable(self) -> None:
-        with self.locked():
-            pass
 
     @contextmanager
     def locked(self) -> Iterator[BinaryIO]:

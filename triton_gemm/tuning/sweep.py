@@ -9,6 +9,7 @@ import os
 import signal
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
@@ -20,10 +21,9 @@ from triton_gemm.core.device import Device
 from triton_gemm.core.problem import Problem
 from triton_gemm.kernels.config import Config
 from triton_gemm.tuning import cost_model
-from triton_gemm.tuning.search import Outcome, Step, TuningError, search
+from triton_gemm.tuning.search import Announce, Outcome, Step, TuningError, search
 
-_PATIENCE_S = 30.0  # for one config to load and run once
-_SLOW_STEP = 10  # starting, compiling and timing may take this many times as long
+_SLOW_STEP = 10  # starting, compiling and timing may take this many times `patience_s`
 _MAX_LOST_CONFIGS = 5
 
 
@@ -31,36 +31,31 @@ class _WorkerLost(Exception):
     pass
 
 
+@dataclass(eq=False)
 class Sweep(contextlib.AbstractContextManager["Sweep"]):
     """A context manager; `tune` may be called for many problems. Tests replace `searcher`."""
 
-    def __init__(
-        self,
-        device: Device,
-        where: torch.device,
-        *,
-        searcher: Callable[..., Outcome] = search,
-        patience_s: float = _PATIENCE_S,
-    ) -> None:
-        self._device, self._where = device, where
-        self._searcher, self._patience_s = searcher, patience_s
-        self._worker: tuple[BaseProcess, Connection] | None = None
+    device: Device
+    where: torch.device
+    searcher: Callable[..., Outcome] = search
+    patience_s: float = 30.0  # for one config to load and run once
+    _worker: tuple[BaseProcess, Connection] | None = field(default=None, init=False)
 
     def __exit__(self, *exception: object) -> None:
         self._stop()
 
-    def tune(self, problem: Problem, announce: Callable[[Step], None]) -> Outcome:
+    def tune(self, problem: Problem, announce: Announce) -> Outcome:
         """Raises `TuningError` if this problem cannot be tuned; the sweep stays usable."""
         lost: dict[Config, str] = {}
         parallel = True
-        _, best_us = next(cost_model.predictions(problem, self._device))
-        patience_s = self._patience_s * (1 + best_us / 1e6)  # a huge product is slow, not stuck
+        _, best_us = next(cost_model.predictions(problem, self.device))
+        patience_s = self.patience_s * (1 + best_us / 1e6)  # a huge product is slow, not stuck
         while True:
             step = Step("starting", 0, 1)
             announce(step)
             try:
                 pipe = self._pipe()
-                pipe.send((problem, self._device, self._where, set(lost), parallel))
+                pipe.send((problem, self.device, self.where, set(lost), parallel))
                 while isinstance(reply := self._receive(pipe, step, patience_s), Step):
                     announce(step := reply)
             except _WorkerLost as cause:
@@ -92,7 +87,7 @@ class Sweep(contextlib.AbstractContextManager["Sweep"]):
         if self._worker is None or not self._worker[0].is_alive():
             context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
             ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(theirs, self._searcher), daemon=True)
+            process = context.Process(target=_serve, args=(theirs, self.searcher), daemon=True)
             # Ctrl-C reaches the whole process group. The child inherits a mask that blocks it.
             resource_tracker.ensure_running()  # starting it would unblock the signal
             before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})

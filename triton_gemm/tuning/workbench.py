@@ -23,12 +23,10 @@ _SET_ALIGNMENT = 256  # elements; as torch's allocator gives
 # Standard deviations that use most of a format's range, as quantisers do.
 _SPREADS = {torch.int8: 32, torch.float8_e4m3fn: 64, torch.float8_e5m2: 64}
 
-Operands = tuple[torch.Tensor, torch.Tensor, torch.Tensor]  # a, b, out
-
 
 class Workbench:
     def __init__(self, problem: Problem, device: Device, where: torch.device) -> None:
-        self._problem = problem
+        self.problem, self.device, self.where = problem, device, where
         self.sets = timer.input_sets(sum(x.span_bytes for x in problem.specs()), device)
         self._calls = random_calls(problem.call(), self.sets, where)
         self._in_turn = itertools.cycle([call[:3] for call in self._calls])
@@ -53,7 +51,7 @@ class Workbench:
 
     def judge(self, results: Sequence[torch.Tensor]) -> list[reference.Verdict]:
         """Hold results of `try_out` to the error rule."""
-        problem, call, rows, cols = self._problem, self._calls[0], self._rows, self._cols
+        problem, call, rows, cols = self.problem, self._calls[0], self._rows, self._cols
         depth = torch.arange(problem.k, device=rows.device)
         call = call.map(lambda x: self._pick(x, rows, depth), ("a",))
         call = call.map(lambda x: self._pick(x, depth, cols), call.b_like)
@@ -67,30 +65,22 @@ class Workbench:
         return reference.judge(call, results, formats=formats, tf32=problem.precision == "tf32")
 
     def _pick(self, tensor: torch.Tensor, rows: torch.Tensor, cols: torch.Tensor) -> torch.Tensor:
-        if self._problem.groups:  # every group is checked
+        if self.problem.groups:  # every group is checked
             return tensor[..., rows[:, None], cols]
         picks = (*(index[:, None, None] for index in self._matrices), rows[:, None], cols)
         return tensor[picks]
 
 
-def random_operands(
-    specs: Sequence[TensorSpec], sets: int, where: torch.device, seed: int = 0
-) -> list[Operands]:
-    """`sets` separate copies of (a, b, out), normally distributed and the same for one seed.
+def random_calls(specs: Call, sets: int, where: torch.device, seed: int = 0) -> list[Call]:
+    """`sets` copies of a call of `TensorSpec`s, normally distributed and the same for one seed.
 
     Zeros would hide wrong indexing, and draw less power than real data.
     """
-    generator = torch.Generator(where).manual_seed(seed)  # the user's own stays as it is
-    a, b, out = (_random(spec, sets, generator) for spec in specs)
-    return list(zip(a, b, out, strict=True))
-
-
-def random_calls(specs: Call, sets: int, where: torch.device, seed: int = 0) -> list[Call]:
-    """`sets` copies of a call of `TensorSpec`s, likewise."""
     a, b = specs.tensors[:2]
-    operands = random_operands((a, b, specs.out), sets, where, seed)
+    generator = torch.Generator(where).manual_seed(seed)  # torch's global one is left alone
+    drawn = {"a": _random(a, sets, generator), "b": _random(b, sets, generator)}
+    outs = _random(specs.out, sets, generator)
     generator = torch.Generator(where).manual_seed(seed + 1)
-    drawn: dict[str, Sequence[Any]] = {"a": [x[0] for x in operands], "b": [x[1] for x in operands]}
     for name, spec in list(specs.named.items())[2:]:
         if specs.op == GROUPED:
             size = a.shape[0] if len(b.shape) == 3 else a.shape[1]
@@ -103,10 +93,8 @@ def random_calls(specs: Call, sets: int, where: torch.device, seed: int = 0) -> 
     if specs.op != SCALED and specs.epilogue is not PLAIN:  # so that the sums lie near 1
         for name in specs.b_like:
             _all_sets(drawn[name][0]).mul_(a.shape[-1] ** -0.5)
-    return [
-        specs._replace(tensors=tuple(tensors), out=out)
-        for (_, _, out), *tensors in zip(operands, *drawn.values(), strict=True)
-    ]
+    each_set = zip(*drawn.values(), strict=True)
+    return [specs._replace(tensors=x, out=out) for x, out in zip(each_set, outs, strict=True)]
 
 
 def _random_offsets(spec: TensorSpec, size: int, where: torch.device, seed: int) -> torch.Tensor:
