@@ -5,6 +5,7 @@ A run that was stopped resumes, if the code, the versions and the GPU are the sa
 
 import argparse
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from bench import recording, untuned
@@ -17,12 +18,15 @@ from bench.targets import (
     programmes,
     targets,
 )
-from triton_gemm import runtime
+from triton_gemm import modes, runtime
 from triton_gemm.cli.bench import benchmark_all
-from triton_gemm.core.device import current_gpu
-from triton_gemm.report import text
-from triton_gemm.report.results import Run
+from triton_gemm.core.call import Call
+from triton_gemm.core.device import Device, current_gpu
+from triton_gemm.report import contenders, text
+from triton_gemm.report.contenders import Contender
+from triton_gemm.report.results import INVARIANT, Run
 from triton_gemm.workloads import shapes
+from triton_gemm.workloads.case import Case
 
 
 def main() -> int:
@@ -78,7 +82,7 @@ def measure(suites: list[str], path: Path, *, inductor: bool, figures: bool) -> 
             cuda=False,
             counted=[LADDER_CASE],
             inductor=with_inductor,
-            invariant=INVARIANT_CASES,
+            line_up=_line_up,
             tried=programmes(),
         )
         for prefix, measurement in MEASUREMENTS.items():
@@ -86,6 +90,15 @@ def measure(suites: list[str], path: Path, *, inductor: bool, figures: bool) -> 
                 run.figures |= {name: round(value, 2) for name, value in measurement().items()}
                 run.save(path)
     return run
+
+
+def _line_up(case: Case, calls: Sequence[Call], device: Device, *, cuda: bool) -> list[Contender]:
+    """The usual contenders, and batch-invariant mode on the shapes that have a target for it."""
+    found = contenders.line_up(case, calls, device, cuda=cuda)
+    if case in INVARIANT_CASES:
+        with modes.batch_invariant():
+            found.append(contenders.ours(INVARIANT, calls, case.precision))
+    return found
 
 
 def resume(path: Path, fresh: Run) -> Run:

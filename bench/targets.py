@@ -49,11 +49,12 @@ class Goal(NamedTuple):
 
     def figures(self, run: Run) -> tuple[float, float] | tuple[None, None]:
         """The least of the kinds' geometric means, and the worst shape of any."""
-        found = [row for r in run.results if r.case.suite == self.suite for row in accuracy_rows(r)]
+        results = [result for result in run.results if result.case.suite == self.suite]
+        found = [row for result in results for row in accuracy_rows(result)]
         groups = [
             [ratio for row in found if row.kind == kind and (ratio := row.ratio(self.route))]
             for kind in self.kinds
-        ] or [run.ratios(self.suite)]
+        ] or [[result.ratio for result in results if result.ratio is not None]]
         if any(len(ratios) != len(shapes.suite(self.suite)) for ratios in groups):
             return None, None  # a wrong or skipped shape has no ratio
         return min(map(geometric_mean, groups)), min(map(min, groups))

@@ -88,7 +88,7 @@ def benchmark_all(
     cuda: bool,
     counted: Collection[Case],
     inductor: Collection[Case] = (),
-    invariant: Collection[Case] = (),
+    line_up: contenders.LineUp = contenders.line_up,
     tried: Mapping[Case, accuracy.Programme] | None = None,
 ) -> None:
     """Benchmark the cases into `record`, saving after each. Parts that lack a tool are left out."""
@@ -112,15 +112,8 @@ def benchmark_all(
     with record.saving(path) as add:
         for case in cases:
             torch.cuda.empty_cache()  # free the memory of the previous shape's CUDA graphs
-            rungs = case in with_rungs
-            result = measure(
-                case,
-                device,
-                where,
-                cuda=rungs,
-                inductor=case in inductor,
-                invariant=case in invariant,
-            )
+            rungs, compiled = case in with_rungs, case in inductor
+            result = measure(case, device, where, cuda=rungs, inductor=compiled, line_up=line_up)
             if tried and case in tried and not result.skipped:
                 accuracy.add_trials(result, tried[case], device, where)
             if case in counted and not result.skipped:
@@ -142,11 +135,7 @@ def _read_cases(args: argparse.Namespace) -> list[Case]:
 
 
 def _float32(cases: Sequence[Case]) -> list[Case]:
-    return [
-        case
-        for case in cases
-        if case.dtype in PRECISIONS and case.is_plain and not case.unsupported
-    ]
+    return [c for c in cases if c.dtype in PRECISIONS and c.is_plain and not c.unsupported]
 
 
 def _run_in_interpreter(argv: Sequence[str]) -> int:

@@ -1,6 +1,5 @@
 """Checks and times the float32 routes on each kind of input, since both depend on the data."""
 
-import math
 import statistics
 from collections.abc import Mapping, Sequence
 
@@ -20,8 +19,7 @@ EVERYTHING: Programme = dict.fromkeys(inputs.KINDS, tuple(ROUTES))
 
 # The routes that one error rule covers, with torch's first.
 _FLOAT32, _TF32 = (BASELINE, "fp32", "ieee"), (TORCH_TF32, "tf32")
-_ROUNDS = 9
-_WARM_MS = 200
+_PACE = measure.THOROUGH._replace(rounds=9, warm_ms=200)
 
 
 def add_trials(result: Result, programme: Programme, device: Device, where: torch.device) -> None:
@@ -58,27 +56,13 @@ def _try_routes(
                 operands[0], outputs, tf32=group is _TF32, torch_result=torchs
             )
             trials += [
-                Trial(
-                    kind,
-                    entrant.name,
-                    right,
-                    worst if math.isfinite(worst) else None,
-                    entrant.config,
-                )
+                Trial(kind, entrant.name, right, measure.finite(worst), entrant.config)
                 for entrant, (right, _, worst) in zip(entered, verdicts, strict=True)
             ]
     if not device.interpreted:
         timed = [trial for trial in trials if not trial.wrong]
         calls = [entrants[trial.route].call for trial in timed]
-        samples = timer.benchmark(
-            calls,
-            device,
-            sets=len(operands),
-            rounds=_ROUNDS,
-            sample_ms=measure.THOROUGH.sample_ms,
-            warm_ms=_WARM_MS,
-            graphs=True,
-        )
+        samples = timer.benchmark(calls, device, sets=len(operands), graphs=True, **_PACE._asdict())
         times = list(map(statistics.median, samples))
         for trial, time_us in zip(timed, times, strict=True):
             trial.time_us, trial.ratio = round(time_us, 2), round(times[0] / time_us, 4)

@@ -13,28 +13,21 @@ from torch import Tensor
 from triton_gemm.core import fallback
 from triton_gemm.core.call import GROUPED, SCALED, Call
 
-Baseline = tuple[Callable[..., Tensor], str | None]
-
 
 def is_plain(call: Call) -> bool:
     return len(call.tensors) == 2 and call.epilogue.activation_name is None
 
 
-def product(call: Call) -> Baseline:
-    """For a plain product. It takes a, b and perhaps `out`."""
-    (a, b), like = call.tensors, call.out
-    if a.dtype == torch.int8:
+def program(call: Call) -> tuple[Callable[..., Tensor], str | None]:
+    """A function of the call's tensors, and any note. A plain product's also accepts `out`."""
+    (a, b, *rest), like = call.tensors, call.out
+    if is_plain(call):
+        if a.dtype != torch.int8:
+            return torch.matmul if like.dtype == a.dtype else partial(_widening, like), None
         if _runs(torch._int_mm, a, b):
             return torch._int_mm, None
         return _in_float64, "in float64, since torch._int_mm refuses"
-    return torch.matmul if like.dtype == a.dtype else partial(_widening, like), None
-
-
-def program(call: Call) -> Baseline:
-    """For any case. It takes the call's tensors."""
-    if is_plain(call):
-        return product(call)
-    (a, b, *rest), call = call.tensors, call._replace(out=None, out_dtype=call.out.dtype)
+    call = call._replace(out=None, out_dtype=like.dtype)
 
     def by_fallback(*tensors: Tensor) -> Tensor:
         return fallback.multiply(call._replace(tensors=tensors))

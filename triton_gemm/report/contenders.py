@@ -19,7 +19,7 @@ from triton_gemm.explanation import explain_problem
 from triton_gemm.kernels.config import Config
 from triton_gemm.ops import routing
 from triton_gemm.report import baselines
-from triton_gemm.report.results import BASELINE, INDUCTOR, INVARIANT, OURS, RUNG, TORCH_TF32
+from triton_gemm.report.results import BASELINE, INDUCTOR, OURS, RUNG, TORCH_TF32
 from triton_gemm.tuning import cost_model, timer
 from triton_gemm.workloads.case import Case
 
@@ -41,44 +41,40 @@ class Contender(NamedTuple):
     allocates: bool = False  # `call` returns a new tensor, and leaves `out` alone
 
 
+LineUp = Callable[..., list[Contender]]  # `line_up`, or a function that takes the same arguments
+
+
 def line_up(case: Case, calls: Sequence[Call], device: Device, *, cuda: bool) -> list[Contender]:
     """The baseline first. Ours is the call that a user would make."""
     precision = our_precision(case, cuda=cuda)
-
-    def ours(name: str, config: Any = None) -> Contender:
-        return _ours(name, calls, precision, config)
 
     def legal() -> list[Config]:
         return cost_model.rank(case.problem(precision), device)
 
     program, note = baselines.program(calls[0])
     if baselines.is_plain(calls[0]):
-        found = [
-            Contender(BASELINE, _in_turn(calls, lambda a, b, out: program(a, b, out=out)), note)
-        ]
+        baseline = Contender(BASELINE, _in_turn(calls, lambda a, b, out: program(a, b, out=out)))
     else:
-        found = [_allocating(BASELINE, program, calls)._replace(config=note)]
+        baseline = _allocating(BASELINE, program, calls)
+    found = [baseline._replace(config=note)]
     if device.interpreted:  # nothing is timed, so show each kernel's error
-        return found + [ours(OURS, c) for c in {c.kernel: c for c in reversed(legal())}.values()]
-    found.append(ours(OURS))
+        best = {config.kernel: config for config in reversed(legal())}.values()
+        return found + [ours(OURS, calls, precision, config) for config in best]
+    found.append(ours(OURS, calls, precision))
     if cuda:
         # The rungs take row-major operands only. Any copy is made here, outside their time.
         row_major = [call.map(torch.Tensor.contiguous) for call in calls]
         found += [_rung(name, row_major) for name in reference_cuda.variants()]
     if case.suite == LADDER_SUITE:
-        found += [ours(_STAGES[c], c) for c in sorted(_STAGES.keys() & map(str, legal()))]
+        configs = sorted(_STAGES.keys() & map(str, legal()))
+        found += [ours(_STAGES[config], calls, precision, config) for config in configs]
     return found
-
-
-def batch_invariant(case: Case, calls: Sequence[Call]) -> Contender:
-    with modes.batch_invariant():
-        return _ours(INVARIANT, calls, case.precision)
 
 
 def route(name: str, case: Case, calls: Sequence[Call]) -> Contender:
     """One of `ROUTES`. Each sets its own precision, so that they can be timed side by side."""
     if name in PRECISIONS:
-        return _ours(name, calls, name)
+        return ours(name, calls, name)
     torchs_case = replace(case, dtype="tf32" if name == TORCH_TF32 else "ieee")
 
     def multiply(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
@@ -147,7 +143,7 @@ def torch_precision(case: Case) -> Iterator[None]:
         settings.fp32_precision = before
 
 
-def _ours(name: str, calls: Sequence[Call], precision: str, config: Any = None) -> Contender:
+def ours(name: str, calls: Sequence[Call], precision: str, config: Any = None) -> Contender:
     calls = [x._replace(precision=precision, config=config, mode=modes.active) for x in calls]
     if isinstance(seen := planning.examine(calls[0]), str):
         raise RuntimeError(f"torch would compute this product, because {seen}")

@@ -55,25 +55,21 @@ def run_for_profiler(calls: Iterable[Callable[[], object]]) -> None:
             torch.cuda.synchronize()
 
 
-def find_ncu() -> str:
-    ncu = shutil.which("ncu") or shutil.which("/usr/local/cuda/bin/ncu")
-    if ncu is None:
-        raise RuntimeError("counters need Nsight Compute, and its ncu is not on PATH")
-    return ncu
-
-
 def profile(arguments: Sequence[str], extra_metrics: Sequence[str] = ()) -> list[Metrics]:
     """Run Python on `arguments`, and return the counters of each call's longest kernel.
 
     The child must use `run_for_profiler`. Raises `RuntimeError` with what is missing.
     """
+    ncu = shutil.which("ncu") or shutil.which("/usr/local/cuda/bin/ncu")
+    if ncu is None:
+        raise RuntimeError("counters need Nsight Compute, and its ncu is not on PATH")
     counters = COUNTERS | {metric: (metric,) for metric in extra_metrics}
     metrics = {_DURATION}.union(*counters.values())
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "ncu.csv")
         options = ["--profile-from-start=off", "--clock-control=none", "--print-units=base"]
         options += ["--csv", f"--log-file={log}", f"--metrics={','.join(sorted(metrics))}"]
-        command = [find_ncu(), *options, sys.executable, *arguments]
+        command = [ncu, *options, sys.executable, *arguments]
         done = subprocess.run(command, capture_output=True, text=True)
         report = log.read_text() if log.exists() else ""
     if done.returncode:

@@ -1,7 +1,7 @@
 """From parsed JSON to dataclasses, checking each value against its annotation."""
 
-import dataclasses
 import functools
+import inspect
 import reprlib
 import sys
 import typing
@@ -56,9 +56,6 @@ def decode(kind: Any, value: Any, where: str = "") -> Any:
 @functools.cache
 def _fields(kind: Any) -> tuple[dict[str, Any], list[str]]:
     """Each field's annotation, and the names of those with no default."""
-    required = [
-        field.name
-        for field in dataclasses.fields(kind)
-        if field.default is field.default_factory is dataclasses.MISSING
-    ]
+    parameters = inspect.signature(kind).parameters
+    required = [name for name, field in parameters.items() if field.default is field.empty]
     return typing.get_type_hints(kind, include_extras=True), required

@@ -3,7 +3,7 @@
 import functools
 import math
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, cast
 
 import torch
@@ -43,11 +43,10 @@ def measure(
     *,
     cuda: bool = False,
     inductor: bool = False,
-    invariant: bool = False,
     pace: Pace = THOROUGH,
-    line_up: Callable[..., list[Contender]] = contenders.line_up,
+    line_up: contenders.LineUp = contenders.line_up,
 ) -> Result:
-    """With `cuda`, the ladder's rungs join a float32 benchmark. Tests replace `line_up`."""
+    """With `cuda`, the ladder's rungs join a float32 benchmark."""
     if reason := case.unsupported_on(device) or _why_too_large(case, where):
         return Result(case, skipped=reason)
     result = Result(case, sweep=_find_sweep(case, device, cuda=cuda))
@@ -55,8 +54,6 @@ def measure(
         with contenders.torch_precision(case):
             operands = operand_sets(case, device, where)
             entrants = line_up(case, operands, device, cuda=cuda)
-            if invariant:
-                entrants.append(contenders.batch_invariant(case, operands))
             if inductor:
                 try:
                     entrants.append(contenders.compile_inductor(operands))
@@ -87,6 +84,11 @@ def outputs_of(entrants: Sequence[Contender], first_set: Call) -> list[torch.Ten
     return outputs
 
 
+def finite(error: float) -> float | None:
+    """JSON has no NaN or infinity."""
+    return error if math.isfinite(error) else None
+
+
 def _why_too_large(case: Case, where: torch.device) -> str | None:
     """For sizes that would fail with some other error than a lack of memory."""
     if where.type == "cuda":
@@ -103,15 +105,11 @@ def _find_sweep(case: Case, device: Device, *, cuda: bool) -> Sweep | None:
     problem = case.problem(contenders.our_precision(case, cuda=cuda))
     for source, records in (("store", user_store().records()), ("table", shipped_records())):
         for record in records.near(Key.of(problem, device), problem.m):
-            timings = {str(config): us for config, us in record.timings if _is_time(us)}
+            # A store may have been edited by hand, and a results file takes only real times.
+            timings = {str(config): us for config, us in record.timings if 1e-3 < us < 1e12}
             if record.m == problem.m and timings:
                 return Sweep(source, record.triton, timings)
     return None
-
-
-def _is_time(us: float) -> bool:
-    """A store's lines may have been edited, and a results file takes only real times."""
-    return 1e-3 < us < 1e12
 
 
 def _check(case: Case, entrants: Sequence[Contender], call: Call) -> list[Entry]:
@@ -122,13 +120,7 @@ def _check(case: Case, entrants: Sequence[Contender], call: Call) -> list[Entry]
         lenient = judge(outputs, stepwise=True)
         verdicts = [(verdicts if r.name == OURS else lenient)[i] for i, r in enumerate(entrants)]
     return [
-        Entry(
-            entrant.name,
-            right,
-            error if math.isfinite(error) else None,
-            entrant.config,
-            entrant.source,
-        )
+        Entry(entrant.name, right, finite(error), entrant.config, entrant.source)
         for entrant, (right, error, _) in zip(entrants, verdicts, strict=True)
     ]
 

@@ -191,9 +191,6 @@ class Run:
             cause = str(error)
         raise ValueError(f"cannot read results from {path}: {cause}")
 
-    def ratios(self, suite: str) -> list[float]:
-        return [r.ratio for r in self.results if r.case.suite == suite and r.ratio is not None]
-
 
 def _line(result: Result) -> bytes:
     return f"\n  {json.dumps(asdict(result))}".encode()
