@@ -33,12 +33,8 @@ def add_many(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dry-run", action="store_true", help="only list the problems")
 
 
-def read_one(args: argparse.Namespace) -> Case:
-    return Case.parse_shape(args.shape[0], **_given_fields(args))
-
-
 def read_many(args: argparse.Namespace) -> list[Case]:
-    given = _given_fields(args)
+    given = given_fields(args)
     cases = [Case.parse_shape(shape, **given) for shape in args.shape]
     if given and args.suite and not (args.shape or args.shapes):
         raise ValueError(f"--{next(iter(given))} refines a SHAPE or a shapes file, not a suite")
@@ -53,5 +49,5 @@ def read_many(args: argparse.Namespace) -> list[Case]:
     return cases
 
 
-def _given_fields(args: argparse.Namespace) -> dict[str, str]:
+def given_fields(args: argparse.Namespace) -> dict[str, str]:
     return {name: value for name in _FIELDS if (value := getattr(args, name)) is not None}

@@ -6,6 +6,7 @@ from triton_gemm.cli import cases
 from triton_gemm.core.device import PRESETS, current_gpu
 from triton_gemm.dispatch import planning
 from triton_gemm.explanation import explain_problem
+from triton_gemm.workloads.case import Case
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    case = cases.read_one(args)
+    case = Case.parse_shape(args.shape[0], **cases.given_fields(args))
     device = PRESETS[args.gpu] if args.gpu else current_gpu()
     if device is None:
         print("No GPU here, so this is for an H100; --gpu names another.")

@@ -9,8 +9,9 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -33,12 +34,11 @@ _OVER_BUDGET = "left for lack of time"
 _TOO_LARGE = "it does not fit the GPU"  # the start of the sweep's out-of-memory message
 
 
-@dataclass(frozen=True)
-class Limits:
+class Limits(NamedTuple):
     deadline: float = math.inf  # a value of `time.monotonic`
     memory_bytes: float = math.inf
     gpu_lock: Path | None = None  # held by whichever process is measuring on this GPU
-    rank: Rank = field(default_factory=Rank)
+    rank: Rank = Rank()
 
 
 class _OutOfTime(Exception):

@@ -44,9 +44,8 @@ def meanings(header: Sequence[str]) -> list[str | None]:
         raise ValueError(f"the header has column {repeated[0]} twice")
     refuse_the_ambiguous(tuple(header))
     found = [name if name in OURS else _meaning(name) for name in header]
-    if "d_type" in header and not {"dtype", "a_type"} & set(
-        found
-    ):  # else it is the type of output D
+    # Beside an operand's type, d_type is the type of the output D.
+    if "d_type" in header and not {"dtype", "a_type"} & set(found):
         found[header.index("d_type")] = "dtype"
     if "batch" in header:  # then another, such as a model's batch size, is something else
         found = [None if x == "batch" != name else x for name, x in zip(header, found, strict=True)]
@@ -84,11 +83,8 @@ def _check(name: str, header: Sequence[str]) -> None:
             "columns a and b may describe the operands. Give their type in a column dtype, and "
             "their order in a column layout"
         )
-    if (
-        _meaning(name) == "batch"
-        and "batch" not in header
-        and any(map(_SEQUENCE.fullmatch, header))
-    ):
+    may_be_the_batch = _meaning(name) == "batch" and "batch" not in header
+    if may_be_the_batch and any(map(_SEQUENCE.fullmatch, header)):
         raise ValueError(
             f"beside a sequence length, column {name} may be a model's batch, which m includes. "
             "If it counts matrices, rename it batch; if not, give it another name"
