@@ -1,4 +1,4 @@
-"""Seeded random products. Saved timings are found by these, so the order of the draws must stay."""
+"""Seeded random products. Saved timings belong to these shapes, so keep the order of the draws."""
 
 import math
 import random
@@ -15,7 +15,7 @@ _COMMON_LAYOUTS = ("nn", "nt", "nt", "tn")
 
 
 def mixed_cases(seed: int) -> Iterator[Case]:
-    """300 products across dtypes, layouts, batches and epilogues, to race against torch."""
+    """300 products across dtypes, layouts, batches and epilogues, to benchmark against torch."""
     draw = random.Random(seed)
 
     def plain(dtype: str) -> Case:
@@ -44,11 +44,11 @@ def mixed_cases(seed: int) -> Iterator[Case]:
         layout, groups = draw.choice(["nn", "nt"]), 1 + _logarithmic(draw, 63)
         return Case(max(m, groups), n, k, dtype, layout, groups, "grouped", "")
 
-    halves = ["bf16", "fp16"]
+    dtypes_16 = ["bf16", "fp16"]
     for suite, count, dtypes, kind in (
-        ("16-bit", 100, halves, plain),
-        ("16-bit batches", 30, halves, batched),
-        ("16-bit layers", 45, halves, layer),
+        ("16-bit", 100, dtypes_16, plain),
+        ("16-bit batches", 30, dtypes_16, batched),
+        ("16-bit layers", 45, dtypes_16, layer),
         ("float32", 30, ["fp32"], plain),
         ("tf32", 20, ["tf32"], plain),
         ("float64", 15, ["fp64"], plain),
@@ -63,7 +63,7 @@ def mixed_cases(seed: int) -> Iterator[Case]:
 
 
 def held_out_cases() -> Iterator[Case]:
-    """Once their score has guided a change, move them to the fit and take a new seed."""
+    """Shapes that score the model. Once they have guided a change, fit on them and draw anew."""
     return _of_any_size(seed=9)
 
 
@@ -120,7 +120,7 @@ def _drawn_for_fitting() -> Iterator[Case]:
     for dtype, count in (("fp32", 130), ("ieee", 60), ("tf32", 100), ("fp64", 24)):
         for _ in range(count):
             yield _case(draw, [min(side, 4096) for side in sides()], dtype, _COMMON_LAYOUTS)
-    for _ in range(70):  # where float32's routes cross
+    for _ in range(70):  # sizes at which float32's fastest route changes
         crossing = [32 * _logarithmic(draw, 128), 32 * _logarithmic(draw, 128)]
         crossing.append(64 * _logarithmic(draw, 256))
         batch = draw.choice([1, 1, 1, 16]) if math.prod(crossing) < 2**28 else 1
@@ -184,12 +184,12 @@ def _corners() -> Iterator[Case]:
     for dtype in ("fp32", "tf32") * 40:  # a K of a step or two
         m, n, k = between(6, 512), between(6, 512), between(2, 32)
         yield _case(draw, [m, n, k], dtype, _COMMON_LAYOUTS, between(8, 2**25 // (m * n)))
-    for _ in range(40):  # where either operand may be turned
+    for _ in range(40):  # where either operand may be transposed
         yield _case(draw, one_side(16, 4096), "tf32", ["tn"], aligned=1)
 
 
 def _few_waves() -> Iterator[Case]:
-    """Aligned, for 10 to 200 us: the tile's fit decides, and whether K is cut."""
+    """Aligned products of 10 to 200 us, where tile quantisation and split-K decide the speed."""
     draw = random.Random(7)
 
     def long_enough() -> list[int]:
@@ -225,7 +225,7 @@ def _as_mixed() -> Iterator[Case]:
 
 
 def _sides(draw: random.Random, most: int) -> list[int]:
-    """Whose product is at most `most`."""
+    """Random M, N and K whose product is at most `most`."""
     while True:
         kinds = draw.choices([_logarithmic, _uniform, _round], [4, 3, 3], k=3)
         drawn = [kind(draw, 8192 if kind is _uniform else _LONGEST_SIDE) for kind in kinds]
@@ -234,7 +234,7 @@ def _sides(draw: random.Random, most: int) -> list[int]:
 
 
 def _narrow(sides: list[int], dtype: str, op: str) -> Case:
-    """Of sizes that torch's own kernels take."""
+    """An 8-bit case, with sizes that torch's own kernels accept."""
     (m, n, k), unit = sides, 512 if op == "scaled+block" else 16
     m, n, k = round_up(m + 16, 4), round_up(n, min(unit, 128)), round_up(k, unit)
     return Case(m, n, k, dtype, "nt", 1, "mm" if dtype == "int8" else op, "")
@@ -254,7 +254,7 @@ def _case(
     batch: int = 1,
     aligned: float = 0.5,
 ) -> Case:
-    """A share are `aligned`, as real products are. Their M is any number where A is row-major."""
+    """A fraction `aligned` have aligned sizes, as real ones do. A row-major A may have any M."""
     layout = draw.choice(layouts)
     if draw.random() < aligned:
         free = 1 if layout[0] == "n" else 0

@@ -69,7 +69,7 @@ def _call_in_turn(multiply: Callable[..., object], arguments: list[Any], turn: i
 
 
 def new_m_time() -> dict[str, float]:
-    """Every M to 4096 at N = K = 4096: the kernels, and the first calls that compiled none."""
+    """For every M to 4096 at N = K = 4096: the kernel count, and first-call time once compiled."""
     ((a, b, _),) = _operand_sets(Case.parse_shape("4096x4096x4096"), 1)
     binaries, times = set(), []
     tg.mm(a, b)  # so that the allocator holds a block for every later output

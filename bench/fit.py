@@ -18,17 +18,17 @@ from triton_gemm.workloads import shapes
 
 _H100 = PRESETS["h100"]
 _ROUNDS = 3
-_PULL = 0.03  # toward the defaults, for weights that the timings say little about
-_KIN_PULL = 0.1  # of TMA's paths toward one fit of them all, and of a variant toward its path
-_OUTLIER = 0.5  # errors past this, in the logarithm, count linearly
-_FORGIVEN = 0.7  # of an error that all of a shape's configs share, since that changes no choice
+_PULL = 0.03  # pulls weights toward their defaults where the timings say little
+_KIN_PULL = 0.1  # pulls TMA paths toward their joint fit, and a variant toward its base path
+_OUTLIER = 0.5  # log errors past this count linearly
+_FORGIVEN = 0.7  # the discount on an error common to a shape's configs: it changes no choice
 _FOCUS = 1.5  # how much more the close contenders count
 # Random shapes are mostly small or thin, and real ones mostly are not.
 _LARGE_WEIGHT, _SUITE_WEIGHT = 1.5, 2.0
 
 
 class _Timing(NamedTuple):
-    shape: Any  # its number
+    shape: Any  # the shape's index
     weight: Any
     traits: Features
     sizes: Sizes
@@ -87,10 +87,10 @@ def _contention(whole: _Timing, predicted: Any) -> Any:
 
 
 def _timings() -> Iterator[_Timing]:
-    """The survey's, and those that the shipped table keeps of the suites."""
+    """The survey's timings, and the suites' timings from the shipped table."""
     measured = [(problem, times, 1.0) for problem, times in survey.timings("fitting")]
     for problem in dict.fromkeys(case.problem() for case in shapes.suite("all")):
-        if problem.groups:  # they borrow the weights of batches
+        if problem.groups:  # grouped products use the weights of batched ones
             continue
         if record := next(selection.choices(problem, _H100, Records())).record:
             times = {config.unordered: us for config, us in reversed(record.timings)}

@@ -1,4 +1,4 @@
-"""Races 300 seeded random products, untuned, against torch, and prints where we lose."""
+"""Benchmarks 300 seeded random products, untuned, against torch, and prints where we lose."""
 
 import argparse
 import sys
@@ -19,7 +19,7 @@ _BRISK = Pace(rounds=7, sample_ms=2, warm_ms=20)
 _LISTED = 10
 
 
-def race(seed: int, device: Device, path: Path) -> Run:
+def benchmark(seed: int, device: Device, path: Path) -> Run:
     cases = list(draws.mixed_cases(seed))
     untuned.compile_choices((case.problem() for case in cases), device)
     run = recording.new_run(device, seed=str(seed))
@@ -38,7 +38,7 @@ def main() -> int:
     if (device := current_gpu()) is None:
         parser.error("this needs a GPU")
     with untuned.empty_store():
-        run = race(args.seed, device, args.out)
+        run = benchmark(args.seed, device, args.out)
     for result in sorted(run.results, key=lambda result: result.ratio or 0)[:_LISTED]:
         print(text.rows(result, timed=True))
     ratios = [result.ratio for result in run.results if result.ratio]

@@ -1,4 +1,4 @@
-"""Converts Hugging Face models, checks them against the unconverted ones, and races the two.
+"""Converts Hugging Face models, checks them against the unconverted ones, and times both.
 
 The models are built from their configs, so nothing is downloaded. It needs `transformers`.
 """
@@ -66,7 +66,7 @@ class Workload(NamedTuple):
     model: Model
     task: str  # "training", "decoding" or "graph"
     batch: int
-    tokens: int  # of a sequence in training; to decode otherwise
+    tokens: int  # the sequence length in training, or else how many to decode
     target: float
 
 
@@ -171,7 +171,7 @@ _TASKS = {"training": _training, "decoding": _decoding, "graph": _decoding_in_a_
 
 
 def measure(workload: Workload, seconds: float = 3.0) -> dict[str, float]:
-    """The two take turns, and change places each round, for about `seconds`."""
+    """Time the two models alternately for about `seconds`, swapping their order each round."""
     trials, peaks = [], []
     for convert in (lambda model: model, tg.convert):
         gc.collect()

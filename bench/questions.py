@@ -178,12 +178,12 @@ def _cell(value: object) -> str:
 def _report(trials: list[Trial], device: Device) -> None:
     extra = [_WAVEFRONTS, _L2_SECTORS, _BLOCKS_BY_REGISTERS]
     found = counters.profile(["-m", "bench.questions", "--profiled"], extra)
-    race = functools.partial(
+    benchmark = functools.partial(
         timer.benchmark, sets=1, rounds=7, sample_ms=4, warm_ms=200, graphs=True
     )
     for table, group in itertools.groupby(zip(trials, found, strict=True), lambda x: x[0].table):
         members = list(group)
-        times = race([lambda _, t=trial: t.call() for trial, _ in members], device)
+        times = benchmark([lambda _, t=trial: t.call() for trial, _ in members], device)
         rows = [
             trial.labels | trial.columns(metrics) | {"us": round(statistics.median(samples))}
             for (trial, metrics), samples in zip(members, times, strict=True)

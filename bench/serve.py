@@ -35,10 +35,10 @@ from triton_gemm.workloads.case import Case
 
 LAPS = 9  # memory is read between them, when no product is in flight
 _THREADS = 4
-# A thread enqueues so many kinds of call before it waits for any. The first of a kind makes a plan,
+# A thread enqueues this many kinds of call before it waits for any. The first of a kind makes a plan,
 # the second finds it, and the third takes the fast start.
 _KINDS, _REPEATS = 2, 3
-_EVERY = 9  # of the mixed products, one in so many is served
+_EVERY = 9  # of the mixed products, one in this many is served
 ROWS = range(1, 2048, 7)
 _LONGEST_SIDE = 2048
 _MOST_ELEMENTS = 2**24
@@ -49,7 +49,7 @@ _CONTEXTS: dict[str, Callable[[], Any]] = {
     "out=": contextlib.nullcontext,
     "autocast": lambda: torch.autocast("cuda", torch.bfloat16),
     "inference": torch.inference_mode,
-    "invariant": tg.batch_invariant,  # for every thread, so it cuts across the others' calls
+    "invariant": tg.batch_invariant,  # process-wide, so it also affects other threads' calls
 }
 MODES = list(_CONTEXTS)
 
@@ -61,7 +61,7 @@ class Request(NamedTuple):
 
     @classmethod
     def of(cls, case: Case, mode: str, where: torch.device, seed: int) -> "Request":
-        """With values of its own, so that reading an earlier call's tensors is an error."""
+        """Each request has its own values, so that reading an earlier call's tensors is an error."""
         (call,) = random_calls(case.call(), 1, where, seed)
         reference.spoil(call.out)
         if (mode == "autocast" and case.dtype != "bf16") or (mode == "out=" and not case.is_plain):
@@ -87,7 +87,7 @@ class Request(NamedTuple):
             return tg.gated_linear(a, b.T, named["up"].T, bias, named.get("up_addend"), **options)
 
     def is_answered_by(self, result: torch.Tensor) -> bool:
-        """It spoils the result, or a call that wrote nothing could pass in the same memory."""
+        """Also spoils the result, so a later call that reuses its memory must write to pass."""
         tf32 = self.case.dtype == "tf32"
         with torch.inference_mode():
             (verdict,) = reference.judge(self.call, [result], tf32=tf32)
@@ -174,7 +174,7 @@ def serve(served: Sequence[Case], seconds: float, device: Device) -> Log:
 
 
 def _burst(draw: random.Random, served: Sequence[Case], faults: list[str]) -> int:
-    """The number of results that it checked: 0 after an error."""
+    """Run one burst of calls. Returns how many results it checked, or 0 after an error."""
     kinds = [(case, draw.choice(MODES)) for case in draw.choices(served, k=_KINDS)]
     try:
         where = torch.cuda.current_stream().device
@@ -189,7 +189,7 @@ def _burst(draw: random.Random, served: Sequence[Case], faults: list[str]) -> in
 
 
 def _memory() -> dict[str, int]:
-    """In bytes. The driver's count takes in kernels and graphs, where it can be had."""
+    """Memory use in bytes. The driver's count, if available, includes kernels and graphs."""
     pages = int(Path("/proc/self/statm").read_text().split()[1])
     used = {
         "host": pages * resource.getpagesize(),

@@ -26,9 +26,9 @@ from triton_gemm.tuning.workbench import Workbench
 TIMINGS = Path(__file__).parent / "timings"
 _H100 = PRESETS["h100"]
 _HOPELESS = 2.0  # times the best prediction
-# Of one family, direct and again repacked: a third of its designs, within these limits.
+# A third of each family's designs are timed, within these limits. Repacked ones count separately.
 _FEWEST_DESIGNS, _MOST_DESIGNS = 4, 16
-_MOST_REPACKED = 2  # of a family that can also run without
+_MOST_REPACKED = 2  # the limit on repacked designs, if the family can also run without repacking
 _FINALISTS = 4
 _ANCHORS = 3  # designs that are timed again, to put new times and old on one scale
 _PROMISING = 1.15  # times the best prediction
@@ -59,7 +59,7 @@ def timings(name: str) -> Iterator[tuple[Problem, dict[str, float]]]:
 
 
 def choices(name: str) -> Iterator[Choice]:
-    """The model's for each shape, among the families that the survey has met."""
+    """The model's choice for each shape, among the families that the survey has timed."""
     surveyed = list(timings(name))
     known = {Config.parse(design).kernel for _, times in surveyed for design in times}
     for problem, times in surveyed:
@@ -72,7 +72,7 @@ def scores(name: str) -> list[float]:
 
 
 def plausible(problem: Problem, device: Device) -> list[Config]:
-    """Far more than the tuner races, and some of every family, so that the model can be wrong."""
+    """Far more designs than the tuner times, from every family, to expose the model's mistakes."""
     ranked = search.distinct_designs(problem, device)
     sizes = Counter((config.kernel, config.option("repack")) for config in ranked)
     limit_us, taken = _HOPELESS * min(ranked.values()), Counter[tuple[str, int]]()
@@ -101,7 +101,7 @@ def to_time(problem: Problem, device: Device, known: Times) -> list[Config]:
 def measure(
     problem: Problem, device: Device, configs: Sequence[Config], known: Times, *, rough: bool
 ) -> Record:
-    """A fit gains more from many `rough` shapes than from few exact ones. A score does not."""
+    """`rough` timing is quicker. It suits fitting, which needs many shapes, but not scoring."""
     where = torch.device("cuda", torch.cuda.current_device())
     if torch.cuda.memory_reserved() > _MOST_CACHED_BYTES:
         torch.cuda.empty_cache()  # earlier graphs' pools, which a capture could not free
@@ -110,24 +110,24 @@ def measure(
     for config, cause in rejected.items():
         print(f"{problem}: {config} {cause}", flush=True)
 
-    def race(configs: Sequence[Config], **schedule: Any) -> Times:
-        racing, sets = [calls[c] for c in configs], min(bench.sets, _CALLS_IN_A_SAMPLE)
-        samples = timer.benchmark(racing, device, sets=sets, warm_ms=0, graphs=True, **schedule)
+    def benchmark(configs: Sequence[Config], **schedule: Any) -> Times:
+        timed, sets = [calls[c] for c in configs], min(bench.sets, _CALLS_IN_A_SAMPLE)
+        samples = timer.benchmark(timed, device, sets=sets, warm_ms=0, graphs=True, **schedule)
         return dict(zip(configs, map(statistics.median, samples), strict=True))
 
-    times = race(list(calls), rounds=3, sample_ms=0.25)
+    times = benchmark(list(calls), rounds=3, sample_ms=0.25)
     if not rough or min(times.values()) > _THROTTLED_US:
-        # The least of many rough times is too low by chance, so the leaders race again, with the
-        # model's favourites.
+        # The least of many rough times is too low by chance, so the leaders are timed again, with
+        # the model's favourites.
         leaders = sorted(times, key=times.__getitem__)[:_FINALISTS] + list(times)[: _FINALISTS // 2]
-        times = _updated(times, race(list(dict.fromkeys(leaders)), rounds=7, sample_ms=1))
+        times = _updated(times, benchmark(list(dict.fromkeys(leaders)), rounds=7, sample_ms=1))
     times = _updated(known, times)
     winner = min(times, key=times.__getitem__)
     return Record.measured(problem, device, winner, times[winner], times)
 
 
 def _updated(earlier: Times, later: Times) -> Times:
-    """The card's clock differs from race to race, so the earlier times are scaled to suit."""
+    """The card's clock differs between benchmarks, so the earlier times are rescaled."""
     scale = statistics.median([later[c] / earlier[c] for c in later if c in earlier] or [1])
     return {config: us * scale for config, us in earlier.items()} | later
 
@@ -141,16 +141,16 @@ def main() -> int:
     if device is None or device.name != _H100.name:
         parser.error("the cost model is fitted to an H100, and this machine has none")
 
-    saved, jobs = {(r.key, r.m): dict(r.timings) for r in store.records().all}, []
+    saved, pending = {(r.key, r.m): dict(r.timings) for r in store.records().all}, []
     for problem in (case.problem() for case in SETS[args.name]()):
         times = saved.get((Key.of(problem, device), problem.m), {})
         known = {c: us for c, us in times.items() if not kernels.why_illegal(problem, device, c)}
         if configs := to_time(problem, device, known):
-            jobs.append((problem, configs, known))
-    untuned.compile_all(((problem, c) for problem, configs, _ in jobs for c in configs), device)
-    for number, (problem, configs, known) in enumerate(jobs, 1):
+            pending.append((problem, configs, known))
+    untuned.compile_all(((problem, c) for problem, configs, _ in pending for c in configs), device)
+    for number, (problem, configs, known) in enumerate(pending, 1):
         store.save(record := measure(problem, device, configs, known, rough=args.name == "fitting"))
-        print(f"[{number}/{len(jobs)}] {problem}: {record.config}", flush=True)
+        print(f"[{number}/{len(pending)}] {problem}: {record.config}", flush=True)
     return 0
 
 

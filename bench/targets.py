@@ -31,7 +31,7 @@ _FIGURE_TARGETS = {
     "new M: 99th percentile us": ("<", 1000),
 }
 LADDER_CASE = shapes.suite("ladder")[0]  # 4096 cubed
-ACCURACY_CASE = shapes.suite("fp32")[0]  # likewise
+ACCURACY_CASE = shapes.suite("fp32")[0]  # also 4096 cubed
 INDUCTOR_CASES = [cases[end] for cases in shapes.suites().values() for end in (0, -1)]
 INVARIANT_CASES = [case for name in INVARIANT_TARGETS for case in shapes.suite(name)]
 _COMPARISONS = {">=": operator.ge, "<=": operator.le, "<": operator.lt}
@@ -166,6 +166,6 @@ def _ladder_targets(run: Run) -> Iterator[Target]:
     yield Target("ladder, top rung at 4096 cubed", ">=", 0.92, top.ratio if top else None)
     for rung in ("padded", "swizzled"):
         before, after = conflicts("vectorized"), conflicts(rung)
-        # The counter also takes in clashes with other blocks' global loads, so it never reads 0.
+        # The counter also includes conflicts with other blocks' global loads, so it never reads 0.
         left = after / before if before and after is not None else None
         yield Target(f"ladder, {rung}: share of conflicts left", "<", 0.02, left)

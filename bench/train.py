@@ -11,8 +11,8 @@ from triton_gemm.tuning.correction import LIMIT, Network
 # Chosen by the score on a third of the fitting shapes, with the training on the rest.
 _MEMBERS, _WIDTHS = 4, (48, 24)
 _STEPS, _RATE, _DECAY = 600, 0.01, 5e-5
-_OUTLIER = 0.05  # errors past this, in the logarithm, count linearly
-_FORGIVEN = 0.8  # of an error that all of a shape's configs share, since that changes no choice
+_OUTLIER = 0.05  # log errors past this count linearly
+_FORGIVEN = 0.8  # the discount on an error common to a shape's configs: it changes no choice
 
 
 def train(paths: list[str], features: Any, missed: Any, shape: Any, importance: Any) -> Network:
@@ -27,7 +27,7 @@ def train(paths: list[str], features: Any, missed: Any, shape: Any, importance: 
         )
         for layer in zip(*members, strict=True)
     ]
-    weights, biases = layers[0]  # these take on the scaling of the features
+    weights, biases = layers[0]  # fold the features' normalisation into the first layer
     layers[0] = weights / spread[:, None], biases - (mean / spread)[None] @ weights
     return Network(paths, features.min(axis=0), features.max(axis=0), layers)
 

@@ -28,8 +28,8 @@ def compile_choices(problems: Iterable[Problem], device: Device) -> None:
     compile_all(chosen, device)
 
 
-def compile_all(jobs: Iterable[tuple[Problem, Config]], device: Device) -> None:
-    """On all cores, since the calls would compile them one by one."""
-    launches = (x for problem, config in jobs for x in kernels.launches(problem, device, config))
+def compile_all(chosen: Iterable[tuple[Problem, Config]], device: Device) -> None:
+    """Compile on all cores. The calls themselves would compile one kernel at a time."""
+    launches = (x for problem, config in chosen for x in kernels.launches(problem, device, config))
     for _ in compiler.build_in_parallel(launches, device):
         pass

@@ -13,17 +13,17 @@ from triton_gemm.report.results import BASELINE, ROUTES, TORCH_TF32, Result, Tri
 from triton_gemm.tuning import timer
 from triton_gemm.workloads.case import Case
 
-# For each kind of input, the routes that are timed. torch's float32 always is.
+# For each kind of input, the routes that are timed. torch's float32 is always timed too.
 Programme = Mapping[str, Sequence[str]]
 EVERYTHING: Programme = dict.fromkeys(inputs.KINDS, tuple(ROUTES))
 
-# The routes that one error rule covers, with torch's first.
+# Each group of routes shares an error rule. torch's route comes first.
 _FLOAT32, _TF32 = (BASELINE, "fp32", "ieee"), (TORCH_TF32, "tf32")
 _PACE = measure.THOROUGH._replace(rounds=9, warm_ms=200)
 
 
 def add_trials(result: Result, programme: Programme, device: Device, where: torch.device) -> None:
-    """For a float32 case, in its own layout."""
+    """Add a trial for each kind of input and route. The case is float32, and keeps its layout."""
     try:
         operands = measure.operand_sets(result.case, device, where)
         for kind, routes in programme.items():

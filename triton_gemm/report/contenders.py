@@ -24,10 +24,10 @@ from triton_gemm.tuning import cost_model, timer
 from triton_gemm.workloads.case import Case
 
 LADDER_SUITE = "ladder"
-FUSED_SUITE = "fused"  # Inductor always joins it, since it fuses too
+FUSED_SUITE = "fused"  # Inductor always runs in this suite, since it also fuses epilogues
 _MAX_RUNG_BATCH = 256  # a rung takes one launch for each matrix
 RUNGS_NEED = f"it takes only --dtype fp32, in batches of at most {_MAX_RUNG_BATCH}"
-# Triton's pipeline at the tile of rung 9. Unaligned, that tile would spill, and is not legal.
+# Triton at rung 9's tile size, with 1 to 4 stages. Unaligned operands would spill, so are left out.
 _STAGES = {
     f"pointer-128x128x16-warps8-stages{n}-group8": f"triton stages_{n}" for n in (1, 2, 3, 4)
 }
@@ -45,7 +45,7 @@ LineUp = Callable[..., list[Contender]]  # `line_up`, or a function that takes t
 
 
 def line_up(case: Case, calls: Sequence[Call], device: Device, *, cuda: bool) -> list[Contender]:
-    """The baseline first. Ours is the call that a user would make."""
+    """A case's contenders, the baseline first. Ours runs as a user's call would."""
     precision = our_precision(case, cuda=cuda)
 
     def legal() -> list[Config]:
@@ -72,7 +72,7 @@ def line_up(case: Case, calls: Sequence[Call], device: Device, *, cuda: bool) ->
 
 
 def route(name: str, case: Case, calls: Sequence[Call]) -> Contender:
-    """One of `ROUTES`. Each sets its own precision, so that they can be timed side by side."""
+    """The contender for one of `ROUTES`. Each sets its own precision, so they can interleave."""
     if name in PRECISIONS:
         return ours(name, calls, name)
     torchs_case = replace(case, dtype="tf32" if name == TORCH_TF32 else "ieee")
@@ -85,7 +85,7 @@ def route(name: str, case: Case, calls: Sequence[Call]) -> Contender:
 
 
 def our_precision(case: Case, *, cuda: bool) -> str:
-    """Beside the rungs, and in their suite even without them, Triton keeps to the CUDA cores."""
+    """Beside the CUDA ladder, and always in its suite, float32 runs on CUDA cores as it does."""
     on_ladder = cuda or (case.suite == LADDER_SUITE and case.dtype == "fp32")
     return "ieee" if on_ladder else case.precision
 
@@ -110,12 +110,12 @@ def rungs_can_run(case: Case) -> bool:
         return False
     if case.problem().arithmetic != "fp32" or case.batch > _MAX_RUNG_BATCH:
         return False
-    out = case.specs()[2]  # a and b are copied to suit them, but this is not
+    out = case.specs()[2]  # a and b can be copied to row-major, but out cannot
     return len(out.shape) <= 3 and out == TensorSpec.contiguous(out.shape, out.dtype)
 
 
 def what_the_rungs_lack(device: Device) -> str | None:
-    """Builds the ladder, if it can be built."""
+    """Build the CUDA ladder. Returns why that failed, or None."""
     if device.interpreted:
         return "it needs a GPU"
     one = torch.ones(1, 1, dtype=torch.float32, device="cuda")
@@ -156,7 +156,7 @@ def ours(name: str, calls: Sequence[Call], precision: str, config: Any = None) -
 def _allocating(
     name: str, multiply: Callable[..., torch.Tensor], calls: Sequence[Call]
 ) -> Contender:
-    """Each set's result is kept, so that these outputs outgrow L2 as the others' do."""
+    """For code that allocates its output. Results are kept, so they outgrow L2 as `out`s do."""
     results: dict[int, torch.Tensor] = {}
 
     def call(i: int) -> torch.Tensor:

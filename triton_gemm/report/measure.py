@@ -1,4 +1,4 @@
-"""Checks each contender on a case, then times the right ones."""
+"""Checks each contender on a case, then times the correct ones."""
 
 import functools
 import math
@@ -74,7 +74,7 @@ def operand_sets(case: Case, device: Device, where: torch.device) -> list[Call]:
 
 
 def outputs_of(entrants: Sequence[Contender], first_set: Call) -> list[torch.Tensor]:
-    """Each one's product, spoilt wherever it wrote nothing."""
+    """Each contender's result. `out` is spoilt first, so an unwritten element fails the check."""
     out = first_set.out
     outputs = []
     for entrant in entrants:
@@ -90,7 +90,7 @@ def finite(error: float) -> float | None:
 
 
 def _why_too_large(case: Case, where: torch.device) -> str | None:
-    """For sizes that would fail with some other error than a lack of memory."""
+    """Catches sizes so large that they would raise something other than an out-of-memory error."""
     if where.type == "cuda":
         needed = sum(spec.span_bytes for spec in case.specs())
         if needed > (total := torch.cuda.get_device_properties(where).total_memory):
@@ -116,7 +116,7 @@ def _check(case: Case, entrants: Sequence[Contender], call: Call) -> list[Entry]
     outputs = outputs_of(entrants, call)
     judge = functools.partial(reference.judge, call, tf32=case.dtype == "tf32")
     verdicts = judge(outputs, torch_result=outputs[0])
-    if not case.is_plain:  # only we promise to round once
+    if not case.is_plain:  # the others may round after each step of the epilogue
         lenient = judge(outputs, stepwise=True)
         verdicts = [(verdicts if r.name == OURS else lenient)[i] for i, r in enumerate(entrants)]
     return [
@@ -128,7 +128,7 @@ def _check(case: Case, entrants: Sequence[Contender], call: Call) -> list[Entry]
 def _time(
     result: Result, entrants: Sequence[Contender], device: Device, sets: int, pace: Pace
 ) -> None:
-    """Fill in the speeds. The baseline comes first, and runs twice, which shows the noise."""
+    """Fill in the speeds. The baseline is first, and is timed twice to measure the noise."""
     baseline = entrants[0].call
     slow_us = max(_SLOW * timer.rough_us(baseline), 1000 * pace.sample_ms)
     fast = [(result.entries[0], baseline)]

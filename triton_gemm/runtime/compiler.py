@@ -55,7 +55,7 @@ _hash_lock = threading.Lock()
 
 
 class _Variant(NamedTuple):
-    """All of a launch that the binary depends on."""
+    """The parts of a launch that its binary depends on."""
 
     function: Any  # not the kernel, whose hash must wait for `_settle_cache_keys`
     types: tuple[Any, ...]
@@ -67,7 +67,7 @@ class _Variant(NamedTuple):
 def build(launch: Launch, device: Device) -> CompiledKernel:
     """Compile, or fetch from Triton's disk cache.
 
-    A binary that has failed twice fails at once from then on, or each new shape would wait for it.
+    After two failures a binary is not tried again, or each new shape would wait for it to fail.
     """
     key = (variant := _variant(launch)), device.capability
     if len(failures := _failures.get(key, ())) >= _MOST_FAILURES:
@@ -81,7 +81,7 @@ def build(launch: Launch, device: Device) -> CompiledKernel:
 
 
 def describe_failure(error: BaseException) -> str:
-    """In one line. A compiler's error starts with the source, and ptxas's ends with its command."""
+    """The line that names the cause, without the source or the command that errors also quote."""
     lines = str(error).strip().splitlines() or [repr(error)]
     return next((line for line in lines if line.startswith("ptxas")), lines[-1]).strip()
 
@@ -141,7 +141,7 @@ def load(launch: Launch, device: Device, index: int) -> CompiledKernel:
 
 
 def _ask_tma_to_round(launch: Launch, kernel: CompiledKernel) -> None:
-    """Launchers take a descriptor's type from here, and Triton 3.6 has no other way to set it."""
+    """Make TMA round to TF32 by editing the kernel's metadata. Triton 3.6 has no other way."""
     described = [argument for argument in in_order(launch) if isinstance(argument, Descriptor)]
     for descriptor, layout in zip(
         described, triton_internals.descriptor_layouts(kernel), strict=True
@@ -152,7 +152,7 @@ def _ask_tma_to_round(launch: Launch, kernel: CompiledKernel) -> None:
 
 @functools.cache
 def _settle_cache_keys(with_gluon: bool) -> None:
-    """Hash the kernels' sources in one order, and Gluon's, which are imported later, last.
+    """Hash the kernels' sources in a fixed order. Gluon's are imported later, so they go last.
 
     A kernel's key in Triton's disk cache depends on whether a helper that reads a global was hashed
     before it. A process that met its kernels in another order would compile them all again.
@@ -167,7 +167,7 @@ def _settle_cache_keys(with_gluon: bool) -> None:
 
 @contextlib.contextmanager
 def writing_the_cache() -> Iterator[None]:
-    """For whatever Triton builds. It cannot do without its disk cache."""
+    """Wraps any Triton build, to give a clear error if its disk cache cannot be written."""
     folder, advice = triton.knobs.cache.dir, "Set TRITON_CACHE_DIR to a folder that can be written"
     if folder.startswith("~"):  # Triton would make a folder of that name
         raise OSError(f"Triton has no home folder in which to find {folder}. {advice}")
@@ -216,7 +216,7 @@ def _types(
     constants: list[tuple[_Path, object]],
     factors: list[tuple[_Path, int]],
 ) -> tuple[Any, ...]:
-    """Adds to the two lists. A nested function would be a cycle, which keeps the collector busy."""
+    """Also appends to the two lists. A recursive closure would leave cycles for the collector."""
     types: list[Any] = []
     for i, argument in enumerate(arguments):
         if isinstance(argument, Multiple):

@@ -20,7 +20,7 @@ from triton_gemm.runtime import libcuda
 
 _COUNTER_BYTES = 4
 _LEAST_BLOCK_BYTES = 4096  # enough for any product outside batch-invariant mode
-_SLAB_BYTES = 2**20  # allocating waits for the GPU, so blocks are cut from larger slabs
+_SLAB_BYTES = 2**20  # allocating waits for the GPU, so blocks come from larger slabs
 _SEMAPHORE_BYTES = 64  # room for a sem_t
 _NON_BLOCKING, _OUT_OF_MEMORY = 1, 2  # a CUstream_flags and a CUresult
 _NO_DESTRUCTOR_SYNC, _MOVE = 1, 1  # a CUuserObject_flags and a CUuserObjectRetain_flags
@@ -30,7 +30,7 @@ _libc.malloc.restype = c_void_p
 
 
 def block_bytes(counters: int) -> int:
-    """A power of two, so that a stream has few blocks. 0 for none."""
+    """Rounded up to a power of two, so that a stream needs few blocks. 0 for no counters."""
     needed = counters * _COUNTER_BYTES
     return needed and max(_LEAST_BLOCK_BYTES, 1 << (needed - 1).bit_length())
 
@@ -82,7 +82,7 @@ def pool(index: int) -> Pool:
 
 
 def _zeroed_blocks(size: int, *, is_capturing: bool) -> list[int]:
-    """They are cleared on a stream of their own, since the caller's may be in a capture."""
+    """Allocate a slab of blocks. A new stream clears it, since the caller's may be capturing."""
     driver, total = libcuda.library(), max(size, _SLAB_BYTES)
     start, stream = c_uint64(), c_void_p()
     status = driver.cuMemAlloc_v2(byref(start), c_size_t(total))

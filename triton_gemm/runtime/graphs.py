@@ -16,7 +16,7 @@ _MAX_STREAMS = 64
 
 
 class Graphs:
-    """Those for one sequence of kernels, which plans of any size share.
+    """The graphs for one sequence of kernels. Plans of any size share them.
 
     Each stream has its own, since replays of one graph wait for each other. None is destroyed:
     that would be an error during a capture.
@@ -28,7 +28,7 @@ class Graphs:
         self._refused: set[int] = set()
 
     def replay(self, buffer: ParameterBuffer, stream: int, stream_id: int) -> bool:
-        """For a stream that is not being captured. False, with nothing enqueued, if it cannot."""
+        """Enqueue on a stream that is not capturing. Returns False if no graph can be used."""
         try:
             graph = self._idle[stream_id].pop()
         except LookupError:  # the stream's first call, or other threads have them all
@@ -67,7 +67,7 @@ class _Graph:
         self._update, self._launch = driver.cuGraphExecKernelNodeSetParams_v2, driver.cuGraphLaunch
         self._stream, self._executable, self._cursor = c_void_p(stream), c_void_p(), c_void_p()
         self._nodes = [c_void_p() for _ in buffer.steps]
-        self._addresses: object = None  # those of the last call
+        self._addresses: object = None  # the last call's tensor addresses
 
         libcuda.check(driver.cuGraphCreate(byref(graph), 0))
         for node, step in zip(self._nodes, buffer.steps, strict=True):
@@ -75,15 +75,15 @@ class _Graph:
             libcuda.check(
                 driver.cuGraphAddKernelNode_v2(byref(node), graph, None, c_size_t(0), described)
             )
-        for pair, early in zip(itertools.pairwise(self._nodes), pdl[1:], strict=True):
-            ends, edge = map(byref, pair), libcuda.edge(early)
+        for pair, overlaps in zip(itertools.pairwise(self._nodes), pdl[1:], strict=True):
+            ends, edge = map(byref, pair), libcuda.edge(overlaps)
             libcuda.check(driver.cuGraphAddDependencies_v2(graph, *ends, edge, c_size_t(1)))
         libcuda.check(
             driver.cuGraphInstantiateWithFlags(byref(self._executable), graph, c_uint64(0))
         )
 
     def replay(self, buffer: ParameterBuffer) -> None:
-        # Each call makes its own list, so this asks whether both last served the same call.
+        # `buffer.moved` holds only if this graph ran the previous call. Each call has a new list.
         moved = buffer.moved if buffer.earlier_addresses is self._addresses else ~0
         self._addresses = buffer.addresses
         executable, cursor = self._executable, self._cursor

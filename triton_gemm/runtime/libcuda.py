@@ -31,7 +31,7 @@ def library() -> ctypes.CDLL:
 
 
 def config(blocks: int, threads: int, shared_bytes: int, pdl: bool, cluster: int) -> bytes:
-    """For the default stream."""
+    """A CUlaunchConfig on the default stream. `pdl` turns on programmatic dependent launch."""
     attributes, count = _attributes(pdl, cluster)
     geometry = blocks, 1, 1, threads, 1, 1, shared_bytes
     return _CONFIG.pack(*geometry, 0, ctypes.addressof(attributes), count)
@@ -74,7 +74,7 @@ def check(status: int) -> None:
 
 @contextmanager
 def sparing_captures() -> Iterator[None]:
-    """For calls that may allocate. By default, those ruin a capture that any thread has begun."""
+    """Wraps driver calls that may allocate, which would otherwise break any thread's capture."""
     mode = ctypes.c_int(_RELAXED)
     check(library().cuThreadExchangeStreamCaptureMode(ctypes.byref(mode)))
     try:
@@ -84,9 +84,9 @@ def sparing_captures() -> Iterator[None]:
 
 
 def stream_id(stream: int) -> int | None:
-    """What tells streams apart, or None during a capture.
+    """The stream's unique id, or None during a capture.
 
-    A handle does not: 0 means another stream in each context, and handles are used again.
+    A handle is not unique: 0 is a different stream in each context, and handles are reused.
     """
     if torch_internals.is_capturing():
         return None

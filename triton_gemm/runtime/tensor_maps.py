@@ -13,14 +13,14 @@ from triton_gemm.kernels.launch import Descriptor
 from triton_gemm.runtime import compiler, libcuda
 
 BYTES = 128
-# Of CUDA's enums for a tensor map: the type, the swizzle and the promotion in L2.
+# Values of CUDA's tensor-map enums: the type, the swizzle and the promotion in L2.
 _FLOAT16, _SWIZZLE_128B, _PROMOTE_128B = 6, 3, 2
 
-Fields = bytes  # as a key, they are hashed once, and are nothing to the garbage collector
+Fields = bytes  # bytes cache their hash, and the garbage collector does not track them
 
 
 def fields_of(descriptor: Descriptor, layout: dict[str, Any]) -> Fields:
-    """All that the encoder takes but the tensor's address. `layout` is the compiler's."""
+    """The encoder's arguments, except the tensor's address. `layout` is the compiler's."""
     pad_with_nan = 0
     fields = (
         layout["swizzle"],
@@ -36,9 +36,9 @@ def fields_of(descriptor: Descriptor, layout: dict[str, Any]) -> Fields:
 
 @functools.lru_cache(maxsize=16384)
 def encode(address: int, fields: Fields) -> tuple[object, int]:
-    """An object, and where the map lies for as long as that lives.
+    """The object that owns the tensor map, and the map's address, valid while the owner lives.
 
-    A map holds an address and no memory, and torch's allocator gives the same ones again.
+    Caching pays because torch's allocator reuses addresses. A map keeps no GPU memory alive.
     """
     arguments = marshal.loads(fields)
     try:

@@ -1,6 +1,6 @@
-"""A small network that corrects the formula's estimates by what it missed in measured timings.
+"""A small network that corrects the formula's estimates. It is trained on measured timings.
 
-The formula is smooth, and hardware has steps that it does not know. The network only sees designs
+The formula is smooth, but real times have sudden jumps in them. The network only sees designs
 that the formula ranks high, and can at most double or halve a time.
 """
 
@@ -21,15 +21,15 @@ _SIDES = 4  # the batch, M, N and K, which `estimate_features` begins with
 
 
 class Network(NamedTuple):
-    """Several, trained from different seeds and averaged: each layer has a leading axis of them."""
+    """An ensemble, trained from different seeds and averaged. A layer's first axis is the member."""
 
-    paths: list[str]  # those that it has seen
-    least: Any  # of each feature in training, so that it never extrapolates
+    paths: list[str]  # the kernel paths that it was trained on
+    least: Any  # each feature's range in training; inputs are clipped to it
     most: Any
     layers: list[tuple[Any, Any]]  # weights and biases
 
     def factors(self, of_designs: Any, of_estimates: Any) -> Any:
-        """Features lie along the last axis, and designs along the one before it."""
+        """A factor for each design's time. The inputs' last two axes are design and feature."""
         features = np.concatenate([of_designs, of_estimates], axis=-1)
         values = np.clip(features, self.least, self.most)[..., None, :, :]
         for weights, biases in self.layers[:-1]:
@@ -62,7 +62,7 @@ def design_features(t: Features, paths: Sequence[str]) -> Any:
 
 
 def estimate_features(s: Sizes, e: Estimate) -> Any:
-    """Along a new last axis."""
+    """The features that depend on the sizes, stacked along a new last axis."""
     sides = np.log(np.broadcast_arrays(s.matrices, s.m, s.n, s.k, e.us))
     counts = np.log([e.waves, e.steps, e.splits, e.row_blocks, e.col_blocks])
     waves, split_waves = np.ceil(e.waves), e.waves * e.splits

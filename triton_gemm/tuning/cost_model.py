@@ -24,8 +24,8 @@ from triton_gemm.tuning.features import Features, Sizes, rounded_rows, stacked
 from triton_gemm.tuning.formula import Estimate, Weights
 
 WEIGHTS = Path(__file__).parent / "tables" / "weights.json"
-VARIANT = ": "  # in a path's name, after that of the 16-bit path which it resembles
-# What a niche design must save to earn its compile: this share of the time, or these microseconds.
+VARIANT = ": "  # separates a 16-bit path's name from the suffix of its 8-bit variant
+# A rarely used design costs a compile, so it must save this fraction of the time, or this many us.
 _NICHE_SHARE, _NICHE_US = 0.07, 10.0
 _LEADERS = 24
 _MAX_TABLES = 512
@@ -37,7 +37,7 @@ _Ranking = tuple[Any, Any]  # the rows of a table, the best first, and their mic
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    """A design is a config in all its tile orders, to which the model is blind."""
+    """A row for each design: a config in all its tile orders, which the model treats alike."""
 
     designs: list[list[Config]]
     rows: list[Features]
@@ -86,7 +86,7 @@ def _ranking(found: Table, problem: Problem) -> _Ranking:
 
 
 def _span(m: int) -> range:
-    """The M between the powers of two around this one, within limits on how many."""
+    """The values of M to rank along with `m`: its power-of-two interval, limited in length."""
     count = min(max(1 << (m.bit_length() - 1), _NARROWEST_SPAN), _WIDEST_SPAN)
     first = m - m % count
     return range(max(first, 1), first + count)
@@ -96,11 +96,11 @@ def _sizes_in(span: range, problem: Problem) -> Iterator[Sizes]:
     m = span.start
     while m in span:
         yield Sizes.of(problem.with_rows(m))
-        m = rounded_rows(m) + 1  # all up to there have these sizes
+        m = rounded_rows(m) + 1  # every M up to the rounded one has the same `Sizes`
 
 
 def _evaluate(found: Table, wanted: list[Sizes]) -> list[_Ranking]:
-    # What the sizes have in common stays a number, so that it is worked out once.
+    # A field that is equal in all the sizes stays a scalar, so that it is computed once.
     sizes = Sizes._make(
         values[0] if len(set(values)) == 1 else np.array(values)[:, None]
         for values in zip(*wanted, strict=True)
@@ -148,7 +148,7 @@ def table(problem: Problem, device: Device) -> Table:
 
 @functools.cache
 def fitted_weights() -> dict[str, Weights]:
-    """By path. `python -m bench.fit` writes them."""
+    """The weights of each kernel path. `python -m bench.fit` writes them."""
     return {path: Weights(**values) for path, values in json.loads(WEIGHTS.read_text()).items()}
 
 
@@ -168,8 +168,8 @@ def _build_table(routes: list[Route], device: Device) -> Table:
                 usage = route.family.usage(route.problem, device, config)
                 like_16_bits = fitted.get(usage.path, Weights())
                 if route.problem.a.dtype.itemsize == 1:
-                    sums = "promoted" if route.problem.promotes else "8-bit"
-                    usage = usage._replace(path=f"{usage.path}{VARIANT}{sums}")
+                    variant = "promoted" if route.problem.promotes else "8-bit"
+                    usage = usage._replace(path=f"{usage.path}{VARIANT}{variant}")
                 weights.append(fitted.get(usage.path, like_16_bits))
                 traits.append(Features.of(route.problem, device, config, usage))
             designs.setdefault(config.unordered, []).append(config)

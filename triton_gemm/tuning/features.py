@@ -17,7 +17,7 @@ from triton_gemm.kernels.config import Config
 from triton_gemm.kernels.resources import ResourceUsage
 
 _LARGEST_UNIT = 64
-_READING_CLOCKS = 0.08  # an SM's for each result, to read a matrix in the epilogue
+_READING_CLOCKS = 0.08  # SM clocks per output element, for each matrix that the epilogue reads
 
 
 class Sizes(NamedTuple):
@@ -29,7 +29,7 @@ class Sizes(NamedTuple):
     written_bytes: Any
     copied_bytes: Any  # if the operands are repacked
     copied_blocks: Any
-    transposed_bytes: Any  # likewise, in the way that transposes a
+    transposed_bytes: Any  # if repacking also transposes a
     transposed_blocks: Any
 
     @classmethod
@@ -49,12 +49,12 @@ class Sizes(NamedTuple):
 
 
 def rounded_rows(m: int) -> int:
-    """Up to five significant bits or to 64, so that most new M cost a lookup."""
+    """M rounded up to five significant bits or a multiple of 64, so most new M hit the cache."""
     return m + -m % min(_LARGEST_UNIT, 1 << max(0, m.bit_length() - 5))
 
 
 def _as_a_batch(problem: Problem, written: int) -> tuple[int, tuple[int, int, int, int]]:
-    """The groups' sizes are on the device. Take the mean, and one more: few fill a last block."""
+    """Group sizes are on the GPU, so use the mean, plus 1 since few groups end on a full block."""
     (m, n), k, count = problem.sides, max(problem.k, 1), max(problem.matrices, 1)
     if problem.groups and problem.groups.side == "k":
         return written, (m, n, k // count + 1, count)
@@ -62,11 +62,11 @@ def _as_a_batch(problem: Problem, written: int) -> tuple[int, tuple[int, int, in
 
 
 class Block(NamedTuple):
-    """How one step's block of an operand lies in memory: as runs of contiguous elements."""
+    """The memory layout of one K step's block of an operand, as runs of contiguous elements."""
 
     k_major: Any  # whether the runs go along K
-    line: Any  # the elements of a run that one request brings
-    lines: Any
+    line: Any  # how many elements one cache-line request fetches
+    lines: Any  # how many such requests the block takes
     off_line: Any  # 0 if the runs start on a cache line, and up to 1 the further they are from it
     off_sector: Any
 
@@ -92,8 +92,8 @@ class Features(NamedTuple):
     warps: Any
     math: Any  # a step's clocks at the SM's peak
     element_bytes: Any
-    finish: Any  # the epilogue's clocks for each sum
-    out_bytes: Any  # likewise
+    finish: Any  # the epilogue's clocks for each accumulator element
+    out_bytes: Any  # bytes stored for each accumulator element
     out_off_line: Any
     out_off_sector: Any
     repacks: Any

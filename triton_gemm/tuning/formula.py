@@ -15,13 +15,13 @@ from triton_gemm.kernels import stream_k
 from triton_gemm.kernels.hopper import edges
 from triton_gemm.tuning.features import Block, Features, Sizes
 
-_SLICES = 32  # about as many distinct lines as L2 serves at once
-# Of an epilogue, by ping-pong consumers. What is left is the power that it draws.
+_SLICES = 32  # about as many distinct cache lines as L2 serves at once
+# The fraction of an epilogue's time that ping-pong hides. The rest stands for the power it draws.
 _HIDDEN_IN_PING_PONG = 0.7
 
 
 class Weights(NamedTuple):
-    """Clocks for each thing counted, unless said. The defaults serve a path that has no fit."""
+    """Costs in clocks, unless marked otherwise. A path that was not fitted uses the defaults."""
 
     launch_us: Any = 1.3
     # One step.
@@ -47,18 +47,18 @@ class Weights(NamedTuple):
     off_line_byte: Any = 0.005
     off_sector_byte: Any = 0.01
     store: Any = 6.0
-    last_store: Any = 0.1  # as a share of the tile's other clocks
+    last_store: Any = 0.1  # as a fraction of the tile's other clocks
     # Split-K's fix-up.
     fix_up: Any = 2500.0
     split: Any = 60.0
     fetched_sum: Any = 0.2
     # The whole GPU, when every SM is busy.
     throttle: Any = 0.3  # how much longer a clock gets at the power limit
-    throttle_clocks: Any = 1e5  # the length of a product that meets half of that
-    shared_fetch: Any = 0.5  # as a share of one SM's clocks for it
-    drift: Any = 0.3  # more, after the first wave: programs no longer ask for a line together
+    throttle_clocks: Any = 1e5  # a product this long gets half of that slowdown
+    shared_fetch: Any = 0.5  # as a fraction of one SM's clocks for the fetch
+    drift: Any = 0.3  # added after the first wave, when programs stop fetching in step
     shared_missing_line: Any = 2.0
-    shared_tile: Any = 0.5  # likewise
+    shared_tile: Any = 0.5  # as a fraction of one SM's clocks for the tile
     crowded_line: Any = 0.3
     far_line: Any = 0.3
     # DRAM, in multiples of the time at its peak.
@@ -68,16 +68,16 @@ class Weights(NamedTuple):
     off_sector_write: Any = 0.2
     # Repacking, or splitting float32 operands.
     copy_us: Any = 1.5
-    copy: Any = 1.15  # as for DRAM
+    copy: Any = 1.15  # in multiples of the time at DRAM's peak
     copy_block: Any = 300.0
     measure_us: Any = 2.0  # the pass over operands that are not K-major
-    measure: Any = 0.8  # as for DRAM
+    measure: Any = 0.8  # in multiples of the time at DRAM's peak
     split_row: Any = 0.5  # for each element of K, since one program takes a whole row
     split_span: Any = 3.0  # the same, where rows are taken in spans
 
 
 class Estimate(NamedTuple):
-    """A time, and the steps toward it that `correction` reads."""
+    """A predicted time, and the intermediate values that `correction` reads."""
 
     us: Any
     sm_us: Any
@@ -86,7 +86,7 @@ class Estimate(NamedTuple):
     fix_up_us: Any
     copy_us: Any
     waves: Any
-    splits: Any  # of a split tile, or 1
+    splits: Any  # the K splits of a split tile, or 1
     row_blocks: Any
     col_blocks: Any
     steps: Any
@@ -100,7 +100,7 @@ class _Side(NamedTuple):
 
     size: Any
     blocks: Any
-    inside: Any  # the share of the blocks that the side fills
+    inside: Any  # the fraction of the blocks that the side fills
     last_inside: Any  # the same for the last block alone
 
     @classmethod
@@ -120,9 +120,9 @@ class _Fetch(NamedTuple):
 
     clocks: Any
     bytes: Any
-    missing: Any  # lines past the edge, which TMA is slow to fill with zeros
+    missing: Any  # cache lines past the edge, which TMA is slow to fill with zeros
     edge_missing: Any  # more of them, in the last tile
-    crowded: Any  # requests that queue because all programs want the same few lines
+    crowded: Any  # requests that queue because all programs want the same few cache lines
 
     @classmethod
     def of(cls, block: Block, side: _Side, depth: _Side, t: Features, w: Weights) -> "_Fetch":
@@ -148,7 +148,7 @@ def estimate(t: Features, s: Sizes, w: Weights, device: Device) -> Estimate:
     of_b = _Fetch.of(t.b, cols.fetched(t.block_n, usage.shifts_edges), depth, t, w)
     fetch = _Fetch(*(a + b for a, b in zip(of_a, of_b, strict=True)))
 
-    # `busy` clocks keep an SM's other programs waiting. `alone` ones include stalls that they fill.
+    # `busy` clocks block the SM's other programs. `alone` clocks add stalls that others could fill.
     missing = fetch.missing + fetch.edge_missing / np.ceil(waves)
     math, issue = w.math * t.math + w.feed * usage.feed, w.issue * usage.loads * t.warps
     step_busy = _overlapped(math + issue, fetch.clocks + w.missing_line * missing)
@@ -164,7 +164,7 @@ def estimate(t: Features, s: Sizes, w: Weights, device: Device) -> Estimate:
     finish = t.finish * area
 
     def on_one_sm(units: Any, steps: Any) -> Any:
-        """The SM with the most units ends last: a wave that is nearly empty costs a whole one."""
+        """The SM with the most work units ends last, so a nearly empty wave costs a full one."""
         busy = steps * step_busy + tile_busy + finish * (1 - _HIDDEN_IN_PING_PONG * t.ping_pong)
         alone = steps * step_alone + tile_busy + finish + w.tile_stall
         rounds = np.floor(units / usage.resident)
@@ -191,7 +191,7 @@ def estimate(t: Features, s: Sizes, w: Weights, device: Device) -> Estimate:
     crowded = w.crowded_line * device.sm_count * fetch.crowded / s.matrices
     shared = ((shared + far + crowded) * steps + w.shared_tile * tile_busy) * waves
 
-    # DRAM is faster on long runs. The larger operand's count.
+    # DRAM is faster on long contiguous runs. Only the larger operand's runs are counted.
     run = np.where(s.m > s.n, _run(t.a, t.block_m, t), _run(t.b, t.block_n, t)) * t.element_bytes
     dram = s.read_bytes * (w.read + w.short_read * LINE_BYTES / run)
     dram = dram + s.written_bytes * (w.write + w.off_sector_write * t.out_off_sector)

@@ -1,4 +1,4 @@
-"""Finds one problem's fastest right config: rank, compile, check, time."""
+"""Finds one problem's fastest correct config: rank, compile, check, time."""
 
 import statistics
 from collections.abc import Callable, Collection
@@ -48,7 +48,7 @@ class TuningError(RuntimeError):
 def distinct_designs(problem: Problem, device: Device) -> dict[Config, float]:
     """One tile order of each design with its prediction, the best first.
 
-    Stream-K that finds nothing to cut is the plain design again, and is predicted the same.
+    A stream-K config that splits no tile equals the plain one, so only one of them is kept.
     """
     first: dict[tuple[str, float], Config] = {}
     for config, predicted_us in cost_model.predictions(problem, device):
@@ -84,7 +84,7 @@ def search(
     with torch.cuda.device(where), torch.inference_mode():
         bench = Workbench(problem, device, where)
         calls, rejected = check(candidates(problem, device, skip), bench, announce, parallel)
-        if not calls:  # all may be of a family that this Triton cannot build for the problem
+        if not calls:  # perhaps this Triton cannot build their family, so try the others
             failed = {config.kernel for config in rejected}
             its_others = [c for c in cost_model.rank(problem, device) if c.kernel in failed]
             remaining = candidates(problem, device, [*skip, *its_others])
@@ -135,7 +135,7 @@ def _time(
 ) -> dict[Config, float]:
     """A short screening of each design, then a final timing of the best in all their tile orders.
 
-    Slow contenders let the GPU cool, which flatters the next, so the final timing omits them.
+    A slow config lets the GPU cool, which speeds up the next one, so the final timing omits it.
     """
 
     def medians(configs: Collection[Config], **schedule: int) -> dict[Config, float]:
@@ -145,7 +145,7 @@ def _time(
 
     announce(Step("timing", 0, 2))
     one_of_each = {config.unordered: config for config in reversed(calls)}.values()
-    long_calls = timer.rough_us(next(iter(calls.values()))) > 1000  # one is a steady sample
+    long_calls = timer.rough_us(next(iter(calls.values()))) > 1000  # then one round is enough
     screened = medians(one_of_each, rounds=1 if long_calls else 3, sample_ms=1, warm_ms=0)
     designs = _final_designs(screened, favourite=next(iter(calls)))
     fastest = min(screened, key=screened.__getitem__)

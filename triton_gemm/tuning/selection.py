@@ -47,7 +47,7 @@ def shipped_records() -> Records:
 def choices(
     problem: Problem, device: Device, records: Records, requested: Config | None = None
 ) -> Iterator[Choice]:
-    """Legal configs in the order of choice. Later ones serve if the first does not load."""
+    """Legal configs in the order of choice. Later ones are fallbacks if the first does not load."""
     if requested is not None and problem.flops:  # a pinned config must survive an empty batch
         reason = kernels.why_illegal(problem, device, requested)
         if reason is None:
@@ -69,7 +69,7 @@ def _cannot_run(config: Config, problem: Problem, device: Device, reason: object
 
 
 def _may_follow_timing(problem: Problem, device: Device, config: Config) -> bool:
-    """With deterministic algorithms on, only to a config that gives the untuned one's bits."""
+    """With deterministic algorithms on, a tuned config must give the untuned one's exact bits."""
     if not torch.are_deterministic_algorithms_enabled():
         return True
     untuned = next(_untuned_choices(problem, device)).config
@@ -97,8 +97,8 @@ def first_that_loads(
 ) -> _Loaded:
     """`load`'s result for the first choice that builds and fits the GPU.
 
-    After a failed build, this problem alone takes another family. Raises `NothingBuilds` if none
-    is left.
+    A family that fails to build is skipped for this problem only. Raises `NothingBuilds` if no
+    family is left.
     """
     failures: dict[str, str] = {}
     for config, source, _ in choices(problem, device, records, requested):
@@ -130,7 +130,7 @@ def first_that_loads(
 
 
 def warn_once(subject: str, message: str) -> None:
-    """Once in a process for each `subject`, though the message names another problem."""
+    """Warn once per process for each `subject`, even if later messages differ."""
     if subject not in _warned:
         _warned.add(subject)
         warnings.warn(message, stacklevel=3)

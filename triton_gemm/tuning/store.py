@@ -25,12 +25,12 @@ from triton_gemm.runtime import TRITON_VERSION
 FORMAT_VERSION = 1
 _FILE_NAME = "store.jsonl"
 _INVARIANT = "+invariant"  # ends the op of a record that was tuned in that mode
-_MOST_COMPLAINTS = 100_000  # each takes time and memory
+_MOST_COMPLAINTS = 100_000  # reading stops here, since each takes time and memory
 _SMALLEST_BUCKET = 16  # the fewest rows that a tile has
 
 
 class Key(NamedTuple):
-    """All that a record was measured for, but M."""
+    """Everything that identifies a tuned problem, except M."""
 
     gpu: str
     op: str
@@ -38,7 +38,7 @@ class Key(NamedTuple):
     out_dtype: str
     precision: str
     layout: str  # of a, b and out
-    alignment: tuple[int, ...]  # likewise
+    alignment: tuple[int, ...]  # of a, b and out
     batch: tuple[int, ...]
     n: int
     k: int
@@ -133,7 +133,7 @@ class Record:
 
 
 def _read_timings(timings: Any) -> tuple[tuple[Config, float], ...]:
-    """They are optional, so a record serves without them if they cannot be read."""
+    """Timings are optional, so a record stays usable if they cannot be read."""
     try:
         return tuple((Config.parse(config), float(us)) for config, us in timings.items())
     except (AttributeError, TypeError, ValueError, OverflowError):
@@ -152,7 +152,7 @@ class Records:
         self.all = tuple(records)
         self.complaints = tuple(complaints)
         self._by_bucket: dict[tuple[Key, int], list[Record]] = {}
-        # By content alone, so that the order of merged lines cannot matter.
+        # Sort by content alone, so that the order of merged lines cannot matter.
         for record in sorted(
             self.all, key=lambda r: (not r.is_old, r.date, str(r.config)), reverse=True
         ):
@@ -191,7 +191,7 @@ class Records:
         return list({(r.key, r.m): r for ranked in buckets for r in reversed(ranked)}.values())
 
     def near(self, key: Key, m: int) -> list[Record]:
-        """Those in M's bucket: the nearest M first, then this Triton's, then the newest."""
+        """The records in M's bucket: the nearest M first, then this Triton's, then the newest."""
         return sorted(self._by_bucket.get((key, bucket(m)), ()), key=lambda r: abs(r.m - m))
 
     def serving(self, problem: Problem, device: Device) -> list[Record]:
@@ -257,11 +257,11 @@ class Store:
 
 
 def append_lines(file: BinaryIO, lines: bytes) -> None:
-    """They start a line of their own, even after one that a killed writer left unfinished."""
+    """Append on a fresh line, even if a killed writer left the last one unfinished."""
     size = file.seek(0, os.SEEK_END)
     if lines and size and os.pread(file.fileno(), 1, size - 1) != b"\n":
         lines = b"\n" + lines
-    if size + len(lines) > files.MAX_BYTES:  # or none of the store could be read
+    if size + len(lines) > files.MAX_BYTES:  # a larger store could not be read at all
         raise OSError(errno.EFBIG, "it has reached its size limit; `triton-gemm store prune` helps")
     file.write(lines)
 

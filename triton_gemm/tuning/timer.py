@@ -13,7 +13,7 @@ import torch
 
 from triton_gemm.core.device import Device
 
-# Enqueues one product, on the input set that its argument counts to.
+# Enqueues one product, on the input set that its argument selects (modulo the number of sets).
 Call = Callable[[int], object]
 
 MAX_INPUT_SETS = 512
@@ -22,7 +22,7 @@ _MAX_STREAM_CALLS = 64
 
 
 def input_sets(bytes_per_set: int, device: Device) -> int:
-    """How many copies of the operands to take in turn, so that none is still in L2 when reused."""
+    """How many copies of the operands to cycle through, so that none is still in L2 when reused."""
     return min(MAX_INPUT_SETS, math.ceil(2 * device.l2_bytes / max(bytes_per_set, 1)))
 
 
@@ -42,7 +42,7 @@ def benchmark(
     back, after a warm-up, in a new order each round.
 
     With `graphs`, a sample is a CUDA-graph replay. Capture makes some CUDA calls fail in other
-    threads, so code that runs inside a user's program must go without.
+    threads, so code that runs inside a user's program must not use it.
     """
     if graphs:
         pool = torch.cuda.graph_pool_handle()  # replays never overlap, so they can share scratch

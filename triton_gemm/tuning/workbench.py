@@ -16,7 +16,7 @@ from triton_gemm.epilogues.builtin import PLAIN
 from triton_gemm.runtime import Runner
 from triton_gemm.tuning import timer
 
-# The lines of each side that are held to float64. Up to a side of 16384, no tile is passed over.
+# How many rows and columns are checked against float64. Up to a side of 16384, every tile has some.
 _CHECKED_LINES = 1024
 _CHECKED_ELEMENTS = 2**21
 _SET_ALIGNMENT = 256  # elements; as torch's allocator gives
@@ -39,18 +39,18 @@ class Workbench:
         self._matrices = torch.unravel_index(picked, problem.batch) if problem.batch else ()
 
     def call(self, run: Runner) -> timer.Call:
-        """All contenders count turns together, or each would find the last one's sets in L2."""
+        """All configs share one cycle of input sets, so none finds another's inputs still in L2."""
         return lambda _: run(*next(self._in_turn))
 
     def try_out(self, run: Runner) -> torch.Tensor:
-        """Run once, and return the checked part of the result: spoilt if any of the whole is."""
+        """Run once and return the sampled part, marked as spoilt if any of the output is."""
         tensors, out, scalars = self._calls[0][:3]
         run(tensors, reference.spoil(out), scalars)
         checked = self._pick(out, self._rows, self._cols)
         return reference.spoil(checked) if reference.is_spoilt(out) else checked
 
     def judge(self, results: Sequence[torch.Tensor]) -> list[reference.Verdict]:
-        """Hold results of `try_out` to the error rule."""
+        """Check results of `try_out` against the error rule."""
         problem, call, rows, cols = self.problem, self._calls[0], self._rows, self._cols
         depth = torch.arange(problem.k, device=rows.device)
         call = call.map(lambda x: self._pick(x, rows, depth), ("a",))
@@ -87,10 +87,10 @@ def random_calls(specs: Call, sets: int, where: torch.device, seed: int = 0) -> 
             drawn[name] = [_random_offsets(spec, size, where, seed + 2)] * sets
         else:
             drawn[name] = _random(spec, sets, generator)
-        if name.startswith("scale_"):  # they bring the results to about 1
+        if name.startswith("scale_"):  # scales that bring the results to about 1
             spread = _SPREADS.get(a.dtype, 1) * a.shape[-1] ** 0.25
             _all_sets(drawn[name][0]).div_(4).exp_().div_(spread)
-    if specs.op != SCALED and specs.epilogue is not PLAIN:  # so that the sums lie near 1
+    if specs.op != SCALED and specs.epilogue is not PLAIN:  # keep the epilogue's input near 1
         for name in specs.b_like:
             _all_sets(drawn[name][0]).mul_(a.shape[-1] ** -0.5)
     each_set = zip(*drawn.values(), strict=True)
@@ -98,7 +98,7 @@ def random_calls(specs: Call, sets: int, where: torch.device, seed: int = 0) -> 
 
 
 def _random_offsets(spec: TensorSpec, size: int, where: torch.device, seed: int) -> torch.Tensor:
-    """Cuts at random places, so the largest group is several times the mean."""
+    """Random group boundaries, so the largest group is several times the mean."""
     generator = torch.Generator().manual_seed(seed)
     ends = torch.randint(size + 1, spec.shape, generator=generator, device="cpu").sort()[0]
     ends[-1] = size
@@ -117,7 +117,7 @@ def _random(spec: TensorSpec, sets: int, generator: torch.Generator) -> Sequence
 
 
 def _all_sets(tensor: torch.Tensor) -> torch.Tensor:
-    """The one storage that `_random` gave them."""
+    """A flat view of all the sets, which `_random` puts in one storage."""
     return tensor.new_empty(0).set_(tensor.untyped_storage())
 
 
