@@ -65,6 +65,7 @@ class Block(NamedTuple):
     """The memory layout of one K step's block of an operand, as runs of contiguous elements."""
 
     k_major: Any  # whether the runs go along K
+    run: Any  # the elements in one run
     line: Any  # how many elements one cache-line request fetches
     lines: Any  # how many such requests the block takes
     off_line: Any  # 0 if the runs start on a cache line, and up to 1 the further they are from it
@@ -74,9 +75,10 @@ class Block(NamedTuple):
     def of(cls, operand: Operand, side: int, config: Config) -> "Block":
         """`operand` has K as its columns."""
         k_major = operand.row_stride != 1
-        line = min(config.block_k if k_major else side, LINE_BYTES // operand.dtype.itemsize)
+        run = config.block_k if k_major else side
+        line = min(run, LINE_BYTES // operand.dtype.itemsize)
         lines = config.block_batch * side * config.block_k / line
-        return cls(k_major, line, lines, *_misalignment(operand))
+        return cls(k_major, run, line, lines, *_misalignment(operand))
 
 
 class Features(NamedTuple):

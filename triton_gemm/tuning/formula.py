@@ -192,7 +192,7 @@ def estimate(t: Features, s: Sizes, w: Weights, device: Device) -> Estimate:
     shared = ((shared + far + crowded) * steps + w.shared_tile * tile_busy) * waves
 
     # DRAM is faster on long contiguous runs. Only the larger operand's runs are counted.
-    run = np.where(s.m > s.n, _run(t.a, t.block_m, t), _run(t.b, t.block_n, t)) * t.element_bytes
+    run = np.where(s.m > s.n, t.a.run, t.b.run) * t.element_bytes
     dram = s.read_bytes * (w.read + w.short_read * LINE_BYTES / run)
     dram = dram + s.written_bytes * (w.write + w.off_sector_write * t.out_off_sector)
     bytes_per_clock = 1000 * device.memory_gb_per_s / device.clock_mhz
@@ -230,10 +230,6 @@ def _split_us(t: Features, s: Sizes, w: Weights, bytes_per_clock: float, device:
     traffic = (2 * w.copy + w.measure * measured) * s.read_bytes / bytes_per_clock
     clocks = _overlapped(traffic, s.k * np.where(measured > 0, w.split_span, w.split_row))
     return w.copy_us + w.measure_us * (measured > 0) + clocks / device.clock_mhz
-
-
-def _run(block: Block, side: Any, t: Features) -> Any:
-    return np.where(block.k_major, t.block_k, side)
 
 
 def _overlapped(first: Any, second: Any) -> Any:
