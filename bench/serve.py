@@ -49,7 +49,7 @@ _CONTEXTS: dict[str, Callable[[], Any]] = {
     "out=": contextlib.nullcontext,
     "autocast": lambda: torch.autocast("cuda", torch.bfloat16),
     "inference": torch.inference_mode,
-    "invariant": tg.batch_invariant,  # process-wide, so it also affects other threads' calls
+    "invariant": tg.batch_invariant,  # process-wide, so it affects other threads too
 }
 MODES = list(_CONTEXTS)
 
@@ -61,7 +61,7 @@ class Request(NamedTuple):
 
     @classmethod
     def of(cls, case: Case, mode: str, where: torch.device, seed: int) -> "Request":
-        """Each request has its own values, so that reading an earlier call's tensors is an error."""
+        """Each request has its own values, so reading an earlier call's tensors is an error."""
         (call,) = random_calls(case.call(), 1, where, seed)
         reference.spoil(call.out)
         if (mode == "autocast" and case.dtype != "bf16") or (mode == "out=" and not case.is_plain):

@@ -64,7 +64,7 @@ def _runs(multiply: Callable[..., Tensor], *tensors: Tensor) -> bool:
 
 
 def _has_a_grouped_kernel(a: Tensor, b: Tensor) -> bool:
-    """Without one, torch reads the offsets on the host, or traps on K groups that are unaligned."""
+    """If not, torch reads the offsets on the host, or traps on K groups not 16-byte aligned."""
     suits = a.is_cuda and a.dtype == torch.bfloat16 and b.dim() == 3 and a.stride(1) == 1
     return suits and torch.cuda.get_device_capability(a.device)[0] in (9, 10)
 

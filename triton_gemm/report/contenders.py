@@ -27,7 +27,7 @@ LADDER_SUITE = "ladder"
 FUSED_SUITE = "fused"  # Inductor always runs in this suite, since it also fuses epilogues
 _MAX_RUNG_BATCH = 256  # a rung takes one launch for each matrix
 RUNGS_NEED = f"it takes only --dtype fp32, in batches of at most {_MAX_RUNG_BATCH}"
-# Triton at rung 9's tile size, with 1 to 4 stages. Unaligned operands would spill, so are left out.
+# Triton at rung 9's tile, with 1 to 4 stages. Not legal on unaligned operands, where it spills.
 _STAGES = {
     f"pointer-128x128x16-warps8-stages{n}-group8": f"triton stages_{n}" for n in (1, 2, 3, 4)
 }
@@ -85,7 +85,7 @@ def route(name: str, case: Case, calls: Sequence[Call]) -> Contender:
 
 
 def our_precision(case: Case, *, cuda: bool) -> str:
-    """Beside the CUDA ladder, and always in its suite, float32 runs on CUDA cores as it does."""
+    """The ladder uses only CUDA cores, so we do too when it runs, and always in its suite."""
     on_ladder = cuda or (case.suite == LADDER_SUITE and case.dtype == "fp32")
     return "ieee" if on_ladder else case.precision
 
@@ -156,7 +156,7 @@ def ours(name: str, calls: Sequence[Call], precision: str, config: Any = None) -
 def _allocating(
     name: str, multiply: Callable[..., torch.Tensor], calls: Sequence[Call]
 ) -> Contender:
-    """For code that allocates its output. Results are kept, so they outgrow L2 as `out`s do."""
+    """For code that allocates its output. Results are kept, to outgrow L2 like other outputs."""
     results: dict[int, torch.Tensor] = {}
 
     def call(i: int) -> torch.Tensor:

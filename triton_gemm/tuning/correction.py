@@ -21,7 +21,7 @@ _SIDES = 4  # the batch, M, N and K, which `estimate_features` begins with
 
 
 class Network(NamedTuple):
-    """An ensemble, trained from different seeds and averaged. A layer's first axis is the member."""
+    """An averaged ensemble, trained from different seeds. A layer's first axis is the member."""
 
     paths: list[str]  # the kernel paths that it was trained on
     least: Any  # each feature's range in training; inputs are clipped to it
