@@ -35,7 +35,7 @@ from triton_gemm.workloads.case import Case
 
 LAPS = 9  # memory is read between them, when no product is in flight
 _THREADS = 4
-# A thread enqueues this many kinds of call before it waits for any. The first of a kind makes a plan,
+# A thread enqueues this many kinds of call before it waits. The first of a kind makes a plan,
 # the second finds it, and the third takes the fast start.
 _KINDS, _REPEATS = 2, 3
 _EVERY = 9  # of the mixed products, one in this many is served
