@@ -19,15 +19,15 @@ from triton_gemm.explanation import explain_problem
 from triton_gemm.kernels.config import Config
 from triton_gemm.ops import routing
 from triton_gemm.report import baselines
-from triton_gemm.report.results import BASELINE, INDUCTOR, INVARIANT, OURS, RUNG, TORCH_TF32
+from triton_gemm.report.results import BASELINE, INDUCTOR, OURS, RUNG, TORCH_TF32
 from triton_gemm.tuning import cost_model, timer
 from triton_gemm.workloads.case import Case
 
 LADDER_SUITE = "ladder"
-FUSED_SUITE = "fused"  # Inductor always joins it, since it fuses too
+FUSED_SUITE = "fused"  # Inductor always runs in this suite, since it also fuses epilogues
 _MAX_RUNG_BATCH = 256  # a rung takes one launch for each matrix
 RUNGS_NEED = f"it takes only --dtype fp32, in batches of at most {_MAX_RUNG_BATCH}"
-# Triton's pipeline at the tile of rung 9. Unaligned, that tile would spill, and is not legal.
+# Triton at rung 9's tile, with 1 to 4 stages. Not legal on unaligned operands, where it spills.
 _STAGES = {
     f"pointer-128x128x16-warps8-stages{n}-group8": f"triton stages_{n}" for n in (1, 2, 3, 4)
 }
@@ -41,44 +41,40 @@ class Contender(NamedTuple):
     allocates: bool = False  # `call` returns a new tensor, and leaves `out` alone
 
 
-def line_up(case: Case, calls: Sequence[Call], device: Device, *, cuda: bool) -> list[Contender]:
-    """The baseline first. Ours is the call that a user would make."""
-    precision = our_precision(case, cuda=cuda)
+LineUp = Callable[..., list[Contender]]  # `line_up`, or a function that takes the same arguments
 
-    def ours(name: str, config: Any = None) -> Contender:
-        return _ours(name, calls, precision, config)
+
+def line_up(case: Case, calls: Sequence[Call], device: Device, *, cuda: bool) -> list[Contender]:
+    """A case's contenders, the baseline first. Ours runs as a user's call would."""
+    precision = our_precision(case, cuda=cuda)
 
     def legal() -> list[Config]:
         return cost_model.rank(case.problem(precision), device)
 
     program, note = baselines.program(calls[0])
     if baselines.is_plain(calls[0]):
-        found = [
-            Contender(BASELINE, _in_turn(calls, lambda a, b, out: program(a, b, out=out)), note)
-        ]
+        baseline = Contender(BASELINE, _in_turn(calls, lambda a, b, out: program(a, b, out=out)))
     else:
-        found = [_allocating(BASELINE, program, calls)._replace(config=note)]
+        baseline = _allocating(BASELINE, program, calls)
+    found = [baseline._replace(config=note)]
     if device.interpreted:  # nothing is timed, so show each kernel's error
-        return found + [ours(OURS, c) for c in {c.kernel: c for c in reversed(legal())}.values()]
-    found.append(ours(OURS))
+        best = {config.kernel: config for config in reversed(legal())}.values()
+        return found + [ours(OURS, calls, precision, config) for config in best]
+    found.append(ours(OURS, calls, precision))
     if cuda:
         # The rungs take row-major operands only. Any copy is made here, outside their time.
         row_major = [call.map(torch.Tensor.contiguous) for call in calls]
         found += [_rung(name, row_major) for name in reference_cuda.variants()]
     if case.suite == LADDER_SUITE:
-        found += [ours(_STAGES[c], c) for c in sorted(_STAGES.keys() & map(str, legal()))]
+        configs = sorted(_STAGES.keys() & map(str, legal()))
+        found += [ours(_STAGES[config], calls, precision, config) for config in configs]
     return found
 
 
-def batch_invariant(case: Case, calls: Sequence[Call]) -> Contender:
-    with modes.batch_invariant():
-        return _ours(INVARIANT, calls, case.precision)
-
-
 def route(name: str, case: Case, calls: Sequence[Call]) -> Contender:
-    """One of `ROUTES`. Each sets its own precision, so that they can be timed side by side."""
+    """The contender for one of `ROUTES`. Each sets its own precision, so they can interleave."""
     if name in PRECISIONS:
-        return _ours(name, calls, name)
+        return ours(name, calls, name)
     torchs_case = replace(case, dtype="tf32" if name == TORCH_TF32 else "ieee")
 
     def multiply(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
@@ -89,7 +85,7 @@ def route(name: str, case: Case, calls: Sequence[Call]) -> Contender:
 
 
 def our_precision(case: Case, *, cuda: bool) -> str:
-    """Beside the rungs, and in their suite even without them, Triton keeps to the CUDA cores."""
+    """The ladder uses only CUDA cores, so we do too when it runs, and always in its suite."""
     on_ladder = cuda or (case.suite == LADDER_SUITE and case.dtype == "fp32")
     return "ieee" if on_ladder else case.precision
 
@@ -114,12 +110,12 @@ def rungs_can_run(case: Case) -> bool:
         return False
     if case.problem().arithmetic != "fp32" or case.batch > _MAX_RUNG_BATCH:
         return False
-    out = case.specs()[2]  # a and b are copied to suit them, but this is not
+    out = case.specs()[2]  # a and b can be copied to row-major, but out cannot
     return len(out.shape) <= 3 and out == TensorSpec.contiguous(out.shape, out.dtype)
 
 
 def what_the_rungs_lack(device: Device) -> str | None:
-    """Builds the ladder, if it can be built."""
+    """Build the CUDA ladder. Returns why that failed, or None."""
     if device.interpreted:
         return "it needs a GPU"
     one = torch.ones(1, 1, dtype=torch.float32, device="cuda")
@@ -147,7 +143,7 @@ def torch_precision(case: Case) -> Iterator[None]:
         settings.fp32_precision = before
 
 
-def _ours(name: str, calls: Sequence[Call], precision: str, config: Any = None) -> Contender:
+def ours(name: str, calls: Sequence[Call], precision: str, config: Any = None) -> Contender:
     calls = [x._replace(precision=precision, config=config, mode=modes.active) for x in calls]
     if isinstance(seen := planning.examine(calls[0]), str):
         raise RuntimeError(f"torch would compute this product, because {seen}")
@@ -160,7 +156,7 @@ def _ours(name: str, calls: Sequence[Call], precision: str, config: Any = None) 
 def _allocating(
     name: str, multiply: Callable[..., torch.Tensor], calls: Sequence[Call]
 ) -> Contender:
-    """Each set's result is kept, so that these outputs outgrow L2 as the others' do."""
+    """For code that allocates its output. Results are kept, to outgrow L2 like other outputs."""
     results: dict[int, torch.Tensor] = {}
 
     def call(i: int) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Finds one problem's fastest right config: rank, compile, check, time."""
+"""Finds one problem's fastest correct config: rank, compile, check, time."""
 
 import statistics
 from collections.abc import Callable, Collection
@@ -11,7 +11,6 @@ from triton_gemm import kernels, runtime
 from triton_gemm.core.device import Device
 from triton_gemm.core.problem import Problem
 from triton_gemm.kernels.config import Config
-from triton_gemm.kernels.launch import Launch
 from triton_gemm.runtime import compiler
 from triton_gemm.tuning import cost_model, timer
 from triton_gemm.tuning.store import Record
@@ -33,6 +32,9 @@ class Step(NamedTuple):
     config: Config | None = None
 
 
+Announce = Callable[[Step], None]
+
+
 class Outcome(NamedTuple):
     record: Record
     timed: int
@@ -46,7 +48,7 @@ class TuningError(RuntimeError):
 def distinct_designs(problem: Problem, device: Device) -> dict[Config, float]:
     """One tile order of each design with its prediction, the best first.
 
-    Stream-K that finds nothing to cut is the plain design again, and is predicted the same.
+    A stream-K config that splits no tile equals the plain one, so only one of them is kept.
     """
     first: dict[tuple[str, float], Config] = {}
     for config, predicted_us in cost_model.predictions(problem, device):
@@ -74,28 +76,19 @@ def search(
     *,
     skip: Collection[Config] = (),
     parallel: bool = True,
-    announce: Callable[[Step], None] = lambda step: None,
+    announce: Announce = lambda step: None,
 ) -> Outcome:
     """Measure on the current stream of `where`. Without `parallel`, checking also compiles."""
     if problem.flops == 0:
         raise TuningError(f"{problem} is empty, so there is nothing to time")
     with torch.cuda.device(where), torch.inference_mode():
         bench = Workbench(problem, device, where)
-
-        def build_and_check(
-            configs: list[Config],
-        ) -> tuple[dict[Config, timer.Call], dict[Config, str]]:
-            launches = {c: kernels.launches(problem, device, c) for c in configs}
-            if parallel:
-                for done, total in compiler.build_in_parallel(chain(*launches.values()), device):
-                    announce(Step("compiling", done, total))
-            return check(launches, bench, device, where, announce)
-
-        calls, rejected = build_and_check(candidates(problem, device, skip))
-        if not calls:  # all may be of a family that this Triton cannot build for the problem
+        calls, rejected = check(candidates(problem, device, skip), bench, announce, parallel)
+        if not calls:  # perhaps this Triton cannot build their family, so try the others
             failed = {config.kernel for config in rejected}
             its_others = [c for c in cost_model.rank(problem, device) if c.kernel in failed]
-            calls, more = build_and_check(candidates(problem, device, [*skip, *its_others]))
+            remaining = candidates(problem, device, [*skip, *its_others])
+            calls, more = check(remaining, bench, announce, parallel)
             rejected |= more
         if not calls:
             causes = "".join(f"\n  {config} {cause}" for config, cause in rejected.items())
@@ -107,13 +100,14 @@ def search(
 
 
 def check(
-    launches: dict[Config, list[Launch]],
-    bench: Workbench,
-    device: Device,
-    where: torch.device,
-    announce: Callable[[Step], None] = lambda step: None,
+    configs: Collection[Config], bench: Workbench, announce: Announce, parallel: bool
 ) -> tuple[dict[Config, timer.Call], dict[Config, str]]:
-    """The configs that are right, and what is wrong with each of the others."""
+    """Compile and run the configs. Returns a call for each right one, and why the others failed."""
+    device, where = bench.device, bench.where
+    launches = {config: kernels.launches(bench.problem, device, config) for config in configs}
+    if parallel:
+        for done, total in compiler.build_in_parallel(chain(*launches.values()), device):
+            announce(Step("compiling", done, total))
     runners, results, rejected = {}, {}, {}
     for done, config in enumerate(launches):
         announce(Step("checking", done, len(launches), config))
@@ -137,14 +131,11 @@ def check(
 
 
 def _time(
-    calls: dict[Config, timer.Call],
-    bench: Workbench,
-    device: Device,
-    announce: Callable[[Step], None],
+    calls: dict[Config, timer.Call], bench: Workbench, device: Device, announce: Announce
 ) -> dict[Config, float]:
     """A short screening of each design, then a final timing of the best in all their tile orders.
 
-    Slow contenders let the GPU cool, which flatters the next, so the final timing omits them.
+    A slow config lets the GPU cool, which speeds up the next one, so the final timing omits it.
     """
 
     def medians(configs: Collection[Config], **schedule: int) -> dict[Config, float]:
@@ -154,7 +145,7 @@ def _time(
 
     announce(Step("timing", 0, 2))
     one_of_each = {config.unordered: config for config in reversed(calls)}.values()
-    long_calls = timer.rough_us(next(iter(calls.values()))) > 1000  # one is a steady sample
+    long_calls = timer.rough_us(next(iter(calls.values()))) > 1000  # then one round is enough
     screened = medians(one_of_each, rounds=1 if long_calls else 3, sample_ms=1, warm_ms=0)
     designs = _final_designs(screened, favourite=next(iter(calls)))
     fastest = min(screened, key=screened.__getitem__)
