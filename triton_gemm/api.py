@@ -8,7 +8,7 @@ import torch
 
 from triton_gemm import modes
 from triton_gemm.core import rules
-from triton_gemm.core.call import GROUPED, Call
+from triton_gemm.core.call import Call
 from triton_gemm.dispatch import counting, planning
 from triton_gemm.epilogues.builtin import PLAIN, select
 from triton_gemm.explanation import Explanation, explain_fallback, explain_problem
@@ -235,7 +235,7 @@ def _scaled(op: str, *arguments: Any) -> Call:
 
 
 def _grouped(op: str, a: Any, b: Any, offs: Any, config: Any) -> Call:
-    call = Call((a, b, offs), op=GROUPED, mode=modes.active, config=config)
+    call = Call((a, b, offs), op=op, epilogue=PLAIN, mode=modes.active, config=config)
     if getattr(a, "ndim", None) != 2 or getattr(b, "ndim", None) != 3:
         rules.check_types(call)
         rules.check_grouped_ranks(a, b)

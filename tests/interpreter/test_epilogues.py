@@ -2,7 +2,11 @@
 
 import math
 
+from functools import partial
+
 import pytest
+from triton_gemm import dispatch
+from tests.support import each_family, integers, of_family
 import torch
 
 import triton_gemm as tg
@@ -255,3 +259,23 @@ X, W = torch.ones(4, 6, device=DEVICE), torch.ones(5, 6, device=DEVICE)
 def test_bad_input_names_its_cause(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("beta", [0, 1, 2])
+def test_an_update_of_the_addend_in_place_needs_no_temporary(beta, monkeypatch):
+    a, b, c = integers(24, 16), integers(16, 8), integers(24, 8)
+    expected = torch.addmm(c.double(), a.double(), b.double(), beta=beta).half()
+    monkeypatch.setattr(dispatch, "_by_way_of_a_copy", None)
+    assert torch.equal(tg.addmm(c, a, b, beta=beta, out=c), expected)
+
+
+@each_family
+def test_both_biases_of_a_gate_may_be_matrices(family):
+    x, gate, up = integers(72, 32), integers(64, 32), integers(64, 32, seed=1)
+    for biases in ((None, integers(72, 64)), (integers(72, 64, seed=1), integers(72, 64))):
+        call = partial(tg.gated_linear, x, gate, up, *biases, activation="relu")
+        left, right = x.double() @ gate.double().T, x.double() @ up.double().T + biases[1]
+        expected = (left if biases[0] is None else left + biases[0]).relu() * right
+        configs = of_family(family, tg.configs(call.func, *call.args, **call.keywords))
+        for config in {c.block_m < 64: c for c in configs[::-1]}.values():
+            assert torch.equal(call(config=config), expected.half())

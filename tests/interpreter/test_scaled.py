@@ -203,3 +203,16 @@ def test_int8_updates_are_refused():
     a = int8s(4, 4)
     with pytest.raises(RuntimeError, match=r"takes out_dtype torch\.int8, but got torch\.int32"):
         tg.addmm(a.int(), a, a, out_dtype=torch.int32)
+
+
+def test_one_number_expanded_to_each_row_is_a_scale_for_the_tensor():
+    call = Scaled("tensor", 8, 8, 32)
+    scales = call.scales[0].reshape(1, 1).expand(8, 1), call.scales[1].reshape(1, 1).expand(1, 8)
+    assert "scaled+tensor" in repr(tg.explain(tg.scaled_mm, call.a, call.b, *scales))
+    assert torch.equal(tg.scaled_mm(call.a, call.b, *scales, **call.options), call.expected())
+
+
+def test_autocast_leaves_it_alone_even_with_no_out_dtype():
+    call = Scaled("row", 8, 8, 32)
+    with torch.autocast(DEVICE), pytest.raises(RuntimeError, match=r"takes out_dtype.*got None"):
+        tg.scaled_mm(call.a, call.b, *call.scales, out_dtype=None)

@@ -28,7 +28,7 @@ class Call(NamedTuple):
     out: Any = None
     scalars: tuple[Any, ...] = ()  # the values of the epilogue's
     op: str = "matmul"  # the public function's name
-    epilogue: Epilogue = builtin.PLAIN
+    epilogue: Epilogue = builtin.PLAIN  # code that Dynamo traces must state it, in torch 2.11
     mode: int | None = 0  # as in `modes.active`; None follows that when the product runs
     out_dtype: torch.dtype | None = None
     precision: str | None = None

@@ -12,6 +12,7 @@ from triton_gemm.core.call import GROUPED, SCALED, Call
 from triton_gemm.core.operand import Operand, TensorSpec
 from triton_gemm.core.problem import FP8, Groups, Problem
 from triton_gemm.epilogues import builtin
+from triton_gemm.formats import scaled
 from triton_gemm.formats.description import Format
 
 # Many problems have the same b, and what is known of it need then be worked out only once.
@@ -81,6 +82,8 @@ def lower(call: Call) -> Problem:
     up = others.pop(0) if epilogue.weights else None
     if call.op == SCALED and k:
         of_a, of_b = call.formats()
+        if not (of_a.scale_depth or named["scale_a"].stride(-2) or named["scale_b"].stride(-1)):
+            of_a, of_b = scaled.formats("tensor", a.dtype, b.dtype)  # each repeats one number
         left = _with_scales(left, of_a, "scale_a", named["scale_a"])
         right = _with_scales(right.transposed(), of_b, "scale_b", named["scale_b"].t()).transposed()
     return Problem(

@@ -59,17 +59,21 @@ def _plan_for(call: Call) -> Plan | None:
 def _can_write(call: Call, plan: Plan) -> bool:
     """Whether the kernel may write straight to `out`. If so, this counts as an update of it."""
     out = call.out
-    if out.shape != plan.shape:
+    if out.shape != plan.shape:  # the plan then has no extent for it
         return False
     start = out.data_ptr()
     end = start + plan.extents[-1][-1]
+    problem = plan.problem
     for name, x, (*_, span) in zip(plan.names, call.tensors, plan.extents, strict=False):
         first = x.data_ptr()
         # One program could overwrite what another has yet to read. An addend that is out itself is
         # safe, since tiles do not overlap then (`edges.may_shift`).
-        is_in_place = first == start and name == "addend" and plan.problem.may_update_in_place
-        if first < end and start < first + span and not is_in_place:
-            return False
+        if first < end and start < first + span:
+            is_read = name != "addend" or name in problem.epilogue.inputs  # not with a beta of 0
+            if is_read and not (
+                first == start and name == "addend" and problem.may_update_in_place
+            ):
+                return False
     if out.is_inference() and not torch.is_inference_mode_enabled():
         raise RuntimeError("out was made in inference mode, so it cannot be written outside it")
     torch.autograd.graph.increment_version(out)

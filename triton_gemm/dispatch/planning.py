@@ -48,7 +48,7 @@ def examine(call: Call) -> Lowered | str:
         return (
             f"{call.op}'s kernels take fp16, bf16, fp32, fp64, and int8 into int32, not {a.dtype}"
         )
-    out = None if call.out is None else TensorSpec.of(call.out)
+    out = TensorSpec.of(call.out) if call.out is not None and call.out.shape == result.shape else None
     specs = Call(tuple(map(TensorSpec.of, call.tensors)), out, *call[2:])
     problem = lower(specs)
     if lack := kernels.what_is_lacking(problem, device):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from triton_gemm.core.call import Call
+from triton_gemm.core.call import SCALED, Call
 from triton_gemm.internals import torch_internals
 
 
@@ -36,7 +36,7 @@ def cast(call: Call) -> Call:
     It leaves a residual alone too, as the addition in eager code would.
     """
     a = call.tensors[0]
-    if call.out is not None or call.out_dtype is not None or a.is_meta:
+    if call.out is not None or call.out_dtype is not None or a.is_meta or call.op == SCALED:
         return call
     kind = "cuda" if a.is_cuda else a.device.type
     if not torch.is_autocast_enabled(kind):

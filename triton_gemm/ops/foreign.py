@@ -6,7 +6,7 @@ import torch
 
 from triton_gemm import modes
 from triton_gemm.core import fallback
-from triton_gemm.core.call import GROUPED, Call
+from triton_gemm.core.call import GROUPED, SCALED, Call
 from triton_gemm.dispatch.plans import PLAIN_TYPES
 from triton_gemm.internals import torch_internals
 from triton_gemm.ops import autocast
@@ -46,7 +46,7 @@ def multiply(call: Call, *, casts: bool = True) -> torch.Tensor:
     if call.op == GROUPED and (is_exporting_to_onnx() or torch_internals.is_jit_tracing()):
         # Such a trace would hold today's offsets.
         raise NotImplementedError(f"{GROUPED} cannot be traced as torch's operators, as ONNX needs")
-    if casts and call.out is None and call.out_dtype is None and call.op != GROUPED:
+    if casts and call.out is None and call.out_dtype is None and call.op not in (GROUPED, SCALED):
         return fallback.eager(call)  # under torch's own autocast and checks
     return fallback.multiply(autocast.cast(call) if casts else call)
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from triton_gemm.core.call import GROUPED, Call
 from triton_gemm.dispatch.plans import Plan
+from triton_gemm.epilogues.builtin import PLAIN
 from triton_gemm.internals import torch_internals
 from triton_gemm.ops import gradients, library, routing
 from triton_gemm.ops.reductions import Shape
@@ -75,7 +76,9 @@ class _Derivatives(library.LeanFunction):
 
 def _multiply(a: Tensor, b: Tensor, offsets: Tensor, mode: int | None) -> Tensor:
     """The stated dtype keeps autocast out."""
-    return routing.multiply(Call((a, b, offsets), op=GROUPED, mode=mode, out_dtype=a.dtype))
+    return routing.multiply(
+        Call((a, b, offsets), None, (), GROUPED, PLAIN, mode, out_dtype=a.dtype)
+    )
 
 
 _GroupedProduct()
