@@ -1,1 +1,1 @@
-"""What follows the product."""
+"""Epilogues: the pointwise work on a product's accumulators before they are stored."""

@@ -30,7 +30,7 @@ class Activation(NamedTuple):
     function: Any  # in the kernel: (x, a residual or None) -> activation(x) + residual
     reference: Callable[[Any], Any]  # in torch
     backward: Callable[..., torch.Tensor]  # (gradient, x) -> gradient * slope at x
-    clocks: float = 0  # an SM's, for each result; for the cost model
+    clocks: float = 0  # SM clocks for each result, for the cost model
     backward_takes_result: bool = False  # in place of x, which then need not be saved
 
 
@@ -46,7 +46,7 @@ def _relu(x: tl.tensor, residual: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _gelu(x: tl.tensor, residual: tl.tensor) -> tl.tensor:
-    """ReLU, less |x| times the normal distribution's tail beyond |x|."""
+    """gelu(x) = relu(x) - |x| * tail(|x|), where tail is that of the normal distribution."""
     if x.dtype == tl.float64:
         return _plus(tl.fma(0.5 * x, tl.erf(x * _as(_ROOT_HALF, x)), 0.5 * x), residual)
     # The tail's logarithm, in a minimax fit that is weighted by the tail.
@@ -84,7 +84,7 @@ def _times_sigmoid(x: tl.tensor, y: tl.tensor, residual: tl.tensor) -> tl.tensor
 
 @triton.jit
 def _as(number: tl.constexpr, like: tl.tensor) -> tl.tensor:
-    """A literal alone would be rounded to float32."""
+    """`number` in the precision of `like`. Triton would round a bare literal to float32."""
     return tl.full((), number, tl.float64) if like.dtype == tl.float64 else number
 
 

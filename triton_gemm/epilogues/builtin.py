@@ -66,7 +66,7 @@ def _gated_reference(
     return activation(x) * up, x, up
 
 
-# With no inputs and no activation, the first leaves the product as it is.
+# PLAIN has no inputs and no activation, so it leaves the product as it is.
 PLAIN = Epilogue("linear", _linear, _linear_reference).but()
 GATED = Epilogue("gated", _gated, _gated_reference).but(weights=("up",))
 
@@ -74,7 +74,7 @@ ALPHA_BETA = ("alpha", "beta")
 
 
 def _every_variant() -> dict[tuple[Any, ...], Epilogue]:
-    """By `select`'s key. They are made ahead, since Dynamo can trace a lookup."""
+    """Keyed as `select` looks them up. They are made at import, so Dynamo traces only a lookup."""
     variants = {}
     presences = itertools.product((False, True), repeat=5)
     for activation, present in itertools.product((None, *ACTIVATIONS), presences):
@@ -93,7 +93,7 @@ _VARIANTS = _every_variant()
 def select(
     addend: Any, residual: Any, up: Any, up_addend: Any, activation: str | None, scaled: bool
 ) -> Epilogue:
-    """The variant that takes those of the tensors that are not None."""
+    """The variant for the tensors that are not None. `scaled` adds alpha and beta."""
     try:
         return _VARIANTS[
             activation, addend is not None, residual is not None,
@@ -110,7 +110,7 @@ def select(
 
 
 def saving(epilogue: Epilogue) -> Epilogue:
-    """The variant that also stores what backward needs."""
+    """The variant that also stores its pre-activations, for backward."""
     outputs = ("preactivation", "up_preactivation")[: 1 + len(epilogue.weights)]
     return epilogue.but(outputs=outputs)
 

@@ -1,4 +1,4 @@
-"""The one description of what follows a product."""
+"""`Epilogue`, from which plan keys, kernel arguments and the float64 check are all derived."""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, fields, replace
@@ -25,7 +25,7 @@ class Epilogue:
     weights: tuple[str, ...] = ()  # further matrices of b's shape; the kernels take one at most
     inputs: tuple[str, ...] = ()  # tensors that broadcast to the result
     scalars: tuple[str, ...] = ()  # numbers, whose values cost neither a compile nor a plan
-    outputs: tuple[str, ...] = ()  # tensors that lie as the result does
+    outputs: tuple[str, ...] = ()  # extra tensors to write, with the result's layout
     activation_name: str | None = None
 
     def but(self, **changes: Any) -> "Epilogue":

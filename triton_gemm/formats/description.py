@@ -27,7 +27,7 @@ class Format(NamedTuple):
         return down, along
 
     def scales_by_row(self, scales: torch.Tensor, rows: int) -> torch.Tensor:
-        """With a row of scales for each row of the operand."""
+        """`scales`, repeated so that each row of the operand has its own row of them."""
         return _repeated(scales, 0, self.scale_rows, rows).expand(rows, -1)
 
     def decode(

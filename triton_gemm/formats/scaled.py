@@ -10,9 +10,9 @@ from triton_gemm.internals.symbolic import may_equal, surely
 
 BLOCK = 128  # the elements of K that the kernels sum before they apply a block's scale
 
-# For a and then b: the rows (of b, the columns) and the elements of K that share a scale, with 0
-# for all. The kernels take 0, 1 or `BLOCK` rows, and a depth of 0 or `BLOCK` that is the same for
-# both. Scales that fit two of these mean the same in both, and take the first.
+# The (rows, elements of K) that share one scale, for a and for b transposed; 0 means all of them.
+# The kernels take 0, 1 or `BLOCK` rows. The depth is 0 or `BLOCK`, and the same for a and b.
+# If the scales' shapes fit two entries, both decode alike, and the first is used.
 SCALINGS = {
     "tensor": ((0, 0), (0, 0)),
     "row": ((1, 0), (1, 0)),
@@ -26,13 +26,13 @@ def formats(scaling: str, a: torch.dtype, b: torch.dtype) -> tuple[Format, Forma
 
 
 def scale_shapes(scaling: str, m: int, n: int, k: int) -> tuple[Sequence[int], Sequence[int]]:
-    """As `scaled_mm` takes them."""
+    """The shapes of `scaled_mm`'s `scale_a` and `scale_b`."""
     of_a, of_b = formats(scaling, torch.int8, torch.int8)
     return of_a.scale_shape(m, k), of_b.scale_shape(n, k)[::-1]
 
 
 def scaling_of(m: int, n: int, k: int, of_a: Sequence[int], of_b: Sequence[int]) -> str:
-    """For scales of these shapes. One element may stand in for a scale for each row."""
+    """The key of `SCALINGS` that scales of these shapes have. One scale may serve for all rows."""
     for scaling, blocks in SCALINGS.items():
         shapes = zip((of_a, of_b), scale_shapes(scaling, m, n, k), blocks, strict=True)
         if all(

@@ -35,7 +35,7 @@ class Route(NamedTuple):
 
 
 def what_is_lacking(problem: Problem, device: Device) -> str | None:
-    """Why no family can run the problem. Otherwise `pointer` can."""
+    """Why no family can run the problem. If None, at least `pointer` can."""
     if problem.arithmetic == "fp8" and not device.architecture.has_fp8:
         return (
             f"FP8 needs a GPU of sm_{FP8_CAPABILITY} or later, and {device.name} is "
@@ -90,13 +90,13 @@ def why_illegal(problem: Problem, device: Device, config: Config) -> str | None:
 
 
 def give_same_bits(problem: Problem, device: Device, first: Config, second: Config) -> bool:
-    """Whether that is certain of two legal configs."""
+    """Whether two legal configs are certain to give the same bits."""
     invariant = replace(problem, split_length=problem.split_length or max(problem.k, 1))
     return first == second or not any(why_illegal(invariant, device, c) for c in (first, second))
 
 
 def launches(problem: Problem, device: Device, config: Config) -> list[Launch]:
-    """For a legal config."""
+    """The launches of a legal config: any repacking, and then the family's own."""
     family = FAMILIES[config.kernel]
     if (way := config.option("repack")) and (padded := repack.repacked(problem, way)):
         return repack.launches(problem, way, device) + family.launches(padded, device, config)

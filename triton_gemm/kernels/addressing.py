@@ -15,14 +15,14 @@ class Strided(NamedTuple):
 
     pointer: Any
     sizes: Any  # the rows and the columns
-    strides: Any  # for each batch dimension, then for those two
+    strides: Any  # for each batch dimension, then for the rows and the columns
 
 
 def strided(operand: Operand, *, wide: bool = True) -> Strided:
     """Tells the compiler what it needs to widen accesses.
 
-    An access is one vector only if the compiler can see that it is aligned and has one mask for
-    all its elements. So it learns which stride is 1, and what divides the others and that side.
+    An access is vectorised only if it is provably aligned and has one mask for all its elements.
+    So we state which stride is 1, and a factor of the other strides and of the contiguous side.
     A kernel that makes no `wide` accesses is told less, and so needs fewer binaries.
     """
     vector = operand.vector if wide else 1

@@ -14,7 +14,7 @@ from triton_gemm.kernels.scheduler import Tiling, tile_order
 
 
 def common_arguments(problem: Problem, device: Device, config: Config) -> dict[str, Argument]:
-    """A kernel takes those that it names, and a family replaces any that it needs otherwise."""
+    """A kernel gets only those that it has a parameter for. A family may override any of them."""
     tiling, tensors = Tiling.of(problem, config), ("a", "b", "up", "out")
     return {
         **{name: strided(x) if (x := getattr(problem, name)) else ABSENT for name in tensors},
@@ -32,7 +32,7 @@ def common_arguments(problem: Problem, device: Device, config: Config) -> dict[s
 def label(problem: Problem, config: Config, arithmetic: str = "") -> Constant:
     """What a profiler shows after the kernel's name, such as `bf16_128x256x64_bias_gelu`.
 
-    It tells only of what is compiled in anyway, so it costs no binary.
+    It names only what is compiled in anyway, so it causes no extra compile.
     """
     block = f"{config.block_m}x{config.block_n}x{config.block_k}"
     return Constant("_".join([arithmetic or problem.arithmetic, block, *problem.words]))

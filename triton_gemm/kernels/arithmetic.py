@@ -14,7 +14,7 @@ INTERPRETED = tl.constexpr(INTERPRETING)
 
 
 def accumulator_dtype(problem: Problem, device: Device) -> torch.dtype:
-    """Precision "fp32" takes float64 where it is as fast, so that K adds no error."""
+    """Precision "fp32" accumulates in float64 where that is as fast, so a long K adds no error."""
     if problem.a.dtype == torch.int8 and not (problem.promotes and problem.a.scales):
         return torch.int32
     is_cheap = device.flops_per_clock("fp64") >= device.flops_per_clock("fp32")
@@ -23,19 +23,19 @@ def accumulator_dtype(problem: Problem, device: Device) -> torch.dtype:
 
 
 def as_triton(dtype: torch.dtype) -> tl.dtype:
-    """For an accumulator's dtype."""
+    """Triton's dtype for an accumulator's torch dtype."""
     return getattr(tl, str(dtype).removeprefix("torch."))
 
 
 def tf32_rounding(problem: Problem, device: Device) -> str:
-    """A kernel's `tf32`. From Hopper on, one instruction rounds ties to even."""
+    """A kernel's `tf32`: how it rounds operands. From Hopper on, one `cvt` rounds ties to even."""
     if problem.precision != "tf32":
         return ""
     return "by cvt" if device.architecture.rounds_to_tf32 and not device.interpreted else "by bits"
 
 
 def adds_in_one_order(problem: Problem, device: Device) -> bool:
-    """wgmma adds K's narrow elements 32 bytes at a time, in order, whatever the tile and layout."""
+    """wgmma sums 8- and 16-bit operands 32 bytes of K at a time, whatever the tile and layout."""
     return (
         device.architecture.has_wgmma and not device.interpreted and problem.a.dtype.itemsize <= 2
     )
@@ -54,7 +54,7 @@ def multiply_add(a: tl.tensor, b: tl.tensor, acc: tl.tensor, tf32: tl.constexpr)
 
 @triton.jit
 def to_tf32(x: tl.tensor, tf32: tl.constexpr) -> tl.tensor:
-    """If `tf32` says how. Tensor cores would drop the low 13 bits, a bias toward zero."""
+    """Round to nearest, unless `tf32` is "". Tensor cores would truncate the low 13 bits."""
     if tf32 == "by cvt":
         x = tl.inline_asm_elementwise("cvt.rn.tf32.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
     elif tf32 == "by bits":

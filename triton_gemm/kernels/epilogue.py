@@ -17,7 +17,7 @@ from triton_gemm.kernels.launch import Argument, Constant, Scalar
 
 
 class EpilogueArguments(NamedTuple):
-    """A tuple for each of the `Epilogue`'s fields of these names."""
+    """The run-time values of an `Epilogue`'s inputs, scalars and outputs, each as a tuple."""
 
     inputs: Any
     scalars: Any
@@ -35,14 +35,13 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class EpilogueTraits(FunctionTable):
-    """What is compiled in."""
+    """The compile-time side of an `Epilogue`."""
 
     function: Any
     activation: Any
-    products: int  # that make one result
+    products: int  # the accumulators that make one result: 2 with a gate
     forms: tuple[str, ...]  # of each input: "matrix", "row" or "column"
-    # For each parameter of `function` after the products, its place among the inputs and scalars.
-    # -1 if it is absent.
+    # For each parameter of `function` after the products: its index in inputs + scalars, or -1.
     positions: tuple[int, ...]
     dtype: tl.dtype  # in which it computes
 
@@ -84,7 +83,7 @@ def run_epilogue(
 def load_input(
     args: EpilogueArguments, i: tl.constexpr, epilogue: tl.constexpr, place: Place
 ) -> tl.tensor:
-    """A row or a column is read once, and takes only as many registers."""
+    """A broadcast row or column is loaded as a vector, which takes fewer registers than a tile."""
     matrix, rows, cols, mask = place
     if epilogue.forms[i] == "row":
         rows = tl.cast(0, tl.int32)

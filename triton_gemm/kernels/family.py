@@ -11,7 +11,7 @@ from triton_gemm.kernels.resources import ResourceUsage
 
 
 class Family(ABC):
-    """Only `refusal` and `launches` may look at sizes. The rest is kept for each `Problem.kind`."""
+    """Only `refusal` and `launches` may look at sizes. The rest is cached by `Problem.kind`."""
 
     name: str
 

@@ -22,11 +22,11 @@ class Offsets(NamedTuple):
     pointer: Any
     stride: Any
     count: Any
-    limit: Any  # the side that they divide
+    limit: Any  # the size of the side that they divide, M or K
 
 
 def argument(problem: Problem) -> Argument:
-    """A kernel's `offsets`, or nothing."""
+    """A kernel's `offsets`, or () if there are no groups."""
     if (groups := problem.groups) is None:
         return ()
     pointer = Pointer("offs", groups.dtype, aligned=False)
@@ -35,7 +35,7 @@ def argument(problem: Problem) -> Argument:
 
 @triton.jit
 def first_window(lanes: tl.tensor) -> tl.tuple:
-    """An empty one, just before the first group."""
+    """An empty window. A lane has a group's number, start, end, and first and end row of tiles."""
     return lanes - LANES, lanes * 0, lanes * 0, lanes * 0, lanes * 0
 
 
@@ -68,7 +68,7 @@ def locate(
         lasts = tl.max(lasts, 0) + tl.cumsum(heights, 0)
         firsts = lasts - heights
 
-    # All five rise from lane to lane, so the least is that of the first group that reaches past.
+    # All five rise from lane to lane, so a masked minimum picks the group that holds this tile.
     reaches = lasts > tile_row
     group, start, end = _least(numbers, reaches), _least(starts, reaches), _least(ends, reaches)
     first, last = _least(firsts, reaches), _least(lasts, reaches)
@@ -83,7 +83,7 @@ def locate(
 
 @triton.jit
 def _ends(offsets: Offsets, numbers: tl.tensor, least: tl.tensor) -> tl.tensor:
-    """Whatever the offsets hold, these never fall and never pass the limit."""
+    """The groups' ends, clamped so that even bad offsets never decrease or pass the limit."""
     pointer, stride, count, limit = offsets
     given = tl.load(pointer + numbers.to(tl.int64) * stride, (numbers >= 0) & (numbers < count), 0)
     given = tl.where(numbers < count, tl.minimum(tl.maximum(given, least), limit), limit)

@@ -28,7 +28,7 @@ class Descriptor:
     strides: tuple[int, ...]
     block: tuple[int, ...]
     offset: int = 0  # in bytes
-    rounds_to_tf32: bool = False  # as it loads, at no cost; wgmma alone would truncate
+    rounds_to_tf32: bool = False  # TMA rounds as it loads, for free; wgmma would truncate
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class Launch:
     num_warps: int
     num_stages: int
     # Programmatic dependent launch; the kernel must call `scheduler.wait_for_previous_kernel`.
-    # A kernel that has a parameter of this name gets it there.
+    # If the kernel has a parameter `pdl`, it is given this value.
     pdl: bool = False
     scratch_bytes: int = 0  # the launches of one product share their scratch
     counters: int = 0  # and their counters

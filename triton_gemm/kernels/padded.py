@@ -1,4 +1,4 @@
-"""How a copy of an operand lies in scratch memory: in rows or columns that TMA can address."""
+"""The layout of an operand's copy in scratch memory: padded rows or columns that TMA can read."""
 
 import math
 from typing import NamedTuple

@@ -1,9 +1,9 @@
-"""Copies operands into padded rows or columns ahead of any family, where they lie badly for it.
+"""Copies operands with a slow layout into padded rows or columns, before any family runs.
 
 TMA cannot address rows that are off 16-byte boundaries, and pointers read them an element at a
-time, once for every tile that needs them. A copy at memory speed reads them so only once.
-An operand is also transposed, where the instructions that read it want it the other way round, or
-aligned to sectors, where it is read often enough.
+time, once for every tile that needs them. The copy pays for those narrow reads only once.
+It also transposes an operand whose instructions need the other layout, and aligns a heavily reused
+operand to 32-byte sectors.
 """
 
 import functools
@@ -32,7 +32,7 @@ from triton_gemm.kernels.scheduler import MAX_COUNT, uses_pdl, wait_for_previous
 _BLOCK_ELEMENTS = tl.constexpr(4096)
 _WIDE_BLOCK, _SQUARE_BLOCK, _NARROW_BLOCK = 256, 64, 32  # columns
 _NUM_WARPS = 4
-USES_FOR_A_COPY = 2048  # of each element of an operand that is only off sectors
+USES_FOR_A_COPY = 2048  # results that each element must feed to repay aligning it to sectors
 
 # The values of a config's option "repack". They differ where transposing either operand would do.
 USUAL, TRANSPOSING_A = WAYS = 1, 2
@@ -70,7 +70,7 @@ def _copy_block(block: tl.tensor, argument: tl.tuple, block_cols: tl.constexpr) 
 
 
 class _Copy(NamedTuple):
-    """One operand's. It is transposed, if need be, so that it is written along rows."""
+    """The copy of one operand. A column-major copy is viewed transposed, so it stores rows."""
 
     source: Operand
     padded: Padded
@@ -115,7 +115,7 @@ class _Copy(NamedTuple):
 
 @functools.lru_cache(maxsize=16)
 def _copies(problem: Problem, way: int) -> dict[str, _Copy]:
-    """By the problem's field: a, b or up."""
+    """The copies to make, keyed by the operand's name: a, b or up."""
     to_transpose = _lying_the_wrong_way(problem)
     if way == TRANSPOSING_A:
         if not (to_transpose and _may_transpose_a_instead(problem)):
@@ -145,8 +145,8 @@ def _copies(problem: Problem, way: int) -> dict[str, _Copy]:
 
 def _off_sectors(problem: Problem, inputs: dict[str, Operand]) -> list[str]:
     """Rows that start in mid-sector take TMA 1.5 times as long, so a much-used operand repays a
-    copy. One is enough: the products then hide the other's loads."""
-    if problem.groups or problem.arithmetic in ("fp32", "fp64"):  # their products hide all loads
+    copy. Copying one is enough: the arithmetic then hides the other's loads."""
+    if problem.groups or problem.arithmetic in ("fp32", "fp64"):  # arithmetic hides their loads
         return []
     m, n = problem.sides
     uses = {
@@ -184,7 +184,7 @@ def _may_transpose_a_instead(problem: Problem) -> bool:
 
 
 def _repeats_elements(operand: Operand) -> bool:
-    """As an expanded or unfolded matrix does, whose copy would be far larger than it is."""
+    """True of an expanded or unfolded matrix, whose copy could be far larger than its storage."""
     matrix = TensorSpec((operand.rows, operand.cols), operand.strides[-2:], operand.dtype)
     return matrix.span < operand.rows * operand.cols
 
@@ -199,7 +199,7 @@ def repacked(problem: Problem, way: int) -> Problem | None:
 
 
 def only_on_request(problem: Problem) -> bool:
-    """Aligned K-major 8-bit operands are promised to take no memory for a copy."""
+    """Aligned K-major 8-bit operands take no memory for a copy, unless a config asks for one."""
     if problem.a.dtype.itemsize > 1 or _lying_the_wrong_way(problem):
         return False
     return problem.a.alignment == problem.b.alignment == VECTOR_BYTES

@@ -15,7 +15,7 @@ _SHARED_BYTES_PER_CLOCK = 128
 
 
 class ResourceUsage(NamedTuple):
-    """They may depend on a problem's dtypes, layouts and alignment, but not on its sizes."""
+    """Counts that may depend on a problem's dtypes, layouts and alignment, but not on its sizes."""
 
     path: str  # which of the cost model's sets of weights applies
     resident: int  # programs, or ping-pong consumers, that share an SM
@@ -23,21 +23,21 @@ class ResourceUsage(NamedTuple):
     feed: float  # clocks that a step takes to read its operands from shared memory
     loads: float  # instructions for each thread and step
     stores: float  # instructions for each thread and tile
-    split_programs: int = 0  # for each SM, among which K may be split
-    split_cost: float = 1.0  # `stream_k.split_cost`, if it may
-    splits_operands: bool = False  # of float32 beforehand, for fp16x3
-    shifts_edges: bool = False  # a last tile back inside the edge
+    split_programs: int = 0  # programs on each SM that may share a split K; 0 for no split-K
+    split_cost: float = 1.0  # from `stream_k.split_cost`
+    splits_operands: bool = False  # earlier launches split float32 into 16-bit parts
+    shifts_edges: bool = False  # edge tiles move back inside the result (`hopper/edges.py`)
     niche: bool = False  # it wins on few sizes, so it must win by enough to repay compiling it
 
 
 def stage_bytes(problem: Problem, config: Config) -> int:
-    """The blocks of a and b that one step reads."""
+    """One pipeline stage: the blocks of a and b that one step along K reads."""
     bits = config.block_m * problem.a.format.bits + config.block_n * problem.b.format.bits
     return bits * config.block_k // 8
 
 
 def regrouped_bytes(problem: Problem) -> int:
-    """For each result that Triton moves between threads. An epilogue's are not yet rounded."""
+    """Shared memory for each result in a layout conversion. With an epilogue it is unrounded."""
     return max(problem.out.dtype.itemsize, 0 if problem.epilogue is PLAIN else 4)
 
 
@@ -46,7 +46,7 @@ def results_per_thread(config: Config) -> float:
 
 
 def feed_clocks(problem: Problem, config: Config, rows: int, cols: int) -> float:
-    """For a step whose instructions each read `rows` of a and `cols` of b."""
+    """Clocks of shared-memory reads in a step, if an MMA reads `rows` of a and `cols` of b."""
     reads = config.block_m * config.block_n / (rows * cols) * (rows + cols) * config.block_k
     return reads * problem.a.dtype.itemsize / _SHARED_BYTES_PER_CLOCK
 

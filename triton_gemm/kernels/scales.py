@@ -1,4 +1,4 @@
-"""How every main loop scales and promotes the sums of 8-bit operands.
+"""How every main loop scales and promotes the accumulators of 8-bit operands.
 
 Tensor cores keep only about 14 bits of an FP8 sum. So each 128 elements of K are summed from zero
 and then added to float32 totals on the CUDA cores, which is also where a block's scales apply.
@@ -20,7 +20,7 @@ BLOCK = tl.constexpr(scaled.BLOCK)
 
 
 class Scales(NamedTuple):
-    """One operand's, as a kernel's argument. As in its `Format`, b is seen transposed."""
+    """One operand's scales, as a kernel's argument. As in its `Format`, b is seen transposed."""
 
     pointer: Any
     rows: Any  # of the operand
@@ -31,10 +31,10 @@ class Scales(NamedTuple):
 
 @dataclass(frozen=True)
 class ScaleTraits:
-    """What is compiled in."""
+    """What the kernel knows of the scales at compile time."""
 
     applies: str  # to "each block", to "the total", or "" with no scales
-    a_rows: int  # that share a scale; one for a whole operand has a stride of 0
+    a_rows: int  # rows that share a scale; a per-tensor scale counts as `BLOCK`, with a stride of 0
     b_rows: int
     promotes: bool
 
@@ -60,7 +60,7 @@ def scales_argument(problem: Problem) -> Argument:
 def locate_scales(
     scales: Scales, rows: tl.tensor, sharing: tl.constexpr, block: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Pointers, and whether the block lies within K. Offsets have the width of the arguments."""
+    """Pointers, and whether `block` lies within K. Offsets are 32-bit unless an argument is 64."""
     pointer, row_count, block_count, row_stride, block_stride = scales
     along = tl.minimum(rows, row_count - 1) // sharing * row_stride
     return pointer + (along + block * block_stride), block < block_count

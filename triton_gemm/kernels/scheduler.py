@@ -14,7 +14,7 @@ from triton_gemm.kernels.config import Config
 # Grids and indices are signed 32-bit numbers, and a pipeline looks a few blocks past the end.
 MAX_COUNT = 2**30
 
-# Tile orders, as the rows of tiles in a raster group. They share one binary.
+# Tile orders, as the rows of tiles in a rasterisation group. They share one binary.
 # Untuned, the first is used: it makes the patch that one wave covers nearest to a square.
 _GROUPS, _WIDE_TILE_GROUPS = (8, 16, 4), (16, 8, 4)
 
@@ -30,7 +30,7 @@ class Tiling(NamedTuple):
         m, n = problem.sides
         tiles_m, tiles_n = -(-m // config.block_m), -(-n // config.block_n)
         tiles = -(-problem.matrices // config.block_batch) * tiles_m * tiles_n
-        if problem.groups and problem.groups.side == "m":  # the most: each offset may divide a tile
+        if problem.groups and problem.groups.side == "m":  # at worst, each offset adds a tile row
             tiles_m = min(tiles_m + problem.matrices, m)
             tiles = tiles_m * tiles_n
         return cls(tiles_m, tiles_n, tiles, max(1, -(-problem.k // config.block_k)))
@@ -46,7 +46,7 @@ def in_each_order(kernel: str, tiles: Iterable[tuple[int, int, int, int, int]]) 
 
 
 def tile_order(tiling: Tiling, config: Config) -> tuple[int, int, int]:
-    """`locate_tile`'s `order`. A raster group taller than the result might overflow."""
+    """`locate_tile`'s `order`. A rasterisation group taller than the result might overflow."""
     return tiling.tiles_m, tiling.tiles_n, min(config.option("group"), tiling.tiles_m)
 
 
@@ -56,7 +56,7 @@ def even_programs(tiles: int, programs: int) -> int:
 
 
 def uses_pdl(device: Device) -> bool:
-    """Programmatic dependent launch. It would occupy the SMs that a limit keeps free."""
+    """Programmatic dependent launch. Off under an SM limit: it would occupy the SMs left free."""
     return device.architecture.has_pdl and not (device.interpreted or device.limited)
 
 
@@ -64,9 +64,9 @@ def uses_pdl(device: Device) -> bool:
 def locate_tile(tile: tl.tensor, order: tl.tuple, batched: tl.constexpr) -> tl.tuple:
     """The matrix, tile row and tile column of tile number `tile`.
 
-    Numbers run down the columns of a raster group of `group_m` rows. Programs that run together
-    then cover a near-square patch, and find each other's blocks of a and b in L2. Every other group
-    runs right to left, so it starts on the columns of b that the last one left there.
+    Numbers run down the columns of a rasterisation group of `group_m` rows. Programs that run
+    together then cover a near-square patch, and find each other's blocks of a and b in L2. Odd
+    groups run right to left, so each starts on the columns of b that the last one left in L2.
     """
     tiles_m, tiles_n, group_m = order
     matrix = 0
@@ -94,7 +94,7 @@ def tile_corner(
 def wait_for_previous_kernel(pdl: tl.constexpr) -> None:
     """Call before touching any operand: the kernel before may still be reading or writing it.
 
-    Programmatic dependent launch hides our start behind that kernel's tail. The next may do so too.
+    Programmatic dependent launch overlaps our start with its tail. This also lets the next start.
     """
     if pdl:
         gdc_wait()

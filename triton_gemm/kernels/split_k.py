@@ -1,9 +1,9 @@
 """The fix-up: adds up a tile whose K was split among programs, in one launch and in a fixed order.
 
-Each program saves its partial sums in scratch memory and counts itself in. The last to arrive adds
-them up. Nobody waits, so it does not matter which programs are on the GPU together.
+Each program saves its partial sums in scratch memory and increments a counter. The last to arrive
+adds them up. Nobody waits, so it does not matter which programs are on the GPU together.
 
-A counter must start at zero, and the last program puts it back (`runtime/counters.py`).
+A counter must start at zero, and the last program resets it (`runtime/counters.py`).
 """
 
 from typing import NamedTuple
@@ -50,7 +50,7 @@ def fix_up(
     splits: tl.tensor,
     per_thread: tl.constexpr,
 ) -> tuple[tl.tuple, tl.tensor]:
-    """Hand in one split. Returns the tile's totals and True to the last program, else False.
+    """Add one split to its tile. Only the last program to arrive gets the totals, with True.
 
     `offsets` gives each element of each accumulator a place of its own.
     """
@@ -60,7 +60,7 @@ def fix_up(
     all_others = splits - 1
 
     is_last = False
-    if per_thread >= _LOADS_IN_FLIGHT and split == 0:  # asking is quicker than saving so many
+    if per_thread >= _LOADS_IN_FLIGHT and split == 0:  # if it is last, it need save nothing
         is_last = tl.atomic_add(counter, 0, sem="acquire") == all_others
     if not is_last:
         for i in tl.static_range(len(partials)):

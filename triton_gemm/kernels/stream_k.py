@@ -17,11 +17,11 @@ from triton_gemm.kernels.config import Config
 from triton_gemm.kernels.scheduler import Tiling
 
 _MAX_SPLITS = 256
-_DEPTH_FOR_A_SPLIT = 32  # so many float64 multiply-adds take an SM as long as moving their sum
+_DEPTH_FOR_A_SPLIT = 32  # this many float64 multiply-adds take as long as moving one partial sum
 
 
 class Splits(NamedTuple):
-    """Of one tile."""
+    """How one tile is split along K."""
 
     full: Any
     steps: Any  # in each full one
@@ -29,7 +29,7 @@ class Splits(NamedTuple):
 
 
 def split_cost(problem: Problem, config: Config) -> float:
-    """Saving or fetching one split's partial sums, in steps: it takes twice as long as loading.
+    """The time to save or fetch one split's partial sums, in main-loop steps.
 
     At float32's or float64's rate, a step's arithmetic may take longer than its loads.
     """
@@ -46,7 +46,7 @@ def plan_splits(split_tiles: Any, steps: Any, programs: Any, cost: Any, hidden: 
     A tile has at most one tail, and only if there are spare programs to take the tails.
     """
     # One program adds up the splits, so the time is steps / full + full * cost, which is least
-    # at the root. If the next tile's steps hide that fix-up, it need only be a third shorter.
+    # at sqrt(steps / cost). If the next tile hides the fix-up, it may take 2/3 of a tile's steps.
     worthwhile = np.where(hidden, steps / (1.5 * cost) - 1, np.sqrt(steps / cost) + 0.5) // 1
     fit = programs // split_tiles
     full = np.maximum(1, np.minimum(np.minimum(fit, worthwhile), _MAX_SPLITS - 1))
@@ -71,7 +71,7 @@ class StreamK(NamedTuple):
     steps: int
     split_steps: int
     splits: int  # of each split tile
-    first_tail: int  # as a unit's number
+    first_tail: int  # the number of the first work unit that is a tail
 
     @classmethod
     def unsplit(cls, tiling: Tiling) -> "StreamK":
@@ -79,7 +79,7 @@ class StreamK(NamedTuple):
 
     @classmethod
     def of(cls, tiling: Tiling, config: Config, programs: int, cost: float) -> "StreamK":
-        """With the last wave of `programs` split where that pays. With 0, nothing is split."""
+        """Splits the last wave's tiles where that pays. If `programs` is 0, nothing is split."""
         if not (programs and tiling.tiles % programs):
             return cls.unsplit(tiling)
         waves, split_tiles = divmod(tiling.tiles, programs)
@@ -104,7 +104,7 @@ class StreamK(NamedTuple):
         return cls(splits * tiling.tiles, 0, tiling.tiles, tiling.steps, split_steps, splits, 0)
 
     def up_to(self, tile: int) -> "StreamK":
-        """For a launch that ends before this tile. The split tiles go with the last whole one."""
+        """For a launch chunk that ends before `tile`. The last chunk takes all the split tiles."""
         if tile == self.whole_tiles:
             return self
         return self._replace(units=tile, whole_tiles=tile, first_tail=tile)
@@ -130,7 +130,7 @@ def first_unit(stream_k: StreamK, first_tile: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def next_unit(unit: tl.tensor, stream_k: StreamK, first_tile: tl.tensor) -> tl.tensor:
-    """`stream_k.units` if the program has no more."""
+    """This program's next work unit, or `stream_k.units` if it has no more."""
     programs = tl.num_programs(0)
     whole = tl.where(unit < stream_k.whole_tiles, unit + programs, first_tile + tl.program_id(0))
     whole = tl.where(whole < stream_k.whole_tiles, whole, stream_k.units)

@@ -50,7 +50,7 @@ def why_unstorable(out: Operand) -> str | None:
 def describe(
     operand: Operand, batch: tuple[int, ...], block_rows: int, block_cols: int
 ) -> Descriptor:
-    """A batch dimension that is broadcast has one element, and if all are, there is none."""
+    """A broadcast batch dimension gets size 1. If all are broadcast, the descriptor is 2-D."""
     shape, block = (operand.rows, operand.cols), (block_rows, block_cols)
     pitch = operand.row_stride
     if operand.layout == "t":
@@ -70,8 +70,8 @@ def describe(
 def describe_ragged(operand: Operand, block_rows: int, block_cols: int) -> Descriptor:
     """For one matrix whose rows end wherever a copy says (`blocks.clip`).
 
-    TMA clips only at the edge of a dimension. So a second dimension with the rows' stride slides
-    that edge along them, and a third takes the rows' full length off again as its address wraps.
+    TMA clips only at a dimension's end. So the rows' dimension is 2^30 long and a copy indexes near
+    its end. A second dimension moves that end to any row, and a third wraps the address back.
     The method is that of Triton's `ragged_tma`. A base before the matrix would need no third, but
     a load that is clipped can fault if the base is not mapped.
     """

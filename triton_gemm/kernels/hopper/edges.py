@@ -15,7 +15,7 @@ from triton_gemm.kernels.config import Config
 from triton_gemm.kernels.launch import Multiple
 from triton_gemm.kernels.scheduler import Tiling, tile_order
 
-# Every tile starts on a multiple of it. TMA needs 16 bytes, and 8-bit operands are K-major.
+# Tiles start on multiples of this many elements. TMA needs 16 bytes; 8-bit operands are K-major.
 UNIT = tl.constexpr(8)
 
 
@@ -41,9 +41,8 @@ def argument(problem: Problem, config: Config, whole_tiles: int) -> tuple[Edge, 
     last_col = _last_start(problem.b.transposed(), config.block_n * problem.n // n)
     if whole_tiles in (0, tiling.tiles):
         return Edge(last_row, 0, 0), Edge(last_col, 0, 0)
-    # Whole tiles have the lower numbers. The tile above comes earlier, perhaps in another raster
-    # group, so a whole tile may always shift up. The one to its left comes later where a raster
-    # group runs backward.
+    # Unsplit tiles have the lower numbers, and the tile above always comes earlier, so an unsplit
+    # tile may shift up. The tile to the left comes later if a rasterisation group runs backward.
     beside = tile_order(tiling, config)[2]
     above = 1 if (tiling.tiles_m - 1) % beside else (beside + 1) * tiling.tiles_n
     end = min(whole_tiles + above, tiling.tiles)

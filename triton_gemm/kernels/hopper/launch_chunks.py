@@ -13,7 +13,7 @@ from triton_gemm.core.operand import LINE_BYTES, Operand
 from triton_gemm.core.problem import Problem
 from triton_gemm.kernels.config import Config
 
-# Of arithmetic at its peak. Between two chunks the pipelines drain and refill, which adds about 1%.
+# A chunk's length at the peak rate. Between chunks the pipelines drain and refill, adding about 1%.
 _CHUNK_CLOCKS = 700_000
 _MOST_CHUNKS = 256
 

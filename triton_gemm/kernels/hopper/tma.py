@@ -174,7 +174,7 @@ class TmaFamily(Family):
 
     def shared_bytes(self, problem: Problem, device: Device, config: Config) -> int:
         store_bytes = config.block_m * _store_n(problem, config) * problem.out.dtype.itemsize
-        if problem.op != "mm":  # what the epilogue reads or saves is regrouped in a second buffer
+        if problem.op != "mm":  # converting the layout of the epilogue's tensors takes a buffer
             store_bytes *= 2
         pipeline_bytes = config.num_stages * resources.stage_bytes(problem, config)
         return pipeline_bytes + store_bytes + resources.BARRIER_BYTES
@@ -188,7 +188,7 @@ class TmaFamily(Family):
             loads=2,
             stores=0,
             shifts_edges=edges.may_shift(problem),
-            niche=True,  # beside the Gluon kernel
+            niche=True,  # the Gluon kernel takes the same problems
         )
 
     def launches(self, problem: Problem, device: Device, config: Config) -> list[Launch]:

@@ -74,7 +74,7 @@ class PointerFamily(Family):
             and problem.arithmetic in ("fp8", "int8", "fp16", "bf16", "tf32")
         )
         buffers = config.num_stages if in_place else max(1, config.num_stages - 1)
-        # Afterwards the same memory regroups the tile, so that its stores are wide.
+        # Afterwards the same memory converts the tile's layout, so that its stores are wide.
         tile_bytes = config.block_m * config.block_n * resources.regrouped_bytes(problem)
         pipeline_bytes = buffers * resources.stage_bytes(problem, config)
         return max(pipeline_bytes, tile_bytes) + resources.BARRIER_BYTES
@@ -99,7 +99,7 @@ class PointerFamily(Family):
             stores=results / out.vector,
             split_programs=config.option("split") * min(resident, _MAX_SPLIT_K_PROGRAMS),
             split_cost=split_cost(problem, config),
-            niche=math_path == "wgmma",  # beside the Gluon kernel
+            niche=math_path == "wgmma",  # the Gluon kernel usually serves these problems
         )
 
     def launches(self, problem: Problem, device: Device, config: Config) -> list[Launch]:
@@ -159,7 +159,7 @@ class _Widths(NamedTuple):
         return cls(arithmetic, a_vector, b_vector, narrow_stores, accumulator)
 
     def loads(self, config: Config) -> float:
-        """For each thread and step."""
+        """Load instructions for each thread and step."""
         loads = (config.block_m / self.a_vector + config.block_n / self.b_vector) * config.block_k
         return loads / (32 * config.num_warps)
 

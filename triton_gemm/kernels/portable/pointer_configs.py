@@ -101,8 +101,8 @@ _FP64_SPLIT_TILES = [*_WIDE_SPLIT_TILES[1:], (64, 16, 16, 2, 4), (16, 64, 16, 2,
 
 class Tiles(NamedTuple):
     whole: list[Tile]
-    split: list[Tile]  # that may use split-K
-    # Outside 8- and 16-bit wgmma, only one tile for every M makes sure of one order of summation.
+    split: list[Tile]  # the tiles that may use split-K
+    # Batch-invariant mode's one tile. Outside 8- and 16-bit wgmma, tiles may sum in other orders.
     invariant: Tile = (64, 64, 32, 4, 3)
 
 

@@ -129,7 +129,7 @@ class VectorFamily(Family):
         return None
 
     def space(self, problem: Problem, device: Device) -> list[Config]:
-        """A deep box is for an operand that is K-major."""
+        """A box that is long along K needs K-major operands, or its loads would not coalesce."""
         a_is_deep, b_is_deep = problem.a.col_stride == 1, problem.b.row_stride == 1
 
         def suits(config: Config) -> bool:
@@ -144,7 +144,7 @@ class VectorFamily(Family):
         return list(filter(suits, _SPACE))
 
     def shared_bytes(self, problem: Problem, device: Device, config: Config) -> int:
-        """To move a box from one arrangement over the threads to another."""
+        """Room for Triton to convert one box from one register layout to another."""
         return _box(config) * accumulator_dtype(problem, device).itemsize + resources.BARRIER_BYTES
 
     def usage(self, problem: Problem, device: Device, config: Config) -> ResourceUsage:

@@ -120,7 +120,7 @@ def _path(problem: Problem, traits: KernelTraits) -> str:
 def _is_swapped(problem: Problem, config: Config) -> bool:
     """wgmma takes 64 rows at a time but as few as 8 columns, so few rows become the columns.
 
-    It reads TF32 from shared memory only along K, and only its first operand from registers.
+    TF32 in shared memory must be K-major, and only the first operand can come from registers.
     """
     must = problem.precision == "tf32" and problem.b.layout != "t"
     return must or config.block_m % resources.WGMMA_ROWS != 0

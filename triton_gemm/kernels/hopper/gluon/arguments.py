@@ -7,11 +7,11 @@ class Schedule(NamedTuple):
     """A scheduler's run-time arguments."""
 
     stream_k: Any
-    first_tile: Any  # of this launch
+    first_tile: Any  # of this launch chunk
     batch: Any
     order: Any  # `scheduler.tile_order`
     edges: Any  # `edges.argument`
-    offsets: Any  # of groups
+    offsets: Any  # `groups.argument`
     rows: Any  # of a
 
 
@@ -22,13 +22,13 @@ class Work(NamedTuple):
     split: Any
     first_step: Any
     last_step: Any
-    exists: Any  # 1 or 0; the host allows for more tiles of groups than there may be
-    group: Any  # whatever the scheduler's `locate` has found out for its other functions
+    exists: Any  # 1 or 0; a grouped launch counts tiles for the worst offsets, so some are spare
+    group: Any  # what the scheduler's `locate` passes on to its `place` and `source`
 
 
 class Tile(NamedTuple):
     matrix: Any  # the index in each batch dimension
-    row: Any  # the first
+    row: Any  # of its top left corner
     col: Any
     end: Any  # the row at which its matrix or group ends
 
@@ -39,7 +39,7 @@ class Source(NamedTuple):
     tile: Tile
     step: Any
     matrix: Any
-    depth: Any
+    depth: Any  # the coordinate along K
 
 
 class Operands(NamedTuple):
@@ -50,10 +50,10 @@ class Operands(NamedTuple):
 
 
 class Results(NamedTuple):
-    """The first three have a TMA descriptor for each width of subtile."""
+    """Where results go. A tensor has a TMA descriptor for each width of epilogue subtile."""
 
     out: Any  # or a `Strided`, where TMA cannot store it
-    outputs: Any  # for each of the epilogue's
+    outputs: Any  # the epilogue's extra outputs, such as pre-activations
     staged: Any  # the epilogue's input that TMA loads
     workspace: Any  # for split tiles
 
@@ -68,6 +68,6 @@ class Buffers(NamedTuple):
 class SplitOperands(NamedTuple):
     """The run-time arguments of the main loop for float32."""
 
-    routes: Any  # each tile's
+    routes: Any  # the guard's choice for each tile
     a_statistics: Any
     b_statistics: Any

@@ -14,7 +14,7 @@ _RAGGED_ROWS = gl.constexpr(descriptors.RAGGED_ROWS)
 def allocate(
     descriptor: tma.tensor_descriptor, count: gl.constexpr, weights: gl.constexpr
 ) -> gl.shared_memory_descriptor:
-    """`count` blocks, each with the rows of `weights` of the descriptor's."""
+    """`count` buffers, each of which stacks `weights` of the descriptor's blocks: 2 for a gate."""
     shape: gl.constexpr = _stacked(count, descriptor.block_type.shape, weights)
     return gl.allocate_shared_memory(descriptor.dtype, shape, descriptor.layout)
 
@@ -94,7 +94,7 @@ def _coordinates(
 
 @gluon.jit
 def zero_accumulators(traits: gl.constexpr) -> gl.tuple:
-    """A consumer's, in wgmma's layout."""
+    """One consumer's accumulators, in wgmma's layout."""
     accumulators = ()
     for i in gl.static_range(len(traits.widths)):
         accumulators += (_zeros(traits.rows, traits.widths[i], traits.mma.depth, traits.mma.dtype),)
@@ -111,5 +111,5 @@ def _zeros(
 
 @gluon.jit
 def now(value: gl.tensor) -> gl.tensor:
-    """Keeps the compiler from putting off the work that makes these 32-bit values."""
+    """An opaque move of 32-bit values, so the compiler must compute them here and not later."""
     return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [value], value.dtype, False, 1)

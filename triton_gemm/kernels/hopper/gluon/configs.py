@@ -53,7 +53,7 @@ _PING_PONG_TILES = [
     (64, 128, 64, 8, 8),
     (64, 64, 64, 8, 8),
 ]
-# As the kernel sees them, and whether they are ping-pong.
+# Tiles that win on few sizes, as (block_m, block_n, ping-pong) after any swap of the operands.
 NICHES = {
     *((256, block_n, False) for block_n in (128, 144, 160)),
     *((192, block_n, False) for block_n in (128, 144, 160, 256)),
@@ -70,7 +70,7 @@ _SPACE = with_streams(
 )
 _HALF_SPACE = _SPACE + in_each_order("gluon", _BETWEEN_TILES)
 
-# As the kernel sees them. Their stages have as many bytes as those of the 16-bit tiles.
+# Sides are after any swap of the operands. A stage has as many bytes as with 16-bit tiles.
 _TF32_TILES = [
     (128, 256, 32, 8, 4),
     (192, 192, 32, 12, 4),

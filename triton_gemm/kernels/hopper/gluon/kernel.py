@@ -1,7 +1,7 @@
 """The warp-specialised kernel: a producer warp loads, and one to three consumers multiply.
 
-Each consumer is a warpgroup. The producer fills a pipeline of stages by TMA. No barrier joins the
-roles, so it runs ahead into the next tile while this one is stored. Three things vary:
+Each consumer is a warpgroup. The producer fills a pipeline of stages by TMA. It waits only for an
+empty stage, so it runs ahead into the next tile while this one is stored. Three things vary:
 
     scheduler   which tiles a program takes, and where each lies        (schedulers.py)
     mainloop    how a step along K is loaded and multiplied             (mainloops.py)
@@ -131,7 +131,7 @@ def _consume(
             tile = Tile(whole.matrix, whole.row + member * traits.store.rows, whole.col, whole.end)
             slot = (work.tile - schedule.stream_k.whole_tiles) * traits.cooperating + member
 
-            # Ask for what comes after the main loop, so that it arrives in the meantime.
+            # Prefetch what is needed after the main loop, so that it arrives in the meantime.
             wait_for_previous_kernel(True)
             biases = prefetch.first_biases(tile, epilogue_args, epilogue, traits)
             prefetched = mainloop.prefetch(mainloop_args, tile, traits)

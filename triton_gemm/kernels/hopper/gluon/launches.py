@@ -28,7 +28,7 @@ _RAGGED = {"": (), "m": ("out",), "k": ("a", "b")}  # by the side that offsets d
 def launches(
     problem: Problem, device: Device, config: Config, label: Constant, split: Argument = ()
 ) -> list[Launch]:
-    """For a problem and a config as the kernel sees them.
+    """One launch for each chunk. Any swap of the operands has been made already.
 
     For float32, `split` is the `SplitOperands`, and a and b have a first batch dimension of parts.
     """

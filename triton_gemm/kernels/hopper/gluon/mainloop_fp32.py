@@ -1,6 +1,6 @@
 """The main loop for float32 operands that were split into 16-bit parts (docs/internals/float32.md).
 
-A tile's route is its number of parts. A step takes that many stages, each with a part of both.
+A route has 2 parts (fp16x3) or 3 (bf16x6). A step takes a stage for each, with one of a and of b.
 """
 
 from triton.experimental import gluon
@@ -33,7 +33,7 @@ _RUN_STEPS = gl.constexpr(8)
 
 @gluon.jit
 def stages_per_step(args: SplitOperands, work: Work) -> gl.tensor:
-    """0 if the guard has computed the tile."""
+    """The number of parts in the tile's route, or 0 if the guard has computed the tile."""
     wait_for_previous_kernel(True)
     return gl.load(args.routes + work.tile) % INEXACT
 
@@ -43,7 +43,7 @@ def load(
     pipeline: Pipeline, position: gl.tensor, operands: Operands, source: Source,
     stages: gl.tensor, args: SplitOperands, traits: gl.constexpr,
 ) -> None:  # fmt: skip
-    """a's parts come in reverse order. They lie along one more batch dimension, in front."""
+    """a's parts come in reverse order. The part is the first batch index of a descriptor."""
     for i in range(stages):
         stage = wait_until_empty(pipeline, position + i, traits)
         of_a = (first_part(stages) + stages - 1 - i,) + source.matrix  # noqa: RUF005
@@ -64,7 +64,7 @@ def multiply(
 
     # Each partial sum was rounded toward zero. Their mean loss is under an ulp of the total, so
     # adding it back counts only if it joins the remainder before the last rounding. bf16x6 has its
-    # correction in its parts.
+    # bias correction in its parts.
     totals, remainder = _two_sum(totals, run)
     # A total has no remainder if it is exact, but also if its last terms were zeros. Then its four
     # lowest bits stand in for one, as a dither of -1/2 to 1/2 ulp.
@@ -128,7 +128,7 @@ def _sum_parts(
         # many bits. K goes backward, so that this partial sum is never all past its end.
         for k in gl.static_range(traits.block_k - depth, -1, -depth):
             if k == 0 and (step % _RUN_STEPS == _RUN_STEPS - 1) | is_last:
-                totals, run = _two_sum(totals, now(run))  # or each step would do it, and select
+                totals, run = _two_sum(totals, now(run))  # `now` keeps this in the branch
             partial = _start_partial_sum(a, b, k, depth, run)
             if k == traits.block_k - depth:
                 _release_step(pipeline, here - count, step > 0, count, traits)
@@ -164,7 +164,7 @@ def _release_step(
 def _parts_in(
     pipeline: Pipeline, stages: gl.tuple, traits: gl.constexpr, consumer: gl.constexpr
 ) -> tuple[gl.tuple, gl.tuple]:
-    """a's and b's, each from the largest to the smallest."""
+    """The parts of a and of b in these stages, each from the largest to the smallest."""
     dtype: gl.constexpr = gl.float16 if len(stages) == FP16X3 else gl.bfloat16
     a, b = (), ()
     for i in gl.static_range(len(stages)):

@@ -1,7 +1,7 @@
 """The main loop for float64, which wgmma lacks: each warp multiplies from registers.
 
 Hopper reaches its float64 rate only with instructions of 16 rows, and from 3.8 on Triton emits
-those of 8. So the instruction is written out. Its accumulator lies as wgmma's does, so all that
+those of 8. So the instruction is written out. Its accumulator has wgmma's layout, so all that
 follows the loop is shared.
 """
 
@@ -30,8 +30,8 @@ def multiply(
 ) -> gl.tuple:  # fmt: skip
     gl.static_assert(len(traits.widths) == 1, "a float64 tile must be a power of two wide")
     (acc,) = blocks.zero_accumulators(traits)
-    # A thread may take any elements of K, if it takes the same from a and b. With these runs, no
-    # two lanes meet in a bank of b's swizzled block. Every warp reads all of that.
+    # A thread may take any elements of K, if it takes the same from a and b. Runs of this
+    # length avoid bank conflicts in b's swizzled block, which every warp reads whole.
     run: gl.constexpr = 4 if traits.mma.b_transposed else 2
     for step in range(work.last_step - work.first_step):
         stage = wait_until_full(pipeline, position + step, traits)

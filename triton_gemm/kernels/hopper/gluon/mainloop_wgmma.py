@@ -1,4 +1,4 @@
-"""The main loops for wgmma's own types: with accumulators that stay in it, or are promoted."""
+"""The wgmma main loops: one accumulates all of K in the tensor cores, one promotes each block."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl

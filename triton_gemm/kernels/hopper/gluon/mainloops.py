@@ -40,13 +40,12 @@ def _unchanged(
 class Mainloop(FunctionTable):
     """`args` is the kernel's `mainloop_args`: the operands' scales, or `SplitOperands`."""
 
-    multiply: (
-        Any  # a consumer's: (pipeline, position, work, args, traits, consumer) -> accumulators
-    )
+    # A consumer's loop over K: (pipeline, position, work, args, traits, consumer) -> accumulators.
+    multiply: Any
     # The producer's, for one step: (pipeline, position, operands, source, stages, args, traits).
     load: Any = mainloop_wgmma.load
-    stages_per_step: Any = _one_stage  # 0 skips the tile
-    prefetch: Any = _nothing  # runs before `multiply`, for `finish`
+    stages_per_step: Any = _one_stage  # (args, work) -> the stages of a step; 0 skips the tile
+    prefetch: Any = _nothing  # runs before `multiply`, and loads what `finish` will need
     finish: Any = _unchanged  # runs once on a whole tile's accumulators, before the epilogue
 
 

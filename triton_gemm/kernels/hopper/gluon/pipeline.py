@@ -23,7 +23,7 @@ class Pipeline(NamedTuple):
     empty: gl.shared_memory_descriptor
     turn: gl.shared_memory_descriptor  # in ping-pong, which consumer may use the tensor cores
     landed: gl.shared_memory_descriptor  # for each consumer's subtiles of a staged input
-    scales: gl.tuple  # of a's and b's blocks
+    scales: gl.tuple  # buffers for a's and b's block scales, or ()
 
 
 @gluon.jit
@@ -46,7 +46,7 @@ def allocate_pipeline(operands: Operands, traits: gl.constexpr) -> Pipeline:
 @gluon.jit
 def wait_until_empty(pipeline: Pipeline, position: gl.tensor, traits: gl.constexpr) -> gl.tensor:
     stage, phase = _stage_and_phase(position, traits)
-    mbarrier.wait(pipeline.empty.index(stage), phase ^ 1)  # passes at once in the first round
+    mbarrier.wait(pipeline.empty.index(stage), phase ^ 1)  # passes at once on a stage's first use
     return stage
 
 
@@ -59,7 +59,7 @@ def fill(
     matrices: gl.tuple,
     traits: gl.constexpr,
 ) -> None:
-    """Start the copies into an empty stage. `matrices` has a's and b's."""
+    """Start the copies into an empty stage. `matrices` has a's batch indices and b's."""
     tile, full = source.tile, pipeline.full.index(stage)
     # TMA is slower at zeros than at data. So where the tile could not shift, a consumer whose rows
     # are all past the edge gets the last real block again, and its store drops the result.
@@ -101,7 +101,7 @@ def release(
 def wait_for_turn(
     pipeline: Pipeline, units_done: gl.tensor, consumer: gl.constexpr, traits: gl.constexpr
 ) -> None:
-    """A barrier tells only odd phases from even, so we may not look at a stage before our turn."""
+    """Ping-pong's order. A barrier shows only its phase's parity, so an early wait could pass."""
     if traits.ping_pong:
         # Unit 0 starts at once. Units 1 and 2 follow their barriers' phase 0, and 3 and 4 phase 1.
         mbarrier.wait(pipeline.turn.index(consumer), ((units_done + 3) // 2) % 2)

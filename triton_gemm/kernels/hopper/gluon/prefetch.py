@@ -31,7 +31,7 @@ def first_biases(
 def request_first(
     results: Results, buffers: Buffers, tile: Tile, is_ours: gl.tensor, traits: gl.constexpr
 ) -> None:
-    """A subtile of the staged input for each buffer, if this program is to store the tile."""
+    """Start a load of the staged input into each buffer, if this program is to store the tile."""
     if traits.store.staged >= 0 and is_ours:
         tma.store_wait(0)
         for i in gl.static_range(gl.constexpr(traits.store.buffers)):
@@ -44,7 +44,7 @@ def request_first(
 def request_next(
     results: Results, buffers: Buffers, stored: gl.constexpr, tile: Tile, traits: gl.constexpr
 ) -> None:
-    """The subtile that follows number `stored` into its buffer."""
+    """Once subtile `stored` has left its buffer, load the next staged subtile into that."""
     if traits.store.staged >= 0 and stored + traits.store.buffers < traits.store.subtiles:
         tma.store_wait(0)
         _request(results, buffers, stored + traits.store.buffers, tile, traits)

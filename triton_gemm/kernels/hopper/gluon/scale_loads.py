@@ -1,8 +1,8 @@
 """Brings the scales of 8-bit operands ahead of their use, so that a consumer waits for no memory.
 
-Those of blocks come through the pipeline with their stage: L2 takes longer than a step to answer.
+Block scales come through the pipeline with their stage: L2 takes longer than a step to answer.
 TMA would need them contiguous and aligned, so the producer's lanes copy them one by one (cp.async).
-Rows that share a scale take one number: no accumulator lies across two blocks.
+If rows share a scale, one number serves an accumulator, since none spans two blocks.
 """
 
 from triton.experimental import gluon
@@ -65,8 +65,8 @@ def of_block(
 
 @gluon.jit
 def of_tile(scales: gl.tuple, tile: Tile, traits: gl.constexpr) -> gl.tuple:
-    """For `apply`. In wgmma's layout a thread would hold a quarter of the columns' scales, so
-    they wait out the main loop spread over all threads."""
+    """Prefetch row and column scales for `apply`. In wgmma's layout each thread would hold a
+    quarter of the columns' scales, so during the main loop they are spread over all threads."""
     spread: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])
     width: gl.constexpr = traits.widths[0]
     wgmma: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 32])

@@ -20,7 +20,7 @@ from triton_gemm.kernels.stream_k import locate_unit
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Scheduler(FunctionTable):
-    """Both roles run it apart, and so must reach the same answers."""
+    """The producer and each consumer run their own copy, and must all get the same answers."""
 
     start: Any  # (warps) -> the state that it carries from unit to unit
     locate: Any  # (unit, state, schedule, traits) -> the new state, `Work`
@@ -46,7 +46,7 @@ def _place(work: Work, schedule: Schedule, traits: gl.constexpr) -> Tile:
     width: gl.constexpr = traits.block_n // traits.col_weights
     number, row, col = tile_corner(work.tile, schedule.batch, schedule.order, height, width)
     row, col = shift_inside(work.tile, row, col, schedule.edges)
-    # Put off, the divisions would delay a load or a store.
+    # Without `now`, the compiler would sink the divisions to where they delay a load or a store.
     return Tile(unravel(number, schedule.batch), now(row), now(col), schedule.rows)
 
 
@@ -64,7 +64,7 @@ def _unclipped(
 
 @gluon.jit
 def _first_window(warps: gl.constexpr) -> gl.tuple:
-    """Each warp has a copy of its own, so none waits for another."""
+    """Each warp keeps its own window of groups, so none waits for another."""
     wait_for_previous_kernel(True)
     layout: gl.constexpr = gl.BlockedLayout([1], [32], [warps], [0])
     return groups.first_window(gl.arange(0, groups.LANES, layout))
@@ -99,7 +99,7 @@ def _place_in_group(work: Work, schedule: Schedule, traits: gl.constexpr) -> Til
 
 @gluon.jit
 def _source_in_group(work: Work, tile: Tile, step: gl.tensor, traits: gl.constexpr) -> Source:
-    """The loads stop where the group's share of K does."""
+    """The loads stop at the end of the group's range of K, and TMA fills the rest with zeros."""
     start, end = work.group[1]
     return Source(tile, step, *blocks.clip(start + step * traits.block_k, end))
 

@@ -98,7 +98,7 @@ def _store_by_tma(
 def _store_by_pointers(
     out: gl.tuple, matrix: gl.tuple, corner: gl.tuple, subtile: gl.tensor, traits: gl.constexpr
 ) -> None:
-    """Through shared memory, so that a warp's lanes lie side by side. In wgmma's layout four do."""
+    """Through shared memory, to coalesce stores: in wgmma's layout only four lanes share a row."""
     pointer, sizes, strides = out
     for dim in gl.static_range(len(matrix)):
         pointer += matrix[dim].to(gl.int64) * strides[dim]

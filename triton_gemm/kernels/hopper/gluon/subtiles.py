@@ -30,7 +30,7 @@ def place(pieces: gl.tuple, i: gl.constexpr, tile: Tile, traits: gl.constexpr) -
 
 @gluon.jit
 def buffer(buffers: Buffers, i: gl.constexpr, traits: gl.constexpr) -> gl.shared_memory_descriptor:
-    """Through which subtile `i` leaves. A narrow one at the end has its own."""
+    """The buffer from which TMA stores subtile `i`. A narrow last subtile has its own."""
     if i < traits.store.subtiles:
         return buffers.subtiles[0].index(i % traits.store.buffers)
     else:
@@ -61,6 +61,6 @@ def _split(products: gl.tuple, width: gl.constexpr) -> gl.tuple:
 
 @gluon.jit
 def _indices(first: gl.tensor, subtile: gl.tensor, dim: gl.constexpr) -> gl.tensor:
-    """The subtile's rows or columns. The compiler widens accesses if it sees the unit."""
+    """The subtile's rows or columns. Showing the compiler their alignment widens accesses."""
     layout: gl.constexpr = gl.SliceLayout(1 - dim, subtile.type.layout)
     return first // edges.UNIT * edges.UNIT + gl.arange(0, subtile.shape[dim], layout)

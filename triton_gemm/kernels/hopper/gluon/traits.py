@@ -1,4 +1,4 @@
-"""From a config to all that the Gluon kernel has compiled in."""
+"""Works out the Gluon kernel's compile-time constants from a problem and a config."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -20,12 +20,12 @@ _WGMMA_DEPTH_BYTES = 32
 _MAX_CACHED = 4096
 _SUBTILE_BYTES = 128  # the widest swizzle
 
-# For each thread of a consumer and of the producer, by the number of consumers. A program starts
-# with their mean. With one consumer that is 128, so the next kernel can start beside it.
+# Registers for each (consumer, producer) thread, by the number of consumers. A program is launched
+# with their mean. With one consumer that is 128, so the next kernel can start on the same SM.
 _REGISTERS = {1: (216, 40), 2: (232, 40), 3: (160, 32)}
 _REGISTERS_TO_FIX_UP = 56
 _MOST_TO_FIX_UP = 128  # accumulator registers of a thread; with more, ptxas spills them all
-_OTHER_REGISTERS, _REGISTERS_FOR_A, _REGISTERS_FOR_A_BIAS = 32, 16, 8  # the last for each subtile
+_OTHER_REGISTERS, _REGISTERS_FOR_A, _REGISTERS_FOR_A_BIAS = 32, 16, 8  # a bias takes 8 per subtile
 
 
 @dataclass(frozen=True)
@@ -48,11 +48,11 @@ class RoleTraits:
 class MmaTraits:
     depth: int  # of one wgmma, which the accumulators' layout names
     dtype: tl.dtype  # of the accumulators
-    registers: int  # that those take in a thread
+    registers: int  # that the accumulators take in each thread
     a_transposed: bool
     b_transposed: bool
     a_in_registers: bool
-    steps_in_flight: int  # while the next is issued
+    steps_in_flight: int  # steps whose wgmmas may still be running when the next is issued
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class StoreTraits:
     subtiles: int  # of that width
     last_subtile_n: int  # of a narrower subtile at the end, or 0
     buffers: int  # for each consumer; 0 where TMA cannot store
-    staged: int  # which of the epilogue's inputs TMA loads into those, or -1
+    staged: int  # which of the epilogue's inputs TMA loads into those buffers, or -1
     prefetched_biases: int  # the subtiles whose bias waits in registers
 
     @property
@@ -118,8 +118,8 @@ def _work_out(problem: Problem, device: Device, config: Config) -> KernelTraits:
     # A narrow wgmma would take longer to read a than to multiply, and none transposes TF32.
     a_in_registers = cooperating > 1 and widths[-1] < wide and not problem.promotes
     a_in_registers |= problem.precision == "tf32" and a.layout == "t"
-    # A step that reads our registers must end before the next. So may a long one, while the other
-    # consumer keeps the tensor cores busy, and then its stage is refilled sooner.
+    # A wgmma that reads a from registers must end before the next step overwrites them. A long step
+    # waits too: the other consumer keeps the tensor cores busy, and its stage is refilled sooner.
     waits = a_in_registers or (cooperating == 2 and elements == 128)
     mma = MmaTraits(
         depth=_WGMMA_DEPTH_BYTES // a.dtype.itemsize,
@@ -137,7 +137,7 @@ def _work_out(problem: Problem, device: Device, config: Config) -> KernelTraits:
     if row_weights > 1:  # the halves lie in different warps, and meet in shared memory
         pipeline_bytes += config.block_m * config.block_n * torch.float32.itemsize
     scale_bytes = _scales_held(scaling, config, widths) * torch.float32.itemsize
-    pipeline_bytes += max(0, scale_bytes - resources.BARRIER_BYTES // 2)  # barriers leave that much
+    pipeline_bytes += max(0, scale_bytes - resources.BARRIER_BYTES // 2)  # the barriers use half
 
     # The stores get the shared memory that the pipeline leaves.
     subtile_n = min(wide // col_weights, _SUBTILE_BYTES // out.dtype.itemsize)
@@ -175,7 +175,7 @@ def with_streams(configs: list[Config]) -> list[Config]:
 
 
 def _scales_held(scaling: ScaleTraits, config: Config, widths: tuple[int, ...]) -> int:
-    """In shared memory."""
+    """How many scales a program keeps in shared memory."""
     consumers = config.num_warps // WARPGROUP
     if scaling.applies != "each block":  # the columns' scales pass from thread to thread
         return consumers * widths[0] if scaling.applies else 0
@@ -185,7 +185,7 @@ def _scales_held(scaling: ScaleTraits, config: Config, widths: tuple[int, ...]) 
 
 
 def _staged_input(problem: Problem) -> int:
-    """The last matrix that lies as out does."""
+    """The index of the last full-size input with out's dtype and layout, or -1. TMA loads it."""
     out = problem.out
     for i, x in reversed(list(enumerate(problem.inputs))):
         is_alike = (x.form, x.dtype, x.layout) == ("matrix", out.dtype, out.layout)
@@ -195,7 +195,7 @@ def _staged_input(problem: Problem) -> int:
 
 
 def _room_for_biases(problem: Problem, config: Config, a_in_registers: bool) -> int:
-    """Only the plain main loop has registers to spare."""
+    """The subtiles whose bias fits in spare registers. Only the plain main loop has any."""
     is_plain = config.kernel != "planes" and not problem.promotes and problem.arithmetic != "fp64"
     if not (is_plain and problem.inputs) or problem.inputs[0].form == "matrix" or problem.up:
         return 0

@@ -33,10 +33,10 @@ from triton_gemm.kernels.scheduler import MAX_COUNT, Tiling, in_each_order, uses
 # Rows of (block_m, block_n, block_k, num_warps, num_stages). A stage holds one part of each.
 _SPACE = with_streams(in_each_order("planes", [(128, 128, 64, 8, 6), (128, 64, 64, 8, 8)]))
 _SMALLEST = min(_SPACE, key=lambda config: config.block_m * config.block_n)
-# What tensor cores drop does not grow with K. In a short sum it can be twice float32's error, and
-# the fewer the results, the likelier that it is so for the worst of them.
+# The tensor cores' truncation error does not grow with K, but float32's does. With a short K, ours
+# can be twice as large, and the fewer the results, the likelier that is for the worst of them.
 _LEAST_K, _LEAST_K_FOR_MANY, _MANY_RESULTS = 256, 128, 2**16
-_BATCH_DIMS = 2  # the parts take one of the descriptor's
+_BATCH_DIMS = 2  # a descriptor has three, and the parts take one
 _SPLIT_WARPS, _GUARD_WARPS, _GUARD_STAGES = 4, 8, 4
 _BF16X6_PROGRAMS = 6  # for each SM; few, since they usually have nothing to do
 _ROUTE_BYTES = 4
@@ -102,7 +102,7 @@ class SplitFamily(Family):
         needs_bf16 = Pointer(SCRATCH, torch.int32, True, a.bytes + b.bytes)
         routes = replace(needs_bf16, offset=needs_bf16.offset + LINE_BYTES)
 
-        # What was measured goes first, while L2 still has some of it.
+        # An operand that the measuring launch read is split first, while L2 still has some of it.
         (first, first_rows), (second, second_rows) = sorted(
             ((a, a_rows), (b, b_rows)), key=lambda pair: not pair[0].block.m_major
         )
@@ -163,7 +163,7 @@ def _passes(problem: Problem) -> list[Problem]:
 
 
 def _one_part(problem: Problem) -> Problem:
-    """As the Gluon kernel sees it."""
+    """The 16-bit product of one part of each operand, which is what the Gluon kernel sees."""
     if problem.up:
         problem = _passes(problem)[-1]
     a, b = (layout.part.operand for layout in _layouts(problem))

@@ -49,7 +49,7 @@ def guard_tiles(
     pdl: tl.constexpr,
     epilogue: tl.constexpr,
 ) -> None:
-    """Refusals have a loop of their own, so that the first has no branch and can be pipelined."""
+    """The first loop tests for fp16x3, with no branch, so it pipelines. Refused tiles follow."""
     wait_for_previous_kernel(pdl)
     sample, refusals = tl.arange(0, SAMPLES)[None, :], 0
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
@@ -67,7 +67,7 @@ def guard_tiles(
         unfit = tl.dot(a_samples, b_samples.T, out_dtype=tl.int32) < _LEAST_OVERLAP
         # fp16x3 leaves out the product of the two low parts, which large integers need.
         unfit |= a_integers * b_integers > _LARGEST_EXACT_PRODUCT
-        # Tensor cores shorten the small terms beside a large one, and with one sign that adds up.
+        # Tensor cores truncate the small terms beside a large one, and with one sign that adds up.
         unfit |= signs > ONE_SIGNED
         # fp16x3 misses a quarter of the elements by an ulp, which few terms do not average out.
         unfit |= _is_sparse(a, batch, matrix, rows) | _is_sparse(b, batch, matrix, cols).T
@@ -123,7 +123,7 @@ def _would_drift(
 ) -> tl.tensor:
     """Whether bf16x6 would leave a bias that shows beside float32's own small error.
 
-    Its correction suits the average sum, but not one of a few terms, or of one sign.
+    Its bias correction suits the average sum, but not one of a few terms, or of one sign.
     """
     a_integer, a_sparse, a_one_signed = _traits(a, batch, matrix, rows)
     b_integer, b_sparse, b_one_signed = _traits(b, batch, matrix, cols)

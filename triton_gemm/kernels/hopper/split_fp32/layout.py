@@ -1,4 +1,4 @@
-"""Where an operand's parts, samples and statistics lie in scratch memory, and who splits them."""
+"""The scratch layout of an operand's parts, samples and statistics, and the grid that fills it."""
 
 import math
 from dataclasses import dataclass, replace
@@ -28,7 +28,7 @@ class Block:
 
 class Layout(NamedTuple):
     source: Operand  # with K along its columns
-    part: Padded  # lies as the source does: wgmma reads 16-bit blocks either way round
+    part: Padded  # in the source's layout: wgmma reads 16-bit blocks either way round
     samples: Padded
     statistics: Padded
     extremes: Padded
@@ -69,7 +69,7 @@ class Layout(NamedTuple):
         return replace(part, batch_strides=(self.part.elements, *part.batch_strides), offset=start)
 
     def argument(self, start: int) -> Rows:
-        """With scratch from byte `start`."""
+        """The kernel's argument, with this operand's scratch starting at byte `start`."""
 
         def in_scratch(part: Padded, before: int) -> Strided:
             place = start + sum(self._sizes[:before])

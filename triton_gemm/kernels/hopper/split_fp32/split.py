@@ -44,7 +44,7 @@ MEAN_TRUNCATION = tl.constexpr(2.0**-24 / math.log(4))
 _CORRECTION = tl.constexpr(2.0**-24 / 3)
 
 MOST_SPANS = tl.constexpr(16)
-MEASURE = tl.constexpr(1)  # a phase ahead of the two that are named for their routes
+MEASURE = tl.constexpr(1)  # the first `phase`; the other two are FP16X3 and BF16X6
 
 _MAGNITUDE, _INFINITY = tl.constexpr(0x7FFF_FFFF), tl.constexpr(0x7F80_0000)
 _FRACTION_BITS, _BIAS = tl.constexpr(23), tl.constexpr(127)
@@ -57,7 +57,7 @@ class Rows(NamedTuple):
     parts: Any
     samples: Any
     statistics: Any
-    extremes: Any  # two for each span
+    extremes: Any  # each span's largest and smallest magnitude
     part_stride: Any
     batch: Any  # with 1 where the operand is broadcast
     groups: Any  # of rows, in each matrix
@@ -150,10 +150,10 @@ def _split_unit(x: Rows, unit: tl.tensor, block: tl.constexpr, phase: tl.constex
 def _measure(
     x: Rows, matrix: tl.tensor, rows: tl.tensor, depth: tl.tensor, m_major: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The bits of each row's largest magnitude, NaN the largest of all, and of its least but 0."""
+    """Each row's largest and smallest nonzero magnitude, as bits. NaN counts as the largest."""
     block_k: tl.constexpr = depth.shape[1]
-    # Where rows are M-major, a thread holds every eighth element of its own. So it folds those,
-    # and threads meet only at the end.
+    # Where rows are M-major, a thread holds every eighth element of its own. It reduces those
+    # in the loop, and the reduction across threads is done once, at the end.
     kept: tl.constexpr = 8 if m_major else 1
     largest = tl.zeros((rows.shape[0], kept), tl.int32)
     below_smallest = tl.full(largest.shape, _INFINITY, tl.uint32)
@@ -203,7 +203,7 @@ def _save_parts(
 
 @triton.jit
 def _with_correction(last_part: tl.tensor, scaled: tl.tensor, values: tl.tensor) -> tl.tensor:
-    """Makes an element slightly larger, so that rounding its sums toward zero is unbiased.
+    """Bias correction: an element grows slightly, to offset rounding its sums toward zero.
 
     It adds under half an ulp, which that rounding takes off again if the sum has one term.
     Integers and elements of 16 bits or fewer are left alone, since their sums may be exact.
@@ -245,7 +245,7 @@ def _save_statistics(
 def _save_samples(
     x: Rows, matrix: tl.tensor, rows: tl.tensor, root: tl.tensor, largest: tl.tensor
 ) -> None:
-    """Magnitudes as int8, rounded down. One of 1/64 of the row's largest, or more, is full.
+    """Sampled magnitudes as int8, rounded down. They saturate at 1/64 of the row's largest.
 
     It also saves the statistics that the samples give.
     """
