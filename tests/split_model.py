@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 FP16X3, BF16X6, UNSPLIT = 2, 3, 0
 RUN, STEP, INSTRUCTION = 512, 64, 16  # elements of K
-MEAN_TRUNCATION, ALLOWANCE = 2.0**-24 / math.log(4), 2.0**-24 / 3
+MEAN_TRUNCATION, CORRECTION = 2.0**-24 / math.log(4), 2.0**-24 / 3
 _SUMS_AT_ONCE = 2**14
 
 
@@ -35,7 +35,7 @@ def planes(lines, route):
     for plane in range(route):
         if plane == 2:
             may_be_exact = (rest == 0) | ((lines == lines.floor()) & (lines.abs() < 2**24))
-            rest = rest.where(may_be_exact, fma(scaled, ALLOWANCE, rest))
+            rest = rest.where(may_be_exact, fma(scaled, CORRECTION, rest))
         parts.append(rest.to(torch.float16 if route == FP16X3 else torch.bfloat16))
         rest = rest - parts[-1].float()
     return parts
@@ -168,8 +168,8 @@ def multiply(a, b, route):
     is_inexact = route == FP16X3 and not (has_a_short_line(a) and has_a_short_line(b.T))
     dither = (totals - (totals.view(torch.int32) & -16 | 8).view(torch.float32)) / 16
     growth = MEAN_TRUNCATION if route == FP16X3 else 0.0
-    allowance = fma(totals, growth, remainder.where(remainder != 0, dither))
-    totals = totals + allowance.where((remainder != 0) | is_inexact, 0)
+    correction = fma(totals, growth, remainder.where(remainder != 0, dither))
+    totals = totals + correction.where((remainder != 0) | is_inexact, 0)
     root = two_to(-(shifts(a, route) + shifts(b.T, route).T) // 2).float()
     return totals * root * root
 

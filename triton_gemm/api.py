@@ -8,7 +8,7 @@ import torch
 
 from triton_gemm import modes
 from triton_gemm.core import rules
-from triton_gemm.core.call import Call
+from triton_gemm.core.call import SCALED, Call
 from triton_gemm.dispatch import counting, planning
 from triton_gemm.epilogues.builtin import PLAIN, select
 from triton_gemm.explanation import Explanation, explain_fallback, explain_problem
@@ -163,9 +163,7 @@ def scaled_mm(
         out_dtype: `torch.bfloat16`, `torch.float16` or `torch.float32`.
         fast_accum: Leaves FP8 sums in the tensor cores, which keep about 14 bits, for all of K.
     """
-    return multiply(
-        _scaled("scaled_mm", a, b, scale_a, scale_b, bias, out_dtype, fast_accum, config)
-    )
+    return multiply(_scaled(SCALED, a, b, scale_a, scale_b, bias, out_dtype, fast_accum, config))
 
 
 def grouped_mm(

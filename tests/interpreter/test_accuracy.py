@@ -43,16 +43,16 @@ def test_a_route_that_is_wrong_on_one_kind_has_no_speed_there(monkeypatch):
     real, settings = contenders.route, []
 
     def route(name, case, operands):
-        racer, (a, _, out) = real(name, case, operands), operands[0].all_tensors
+        entrant, (a, _, out) = real(name, case, operands), operands[0].all_tensors
 
         def call(turn):
-            racer.call(turn)
+            entrant.call(turn)
             if name == "fp32" and a.max() > 1e6:
                 out[-1, -1] = torch.nan
 
-        return racer._replace(call=call)
+        return entrant._replace(call=call)
 
-    def race(calls, device, **schedule):
+    def benchmark(calls, device, **schedule):
         for call in calls:
             call(1)
         return [[120.0 / n] * 3 for n, _ in enumerate(calls, 1)]
@@ -62,7 +62,7 @@ def test_a_route_that_is_wrong_on_one_kind_has_no_speed_there(monkeypatch):
         multiply(a, b, out=out)
 
     monkeypatch.setattr(contenders, "route", route)
-    monkeypatch.setattr(timer, "benchmark", race)
+    monkeypatch.setattr(timer, "benchmark", benchmark)
     monkeypatch.setattr(torch, "matmul", matmul)
     result = tried({"normal": ["fp32", TORCH_TF32], "opposed scales": ROUTES}, device=H100)
     normal, opposed = ({r: t.ratio for r, t in row.trials.items()} for row in accuracy_rows(result))
@@ -100,6 +100,8 @@ def test_a_lack_of_memory_costs_only_the_trials_that_are_left(monkeypatch):
 def test_the_ladders_suite_keeps_to_cuda_cores_without_its_rungs():
     case = Case.parse_shape("128x128x32", dtype="fp32", layout="nn", suite="ladder")
     with mock.patch.object(planning, "examine", wraps=planning.examine) as examine:
-        racers = contenders.line_up(case, measure.operand_sets(case, HERE, WHERE), H100, cuda=False)
-    assert racers[-1].name == "triton stages_4"
+        entrants = contenders.line_up(
+            case, measure.operand_sets(case, HERE, WHERE), H100, cuda=False
+        )
+    assert entrants[-1].name == "triton stages_4"
     assert {call.args[0].precision for call in examine.call_args_list} == {"ieee"}

@@ -1,12 +1,9 @@
 """Bias, activations, residuals, gates, alpha and beta, in every family."""
 
 import math
-
 from functools import partial
 
 import pytest
-from triton_gemm import dispatch
-from tests.support import each_family, integers, of_family
 import torch
 
 import triton_gemm as tg
@@ -24,7 +21,7 @@ from tests.support import (
     of_family,
     problem,
 )
-from triton_gemm import kernels
+from triton_gemm import dispatch, kernels
 from triton_gemm.dispatch import plans
 
 SMOOTH = ["gelu", "gelu_tanh", "silu"]

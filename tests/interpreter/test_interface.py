@@ -103,7 +103,7 @@ def test_a_pinned_config_takes_empty_operands():
     ("config", "cause"),
     [
         ("unknown-64x64x64-warps4-stages3", "no kernel 'unknown'"),
-        ("pointer-8x8x8-warps4-stages3", "not one of the pointer kernel's configs"),
+        ("pointer-8x8x8-warps4-stages3", "not one of the pointer kernel's"),
     ],
 )
 def test_a_config_that_this_release_lacks_warns_and_gives_way(config, cause):

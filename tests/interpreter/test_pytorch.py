@@ -1,4 +1,4 @@
-"""Autocast, tracers and unusual tensors: a right result or a clear error."""
+"""Autocast, tentrants and unusual tensors: a right result or a clear error."""
 
 import pytest
 import torch

@@ -30,7 +30,7 @@ def corners(lowered, whole_tiles, config=CONFIG):
         matrix, down, across = scheduler.locate_tile.fn(
             tile, scheduler.tile_order(tiling, config), True
         )
-        row, col = down * config.block_m, across * config.block_n // lowered.weights
+        row, col = down * config.block_m, across * config.block_n // lowered.products
         yield matrix, edges._shifted.fn(tile, row, bottom), edges._shifted.fn(tile, col, right)
 
 

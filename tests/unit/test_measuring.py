@@ -34,10 +34,10 @@ def torch_twice(case, operands, device, **_):
 def fake_timer(monkeypatch):
     """The nth contender of a benchmark takes n times 100 us at best."""
 
-    def race(calls, device, **schedule):
+    def benchmark(calls, device, **schedule):
         return [[100.0 * n, 100.0 * n, 150.0 * n] for n, _ in enumerate(calls, 1)]
 
-    monkeypatch.setattr(timer, "benchmark", race)
+    monkeypatch.setattr(timer, "benchmark", benchmark)
     monkeypatch.setattr(timer, "rough_us", lambda call: 100.0)
     monkeypatch.setattr(timer, "host_us", lambda calls, **schedule: [9.0] * len(calls))
 
@@ -52,8 +52,8 @@ def test_inductor_compiles_once_for_each_shape_and_never_copies_into_out():
             outs = [out.clone() for _, _, out in operands]
             graphs = utils.counters["stats"]["unique_graphs"]
             with contenders.torch_precision(case):
-                racer = contenders.compile_inductor(calls)
-                products = [racer.call(turn) for turn in range(3, 6)]
+                entrant = contenders.compile_inductor(calls)
+                products = [entrant.call(turn) for turn in range(3, 6)]
             assert utils.counters["stats"]["unique_graphs"] == graphs + 1
             for (a, b, out), product, before in zip(operands, products, outs, strict=True):
                 torch.testing.assert_close(product, a @ b, rtol=0.02, atol=0.02)
@@ -86,9 +86,9 @@ def test_every_contender_can_write_an_output_wider_than_its_operands(batch):
     case = Case.parse_shape("48x40x32", batch=batch, out_dtype="fp32")
     operands = random_calls(case.call(), 1, WHERE)
     a, b, out = operands[0].all_tensors
-    for racer in contenders.line_up(case, operands, HERE, cuda=False):
+    for entrant in contenders.line_up(case, operands, HERE, cuda=False):
         out.fill_(torch.nan)
-        racer.call(0)
+        entrant.call(0)
         assert_right(out, a, b)
 
 

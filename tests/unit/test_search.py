@@ -15,12 +15,12 @@ def times(monkeypatch, heats, final):
     """Each maps a design's place in the model's ranking to its microseconds. Others take 400."""
     readings, entrants = iter([heats, final]), []
 
-    def race(calls, device, **schedule):
+    def benchmark(calls, device, **schedule):
         reading = next(readings)
         entrants.append(set(calls))
         return [[reading.get(place, 400)] for place in calls]
 
-    monkeypatch.setattr(timer, "benchmark", race)
+    monkeypatch.setattr(timer, "benchmark", benchmark)
     monkeypatch.setattr(timer, "rough_us", lambda call: 200)
     calls = {config: DESIGNS.index(config.unordered) for config in CONFIGS}
     found = search._time(calls, SimpleNamespace(sets=1), H100, lambda step: None)

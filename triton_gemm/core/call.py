@@ -50,12 +50,11 @@ class Call(NamedTuple):
         **settings: Any,
     ) -> "Call":
         """With a built-in epilogue. Its arguments are in the order of `triton_gemm::product`'s."""
-        is_scaled = not (alpha == 1 and beta == 1) or isinstance(alpha * beta, complex)
-        epilogue = builtin.select(addend, residual, up, up_addend, activation, is_scaled)
+        has_scalars = not (alpha == 1 and beta == 1) or isinstance(alpha * beta, complex)
+        epilogue = builtin.select(addend, residual, up, up_addend, activation, has_scalars)
         tensors = (a, b, *[x for x in (up, addend, up_addend, residual) if x is not None])
-        return cls(
-            tensors, scalars=(alpha, beta) if is_scaled else (), epilogue=epilogue, **settings
-        )
+        scalars = (alpha, beta) if has_scalars else ()
+        return cls(tensors, scalars=scalars, epilogue=epilogue, **settings)
 
     @classmethod
     def scaled(

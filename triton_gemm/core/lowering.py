@@ -73,9 +73,8 @@ def lower(call: Call) -> Problem:
         x, is_right = tensors[i], 0 < i <= len(rights)
         make, height = (_shared_operand, k) if is_right else (Operand, m)
         strides = x.stride(-2) if is_right else down[i], across[i] if i else x.stride(-1)
-        return make(
-            name, Format(x.dtype), height, n if i else k, *strides, steps[i], x.base_aligned
-        )
+        width = n if i else k
+        return make(name, Format(x.dtype), height, width, *strides, steps[i], x.base_aligned)
 
     names = ("a", *call.b_like, "out", *epilogue.inputs)
     left, right, *others = map(lowered, names, range(len(names)))

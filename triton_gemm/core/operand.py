@@ -93,9 +93,8 @@ class Operand:
         return alike and self.strides == other.strides
 
     def spec(self, batch: tuple[int, ...] = ()) -> TensorSpec:
-        return TensorSpec(
-            (*batch, self.rows, self.cols), self.strides, self.dtype, self.base_aligned
-        )
+        shape = *batch, self.rows, self.cols
+        return TensorSpec(shape, self.strides, self.dtype, self.base_aligned)
 
     @property
     def dtype(self) -> torch.dtype:

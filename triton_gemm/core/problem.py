@@ -83,14 +83,14 @@ class Problem:
         return [replace(self.out, tensor=name) for name in self.epilogue.outputs]
 
     @property
-    def weights(self) -> int:
-        """The products that make one result: two for a gate."""
+    def products(self) -> int:
+        """That make one result: two for a gate."""
         return 1 if self.up is None else 2
 
     @property
     def sides(self) -> tuple[int, int]:
         """M and N as the tiles cover them, with room for both of a gate's products."""
-        count = self.weights
+        count = self.products
         return (self.m * count, self.n) if self.up_is_left else (self.m, self.n * count)
 
     @property
@@ -175,7 +175,7 @@ class Problem:
     @property
     def flops(self) -> int:
         matrices = min(self.matrices, 1) if self.groups else self.matrices
-        return 2 * matrices * self.m * self.n * self.k * self.weights
+        return 2 * matrices * self.m * self.n * self.k * self.products
 
     @cached_property
     def bytes_moved(self) -> int:

@@ -119,9 +119,8 @@ def _all_pieces(call: Call, results: Sequence[torch.Tensor]) -> _Pieces:
     a, b = call.tensors[:2]
     if call.op != GROUPED:
         call = call.map(lambda x: x.expand(*results[0].shape[:-2], -1, -1), ("a", *call.b_like))
-        yield from _pieces(
-            call.map(lambda x: x.expand_as(results[0]), call.epilogue.inputs), results
-        )
+        call = call.map(lambda x: x.expand_as(results[0]), call.epilogue.inputs)
+        yield from _pieces(call, results)
     elif b.dim() == 2:
         for group, part in enumerate(group_slices(call.named["offs"].tolist(), len(b))):
             yield from _pieces(Call((a[:, part], b[part])), [x[group] for x in results])

@@ -68,12 +68,10 @@ def _can_write(call: Call, plan: Plan) -> bool:
         first = x.data_ptr()
         # One program could overwrite what another has yet to read. An addend that is out itself is
         # safe, since tiles do not overlap then (`edges.may_shift`).
-        if first < end and start < first + span:
-            is_read = name != "addend" or name in problem.epilogue.inputs  # not with a beta of 0
-            if is_read and not (
-                first == start and name == "addend" and problem.may_update_in_place
-            ):
-                return False
+        is_out = first == start and problem.may_update_in_place
+        is_safe = name == "addend" and (is_out or name not in problem.epilogue.inputs)  # beta is 0
+        if first < end and start < first + span and not is_safe:
+            return False
     if out.is_inference() and not torch.is_inference_mode_enabled():
         raise RuntimeError("out was made in inference mode, so it cannot be written outside it")
     torch.autograd.graph.increment_version(out)

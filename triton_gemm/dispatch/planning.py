@@ -39,22 +39,20 @@ class Lowered(NamedTuple):
 
 def examine(call: Call) -> Lowered | str:
     """A call on dense tensors as the kernels would see it, or the reason why torch gets it."""
-    result, a = TensorSpec.contiguous(*rules.check(call)), call.tensors[0]
-    if (device := runtime.device_for(a.device)) is None:
-        return (
-            f"{a.device} is not an NVIDIA GPU of sm_{OLDEST_CAPABILITY} or later that Triton knows"
-        )
+    result = TensorSpec.contiguous(*rules.check(call))
+    dtype, where = call.tensors[0].dtype, call.tensors[0].device
+    if (device := runtime.device_for(where)) is None:
+        return f"{where} is not an NVIDIA GPU of sm_{OLDEST_CAPABILITY} or later that Triton knows"
     if not rules.suits_the_kernels(call):
-        return (
-            f"{call.op}'s kernels take fp16, bf16, fp32, fp64, and int8 into int32, not {a.dtype}"
-        )
-    out = TensorSpec.of(call.out) if call.out is not None and call.out.shape == result.shape else None
+        return f"{call.op}'s kernels take fp16, bf16, fp32, fp64, and int8 into int32, not {dtype}"
+    fits = call.out is not None and call.out.shape == result.shape
+    out = TensorSpec.of(call.out) if fits else None
     specs = Call(tuple(map(TensorSpec.of, call.tensors)), out, *call[2:])
     problem = lower(specs)
     if lack := kernels.what_is_lacking(problem, device):
         raise RuntimeError(lack)
     config = None if call.config is None else Config.parse(call.config)
-    return Lowered(problem, device, a.device, config, specs, result)
+    return Lowered(problem, device, where, config, specs, result)
 
 
 def new_plan(call: Call) -> Plan | None:
@@ -78,7 +76,7 @@ def new_plan(call: Call) -> Plan | None:
         where.index if where.type == "cuda" and torch.cuda.device_count() > 1 else None,
         result.shape,
         names,
-        plans.layouts_of(call.all_tensors),
+        tuple(map(plans.layout_of, call.all_tensors)),
         tuple((i, x.dtype.itemsize, x.span_bytes) for i, x in enumerate(specs.all_tensors)),
         runtime.allocator(result, where),
         run,

@@ -71,7 +71,7 @@ def find(call: Call) -> Plan | None:
 def find_by_layout(call: Call) -> Plan | None:
     """For a call on plain tensors that no guard matched."""
     tensors = call.all_tensors
-    wanted = layouts_of(tensors)
+    wanted = tuple(map(layout_of, tensors))
     for plan in _plans.get(_key(call), ()):
         if plan.layouts == wanted:
             if len(plan.guards) < _MAX_GUARDS and all(layout[-1] for layout in wanted):
@@ -80,13 +80,8 @@ def find_by_layout(call: Call) -> Plan | None:
     return None
 
 
-def layouts_of(tensors: tuple[torch.Tensor, ...]) -> tuple[Any, ...]:
-    return tuple(
-        [
-            (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % VECTOR_BYTES == 0)
-            for x in tensors
-        ]
-    )
+def layout_of(x: torch.Tensor) -> tuple[Any, ...]:
+    return x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % VECTOR_BYTES == 0
 
 
 def _key(call: Call) -> Hashable:

@@ -78,11 +78,11 @@ def _every_variant() -> dict[tuple[Any, ...], Epilogue]:
     variants = {}
     presences = itertools.product((False, True), repeat=5)
     for activation, present in itertools.product((None, *ACTIVATIONS), presences):
-        addend, residual, up, up_addend, scaled = present
-        if not ((residual or scaled) if up else up_addend):
+        addend, residual, up, up_addend, has_scalars = present
+        if not ((residual or has_scalars) if up else up_addend):
             inputs = ("addend",) * addend + ("up_addend",) * up_addend + ("residual",) * residual
             variants[(activation, *present)] = (GATED if up else PLAIN).but(
-                inputs=inputs, scalars=ALPHA_BETA * scaled, activation_name=activation
+                inputs=inputs, scalars=ALPHA_BETA * has_scalars, activation_name=activation
             )
     return variants
 
@@ -91,13 +91,13 @@ _VARIANTS = _every_variant()
 
 
 def select(
-    addend: Any, residual: Any, up: Any, up_addend: Any, activation: str | None, scaled: bool
+    addend: Any, residual: Any, up: Any, up_addend: Any, activation: str | None, has_scalars: bool
 ) -> Epilogue:
-    """The variant for the tensors that are not None. `scaled` adds alpha and beta."""
+    """The variant for the tensors that are not None. `has_scalars` adds alpha and beta."""
     try:
         return _VARIANTS[
             activation, addend is not None, residual is not None,
-            up is not None, up_addend is not None, scaled,
+            up is not None, up_addend is not None, has_scalars,
         ]  # fmt: skip
     except (KeyError, TypeError):
         if activation not in (None, *ACTIVATIONS):
@@ -118,5 +118,5 @@ def saving(epilogue: Epilogue) -> Epilogue:
 def simplified(epilogue: Epilogue, alpha: float, beta: float) -> Epilogue:
     """As in BLAS, a beta of 0 means that the addend is not read, so its NaNs do no harm."""
     inputs = tuple(name for name in epilogue.inputs if name != "addend" or beta != 0)
-    scaled = alpha != 1 or ("addend" in inputs and beta != 1)
-    return epilogue.but(inputs=inputs, scalars=ALPHA_BETA * scaled)
+    has_scalars = alpha != 1 or ("addend" in inputs and beta != 1)
+    return epilogue.but(inputs=inputs, scalars=ALPHA_BETA * has_scalars)

@@ -30,9 +30,8 @@ class Epilogue:
 
     def but(self, **changes: Any) -> "Epilogue":
         variant = replace(self, **changes)
-        return _variants.setdefault(
-            (variant.reference, id(variant.function), repr(variant)), variant
-        )
+        key = variant.reference, id(variant.function), repr(variant)
+        return _variants.setdefault(key, variant)
 
     @property
     def tensors(self) -> tuple[str, ...]:
@@ -58,6 +57,5 @@ _variants: dict[Hashable, Epilogue] = {}
 
 
 def _variant(name: str, reference: Any, settings: dict[str, Any]) -> Epilogue:
-    return next(x for x in _variants.values() if (x.name, x.reference) == (name, reference)).but(
-        **settings
-    )
+    alike = (x for x in _variants.values() if (x.name, x.reference) == (name, reference))
+    return next(alike).but(**settings)

@@ -10,8 +10,9 @@ NO_PUBLIC_WAY = object()
 missing: set[str] = set()  # the tests require this to be empty
 
 
-def find(*names: str, public: object = NO_PUBLIC_WAY) -> Any:
+def find(names: str | list[str], public: object = NO_PUBLIC_WAY) -> Any:
     """The first of `names` that exists, or else `public`, or else a function that raises."""
+    names = [names] if isinstance(names, str) else names
     for name in names:
         try:
             return resolve_name(name)

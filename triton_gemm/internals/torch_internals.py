@@ -17,36 +17,33 @@ from triton_gemm.internals.lookup import find
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # The device and its stream.
-current_device = find("torch._C:_cuda_getDevice", public=torch.cuda.current_device)
+current_device = find("torch._C:_cuda_getDevice", torch.cuda.current_device)
 current_stream = find(
     "torch._C:_cuda_getCurrentRawStream",
-    public=lambda index: torch.cuda.current_stream(index).cuda_stream,
+    lambda index: torch.cuda.current_stream(index).cuda_stream,
 )
 is_capturing = find(
-    "torch._C:_cuda_isCurrentStreamCapturing", public=torch.cuda.is_current_stream_capturing
+    "torch._C:_cuda_isCurrentStreamCapturing", torch.cuda.is_current_stream_capturing
 )
 # Inductor's allocation skips argument parsing and dispatch, which are half of the time.
 empty_on_current_device = find(
     "torch._C:_dynamo.guards._empty_strided_cuda",
-    public=lambda shape, strides, dtype: torch.empty_strided(
-        shape, strides, dtype=dtype, device="cuda"
-    ),
+    lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda"),
 )
 
 # Settings and modes.
 is_deterministic = find(
-    "torch._C:_get_deterministic_algorithms", public=torch.are_deterministic_algorithms_enabled
+    "torch._C:_get_deterministic_algorithms", torch.are_deterministic_algorithms_enabled
 )
 is_any_autocast_enabled = find(
     "torch._C:_is_any_autocast_enabled",
-    public=lambda: torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu"),
+    lambda: torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu"),
 )
 fp32_precision = find(
-    "torch._C:_get_fp32_precision_getter",
-    public=lambda *_: torch.backends.cuda.matmul.fp32_precision,
+    "torch._C:_get_fp32_precision_getter", lambda *_: torch.backends.cuda.matmul.fp32_precision
 )
 is_transforming = find("torch._C:_are_functorch_transforms_active")
-is_jit_tracing = find("torch._C:_is_tracing", public=lambda: False)  # torch is dropping TorchScript
+is_jit_tracing = find("torch._C:_is_tracing", lambda: False)  # torch is dropping TorchScript
 count_dispatch_modes = find("torch._C:_len_torch_dispatch_stack")
 _TRACING_MODES = [
     find(f"torch._C:_TorchDispatchModeKey.{name}") for name in ("FAKE", "PROXY", "FUNCTIONAL")
@@ -56,8 +53,8 @@ without_function_modes = find("torch._C:DisableTorchFunction")
 without_dispatch_modes = find("torch._C:_DisableTorchDispatch")
 # The modes of selective checkpointing's forward pass and of its recompute.
 checkpoint_modes = (
-    find("torch.utils.checkpoint:_CachingTorchDispatchMode", public=None),
-    find("torch.utils.checkpoint:_CachedTorchDispatchMode", public=None),
+    find("torch.utils.checkpoint:_CachingTorchDispatchMode", None),
+    find("torch.utils.checkpoint:_CachedTorchDispatchMode", None),
 )
 
 # Tensors.
@@ -65,37 +62,33 @@ has_storage = find("torch._C:_has_storage")
 is_zero_tensor = find("torch:Tensor._is_zerotensor")
 is_view = find("torch:Tensor._is_view")
 version_of = find("torch:Tensor._version.__get__")  # it grows with each update in place
-no_torch_function = find("torch._C:_disabled_torch_function_impl", public=None)
-FakeTensor = find("torch._subclasses:FakeTensor", public=())  # for isinstance
-_TensorGuards = find("torch._C:_dynamo.guards.TensorGuards", public=None)
+no_torch_function = find("torch._C:_disabled_torch_function_impl", None)
+FakeTensor = find("torch._subclasses:FakeTensor", ())  # for isinstance
+_TensorGuards = find("torch._C:_dynamo.guards.TensorGuards", None)
 
 # Autograd.
 any_requires_grad = find(
     "torch._C:_any_requires_grad",
-    public=lambda *values: any(getattr(x, "requires_grad", False) for x in values),
+    lambda *values: any(getattr(x, "requires_grad", False) for x in values),
 )
 below_autograd = find("torch._C:_AutoDispatchBelowAutograd")
 below_view_tracking = find("torch._C:_AutoDispatchBelowADInplaceOrView")
 is_forward_grad_enabled = find("torch._C:_is_fwd_grad_enabled")
 set_forward_grad_enabled = find("torch.autograd.forward_ad:_set_fwd_grad_enabled")
 find("torch.autograd.forward_ad:_current_level")  # it changes, so it is read where it is needed
-SingleLevelFunction = find(
-    "torch.autograd.function:_SingleLevelFunction", public=torch.autograd.Function
-)
+SingleLevelFunction = find("torch.autograd.function:_SingleLevelFunction", torch.autograd.Function)
 allowing_single_level_functions = find(
-    "torch._functorch.utils:enable_single_level_autograd_function", public=nullcontext
+    "torch._functorch.utils:enable_single_level_autograd_function", nullcontext
 )
 compiled_autograd_key = find("torch.autograd:Function._compiled_autograd_key")
 
 # The dispatcher and the compiler.
 keys_after = find("torch._C:_dispatch_keyset_full_after")
 remove_kernels = find("torch.library:Library._destroy")
-disable_dynamo = find(
-    "torch:_disable_dynamo", public=torch.compiler.disable
-)  # this imports no Dynamo
+disable_dynamo = find("torch:_disable_dynamo", torch.compiler.disable)  # this imports no Dynamo
 compilers_context = find("torch._guards:TracingContext.try_get")
 _frames = [
-    find(f"torch._C:_dynamo.eval_frame.{name}", public=None)
+    find(f"torch._C:_dynamo.eval_frame.{name}", None)
     for name in ("_FrameAction", "_FrameExecStrategy", "set_code_exec_strategy")
 ]
 

@@ -42,7 +42,7 @@ _Function = Callable[..., Any]
 def __getattr__(name: str) -> Any:
     if name not in NAMES:
         raise AttributeError(name)
-    return find(*NAMES[name])
+    return find(NAMES[name])
 
 
 class FunctionTable:
@@ -91,7 +91,7 @@ def tensor_map_encoder() -> _Function:
     """Looking it up needs a GPU."""
     utils = "triton.runtime:driver.active.utils"
     _ = triton.runtime.driver.active  # an error here is not a missing name
-    return find(f"{utils}.fill_tma_descriptor_tiled", f"{utils}.fill_tma_descriptor")
+    return find([f"{utils}.fill_tma_descriptor_tiled", f"{utils}.fill_tma_descriptor"])
 
 
 @contextmanager

@@ -81,9 +81,7 @@ def why_illegal(problem: Problem, device: Device, config: Config) -> str | None:
     if config not in family.space_in_mode(problem, device):
         if config in family.space(problem, device):
             return "it is not batch-invariant; tg.configs lists those that are, inside that mode"
-        return Lacking(
-            f"it is not one of the {family.name} kernel's configs, which tg.configs lists"
-        )
+        return Lacking(f"it is not one of the {family.name} kernel's, which tg.configs lists")
     if (needed := family.shared_bytes(problem, device, config)) > device.shared_bytes:
         return f"it needs {needed} bytes of shared memory, and there are {device.shared_bytes}"
     return None

@@ -36,9 +36,8 @@ def tf32_rounding(problem: Problem, device: Device) -> str:
 
 def adds_in_one_order(problem: Problem, device: Device) -> bool:
     """wgmma sums 8- and 16-bit operands 32 bytes of K at a time, whatever the tile and layout."""
-    return (
-        device.architecture.has_wgmma and not device.interpreted and problem.a.dtype.itemsize <= 2
-    )
+    uses_wgmma = device.architecture.has_wgmma and not device.interpreted
+    return uses_wgmma and problem.a.dtype.itemsize <= 2
 
 
 @triton.jit

@@ -98,9 +98,7 @@ def evaluate(
     accumulators: tl.tuple, inputs: tl.tuple, args: EpilogueArguments, epilogue: tl.constexpr
 ) -> tl.tuple:
     """The result, and then the values of the outputs."""
-    tl.static_assert(
-        len(accumulators) == epilogue.products, "a kernel with no gate must refuse one"
-    )
+    tl.static_assert(len(accumulators) == epilogue.products, "this kernel must refuse a gate")
     values = [widen(x) for x in inputs] + [_number(x, epilogue.dtype) for x in args.scalars]
     return epilogue.function(
         *[x.to(epilogue.dtype) for x in accumulators],

@@ -74,9 +74,8 @@ def locate(
     first, last = _least(firsts, reaches), _least(lasts, reaches)
     row, col = 0, 0
     if group != _NONE:
-        _, tile_m, tile_n = locate_tile(
-            tile - first * tiles_n, (last - first, tiles_n, group_m), False
-        )
+        within = (last - first, tiles_n, group_m)
+        _, tile_m, tile_n = locate_tile(tile - first * tiles_n, within, False)
         row, col = tile_m * block_m + (start if side == "m" else 0), tile_n * block_n
     return (numbers, starts, ends, firsts, lasts), (group, row, col), (start, end)
 

@@ -63,9 +63,8 @@ def _copy_block(block: tl.tensor, argument: tl.tuple, block_cols: tl.constexpr) 
     matrix, down = row_block // blocks_down, row_block % blocks_down
     rows = down * block_rows + tl.arange(0, block_rows)[:, None]
     cols = across * block_cols + tl.arange(0, block_cols)[None, :]
-    values = tl.load(
-        pointers_to(source, batch, matrix, rows, cols), inside(source, rows, cols), 0.0
-    )
+    pointers = pointers_to(source, batch, matrix, rows, cols)
+    values = tl.load(pointers, inside(source, rows, cols), 0.0)
     tl.store(pointers_to(copy, batch, matrix, rows, cols), values, inside(copy, rows, cols))
 
 
@@ -90,10 +89,8 @@ class _Copy(NamedTuple):
 
     @property
     def result(self) -> Operand:
-        source = self.source
-        copy = replace(
-            self.padded.operand, format=source.format, offset=self.offset, scales=source.scales
-        )
+        source, copy = self.source, self.padded.operand
+        copy = replace(copy, format=source.format, offset=self.offset, scales=source.scales)
         return copy.transposed() if self.transposed else copy
 
     @property
@@ -116,17 +113,15 @@ class _Copy(NamedTuple):
 @functools.lru_cache(maxsize=16)
 def _copies(problem: Problem, way: int) -> dict[str, _Copy]:
     """The copies to make, keyed by the operand's name: a, b or up."""
-    to_transpose = _lying_the_wrong_way(problem)
+    transposed = _needing_a_transpose(problem)
     if way == TRANSPOSING_A:
-        if not (to_transpose and _may_transpose_a_instead(problem)):
+        if not (transposed and _may_transpose_a_instead(problem)):
             return {}
-        to_transpose = ("a",)
+        transposed = ("a",)
     if problem.flops == 0:
         return {}
     inputs = {name: x for name in ("a", "b", "up") if (x := getattr(problem, name))}
-    wanted = [
-        name for name, x in inputs.items() if name in to_transpose or x.alignment < VECTOR_BYTES
-    ]
+    wanted = [n for n, x in inputs.items() if n in transposed or x.alignment < VECTOR_BYTES]
     if not (wanted := wanted or _off_sectors(problem, inputs)):
         return {}
     if problem.split_length and problem.a.dtype.itemsize > 2:  # it might reorder their sums
@@ -134,7 +129,7 @@ def _copies(problem: Problem, way: int) -> dict[str, _Copy]:
     copies, end = {}, 0
     for name in wanted:
         if not _repeats_elements(inputs[name]):
-            copy = _Copy.of(inputs[name], problem.batch, name in to_transpose)
+            copy = _Copy.of(inputs[name], problem.batch, name in transposed)
             copies[name] = copy._replace(offset=end)
             end = copies[name].end
     if problem.precision and end > float32_room(problem):
@@ -160,7 +155,7 @@ def _off_sectors(problem: Problem, inputs: dict[str, Operand]) -> list[str]:
     return ["a"] if uses.get("a") == most else [name for name in uses if name != "a"]
 
 
-def _lying_the_wrong_way(problem: Problem) -> tuple[str, ...]:
+def _needing_a_transpose(problem: Problem) -> tuple[str, ...]:
     a_is_k_major, b_is_k_major = not problem.a.is_column_major, problem.b.is_column_major
     # Tensor cores read bytes only K-major. TMA can end a group at any row, but not within one.
     if problem.a.dtype.itemsize == 1:
@@ -200,7 +195,7 @@ def repacked(problem: Problem, way: int) -> Problem | None:
 
 def only_on_request(problem: Problem) -> bool:
     """Aligned K-major 8-bit operands take no memory for a copy, unless a config asks for one."""
-    if problem.a.dtype.itemsize > 1 or _lying_the_wrong_way(problem):
+    if problem.a.dtype.itemsize > 1 or _needing_a_transpose(problem):
         return False
     return problem.a.alignment == problem.b.alignment == VECTOR_BYTES
 

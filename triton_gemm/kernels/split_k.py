@@ -32,10 +32,7 @@ def workspace(
     problem: Problem, stream_k: StreamK, pieces: int, size: int, dtype: torch.dtype
 ) -> Workspace:
     """A split tile has `pieces` slots, each with a counter and `size` elements for every split."""
-    slots, start = (
-        stream_k.split_tiles * pieces if stream_k.splits > 1 else 0,
-        problem.scratch_bytes,
-    )
+    start, slots = problem.scratch_bytes, stream_k.split_tiles * pieces * (stream_k.splits > 1)
     pointers = Pointer(COUNTERS, torch.int32, True), Pointer(SCRATCH, dtype, True, start)
     return Workspace(pointers, start + slots * stream_k.splits * size * dtype.itemsize, slots)
 

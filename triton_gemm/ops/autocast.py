@@ -42,9 +42,8 @@ def cast(call: Call) -> Call:
     if not torch.is_autocast_enabled(kind):
         return call
     dtype, named = torch.get_autocast_dtype(kind), zip(call.names, call.tensors, strict=False)
-    return Call(
-        tuple([x if name == "residual" else _cast(x, dtype) for name, x in named]), *call[1:]
-    )
+    tensors = [x if name == "residual" else _cast(x, dtype) for name, x in named]
+    return Call(tuple(tensors), *call[1:])
 
 
 def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -62,10 +62,8 @@ class _Derivatives(library.LeanFunction):
     def backward(ctx: Any, of_result: Any, of_outputs: Any) -> Any:
         """torch sums each gradient to its input's shape, and gives it that dtype."""
         a, b, up, saved = ctx.saved_tensors
-        (epilogue, (alpha, beta), mode, precision, dtype), needs = (
-            ctx.settings,
-            ctx.needs_input_grad,
-        )
+        epilogue, (alpha, beta), mode, precision, dtype = ctx.settings
+        needs = ctx.needs_input_grad
         a_shape, b_shape, up_shape = ctx.shapes
 
         of_x, of_factor = of_result, None  # x is the pre-activation, and the factor is up's
@@ -91,11 +89,7 @@ class _Derivatives(library.LeanFunction):
             of_up = of_right(product, of_factor, a, up_shape) if needs[3] else None
         if len(needs) == 3:
             return None, of_a, of_b
-        of_addend = (
-            _scaled(of_x, beta)
-            if "addend" in epilogue.inputs and needs[3 + bool(up_shape)]
-            else None
-        )
+        of_addend = _scaled(of_x, beta) if up_shape or needs[3] else None
         others = {"up": of_up, "addend": of_addend, "up_addend": of_factor}
         names = epilogue.weights + epilogue.inputs
         return None, of_a, of_b, *[others.get(name, of_result) for name in names]
@@ -162,10 +156,11 @@ def _multiply(
 ) -> Tensor:
     """It chooses its own config. The stated dtype keeps autocast out."""
     if addend is None and alpha == 1:  # most layers; `fused` takes a microsecond
-        return routing.multiply(
-            Call((x, y), None, (), "matmul", builtin.PLAIN, mode, dtype, precision)
+        call = Call((x, y), None, (), "matmul", builtin.PLAIN, mode, dtype, precision)
+    else:
+        call = Call.fused(
+            x, y, addend, alpha=alpha, mode=mode, out_dtype=dtype, precision=precision
         )
-    call = Call.fused(x, y, addend, alpha=alpha, mode=mode, out_dtype=dtype, precision=precision)
     return routing.multiply(call)
 
 

@@ -76,9 +76,7 @@ class _Derivatives(library.LeanFunction):
 
 def _multiply(a: Tensor, b: Tensor, offsets: Tensor, mode: int | None) -> Tensor:
     """The stated dtype keeps autocast out."""
-    return routing.multiply(
-        Call((a, b, offsets), None, (), GROUPED, PLAIN, mode, out_dtype=a.dtype)
-    )
+    return routing.multiply(Call((a, b, offsets), None, (), GROUPED, PLAIN, mode, a.dtype))
 
 
 _GroupedProduct()

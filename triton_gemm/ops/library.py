@@ -30,6 +30,7 @@ OPERATORS: dict[str, "Operator"] = {}
 
 
 def operator_for(call: Call) -> "Operator":
+    assert call.epilogue.name in ("linear", "gated"), "a new epilogue needs its own operator"
     return OPERATORS.get(call.op) or OPERATORS["product"]
 
 

@@ -28,10 +28,8 @@ class _Product(library.Operator):
         return *tensors, epilogue.activation_name, *(call.scalars or (1.0, 1.0)), *settings
 
     def unpack(self, *arguments: Any) -> Call:
-        *fused, out_dtype, precision, config, mode, keep = arguments
-        call = Call.fused(
-            *fused, out_dtype=out_dtype, precision=precision, config=config, mode=mode
-        )
+        *fused, dtype, precision, config, mode, keep = arguments
+        call = Call.fused(*fused, out_dtype=dtype, precision=precision, config=config, mode=mode)
         return call._replace(epilogue=builtin.saving(call.epilogue)) if keep else call
 
     def track(self, call: Call, compute: library.Compute, plan: Plan | None) -> library.Results:

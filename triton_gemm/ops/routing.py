@@ -57,10 +57,8 @@ def _check_and_multiply(call: Call) -> Tensor:
     if foreign.why_left_to_torch(call):
         return foreign.multiply(call)
     call = autocast.cast(call)
-    is_general = call.op not in (SCALED, GROUPED)  # torch takes more dtypes and layouts of these
-    if is_general and not (
-        rules.suits_the_kernels(call) and all(map(rules.is_dense, call.all_tensors))
-    ):
+    suits = rules.suits_the_kernels(call) and all(map(rules.is_dense, call.all_tensors))
+    if not suits and call.op not in (SCALED, GROUPED):  # torch has no more general form of these
         return fallback.multiply(call)
     rules.check(call)
     sharding.register_once_imported()

@@ -143,9 +143,8 @@ def load(launch: Launch, device: Device, index: int) -> CompiledKernel:
 def _ask_tma_to_round(launch: Launch, kernel: CompiledKernel) -> None:
     """Make TMA round to TF32 by editing the kernel's metadata. Triton 3.6 has no other way."""
     described = [argument for argument in in_order(launch) if isinstance(argument, Descriptor)]
-    for descriptor, layout in zip(
-        described, triton_internals.descriptor_layouts(kernel), strict=True
-    ):
+    layouts = triton_internals.descriptor_layouts(kernel)
+    for descriptor, layout in zip(described, layouts, strict=True):
         if descriptor.rounds_to_tf32:
             layout["elem_type"] = _TENSOR_MAP_TFLOAT32
 
@@ -195,9 +194,8 @@ def _compile(launch: Launch, variant: _Variant, device: Device) -> CompiledKerne
 def _variant(launch: Launch) -> _Variant:
     constants: list[tuple[_Path, object]] = []
     factors: list[tuple[_Path, int]] = []
-    types = _types(
-        tuple(in_order(launch)), (), triton_internals.is_gluon(launch.kernel), constants, factors
-    )
+    gluon = triton_internals.is_gluon(launch.kernel)
+    types = _types(tuple(in_order(launch)), (), gluon, constants, factors)
     options = (
         ("num_warps", launch.num_warps),
         ("num_stages", launch.num_stages),

@@ -55,9 +55,8 @@ def runner(
     """None if a kernel needs the public launcher."""
     if not available() or any(map(triton_internals.needs_tritons_launcher, kernels)):
         return None
-    if any(
-        map(triton_internals.descriptor_layouts, kernels)
-    ) and not tensor_maps.agree_with_the_driver(index):
+    uses_tma = any(map(triton_internals.descriptor_layouts, kernels))
+    if uses_tma and not tensor_maps.agree_with_the_driver(index):
         _warn_of_the_public_launcher("encodes TMA descriptors in an unknown way")
         return None
     if (template := Template.of(launches, kernels, names)) is None:

@@ -105,9 +105,8 @@ class ParameterBuffer:
                 if fields is None:
                     self._words[word] = address + offset
                 else:
-                    self._maps[word], self._table[word] = tensor_maps.encode(
-                        address + offset, fields
-                    )
+                    encoded = tensor_maps.encode(address + offset, fields)
+                    self._maps[word], self._table[word] = encoded
         self.earlier_addresses, self.addresses, self.moved = before, addresses, moved
         return self._launches
 
@@ -130,14 +129,12 @@ class _Writer:
         words.frombytes(libcuda.node(kernel.function, *geometry))
         starts = config * _WORD, node * _WORD, len(words) * _WORD
         sizes: list[int] = []
-        self._add_arguments(
-            in_order(launch), iter(triton_internals.descriptor_layouts(kernel)), sizes
-        )
+        layouts = iter(triton_internals.descriptor_layouts(kernel))
+        self._add_arguments(in_order(launch), layouts, sizes)
         words.extend([0] * _UNUSED_POINTERS)
         if launch.programs:
-            uses = sum(
-                [1 << i for i, at in enumerate(self.patches.values()) if at and at[-1] > config]
-            )
+            patched = enumerate(self.patches.values())
+            uses = sum([1 << i for i, at in patched if at and at[-1] > config])
             self.steps.append(Step(kernel.function, launch.pdl, *starts, uses))
         return sizes + [8] * _UNUSED_POINTERS
 
@@ -153,9 +150,8 @@ class _Writer:
             elif isinstance(value, tuple):
                 self._add_arguments(value, layouts, sizes)
             elif isinstance(value, (Pointer, Scalar)):
-                self.patches[value.tensor if isinstance(value, Pointer) else value.name].append(
-                    len(words)
-                )
+                name = value.tensor if isinstance(value, Pointer) else value.name
+                self.patches[name].append(len(words))
                 words.append(value.offset if isinstance(value, Pointer) else 0)
                 sizes.append(8)
             # One that was not compiled to TMA is left out, and then the PTX does not match.

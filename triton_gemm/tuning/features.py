@@ -119,8 +119,8 @@ class Features(NamedTuple):
             2 * math.prod(block) / rate,
             problem.a.dtype.itemsize,
             (problem.epilogue.activation.clocks + _READING_CLOCKS * problem.matrices_read)
-            / problem.weights,
-            problem.out.dtype.itemsize / problem.weights,
+            / problem.products,
+            problem.out.dtype.itemsize / problem.products,
             *_misalignment(problem.out),
             config.option("repack") > 0,
             config.option("repack") == repack.TRANSPOSING_A,

@@ -62,9 +62,8 @@ def describe(
         return matrix
     sizes = (size if step else 1 for size, step in zip(batch, operand.batch_strides, strict=True))
     strides = (*(step or pitch for step in operand.batch_strides), pitch, 1)
-    return replace(
-        matrix, shape=(*sizes, *shape), strides=strides, block=(*[1] * len(batch), *block)
-    )
+    box = *[1] * len(batch), *block
+    return replace(matrix, shape=(*sizes, *shape), strides=strides, block=box)
 
 
 def describe_ragged(operand: Operand, block_rows: int, block_cols: int) -> Descriptor:

@@ -195,7 +195,7 @@ class TmaFamily(Family):
         a, b, out = problem.operands
         block_m, block_n, block_k = config.block_m, config.block_n, config.block_k
         store_n, up = _store_n(problem, config), problem.up
-        batch, width = problem.batch, block_n // problem.weights
+        batch, width = problem.batch, block_n // problem.products
         tiling, pdl = Tiling.of(problem, config), uses_pdl(device)
         arguments = common_arguments(problem, device, config) | {
             "a": descriptors.describe(a, batch, block_m, block_k),

@@ -52,7 +52,7 @@ class PointerFamily(Family):
             return [config for config in configs if config.block_k == BLOCK]
         if problem.groups:
             return [config for config in configs if not config.option("split")]
-        return [c for c in configs if c.block_n >= _NARROWEST_DOT * problem.weights]
+        return [c for c in configs if c.block_n >= _NARROWEST_DOT * problem.products]
 
     def invariant_space(self, problem: Problem, device: Device) -> list[Config]:
         splits = problem.has_fixed_splits
@@ -152,9 +152,8 @@ class _Widths(NamedTuple):
         elif problem.groups:
             a_vector = a_vector if a.row_stride == 1 else 1
             b_vector = b_vector if b.col_stride == 1 else 1
-        accumulator = (
-            2 if a.dtype == torch.float64 else 1 + problem.promotes * (1 if a.scales else 2)
-        )
+        beside = problem.promotes * (1 if a.scales else 2)  # the totals; unscaled ones are int64
+        accumulator = 2 if a.dtype == torch.float64 else 1 + beside
         arithmetic = pointer_configs.FP32_IN_FP64 if widened else problem.arithmetic
         return cls(arithmetic, a_vector, b_vector, narrow_stores, accumulator)
 

@@ -101,9 +101,8 @@ def pointer_gemm(
         a_pointers += a_step
         b_pointers += b_step
         if up is not None:
-            up_acc = multiply_add(
-                a_block, _load(up_pointers, up.sizes, done, depth, cols), up_acc, tf32
-            )
+            up_block = _load(up_pointers, up.sizes, done, depth, cols)
+            up_acc = multiply_add(a_block, up_block, up_acc, tf32)
             up_pointers += tl.cast(up.strides[len(batch)], tl.int64) * block_k
 
     totals, is_last = (acc,) if up is None else (acc, up_acc), True

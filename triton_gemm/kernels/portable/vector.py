@@ -133,7 +133,7 @@ class VectorFamily(Family):
         a_is_deep, b_is_deep = problem.a.col_stride == 1, problem.b.row_stride == 1
 
         def suits(config: Config) -> bool:
-            if config.block_n < problem.weights:
+            if config.block_n < problem.products:
                 return False
             if config.block_batch > 1:
                 return bool(problem.batch)

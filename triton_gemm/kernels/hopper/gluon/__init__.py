@@ -112,9 +112,8 @@ def _path(problem: Problem, traits: KernelTraits) -> str:
         return problem.arithmetic
     if traits.ping_pong:
         return "ping-pong"
-    return f"{traits.roles.consumers} consumers" + ", outsize" * (
-        traits.mma.registers > _USUAL_ACCUMULATOR
-    )
+    is_outsize = traits.mma.registers > _USUAL_ACCUMULATOR
+    return f"{traits.roles.consumers} consumers" + ", outsize" * is_outsize
 
 
 def _is_swapped(problem: Problem, config: Config) -> bool:

@@ -12,17 +12,17 @@ _RAGGED_ROWS = gl.constexpr(descriptors.RAGGED_ROWS)
 
 @gluon.jit
 def allocate(
-    descriptor: tma.tensor_descriptor, count: gl.constexpr, weights: gl.constexpr
+    descriptor: tma.tensor_descriptor, count: gl.constexpr, products: gl.constexpr
 ) -> gl.shared_memory_descriptor:
-    """`count` buffers, each of which stacks `weights` of the descriptor's blocks: 2 for a gate."""
-    shape: gl.constexpr = _stacked(count, descriptor.block_type.shape, weights)
+    """`count` buffers, each of which stacks `products` of the descriptor's blocks: 2 for a gate."""
+    shape: gl.constexpr = _stacked(count, descriptor.block_type.shape, products)
     return gl.allocate_shared_memory(descriptor.dtype, shape, descriptor.layout)
 
 
 @gluon.constexpr_function
-def _stacked(count: int, shape: list[int], weights: int) -> list[int]:
+def _stacked(count: int, shape: list[int], products: int) -> list[int]:
     *batch, rows, length = shape
-    return [count, *batch, weights * rows, length]
+    return [count, *batch, products * rows, length]
 
 
 @gluon.jit
@@ -110,6 +110,6 @@ def _zeros(
 
 
 @gluon.jit
-def now(value: gl.tensor) -> gl.tensor:
+def compute_now(value: gl.tensor) -> gl.tensor:
     """An opaque move of 32-bit values, so the compiler must compute them here and not later."""
     return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [value], value.dtype, False, 1)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from triton_gemm.core.problem import Problem
 from triton_gemm.kernels.config import Config
-from triton_gemm.kernels.hopper.gluon.traits import with_streams
+from triton_gemm.kernels.hopper.gluon.traits import with_stream_k
 from triton_gemm.kernels.resources import WGMMA_ROWS
 from triton_gemm.kernels.scheduler import in_each_order
 
@@ -62,7 +62,7 @@ NICHES = {
     (128, 64, True),
     (64, 128, True),
 }
-_SPACE = with_streams(
+_SPACE = with_stream_k(
     [
         *in_each_order("gluon", _COOPERATIVE_TILES),
         *(config.with_option("turns", 1) for config in in_each_order("gluon", _PING_PONG_TILES)),
@@ -79,8 +79,8 @@ _TF32_TILES = [
     (64, 64, 64, 4, 6),
     (64, 16, 128, 4, 5),
 ]
-_TF32_SPACE = with_streams(in_each_order("gluon", _TF32_TILES))
-_TF32_SWAPPED_SPACE = with_streams(
+_TF32_SPACE = with_stream_k(in_each_order("gluon", _TF32_TILES))
+_TF32_SWAPPED_SPACE = with_stream_k(
     in_each_order("gluon", [(n, m, k, warps, stages) for m, n, k, warps, stages in _TF32_TILES])
 )
 _TF32_FEW_ROWS = [config for config in _TF32_SWAPPED_SPACE if config.block_m < WGMMA_ROWS]
@@ -97,7 +97,7 @@ _FLOAT64_TILES = [
     (16, 64, 64, 4, 5),
     (16, 64, 32, 4, 5),
 ]
-_FLOAT64_SPACE = with_streams(in_each_order("gluon", _FLOAT64_TILES))
+_FLOAT64_SPACE = with_stream_k(in_each_order("gluon", _FLOAT64_TILES))
 
 # A consumer holds its totals, and beside them one accumulator of up to 64x128.
 _PROMOTING_TILES = [
@@ -116,12 +116,12 @@ _PROMOTING_TILES = [
     (16, 128, 256, 8, 5),
     (16, 64, 256, 4, 5),
 ]
-_PROMOTING_SPACE = with_streams(in_each_order("gluon", _PROMOTING_TILES))
+_PROMOTING_SPACE = with_stream_k(in_each_order("gluon", _PROMOTING_TILES))
 
 _BYTE_SPACE = [
     # A step has as many bytes as in 16 bits.
     *(replace(c, block_k=2 * c.block_k) for c in _SPACE if c.block_k <= 128),
-    *with_streams(in_each_order("gluon", [(32, 128, 256, 8, 5), (16, 128, 256, 8, 5)])),
+    *with_stream_k(in_each_order("gluon", [(32, 128, 256, 8, 5), (16, 128, 256, 8, 5)])),
     *in_each_order("gluon", [(256, 64, 64, 8, 6)]),  # for a short K
 ]
 

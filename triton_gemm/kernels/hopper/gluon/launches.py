@@ -1,6 +1,7 @@
 """The Gluon kernel's arguments. Importing this module imports Gluon."""
 
 from dataclasses import replace
+from itertools import zip_longest
 
 from triton_gemm.core.device import Device
 from triton_gemm.core.operand import Operand
@@ -15,7 +16,12 @@ from triton_gemm.kernels.hopper.gluon.arguments import Schedule
 from triton_gemm.kernels.hopper.gluon.kernel import gluon_gemm
 from triton_gemm.kernels.hopper.gluon.mainloops import SPLIT_FP32, mainloop_for
 from triton_gemm.kernels.hopper.gluon.schedulers import scheduler_for
-from triton_gemm.kernels.hopper.gluon.traits import WARPGROUP, KernelTraits, can_stream, traits_of
+from triton_gemm.kernels.hopper.gluon.traits import (
+    WARPGROUP,
+    KernelTraits,
+    supports_stream_k,
+    traits_of,
+)
 from triton_gemm.kernels.hopper.split_fp32.split import PARTS
 from triton_gemm.kernels.launch import ABSENT, Argument, Constant, Launch
 from triton_gemm.kernels.scales import scales_argument
@@ -36,13 +42,11 @@ def launches(
     stream_k = StreamK.for_problem(problem, config, device.sm_count * config.option("stream"))
     size, dtype = traits.rows * traits.block_n, accumulator_dtype(problem, device)
     workspace = split_k.workspace(problem, stream_k, traits.cooperating, size, dtype)
+    may_split = supports_stream_k(config) and not problem.groups
     arguments: dict[str, Argument] = {
-        **_operand_descriptors(
-            problem, traits, (PARTS, *problem.batch) if split else problem.batch
-        ),
-        **_result_descriptors(problem, traits),
+        **_descriptors(problem, traits, (PARTS, *problem.batch) if split else problem.batch),
         "out_strided": ABSENT if traits.store.buffers else strided(problem.out, wide=False),
-        "workspace": workspace.argument if can_stream(config) and not problem.groups else ABSENT,
+        "workspace": workspace.argument if may_split else ABSENT,
         "scheduler": Constant(scheduler_for(problem)),
         "mainloop": Constant(SPLIT_FP32 if split else mainloop_for(problem)),
         "mainloop_args": split or scales_argument(problem),
@@ -66,50 +70,33 @@ def launches(
     ]
 
 
-def _operand_descriptors(
-    problem: Problem, traits: KernelTraits, batch: tuple[int, ...]
+def _descriptors(
+    problem: Problem, traits: KernelTraits, operand_batch: tuple[int, ...]
 ) -> dict[str, Argument]:
-    def described(role: str, x: Operand | None, *block: int) -> Argument:
-        if x is None or not all(block):
+    def described(name: str, x: Operand | None, rows: int, cols: int, loads: bool) -> Argument:
+        if x is None or not cols:
             return ABSENT
-        if role in _RAGGED[traits.grouped]:
-            return descriptors.describe_ragged(x, *block)
-        descriptor = descriptors.describe(x, batch, *block)
-        return (
-            replace(descriptor, rounds_to_tf32=True) if problem.precision == "tf32" else descriptor
-        )
+        if name.partition("_")[0] in _RAGGED[traits.grouped]:
+            return descriptors.describe_ragged(x, rows, cols)
+        found = descriptors.describe(x, operand_batch if loads else problem.batch, rows, cols)
+        rounds = loads and problem.precision == "tf32"
+        return replace(found, rounds_to_tf32=True) if rounds else found
 
+    store, wide = traits.store, traits.widths[0] // traits.col_products
+    narrow = traits.block_n // traits.col_products - wide
     a_up, b_up = (problem.up, None) if problem.up_is_left else (None, problem.up)
-    wide = traits.widths[0] // traits.col_weights
-    narrow = traits.block_n // traits.col_weights - wide
-    return {
-        "a": described("a", problem.a, traits.store.rows, traits.block_k),
-        "a_up": described("a", a_up, traits.store.rows, traits.block_k),
-        "b_wide": described("b", problem.b, traits.block_k, wide),
-        "b_narrow": described("b", problem.b, traits.block_k, narrow),
-        "up_wide": described("b", b_up, traits.block_k, wide),
-        "up_narrow": described("b", b_up, traits.block_k, narrow),
-    }
+    out, *outputs = (problem.out, *problem.outputs) if store.buffers else (None,)
+    assert len(outputs) <= 2, "the kernel has descriptors for two outputs"
+    staged = problem.inputs[store.staged] if store.staged >= 0 else None
+    results = zip_longest(("staged", "out", "output0", "output1"), (staged, out, *outputs))
 
-
-def _result_descriptors(problem: Problem, traits: KernelTraits) -> dict[str, Argument]:
-    store = traits.store
-    stored = [problem.out, *problem.outputs] if store.buffers else []
-    tensors = dict(zip(("out", "output0", "output1"), stored, strict=False))
-    assert len(tensors) == len(stored), "the kernel has descriptors for two outputs"
-    if store.staged >= 0:
-        tensors["staged"] = problem.inputs[store.staged]
-    found: dict[str, Argument] = {}
-    for name in ("out", "output0", "output1", "staged"):
-        for width, cols in (("wide", store.subtile_n), ("narrow", store.last_subtile_n)):
-            if name not in tensors or not cols:
-                found[f"{name}_{width}"] = ABSENT
-            elif name in _RAGGED[traits.grouped]:
-                found[f"{name}_{width}"] = descriptors.describe_ragged(
-                    tensors[name], store.rows, cols
-                )
-            else:
-                found[f"{name}_{width}"] = descriptors.describe(
-                    tensors[name], problem.batch, store.rows, cols
-                )
-    return found
+    blocks: dict[str, tuple[Operand | None, int, int, bool]] = {}
+    for name, x in (("a", problem.a), ("a_up", a_up)):
+        blocks[name] = x, store.rows, traits.block_k, True
+    for name, x in (("b", problem.b), ("up", b_up)):
+        blocks[f"{name}_wide"] = x, traits.block_k, wide, True
+        blocks[f"{name}_narrow"] = x, traits.block_k, narrow, True
+    for name, x in results:
+        blocks[f"{name}_wide"] = x, store.rows, store.subtile_n, False
+        blocks[f"{name}_narrow"] = x, store.rows, store.last_subtile_n, False
+    return {name: described(name, *block) for name, block in blocks.items()}

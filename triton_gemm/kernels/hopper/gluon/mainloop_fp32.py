@@ -9,7 +9,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 
 from triton_gemm.kernels.hopper.gluon import blocks
 from triton_gemm.kernels.hopper.gluon.arguments import Operands, Source, SplitOperands, Tile, Work
-from triton_gemm.kernels.hopper.gluon.blocks import now, zero_accumulators
+from triton_gemm.kernels.hopper.gluon.blocks import compute_now, zero_accumulators
 from triton_gemm.kernels.hopper.gluon.pipeline import (
     Pipeline,
     a_block,
@@ -128,16 +128,15 @@ def _sum_parts(
         # many bits. K goes backward, so that this partial sum is never all past its end.
         for k in gl.static_range(traits.block_k - depth, -1, -depth):
             if k == 0 and (step % _RUN_STEPS == _RUN_STEPS - 1) | is_last:
-                totals, run = _two_sum(totals, now(run))  # `now` keeps this in the branch
+                totals, run = _two_sum(totals, compute_now(run))  # or it would leave the branch
             partial = _start_partial_sum(a, b, k, depth, run)
             if k == traits.block_k - depth:
                 _release_step(pipeline, here - count, step > 0, count, traits)
             if k == 0:  # the last step waits for its own stages again, which passes at once
-                stages = _wait_for_step(
-                    pipeline, gl.where(is_last, here, here + count), count, traits
-                )
+                following = gl.where(is_last, here, here + count)
+                stages = _wait_for_step(pipeline, following, count, traits)
             # If the next wgmma started first, two partial sums would be alive, and spill.
-            run = now(run + hopper.warpgroup_mma_wait(0, deps=(partial,)))
+            run = compute_now(run + hopper.warpgroup_mma_wait(0, deps=(partial,)))
     _release_step(pipeline, position + (steps - 1) * count, True, count, traits)
     return totals, run
 

@@ -6,7 +6,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 
 from triton_gemm.kernels.hopper.gluon import blocks, scale_loads
 from triton_gemm.kernels.hopper.gluon.arguments import Operands, Source, Work
-from triton_gemm.kernels.hopper.gluon.blocks import now, zero_accumulators
+from triton_gemm.kernels.hopper.gluon.blocks import compute_now, zero_accumulators
 from triton_gemm.kernels.hopper.gluon.pipeline import (
     Pipeline,
     a_block,
@@ -26,9 +26,8 @@ def load(
 ) -> None:  # fmt: skip
     stage = wait_until_empty(pipeline, position, traits)
     if len(pipeline.scales) > 0:
-        scale_loads.request(
-            pipeline.scales, args, source, stage, pipeline.full.index(stage), traits
-        )
+        full = pipeline.full.index(stage)
+        scale_loads.request(pipeline.scales, args, source, stage, full, traits)
     fill(pipeline, stage, operands, source, (source.matrix, source.matrix), traits)
 
 
@@ -69,6 +68,7 @@ def multiply_promoting(
     args: gl.tuple, traits: gl.constexpr, consumer: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
     """While one consumer promotes an accumulator, another keeps the tensor cores busy."""
+    gl.static_assert(not traits.ping_pong, "only `multiply` passes the turn on")
     totals, steps = zero_accumulators(traits), work.last_step - work.first_step
     per_step: gl.constexpr = traits.block_k // BLOCK
     dtype: gl.constexpr = gl.int32 if pipeline.a.dtype == gl.int8 else gl.float32
@@ -90,7 +90,7 @@ def multiply_promoting(
                 if block == per_step - 1 and i == len(totals) - 1:
                     release(pipeline, position + step, True, traits)
                 # If the next wgmma started first, two partial sums would be alive, and spill.
-                updated += (now(promote(totals[i], partial, scale)),)
+                updated += (compute_now(promote(totals[i], partial, scale)),)
             totals = updated
     return totals
 

@@ -30,8 +30,8 @@ class Pipeline(NamedTuple):
 def allocate_pipeline(operands: Operands, traits: gl.constexpr) -> Pipeline:
     staged_subtiles: gl.constexpr = traits.roles.consumers * traits.store.all_subtiles
     pipeline = Pipeline(
-        blocks.allocate(operands.a[0], traits.stages * traits.cooperating, traits.row_weights),
-        [blocks.allocate(piece[0], traits.stages, traits.col_weights) for piece in operands.b],
+        blocks.allocate(operands.a[0], traits.stages * traits.cooperating, traits.row_products),
+        [blocks.allocate(piece[0], traits.stages, traits.col_products) for piece in operands.b],
         _barriers(traits.stages, arrivals=1),
         _barriers(traits.stages, arrivals=traits.cooperating),
         # The compiler would give unused barriers' memory to data, which they could then overwrite.
@@ -71,7 +71,7 @@ def fill(
         blocks.load(operands.a, matrices[0], corner, traits.mma.a_transposed, full, block)
     for i in gl.static_range(len(operands.b)):
         block = pipeline.b[i].index(stage)
-        corner = (source.depth, tile.col + i * (traits.widths[0] // traits.col_weights))
+        corner = (source.depth, tile.col + i * (traits.widths[0] // traits.col_products))
         blocks.load(operands.b[i], matrices[1], corner, traits.mma.b_transposed, full, block)
 
 

@@ -13,7 +13,7 @@ from triton_gemm.kernels.addressing import unravel
 from triton_gemm.kernels.hopper.edges import shift_inside
 from triton_gemm.kernels.hopper.gluon import blocks
 from triton_gemm.kernels.hopper.gluon.arguments import Schedule, Source, Tile, Work
-from triton_gemm.kernels.hopper.gluon.blocks import now
+from triton_gemm.kernels.hopper.gluon.blocks import compute_now
 from triton_gemm.kernels.scheduler import tile_corner, wait_for_previous_kernel
 from triton_gemm.kernels.stream_k import locate_unit
 
@@ -42,12 +42,12 @@ def _locate(unit: gl.tensor, state: gl.tuple, schedule: Schedule, traits: gl.con
 
 @gluon.jit
 def _place(work: Work, schedule: Schedule, traits: gl.constexpr) -> Tile:
-    height: gl.constexpr = traits.block_m // traits.row_weights
-    width: gl.constexpr = traits.block_n // traits.col_weights
+    height: gl.constexpr = traits.block_m // traits.row_products
+    width: gl.constexpr = traits.block_n // traits.col_products
     number, row, col = tile_corner(work.tile, schedule.batch, schedule.order, height, width)
     row, col = shift_inside(work.tile, row, col, schedule.edges)
     # Without `now`, the compiler would sink the divisions to where they delay a load or a store.
-    return Tile(unravel(number, schedule.batch), now(row), now(col), schedule.rows)
+    return Tile(unravel(number, schedule.batch), compute_now(row), compute_now(col), schedule.rows)
 
 
 @gluon.jit
@@ -84,7 +84,7 @@ def _locate_in_group(
         steps = gl.where(corner[0] < schedule.offsets.count, schedule.stream_k.steps, 1)
     else:
         steps = gl.maximum((span[1] - span[0] + (traits.block_k - 1)) // traits.block_k, 1)
-    steps = now(steps)  # or the assumption that it is positive is lost, and wgmma stalls
+    steps = compute_now(steps)  # or the assumption that it is positive is lost, and wgmma stalls
     exists = (corner[0] <= schedule.offsets.count).to(gl.int32)
     return window, Work(tile, split, first_step, steps, exists, (corner, span))
 
@@ -92,9 +92,8 @@ def _locate_in_group(
 @gluon.jit
 def _place_in_group(work: Work, schedule: Schedule, traits: gl.constexpr) -> Tile:
     corner, span = work.group
-    return Tile(
-        (corner[0],), corner[1], corner[2], span[1] if traits.grouped == "m" else schedule.rows
-    )
+    end = span[1] if traits.grouped == "m" else schedule.rows
+    return Tile((corner[0],), corner[1], corner[2], end)
 
 
 @gluon.jit

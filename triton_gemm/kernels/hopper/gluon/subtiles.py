@@ -40,9 +40,9 @@ def buffer(buffers: Buffers, i: gl.constexpr, traits: gl.constexpr) -> gl.shared
 @gluon.jit
 def _products(accumulator: gl.tensor, traits: gl.constexpr) -> gl.tuple:
     """With a gate, half of the accumulator is the product with each weight."""
-    if traits.col_weights == 2:
+    if traits.col_products == 2:
         return halves(accumulator)
-    elif traits.row_weights == 2:  # each warp has rows of one half only
+    elif traits.row_products == 2:  # each warp has rows of one half only
         paired: gl.constexpr = gl.BlockedLayout([1, 1, 2], [32, 1, 1], [1, 4, 1], [2, 0, 1])
         pairs = accumulator.reshape(2, traits.store.rows, accumulator.shape[1]).permute(1, 2, 0)
         return gl.convert_layout(pairs, paired).split()

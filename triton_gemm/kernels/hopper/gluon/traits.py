@@ -84,8 +84,8 @@ class KernelTraits:
     rows: int  # for each of them
     widths: tuple[int, ...]  # of the accumulators
     # 2 for the side of a gated product's tile that has `up` in its second half, and otherwise 1.
-    row_weights: int
-    col_weights: int
+    row_products: int
+    col_products: int
     grouped: str  # the side that offsets divide, or ""
     roles: RoleTraits
     mma: MmaTraits
@@ -133,16 +133,17 @@ def _work_out(problem: Problem, device: Device, config: Config) -> KernelTraits:
 
     stage_bytes, scaling = resources.stage_bytes(problem, config), ScaleTraits.of(problem)
     pipeline_bytes = config.num_stages * stage_bytes + resources.BARRIER_BYTES
-    row_weights, col_weights = (problem.weights, 1) if problem.up_is_left else (1, problem.weights)
-    if row_weights > 1:  # the halves lie in different warps, and meet in shared memory
+    row_products = problem.products if problem.up_is_left else 1
+    col_products = problem.products // row_products
+    if row_products > 1:  # the halves lie in different warps, and meet in shared memory
         pipeline_bytes += config.block_m * config.block_n * torch.float32.itemsize
     scale_bytes = _scales_held(scaling, config, widths) * torch.float32.itemsize
     pipeline_bytes += max(0, scale_bytes - resources.BARRIER_BYTES // 2)  # the barriers use half
 
     # The stores get the shared memory that the pipeline leaves.
-    subtile_n = min(wide // col_weights, _SUBTILE_BYTES // out.dtype.itemsize)
-    subtiles, last_n = divmod(config.block_n // col_weights, subtile_n)
-    column_bytes, buffers = consumers * rows // row_weights * out.dtype.itemsize, 0
+    subtile_n = min(wide // col_products, _SUBTILE_BYTES // out.dtype.itemsize)
+    subtiles, last_n = divmod(config.block_n // col_products, subtile_n)
+    column_bytes, buffers = consumers * rows // row_products * out.dtype.itemsize, 0
     # TMA can end a group only between rows. A lone column counts as column-major.
     grouped = problem.groups.side if problem.groups else ""
     if (out.layout == "n" or grouped != "m") and descriptors.why_unstorable(out) is None:
@@ -150,28 +151,25 @@ def _work_out(problem: Problem, device: Device, config: Config) -> KernelTraits:
         buffers = max(1, min(subtiles, (room_n - last_n) // subtile_n))
     biases = min(subtiles + bool(last_n), _room_for_biases(problem, config, a_in_registers))
     store = StoreTraits(
-        out.layout == "t", rows // row_weights, subtile_n, subtiles, last_n, buffers,
+        out.layout == "t", rows // row_products, subtile_n, subtiles, last_n, buffers,
         _staged_input(problem), biases,
     )  # fmt: skip
     shared_bytes = pipeline_bytes + (max(buffers, 1) * subtile_n + last_n) * column_bytes
     return KernelTraits(
         config.block_m, config.block_n, config.block_k, config.num_stages, stage_bytes,
-        shared_bytes, config.ping_pong, cooperating, rows, widths, row_weights, col_weights,
+        shared_bytes, config.ping_pong, cooperating, rows, widths, row_products, col_products,
         grouped, RoleTraits.of(consumers), mma, scaling, store,
     )  # fmt: skip
 
 
-def can_stream(config: Config) -> bool:
+def supports_stream_k(config: Config) -> bool:
     """Whether a consumer has the registers left for stream-K's fix-up."""
     registers, _ = _REGISTERS[config.num_warps // WARPGROUP]
     return _accumulated_per_thread(config) <= min(registers - _REGISTERS_TO_FIX_UP, _MOST_TO_FIX_UP)
 
 
-def with_streams(configs: list[Config]) -> list[Config]:
-    return [
-        *configs,
-        *(config.with_option("stream", 1) for config in configs if can_stream(config)),
-    ]
+def with_stream_k(configs: list[Config]) -> list[Config]:
+    return configs + [c.with_option("stream", 1) for c in configs if supports_stream_k(c)]
 
 
 def _scales_held(scaling: ScaleTraits, config: Config, widths: tuple[int, ...]) -> int:

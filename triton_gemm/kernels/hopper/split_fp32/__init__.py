@@ -21,7 +21,7 @@ from triton_gemm.kernels.config import Config
 from triton_gemm.kernels.family import Family
 from triton_gemm.kernels.hopper import descriptors, gluon
 from triton_gemm.kernels.hopper.gluon.arguments import SplitOperands
-from triton_gemm.kernels.hopper.gluon.traits import traits_of, with_streams
+from triton_gemm.kernels.hopper.gluon.traits import traits_of, with_stream_k
 from triton_gemm.kernels.hopper.split_fp32.guard import guard_tiles
 from triton_gemm.kernels.hopper.split_fp32.layout import Layout
 from triton_gemm.kernels.hopper.split_fp32.panels import panel_sides, panels_of
@@ -31,7 +31,7 @@ from triton_gemm.kernels.resources import ResourceUsage
 from triton_gemm.kernels.scheduler import MAX_COUNT, Tiling, in_each_order, uses_pdl
 
 # Rows of (block_m, block_n, block_k, num_warps, num_stages). A stage holds one part of each.
-_SPACE = with_streams(in_each_order("planes", [(128, 128, 64, 8, 6), (128, 64, 64, 8, 8)]))
+_SPACE = with_stream_k(in_each_order("planes", [(128, 128, 64, 8, 6), (128, 64, 64, 8, 8)]))
 _SMALLEST = min(_SPACE, key=lambda config: config.block_m * config.block_n)
 # The tensor cores' truncation error does not grow with K, but float32's does. With a short K, ours
 # can be twice as large, and the fewer the results, the likelier that is for the worst of them.
@@ -153,9 +153,8 @@ def _passes(problem: Problem) -> list[Problem]:
     gated, named = problem.epilogue, {x.tensor: x for x in problem.inputs}
     up_bias, bias = ((named[name],) if name in named else () for name in ("up_addend", "addend"))
     of_up = PLAIN.but(inputs=("addend",) * len(up_bias), outputs=gated.outputs[1:])
-    of_b = gated.but(
-        weights=(), inputs=("up",) + ("addend",) * len(bias), outputs=gated.outputs[:1]
-    )
+    inputs = ("up", "addend")[: 1 + len(bias)]
+    of_b = gated.but(weights=(), inputs=inputs, outputs=gated.outputs[:1])
     return [
         replace(problem, b=problem.up or problem.b, up=None, epilogue=of_up, inputs=up_bias),
         replace(problem, up=None, epilogue=of_b, inputs=(problem.out, *bias)),

@@ -125,13 +125,13 @@ def _would_drift(
 
     Its bias correction suits the average sum, but not one of a few terms, or of one sign.
     """
-    a_integer, a_sparse, a_one_signed = _traits(a, batch, matrix, rows)
-    b_integer, b_sparse, b_one_signed = _traits(b, batch, matrix, cols)
+    a_integer, a_sparse, a_one_signed = _tendencies(a, batch, matrix, rows)
+    b_integer, b_sparse, b_one_signed = _tendencies(b, batch, matrix, cols)
     return ~(a_integer | b_integer) & (a_sparse | b_sparse | (a_one_signed & b_one_signed))
 
 
 @triton.jit
-def _traits(x: Rows, batch: tl.tuple, matrix: tl.tensor, rows: tl.tensor) -> tl.tuple:
+def _tendencies(x: Rows, batch: tl.tuple, matrix: tl.tensor, rows: tl.tensor) -> tl.tuple:
     """Whether the rows are mostly integers, nearly all zeros, and mostly of one sign each."""
     return (
         _mean(_statistic(x, batch, matrix, rows, LARGEST_INTEGER) > 0) > 0.75,

@@ -96,10 +96,6 @@ class Layout(NamedTuple):
 
     @property
     def _sizes(self) -> list[int]:
-        sizes = (
-            PARTS * self.part.bytes,
-            self.samples.bytes,
-            self.statistics.bytes,
-            self.extremes.bytes,
-        )
+        tables = self.samples, self.statistics, self.extremes
+        sizes = PARTS * self.part.bytes, *(table.bytes for table in tables)
         return [round_up(size, LINE_BYTES) for size in sizes]

@@ -209,9 +209,8 @@ def _with_correction(last_part: tl.tensor, scaled: tl.tensor, values: tl.tensor)
     Integers and elements of 16 bits or fewer are left alone, since their sums may be exact.
     """
     is_integer = (values == tl.floor(values)) & (tl.abs(values) < 2.0**24)
-    return tl.where(
-        (last_part == 0) | is_integer, last_part, tl.fma(scaled, _CORRECTION, last_part)
-    )
+    may_be_exact = (last_part == 0) | is_integer
+    return tl.where(may_be_exact, last_part, tl.fma(scaled, _CORRECTION, last_part))
 
 
 @triton.jit
