@@ -12,6 +12,7 @@ from tests.compile.toolchain import accesses_before_waiting
 from tests.support import H100, legal_configs, problem
 from triton_gemm import kernels
 from triton_gemm.core.device import PRESETS
+from triton_gemm.formats.description import Format
 from triton_gemm.kernels.config import Config
 from triton_gemm.tuning import cost_model
 
@@ -103,7 +104,7 @@ def test_aligned_problems(build, device, lowered, config):
 @pytest.mark.parametrize(("batch", "out_dtype"), [("1", torch.float16), ("3", torch.float32)])
 def test_tma_transposes_for_free(build, layout, batch, out_dtype):
     lowered = problem("4096x4096x4096", dtype="fp16", layout=layout, batch=batch)
-    lowered = replace(lowered, out=replace(lowered.out, dtype=out_dtype))
+    lowered = replace(lowered, out=replace(lowered.out, format=Format(out_dtype)))
     ptx = build(lowered, H100, Config.parse("tma-128x256x64-warps8-stages4-group8")).ptx
     assert "wgmma.mma_async.sync.aligned.m64n256k16.f32.f16.f16" in ptx
     assert not re.search(r"ldmatrix|ld\.shared", ptx)  # operands never pass through registers
@@ -119,7 +120,7 @@ def test_tma_transposes_for_free(build, layout, batch, out_dtype):
 )
 def test_gluon_in_other_layouts(build, layout, batch, out_dtype, size):
     lowered = problem(f"{size}x{size}x{size}", dtype="fp16", layout=layout, batch=batch)
-    lowered = replace(lowered, out=replace(lowered.out, dtype=out_dtype))
+    lowered = replace(lowered, out=replace(lowered.out, format=Format(out_dtype)))
     tile = {"nt": (16, 64), "tn": (192, 192), "tt": (128, 128)}[layout]
     configs = [c for c in binaries(lowered, H100) if (c.block_m, c.block_n) == tile]
     config = next(c for c in configs if c.kernel == "gluon")

@@ -38,7 +38,7 @@ def test_each_family_with_all_that_training_asks(build, op, gpu, dtype, m, start
     config = config_for(lowered, device, start)
     entry = re.search(r"\.entry (\w+)", build(lowered, device, config).ptx)[1]
     assert f"_gemm_{dtype}_" in entry
-    assert entry.endswith("bias_gelu_tanh_residual" if op == LAYER else "gated_bias_silu")
+    assert re.search("bias_gelu_tanh_residual$" if op == LAYER else "gated_(up_)?bias_silu$", entry)
 
 
 @pytest.mark.parametrize("op", ["linear+bias", "linear+bias+residual"])

@@ -58,6 +58,8 @@ def find(call: Call) -> Plan | None:
         for x in tensors:
             if type(x) not in PLAIN_TYPES or x.data_ptr() % VECTOR_BYTES:
                 return None
+        for x in tensors[2:]:
+            x.shape  # noqa: B018 (the key reads a's and b's)
         key = _key(call)
     except RuntimeError:  # no address or no sizes, on which a guard might end the process
         return None
