@@ -66,12 +66,12 @@ def largest_integers(lines):
     return largest.where(is_integer & (largest < 2**34), 0)
 
 
-def has_a_short_line(lines):
-    """One that may hold only integers, or only numbers of 16 bits."""
+def are_short(lines):
+    """Those that may hold only integers, or only numbers of 16 bits."""
     sizes = lines.abs()
     largest, smallest = sizes.amax(1), sizes.where(sizes > 0, math.inf).amin(1)
     low_bits = (largest.view(torch.int32) | smallest.view(torch.int32)) & 255
-    return ((largest_integers(lines) > 0) | (low_bits == 0) & (largest > 0)).any()
+    return (largest_integers(lines) > 0) | (low_bits == 0) & (largest > 0)
 
 
 def sign_classes(lines):
@@ -84,6 +84,10 @@ def sign_classes(lines):
 
 def nonzero_samples(lines):
     return (sampled(lines).abs() > 0).sum(1).float()
+
+
+def are_sparse(lines):
+    return (nonzero_samples(lines) > 0) & (nonzero_samples(lines) < 16)
 
 
 def would_drift(a, b):
@@ -111,7 +115,7 @@ def route_of(a, b):
         (samples(a).double() @ samples(b.T).double().T).min() >= 4 * 127**2
         and product_of_largest(largest_integers) <= 2**22
         and product_of_largest(sign_classes) <= 1
-        and not any(((n > 0) & (n < 16)).any() for n in map(nonzero_samples, (a, b.T)))
+        and not (are_sparse(a).any() or are_sparse(b.T).any())
     ):
         return FP16X3
     fits = product_of_largest(ceilings) * a.shape[1] < 2.0**126
@@ -165,7 +169,7 @@ def multiply(a, b, route):
             totals, run = two_sum(totals, run)
         run = run + sums
     totals, remainder = two_sum(totals, run)
-    is_inexact = route == FP16X3 and not (has_a_short_line(a) and has_a_short_line(b.T))
+    is_inexact = route == FP16X3 and not (are_short(a).any() and are_short(b.T).any())
     dither = (totals - (totals.view(torch.int32) & -16 | 8).view(torch.float32)) / 16
     growth = MEAN_TRUNCATION if route == FP16X3 else 0.0
     correction = fma(totals, growth, remainder.where(remainder != 0, dither))

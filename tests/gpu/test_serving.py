@@ -12,6 +12,6 @@ def test_four_threads_get_right_results_in_every_mode():
 
 
 def test_a_result_that_was_never_written_is_a_fault(monkeypatch):
-    monkeypatch.setattr(serve.Request, "submit", lambda request: request.out)
+    monkeypatch.setattr(serve.Request, "submit", lambda request: request.call.out)
     log = serve.serve(serve.cases([3])[:1], seconds=1, device=current_gpu())
     assert len(log.faults) == sum(log.checked) > 0

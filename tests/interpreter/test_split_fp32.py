@@ -68,8 +68,12 @@ def checked_lines(lines, stack, statistics, samples, routes):
     finite = lines.isfinite().all(1)
     assert_same(samples.float(), model.samples(lines))
     assert_same(statistics[:, 0], model.ceilings(lines))
-    assert_same(statistics[:, 3], model.largest_integers(lines))
-    assert_same(statistics[finite, 4], model.sign_classes(lines)[finite])
+    assert_same(
+        statistics[:, 3], model.largest_integers(lines).maximum(model.are_short(lines) * 2.0**-20)
+    )
+    assert_same(
+        statistics[finite, 4], (model.sign_classes(lines) + 3 * model.are_sparse(lines))[finite]
+    )
     assert_same(statistics[:, 5], model.nonzero_samples(lines))
     joined = {}
     for route, planes in ((FP16X3, stack[:2]), (BF16X6, stack[2:].view(torch.bfloat16))):
@@ -112,7 +116,7 @@ def finish_panel(guard, product, tensors):
         cols = slice(col * traits.block_n, (col + 1) * traits.block_n)
         lines = a[matrix][rows], b[matrix][cols]
         assert route == model.route_of(lines[0], lines[1].T)
-        assert is_inexact == (route == FP16X3 and not all(map(model.has_a_short_line, lines)))
+        assert is_inexact == (route == FP16X3 and not all(model.are_short(x).any() for x in lines))
         if route != UNSPLIT:
             assert out[matrix][rows, cols].isnan().all()
             joined = a_joined[matrix][route][rows] @ b_joined[matrix][route][cols].T

@@ -55,15 +55,12 @@ def find(call: Call) -> Plan | None:
     """By the guards. It takes any call: finding a plan proves that its tensors are plain."""
     tensors = call.tensors if call.out is None else (*call.tensors, call.out)
     try:
-        for x in tensors:
-            if type(x) not in PLAIN_TYPES or x.data_ptr() % VECTOR_BYTES:
+        for x in tensors:  # a guard would end the process on a tensor with no sizes or no address
+            if type(x) not in PLAIN_TYPES or x.is_nested or x.data_ptr() % VECTOR_BYTES:
                 return None
-        for x in tensors[2:]:
-            x.shape  # noqa: B018 (the key reads a's and b's)
-        key = _key(call)
-    except RuntimeError:  # no address or no sizes, on which a guard might end the process
+    except RuntimeError:
         return None
-    for plan in _plans.get(key, ()):
+    for plan in _plans.get(_key(call), ()):
         for matches in plan.guards:
             if matches(*tensors):
                 return plan
@@ -87,10 +84,10 @@ def layout_of(x: torch.Tensor) -> tuple[Any, ...]:
 
 
 def _key(call: Call) -> Hashable:
-    """Sizes are slow to read and hash, so those of the other tensors count as layouts."""
+    """Sizes are slow to read and hash, so it leaves most of them to the layouts."""
     a, b = call.tensors[0], call.tensors[1]
     return (
-        call[FIRST_SETTING:], a.shape, b.shape, call.out is None, is_deterministic(),
+        call[FIRST_SETTING:], a.shape, b.numel(), call.out is None, is_deterministic(),
         a.dtype is float32 and (call.precision or default_precision()),
         call.scalars and tuple([(type(x), x == 0, x == 1) for x in call.scalars]),
     )  # fmt: skip

@@ -50,9 +50,9 @@ class Step(NamedTuple):
 
 class Template(NamedTuple):
     words: Any  # an array
-    # For each word that takes an address: which of the call's, the bit for that, the word, the
-    # offset to add, and a descriptor's other fields. The collector drops tuples of such values.
-    patches: tuple[tuple[int, int, int, int, tensor_maps.Fields | None], ...]
+    # For each of the call's addresses that is used: its place, and for each word that takes it, the
+    # word, an offset and a descriptor's other fields. The collector ignores tuples of such values.
+    patches: tuple[tuple[int, tuple[tuple[int, int, tensor_maps.Fields | None], ...]], ...]
     steps: tuple[Step, ...]
     addresses: int  # how many a call has
 
@@ -66,9 +66,9 @@ class Template(NamedTuple):
             if writer.add_launch(launch, kernel) != _declared_sizes(kernel):
                 return None
         patches = [
-            (i, 1 << i, word, writer.words[word], writer.descriptors.get(word))
+            (i, tuple([(word, writer.words[word], writer.descriptors.get(word)) for word in words]))
             for i, words in enumerate(writer.patches.values())
-            for word in words
+            if words
         ]
         return cls(writer.words, tuple(patches), _shared(tuple(writer.steps)), len(writer.patches))
 
@@ -99,14 +99,15 @@ class ParameterBuffer:
     def patched(self, addresses: Addresses) -> list[libcuda.LaunchArguments]:
         """Rewrites only what has moved since the last call. If it raises, drop the buffer."""
         before, moved = self.addresses, 0
-        for i, bit, word, offset, fields in self._template.patches:
+        for i, words in self._template.patches:
             if (address := addresses[i]) != before[i]:
-                moved |= bit
-                if fields is None:
-                    self._words[word] = address + offset
-                else:
-                    encoded = tensor_maps.encode(address + offset, fields)
-                    self._maps[word], self._table[word] = encoded
+                moved |= 1 << i
+                for word, offset, fields in words:
+                    if fields is None:
+                        self._words[word] = address + offset
+                    else:
+                        encoded = tensor_maps.encode(address + offset, fields)
+                        self._maps[word], self._table[word] = encoded
         self.earlier_addresses, self.addresses, self.moved = before, addresses, moved
         return self._launches
 

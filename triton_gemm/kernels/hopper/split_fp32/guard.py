@@ -12,15 +12,14 @@ from triton_gemm.kernels.epilogue import EpilogueArguments, Place, run_epilogue,
 from triton_gemm.kernels.hopper.split_fp32.split import (
     BF16X6,
     CEILING,
+    DRIFT_RISK,
     FP16X3,
     FULL_SAMPLE,
     INEXACT,
-    IS_SHORT,
     LARGEST_INTEGER,
     NONZERO_SAMPLES,
-    ONE_SIGNED,
     SAMPLES,
-    SIGN_CLASS,
+    SPARSE,
     UNSPLIT,
     Rows,
 )
@@ -29,7 +28,7 @@ from triton_gemm.kernels.scheduler import tile_corner, wait_for_previous_kernel
 _LEAST_OVERLAP = tl.constexpr(4 * FULL_SAMPLE.value**2)
 _LARGEST_EXACT_PRODUCT = tl.constexpr(2.0**22)  # of two integers, in fp16x3
 _LARGEST_SUM = tl.constexpr(2.0**126)
-_LEAST_SAMPLES_FOR_FP16X3, _FEW_SAMPLES = tl.constexpr(16), tl.constexpr(4)
+_FEW_SAMPLES = tl.constexpr(4)
 _PIECE, _PIECE_DEPTH = tl.constexpr(64), tl.constexpr(16)
 
 
@@ -55,23 +54,20 @@ def guard_tiles(
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
         matrix, row, col = tile_corner(tile, batch, order, block_m, block_n)
         rows, cols = _rows(a, row, block_m), _rows(b, col, block_n)
-        a_integers = _statistic(a, batch, matrix, rows, LARGEST_INTEGER)
-        b_integers = _statistic(b, batch, matrix, cols, LARGEST_INTEGER).T
-        signs = _statistic(a, batch, matrix, rows, SIGN_CLASS)
-        signs *= _statistic(b, batch, matrix, cols, SIGN_CLASS).T
-        may_be_exact = a_integers + _statistic(a, batch, matrix, rows, IS_SHORT) > 0
-        may_be_exact &= b_integers + _statistic(b, batch, matrix, cols, IS_SHORT).T > 0
+        integers = _statistic(a, batch, matrix, rows, LARGEST_INTEGER)
+        integers *= _statistic(b, batch, matrix, cols, LARGEST_INTEGER).T
+        risk = _statistic(a, batch, matrix, rows, DRIFT_RISK)
+        risk += _statistic(b, batch, matrix, cols, DRIFT_RISK).T
         a_samples = tl.load(pointers_to(a.samples, batch, matrix, rows, sample))
         b_samples = tl.load(pointers_to(b.samples, batch, matrix, cols, sample))
         # Where a row and a column are large at the same places, |a||b| dwarfs what fp16x3 loses.
         unfit = tl.dot(a_samples, b_samples.T, out_dtype=tl.int32) < _LEAST_OVERLAP
         # fp16x3 leaves out the product of the two low parts, which large integers need.
-        unfit |= a_integers * b_integers > _LARGEST_EXACT_PRODUCT
+        unfit |= integers > _LARGEST_EXACT_PRODUCT
         # Tensor cores truncate the small terms beside a large one, and with one sign that adds up.
-        unfit |= signs > ONE_SIGNED
-        # fp16x3 misses a quarter of the elements by an ulp, which few terms do not average out.
-        unfit |= _is_sparse(a, batch, matrix, rows) | _is_sparse(b, batch, matrix, cols).T
-        route = tl.min(tl.where(unfit, UNSPLIT, tl.where(may_be_exact, FP16X3, FP16X3 + INEXACT)))
+        # And few terms do not average out the ulp by which fp16x3 misses some elements.
+        unfit |= risk >= SPARSE
+        route = tl.min(tl.where(unfit, UNSPLIT, tl.where(integers > 0, FP16X3, FP16X3 + INEXACT)))
         tl.store(routes + tile, route)
         refusals += (route == UNSPLIT).to(tl.int32)
     if refusals == 0:
@@ -112,12 +108,6 @@ def _statistic(
 
 
 @triton.jit
-def _is_sparse(x: Rows, batch: tl.tuple, matrix: tl.tensor, rows: tl.tensor) -> tl.tensor:
-    count = _statistic(x, batch, matrix, rows, NONZERO_SAMPLES)
-    return (count > 0) & (count < _LEAST_SAMPLES_FOR_FP16X3)
-
-
-@triton.jit
 def _would_drift(
     a: Rows, b: Rows, batch: tl.tuple, matrix: tl.tensor, rows: tl.tensor, cols: tl.tensor
 ) -> tl.tensor:
@@ -134,9 +124,9 @@ def _would_drift(
 def _tendencies(x: Rows, batch: tl.tuple, matrix: tl.tensor, rows: tl.tensor) -> tl.tuple:
     """Whether the rows are mostly integers, nearly all zeros, and mostly of one sign each."""
     return (
-        _mean(_statistic(x, batch, matrix, rows, LARGEST_INTEGER) > 0) > 0.75,
+        _mean(_statistic(x, batch, matrix, rows, LARGEST_INTEGER) >= 1) > 0.75,
         _mean(_statistic(x, batch, matrix, rows, NONZERO_SAMPLES)) < _FEW_SAMPLES,
-        _mean(_statistic(x, batch, matrix, rows, SIGN_CLASS) > 0) > 0.75,
+        _mean(_statistic(x, batch, matrix, rows, DRIFT_RISK).to(tl.int32) % SPARSE > 0) > 0.75,
     )
 
 

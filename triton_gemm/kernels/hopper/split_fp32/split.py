@@ -27,12 +27,13 @@ _ROWS_SAMPLED_AT_ONCE = tl.constexpr(4)  # of M-major ones; more would take regi
 
 # The columns of a row's statistics. For 1 and 2, see `scale_column`.
 CEILING = tl.constexpr(0)  # a bound on its bf16 parts
-LARGEST_INTEGER = tl.constexpr(3)  # its largest magnitude if it may hold only integers, or 0
-SIGN_CLASS = tl.constexpr(4)  # 0 for mixed signs, or one of these two
-ONE_SIGNED, ONE_SIGNED_AND_SKEWED = tl.constexpr(1.0), tl.constexpr(2.0)  # a few samples dominate
+# Its largest magnitude if it may hold only integers. If not, `_SHORT` if it may hold only numbers
+# of 16 bits, or else 0.
+LARGEST_INTEGER, _SHORT = tl.constexpr(3), tl.constexpr(2.0**-20)
+# 1 if it has mostly one sign, or 2 if a few samples dominate too; plus `SPARSE` if few are nonzero.
+DRIFT_RISK, SPARSE, _FEW_NONZERO = tl.constexpr(4), tl.constexpr(3), tl.constexpr(16)
 NONZERO_SAMPLES = tl.constexpr(5)
-IS_SHORT = tl.constexpr(6)  # 1 if it may hold only numbers of 16 bits
-STATISTICS = 7
+STATISTICS = 6
 
 # With a larger element, the guard passes a row only where |a||b| is over 2^24 anyway.
 _INTEGER_LIMIT = tl.constexpr(2.0**34)
@@ -227,7 +228,7 @@ def _save_statistics(
     x: Rows, matrix: tl.tensor, rows: tl.tensor, largest: tl.tensor, smallest: tl.tensor
 ) -> None:
     power = _power(largest)
-    _save_samples(x, matrix, rows, _two_to(power), largest)
+    integer = _save_samples(x, matrix, rows, _two_to(power), largest)
     # bf16 has float32's range, so bf16x6 only scales up, to lift last bits out of underflow.
     lift = tl.maximum(power + 8, 0)  # the largest is then 2^29 or more, and under 2^31 if lifted
     last_bit = tl.maximum(smallest >> _FRACTION_BITS, 1) - _FRACTION_BITS + 2 * lift
@@ -236,17 +237,17 @@ def _save_statistics(
     _save(x.statistics, x, matrix, rows, CEILING, tl.where(is_exact, ceiling, float("inf")))
     _save(x.statistics, x, matrix, rows, scale_column(FP16X3), _two_to(-power))
     _save(x.statistics, x, matrix, rows, scale_column(BF16X6), _two_to(-lift))
-    is_short = ((largest | smallest) & 255 == 0) & (largest != 0)
-    _save(x.statistics, x, matrix, rows, IS_SHORT, is_short.to(tl.float32))
+    short = tl.where(((largest | smallest) & 255 == 0) & (largest != 0), _SHORT, 0.0)
+    _save(x.statistics, x, matrix, rows, LARGEST_INTEGER, tl.maximum(integer, short))
 
 
 @triton.jit
 def _save_samples(
     x: Rows, matrix: tl.tensor, rows: tl.tensor, root: tl.tensor, largest: tl.tensor
-) -> None:
+) -> tl.tensor:
     """Sampled magnitudes as int8, rounded down. They saturate at 1/64 of the row's largest.
 
-    It also saves the statistics that the samples give.
+    It saves the statistics that they give, and returns the largest if the row may be all integers.
     """
     sample = tl.arange(0, SAMPLES)[None, :]
     spacing = tl.maximum(x.source.sizes[1] // (SAMPLES // _RUN), _RUN)
@@ -266,12 +267,13 @@ def _save_samples(
     positive, negative, full, fractions = (
         counts & 255, counts >> 8 & 255, counts >> 16 & 255, counts >> 24,
     )  # fmt: skip
-    is_integer = (fractions == 0) & (top == tl.floor(top)) & (top < _INTEGER_LIMIT)
-    _save(x.statistics, x, matrix, rows, LARGEST_INTEGER, tl.where(is_integer, top, 0.0))
+    nonzero = positive + negative
     is_one_signed = tl.maximum(positive, negative) > 3 * tl.minimum(positive, negative)
-    sign_class = tl.where(full < SAMPLES // 4, ONE_SIGNED_AND_SKEWED, ONE_SIGNED)
-    _save(x.statistics, x, matrix, rows, SIGN_CLASS, tl.where(is_one_signed, sign_class, 0.0))
-    _save(x.statistics, x, matrix, rows, NONZERO_SAMPLES, (positive + negative).to(tl.float32))
+    risk = tl.where(is_one_signed, tl.where(full < SAMPLES // 4, 2, 1), 0)
+    risk += tl.where((nonzero > 0) & (nonzero < _FEW_NONZERO), SPARSE, 0)
+    _save(x.statistics, x, matrix, rows, DRIFT_RISK, risk.to(tl.float32))
+    _save(x.statistics, x, matrix, rows, NONZERO_SAMPLES, nonzero.to(tl.float32))
+    return tl.where((fractions == 0) & (top == tl.floor(top)) & (top < _INTEGER_LIMIT), top, 0.0)
 
 
 @triton.jit
