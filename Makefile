@@ -9,7 +9,7 @@ RECORDED := bench/results/h100.json
 OLDEST_TRITON := 3.6.0
 TRITON_COMPILE_TESTS := $(foreach name,binaries epilogues quantised,tests/compile/test_$(name).py) \
 	tests/unit/test_internals.py
-KERNEL_TESTS := tests/interpreter/test_kernels.py
+KERNEL_TESTS := tests/interpreter/test_kernels.py tests/interpreter/test_vector.py
 
 # A Python that can already run the package is used as it is; any other gets the virtual one.
 CHECK := import importlib.metadata as m, jinja2, matplotlib, numpy, rich; \
@@ -23,6 +23,7 @@ SETUP := $(VENV)/installed
 endif
 
 .PHONY: bench test test-every-config lint test-gpu table record triton-newest
+.PHONY: test-pinned test-oldest test-newest
 
 HAS_GPU := from triton_gemm.core.device import current_gpu; raise SystemExit(current_gpu() is None)
 
@@ -33,20 +34,31 @@ bench: $(SETUP)
 		{ echo; $(RUN) -m triton_gemm report $(RECORDED) --out bench-results/recorded-h100; }
 
 # With the Triton that torch pins, then the oldest, then the newest unless that is the pinned one.
-REPEATED := -k "each_triton or interpreter"
-test: export CUDA_VISIBLE_DEVICES :=
-test:
-	$(MAKE) -j3 lint $(VENV)/triton-oldest triton-newest
+# The repeats are short, so they run side by side, in one process each.
+REPEATED := -m each_triton -n 0
+test: $(VENV)/installed
+	$(MAKE) -j4 lint test-pinned $(VENV)/triton-oldest triton-newest
+	$(MAKE) -j2 --output-sync -o triton-newest test-oldest test-newest
+
+test-every-config:
+	$(MAKE) test CONFIGS=--every-config REPEATED=--every-config
+
+# Each core has a worker already, and idle threads would spin.
+test-pinned test-oldest test-newest: export OMP_NUM_THREADS := 1
+test-pinned test-oldest test-newest: export CUDA_VISIBLE_DEVICES :=
+
+test-pinned: $(VENV)/installed
 	$(BIN)/python $(PYTEST) $(CONFIGS) tests/unit tests/interpreter tests/compile
+
+test-oldest: $(VENV)/triton-oldest
 	PYTHONPATH=$(CURDIR)/$(VENV)/triton-oldest \
 		$(BIN)/python $(PYTEST) $(REPEATED) $(KERNEL_TESTS) $(TRITON_COMPILE_TESTS)
+
+test-newest: triton-newest
 	test "$$($(BIN)/pip show triton | grep ^Version)" = \
 		"$$(PYTHONPATH=$(VENV)/triton-newest $(BIN)/pip show triton | grep ^Version)" || \
 		PYTHONPATH=$(CURDIR)/$(VENV)/triton-newest \
 		$(BIN)/python $(PYTEST) $(REPEATED) $(TRITON_COMPILE_TESTS)
-
-test-every-config:
-	$(MAKE) test CONFIGS=--every-config REPEATED=--every-config
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

@@ -1,8 +1,9 @@
-import gc
 import os
 
 import pytest
 import torch
+
+from tests import interpreting
 
 pytest.register_assert_rewrite("tests.shadow")
 
@@ -15,30 +16,20 @@ def pytest_addoption(parser):
     parser.addoption(
         "--every-config",
         action="store_true",
-        help="compile every config for every GPU, not only a sample",
+        help="compile every config for every GPU, and run the cases marked every_config",
     )
 
 
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--every-config"):
+        left_out = [item for item in items if item.get_closest_marker("every_config")]
+        config.hook.pytest_deselected(items=left_out)
+        items[:] = [item for item in items if item not in left_out]
+
+
 def pytest_collection_finish():
-    """Two savings that make interpreted kernels about a seventh faster, and change no result."""
-    if torch.cuda.is_available():
-        return
-    from triton.runtime import interpreter
-
-    # Each operation makes small objects, and the collector would walk all of torch's for them.
-    gc.freeze()
-    gc.set_threshold(50_000)
-
-    # Each also builds the whole table of NumPy's dtypes again.
-    if look_up := getattr(interpreter, "_get_np_dtype", None):
-        known = {}
-
-        def remembering(dtype):
-            if (name := dtype.scalar.name) not in known:
-                known[name] = look_up(dtype)
-            return known[name]
-
-        interpreter._get_np_dtype = remembering
+    if not torch.cuda.is_available():
+        interpreting.speed_up()
 
 
 @pytest.fixture(autouse=True)

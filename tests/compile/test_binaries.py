@@ -49,10 +49,12 @@ def aligned_cases(gpu, dtype, every_config):
     crowded = [c for c in configs if c.num_warps == 12 and dtype == "bf16"][:3]
     if not every_config:
         chosen, smallest = cost_model.rank(lowered, device)[0], extremes(lowered, device, min)
-        sample = configs[::8] if (device, dtype) == (H100, "bf16") else []
-        configs = dict.fromkeys([chosen, *largest, *smallest, *crowded, *sample])
+        sample = configs[::16] if (device, dtype) == (H100, "bf16") else []
+        # The other GPUs run one family, whose configs differ little between dtypes.
+        more = [chosen, *smallest] if device == H100 or dtype == "bf16" else []
+        configs = dict.fromkeys([*largest, *more, *crowded, *sample])
     for config in configs:
-        repeated = config in crowded or (config in largest and dtype == "bf16")
+        repeated = config in crowded[:1] or (config in largest and dtype == "bf16")
         marks = pytest.mark.each_triton if repeated or config in planes else ()
         yield pytest.param(device, lowered, config, id=f"{gpu}-{dtype}-{config}", marks=marks)
 
@@ -165,7 +167,11 @@ def test_loads_are_as_wide_as_the_alignment_allows(build, size, copy_bytes):
 
 @pytest.mark.parametrize(
     ("gpu", "dtype"),
-    dict.fromkeys([*((gpu, "bf16") for gpu in PRESETS), *(("h100", x) for x in ARITHMETICS)]),
+    [
+        *((gpu, "bf16") for gpu in PRESETS),
+        *(("h100", dtype) for dtype in ("ieee", "fp64")),
+        *(pytest.param("h100", x, marks=pytest.mark.every_config) for x in ("fp32", "tf32")),
+    ],
 )
 def test_the_choice_for_an_unaligned_problem(build, gpu, dtype):
     lowered, device = problem("4095x4095x4095", dtype=dtype), PRESETS[gpu]

@@ -20,17 +20,28 @@ def for_training(lowered):
     return replace(lowered, epilogue=builtin.saving(lowered.epilogue))
 
 
-@pytest.mark.parametrize("op", [LAYER, GATED])
+TRAINED = [
+    ("h100", "bf16", 4096, "gluon-128x96"),
+    ("h100", "bf16", 16, "gluon-16x64x256"),
+    ("h100", "fp32", 4096, "planes-128x64"),
+    ("h100", "bf16", 4096, "tma-64x128x64"),
+    ("h100", "bf16", 1, "vector-1x4"),
+    ("a100", "fp64", 64, "pointer-32x32x32.*split"),
+    ("b200", "bf16", 64, "pointer-64x64x64"),
+]
+MARKS = {
+    (LAYER, "gluon-128x96"): pytest.mark.each_triton,
+    (GATED, "gluon-128x96"): pytest.mark.each_triton,
+    (LAYER, "planes-128x64"): pytest.mark.every_config,
+}
+
+
 @pytest.mark.parametrize(
-    ("gpu", "dtype", "m", "start"),
+    ("op", "gpu", "dtype", "m", "start"),
     [
-        pytest.param("h100", "bf16", 4096, "gluon-128x96", marks=pytest.mark.each_triton),
-        ("h100", "bf16", 16, "gluon-16x64x256"),
-        ("h100", "fp32", 4096, "planes-128x64"),
-        ("h100", "bf16", 4096, "tma-64x128x64"),
-        ("h100", "bf16", 1, "vector-1x4"),
-        ("a100", "fp64", 64, "pointer-32x32x32.*split"),
-        ("b200", "bf16", 64, "pointer-64x64x64"),
+        pytest.param(op, *case, marks=MARKS.get((op, case[-1]), ()))
+        for case in TRAINED
+        for op in (LAYER, GATED)
     ],
 )
 def test_each_family_with_all_that_training_asks(build, op, gpu, dtype, m, start):

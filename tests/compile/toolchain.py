@@ -1,6 +1,7 @@
 """Compiles in a child process, since this one may have chosen the interpreter for good."""
 
 import contextlib
+import gc
 import io
 import multiprocessing
 import os
@@ -27,11 +28,15 @@ def toolchain():
     logging = {"TRITON_INTERPRET": "0", "TRITON_DUMP_PTXAS_LOG": "1", "TRITON_ALWAYS_COMPILE": "1"}
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
         with mock.patch.dict(os.environ, logging):
-            child.submit(os.getpid).result()
+            child.submit(_start).result()
         yield lambda *job: child.submit(_compile, *job).result()
 
 
 _built = {}  # legs share a binary, and so do many products' copies
+
+
+def _start():
+    gc.freeze()  # or the collector walks all of torch's objects while Triton makes its own
 
 
 def _compile(problem, device, config):

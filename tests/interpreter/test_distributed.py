@@ -8,6 +8,7 @@ import torch
 from torch import distributed, nn
 
 import triton_gemm as tg
+from tests import interpreting
 from tests.layers import eager_gated, eager_linear
 from tests.support import run_python
 from triton_gemm.dispatch import plans
@@ -128,6 +129,7 @@ if __name__ == "__main__":
 
     from torch.distributed.device_mesh import init_device_mesh
 
+    interpreting.speed_up()
     distributed.init_process_group(
         "gloo", f"file://{sys.argv[2]}", timedelta(seconds=120), RANKS, int(sys.argv[1])
     )

@@ -27,10 +27,15 @@ from triton_gemm import runtime
 from triton_gemm.kernels.portable import pointer
 
 FP16X3 = [torch.float16, torch.bfloat16]
+# Between them, the two that are repeated have each operand in each layout.
+LAYOUTS_OF_THREE = [
+    pytest.param(layouts, marks=[pytest.mark.each_triton] * (layouts in ("ntn", "tnt")))
+    for layouts in map("".join, itertools.product("nt", repeat=3))
+]
 
 
 @each_family
-@pytest.mark.parametrize("layouts", list(map("".join, itertools.product("nt", repeat=3))))
+@pytest.mark.parametrize("layouts", LAYOUTS_OF_THREE)
 @pytest.mark.parametrize("batch", [(), (3,)], ids=["matrix", "batch"])
 def test_every_layout_with_ragged_edges(family, layouts, batch):
     a = among_nans(integers(*batch, 136, 75), layouts[0])
@@ -41,6 +46,7 @@ def test_every_layout_with_ragged_edges(family, layouts, batch):
     assert_only_wrote(out)
 
 
+@pytest.mark.each_triton
 @pytest.mark.parametrize(
     ("family", "dtype"),
     [(name, dtype) for name in TILED for dtype in (FLOATS if "pointer" in name else FP16X3)],
@@ -60,6 +66,7 @@ def test_float32_output_keeps_the_sums_unrounded(family, dtype):
     assert_right(result, a, b)
 
 
+@pytest.mark.each_triton
 @each_family
 def test_bf16_rounds_to_nearest_even(family):
     a = torch.tensor([[256.0, 1], [256, 3], [256, 1.5], [-256, -3]]).to(DEVICE, torch.bfloat16)
@@ -67,6 +74,7 @@ def test_bf16_rounds_to_nearest_even(family):
     assert forced(family, among_nans(a), b)[:, 0].tolist() == [256, 260, 258, -260]
 
 
+@pytest.mark.each_triton
 @each_family
 def test_the_tail_of_k_reads_nothing_past_it(family):
     a = among_nans(torch.ones(32, 34, dtype=torch.float16, device=DEVICE))
@@ -114,6 +122,7 @@ def test_every_tile_order_covers_a_last_band_that_is_short(family):
         assert_exact(tg.mm(a, b, out=nans(len(a), 136), config=config), a, b)
 
 
+@pytest.mark.each_triton
 @each_family
 @pytest.mark.parametrize("shared", ["a", "b"])
 def test_a_batch_made_by_expand(family, shared):

@@ -34,6 +34,7 @@ def test_every_config(layout, batch, m, n, k):
         assert_only_wrote(out)
 
 
+@pytest.mark.each_triton
 def test_a_last_program_with_fewer_matrices():
     a, b, out = integers(70, 4, 4), integers(70, 4, 4, seed=1), among_nans(nans(70, 4, 4))
     config = next(c for c in configs_of("vector", a, b, out=out) if c.block_batch > 1)
@@ -41,6 +42,7 @@ def test_a_last_program_with_fewer_matrices():
     assert_only_wrote(out)
 
 
+@pytest.mark.each_triton
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_a_row_of_several_steps_meets_the_error_rule(dtype):
     a, b = normal(1, 4500, dtype=dtype), normal(6, 4500, dtype=dtype).T

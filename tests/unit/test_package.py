@@ -21,7 +21,7 @@ def test_the_wheel_works_outside_the_checkout(tmp_path):
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
     offline = ["--no-deps", "--no-build-isolation", "--no-index"]
-    run_python("-m", "pip", "install", *offline, "--target", site, source)
+    run_python("-m", "pip", "install", *offline, "--no-compile", "--target", site, source)
     shutil.rmtree(source)
 
     command = [site / "bin" / "triton-gemm", "explain", "4096x6144x4096", "--gpu=h100"]

@@ -110,8 +110,11 @@ def test_a_record_too_large_for_the_card_is_passed_over():
     ("gpu", "n_and_k"),
     [
         ("a100", "4096x4096"),
-        *(("h100", sides) for sides in ("4096x4096", "768x3072", "3072x768", "14336x4096")),
-        *(("h100", sides) for sides in ("50257x768", "1001x1003")),
+        *(("h100", sides) for sides in ("4096x4096", "768x3072", "1001x1003")),
+        *(
+            pytest.param("h100", sides, marks=pytest.mark.every_config)
+            for sides in ("3072x768", "14336x4096", "50257x768")
+        ),
     ],
 )
 def test_every_m_to_4096_needs_at_most_16_binaries(gpu, n_and_k):
