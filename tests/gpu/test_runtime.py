@@ -23,7 +23,7 @@ from tests.support import (
 )
 from triton_gemm import runtime
 from triton_gemm.kernels.launch import Launch, Pointer
-from triton_gemm.runtime import compiler, direct, public
+from triton_gemm.runtime import compiler, direct, public, tensor_maps
 from triton_gemm.tuning import timer
 
 GIB = 2**30
@@ -200,6 +200,7 @@ def test_a_product_allocates_only_its_output_and_its_scratch(operands):
     launches = launches_of(tg.explain(tg.matmul, a, b).config, a, b)
     scratch_bytes = max(launch.scratch_bytes for launch in launches)
     assert scratch_bytes <= 1.1 * (a.nbytes + b.nbytes)
+    tensor_maps.agree_with_the_driver(a.device.index)  # allocates 4 bytes, once in a process
     before = allocated()
     result = tg.matmul(a, b)
     assert allocated() - before == result.nbytes + scratch_bytes
