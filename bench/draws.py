@@ -12,6 +12,12 @@ from triton_gemm.workloads.case import LAYOUTS, Case
 
 _LONGEST_SIDE = 16384
 _COMMON_LAYOUTS = ("nn", "nt", "nt", "tn")
+_MODEL_WIDTHS = (
+    384, 512, 576, 640, 768, 896, 960, 1024, 1152, 1280, 1536, 1792, 2048, 2304, 2560, 2880, 3072,
+    3584, 4096, 4864, 5120, 5632, 6144, 7168, 8192, 8960, 11008,
+)  # fmt: skip
+# The widths of the model, its keys and its MLP, in Llama-3.2-1B and Llama-3-8B.
+_LLAMAS = ((2048, 512, 8192), (4096, 1024, 14336))
 
 
 def mixed_cases(seed: int) -> Iterator[Case]:
@@ -60,6 +66,28 @@ def mixed_cases(seed: int) -> Iterator[Case]:
     ):
         for _ in range(count):
             yield replace(kind(draw.choice(dtypes)), suite=suite)
+
+
+def layer_cases(seed: int) -> Iterator[Case]:
+    """80 bf16 products of linear layers: forward (nt), and the gradients of input and weight."""
+    draw = random.Random(seed)
+    for _ in range(80):
+        tokens = round(2 ** draw.uniform(4, 13.5))
+        n, k = (draw.choice(_MODEL_WIDTHS) for _ in "nk")
+        layout = draw.choice(("nt", "nt", "nn", "tn"))
+        # A weight's gradient sums over the tokens.
+        m, n, k = (k, n, round_up(tokens, 8)) if layout == "tn" else (tokens, n, k)
+        yield Case(m, n, k, "bf16", layout, 1, "mm", "layers")
+
+
+def prefill_cases(seed: int) -> Iterator[Case]:
+    """Two Llamas' four shapes of projection, each for 8 prompts of 64 to 3,000 tokens."""
+    draw = random.Random(seed)
+    for width, keys, mlp in _LLAMAS:
+        for n, k in ((width, width), (keys, width), (mlp, width), (width, mlp)):
+            for _ in range(8):
+                tokens = round(64 * (3000 / 64) ** draw.random())
+                yield Case(tokens, n, k, "bf16", "nt", 1, "mm", "prefill")
 
 
 def held_out_cases() -> Iterator[Case]:

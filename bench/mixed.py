@@ -1,17 +1,21 @@
-"""Benchmarks 300 seeded random products, untuned, against torch, and prints where we lose."""
+"""Benchmarks seeded random products, untuned, against torch, and prints where we lose."""
 
 import argparse
 import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from statistics import geometric_mean
+from typing import NamedTuple
 
 import torch
 
 from bench import draws, recording, untuned
+from bench.targets import Target, as_table
 from triton_gemm.core.device import Device, current_gpu
 from triton_gemm.report import text
-from triton_gemm.report.measure import Pace, measure
+from triton_gemm.report.measure import THOROUGH, Pace, measure
 from triton_gemm.report.results import Run
+from triton_gemm.workloads.case import Case
 
 SEED = 4  # once its results have guided a change, take the next
 AIM = 0.90  # for every product
@@ -19,32 +23,59 @@ _BRISK = Pace(rounds=7, sample_ms=2, warm_ms=20)
 _LISTED = 10
 
 
-def benchmark(seed: int, device: Device, path: Path) -> Run:
-    cases = list(draws.mixed_cases(seed))
+class Suite(NamedTuple):
+    draw: Callable[[int], Iterator[Case]]
+    pace: Pace
+    worst: float  # the lowest ratio allowed
+    mean: float | None = None
+
+
+SUITES = {
+    "mixed": Suite(draws.mixed_cases, _BRISK, AIM),
+    "layers": Suite(draws.layer_cases, THOROUGH, 0.93, 1.07),
+    "prefill": Suite(draws.prefill_cases, THOROUGH, 0.93, 1.02),
+}
+
+
+def targets(suite: Suite, ratios: list[float | None]) -> Iterator[Target]:
+    """A wrong or skipped product has no ratio, and then no target is met."""
+    timed = [ratio for ratio in ratios if ratio]
+    whole = len(timed) == len(ratios)
+    if suite.mean is not None:
+        yield Target("geometric mean", ">=", suite.mean, geometric_mean(timed) if whole else None)
+    yield Target("worst product", ">=", suite.worst, min(timed) if whole else None)
+
+
+def benchmark(suite: Suite, seed: int, device: Device, path: Path) -> Run:
+    cases = list(suite.draw(seed))
     untuned.compile_choices((case.problem() for case in cases), device)
     run = recording.new_run(device, seed=str(seed))
     with run.saving(path) as add:
         for case in cases:
             torch.cuda.empty_cache()  # or the last shape's graphs would keep their memory
-            add(measure(case, device, torch.device("cuda"), pace=_BRISK))
+            add(measure(case, device, torch.device("cuda"), pace=suite.pace))
     return run
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.mixed", description=__doc__)
+    parser.add_argument("--suite", choices=SUITES, default="mixed")
     parser.add_argument("--seed", type=int, default=SEED)
-    parser.add_argument("--out", type=Path, default=Path("bench-results/mixed.json"))
+    parser.add_argument("--out", type=Path, help="default: bench-results/SUITE.json")
     args = parser.parse_args()
     if (device := current_gpu()) is None:
         parser.error("this needs a GPU")
+    suite, path = SUITES[args.suite], args.out or Path(f"bench-results/{args.suite}.json")
     with untuned.empty_store():
-        run = benchmark(args.seed, device, args.out)
+        run = benchmark(suite, args.seed, device, path)
     for result in sorted(run.results, key=lambda result: result.ratio or 0)[:_LISTED]:
         print(text.rows(result, timed=True))
     ratios = [result.ratio for result in run.results if result.ratio]
     short = sum(ratio < AIM for ratio in ratios)
     print(f"\nGeometric mean {geometric_mean(ratios):.2f}; {short} of {len(ratios)} under {AIM}.")
-    return int(len(ratios) < len(run.results) or short > 0)
+    found = list(targets(suite, [result.ratio for result in run.results]))
+    print(f"\n{as_table(found)}")
+    return int(any(target.status != "met" for target in found))
 
 
 if __name__ == "__main__":
