@@ -22,7 +22,7 @@ RUN := $(BIN)/python
 SETUP := $(VENV)/installed
 endif
 
-.PHONY: bench test test-every-config lint test-gpu table record triton-newest
+.PHONY: bench test test-every-config lint test-gpu table record
 .PHONY: test-pinned test-oldest test-newest
 
 HAS_GPU := from triton_gemm.core.device import current_gpu; raise SystemExit(current_gpu() is None)
@@ -37,8 +37,8 @@ bench: $(SETUP)
 # The repeats are short, so they run side by side, in one process each.
 REPEATED := -m each_triton -n 0
 test: $(VENV)/installed
-	$(MAKE) -j4 lint test-pinned $(VENV)/triton-oldest triton-newest
-	$(MAKE) -j2 --output-sync -o triton-newest test-oldest test-newest
+	$(MAKE) -j2 lint test-pinned
+	$(MAKE) -j2 --output-sync test-oldest test-newest
 
 test-every-config:
 	$(MAKE) test CONFIGS=--every-config REPEATED=--every-config
@@ -50,11 +50,11 @@ test-pinned test-oldest test-newest: export CUDA_VISIBLE_DEVICES :=
 test-pinned: $(VENV)/installed
 	$(BIN)/python $(PYTEST) $(CONFIGS) tests/unit tests/interpreter tests/compile
 
-test-oldest: $(VENV)/triton-oldest
+test-oldest: $(VENV)/installed $(VENV)/triton-oldest
 	PYTHONPATH=$(CURDIR)/$(VENV)/triton-oldest \
 		$(BIN)/python $(PYTEST) $(REPEATED) $(KERNEL_TESTS) $(TRITON_COMPILE_TESTS)
 
-test-newest: triton-newest
+test-newest: $(VENV)/installed $(VENV)/triton-newest
 	test "$$($(BIN)/pip show triton | grep ^Version)" = \
 		"$$(PYTHONPATH=$(VENV)/triton-newest $(BIN)/pip show triton | grep ^Version)" || \
 		PYTHONPATH=$(CURDIR)/$(VENV)/triton-newest \
@@ -88,14 +88,16 @@ record: $(SETUP)
 		$(RUN) -m bench.run --out $(RECORDED); status=$$(($$? | status)); \
 		test $$status -gt 1 || $(RUN) -m bench.publish || exit; exit $$status
 
-$(VENV)/installed: pyproject.toml
+$(VENV)/pyvenv.cfg:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10) and "Python 3.10 or later is needed")'
 	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/installed: pyproject.toml | $(VENV)/pyvenv.cfg
 	$(BIN)/pip install -q --no-compile -e '.[dev]'
 	touch $@
 
-$(VENV)/triton-oldest: | $(VENV)/installed
+$(VENV)/triton-oldest: | $(VENV)/pyvenv.cfg
 	$(BIN)/pip install -q --no-deps --no-compile --target $@ triton==$(OLDEST_TRITON)
 
-triton-newest: | $(VENV)/installed
-	$(BIN)/pip install -q --no-deps --no-compile --upgrade --target $(VENV)/$@ triton
+$(VENV)/triton-newest: | $(VENV)/pyvenv.cfg
+	$(BIN)/pip install -q --no-deps --no-compile --target $@ triton

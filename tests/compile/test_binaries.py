@@ -55,6 +55,7 @@ def aligned_cases(gpu, dtype, every_config):
         configs = dict.fromkeys([*largest, *more, *crowded, *sample])
     for config in configs:
         repeated = config in crowded[:1] or (config in largest and dtype == "bf16")
+        repeated &= not gpu.startswith("rtx")  # these run the A100's instructions
         marks = pytest.mark.each_triton if repeated or config in planes else ()
         yield pytest.param(device, lowered, config, id=f"{gpu}-{dtype}-{config}", marks=marks)
 

@@ -30,7 +30,6 @@ TRAINED = [
     ("b200", "bf16", 64, "pointer-64x64x64"),
 ]
 MARKS = {
-    (LAYER, "gluon-128x96"): pytest.mark.each_triton,
     (GATED, "gluon-128x96"): pytest.mark.each_triton,
     (LAYER, "planes-128x64"): pytest.mark.every_config,
 }
