@@ -4,6 +4,7 @@ import math
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 
 from triton_gemm.epilogues.activations import ACTIVATIONS
@@ -86,7 +87,7 @@ def prefill_cases(seed: int) -> Iterator[Case]:
     for width, keys, mlp in _LLAMAS:
         for n, k in ((width, width), (keys, width), (mlp, width), (width, mlp)):
             for _ in range(8):
-                tokens = round(64 * (3000 / 64) ** draw.random())
+                tokens = _log_uniform(draw, 64, 3000)
                 yield Case(tokens, n, k, "bf16", "nt", 1, "mm", "prefill")
 
 
@@ -172,8 +173,7 @@ def _corners() -> Iterator[Case]:
     """Kinds of product that the other draws seldom reach."""
     draw = random.Random(5)
 
-    def between(least: int, most: int) -> int:
-        return round(least * (most / least) ** draw.random())
+    between = partial(_log_uniform, draw)
 
     def one_side(least: int, most: int) -> list[int]:
         return [*draw.sample([between(least, most), between(256, 8192)], 2), between(256, 8192)]
@@ -295,7 +295,11 @@ def _uniform(draw: random.Random, most: int) -> int:
 
 
 def _logarithmic(draw: random.Random, most: int) -> int:
-    return round(math.exp(draw.uniform(0, math.log(most))))
+    return _log_uniform(draw, 1, most)
+
+
+def _log_uniform(draw: random.Random, least: int, most: int) -> int:
+    return round(least * (most / least) ** draw.random())
 
 
 def _round(draw: random.Random, most: int) -> int:
