@@ -71,8 +71,9 @@ def main() -> int:
     for result in sorted(run.results, key=lambda result: result.ratio or 0)[:_LISTED]:
         print(text.rows(result, timed=True))
     ratios = [result.ratio for result in run.results if result.ratio]
-    short = sum(ratio < AIM for ratio in ratios)
-    print(f"\nGeometric mean {geometric_mean(ratios):.2f}; {short} of {len(ratios)} under {AIM}.")
+    short = sum(ratio < suite.worst for ratio in ratios)
+    mean = geometric_mean(ratios)
+    print(f"\nGeometric mean {mean:.2f}; {short} of {len(ratios)} under {suite.worst}.")
     found = list(targets(suite, [result.ratio for result in run.results]))
     print(f"\n{as_table(found)}")
     return int(any(target.status != "met" for target in found))
