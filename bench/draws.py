@@ -114,6 +114,7 @@ def fitting_cases() -> Iterator[Case]:
         _as_mixed(),
         _extremes(),
         _of_any_size(6),
+        _as_models_have(),
     )
     return (case for case in drawn if (case.m, case.n, case.k) not in held_out)
 
@@ -250,6 +251,12 @@ def _as_mixed() -> Iterator[Case]:
                 yield case
             elif case.suite == "16-bit" and seed < 103:  # the other draws have many of these
                 yield replace(case, dtype="bf16")
+
+
+def _as_models_have() -> Iterator[Case]:
+    """The suites `layers` and `prefill`, on seeds that no record will take."""
+    for seed in range(100, 102):
+        yield from chain(layer_cases(seed), prefill_cases(seed))
 
 
 def _sides(draw: random.Random, most: int) -> list[int]:

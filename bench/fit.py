@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bench import survey, train
+from bench import survey
 from triton_gemm.core.device import PRESETS
-from triton_gemm.tuning import correction, cost_model, formula, selection
-from triton_gemm.tuning.features import Features, Sizes, stacked
-from triton_gemm.tuning.formula import Weights
+from triton_gemm.tuning import cost_model, formula, selection
+from triton_gemm.tuning.features import Sizes, stacked
 from triton_gemm.tuning.store import Records
 from triton_gemm.workloads import shapes
 
@@ -30,23 +29,25 @@ _LARGE_WEIGHT, _SUITE_WEIGHT = 1.5, 2.0
 class _Timing(NamedTuple):
     shape: Any  # the shape's index
     weight: Any
-    traits: Features
+    traits: Any
     sizes: Sizes
     log_us: Any
 
 
-def fit_formula(timings: list[_Timing]) -> dict[str, Weights]:
-    whole = stacked(timings)
-    shape, paths = whole.shape.astype(int), whole.traits.usage.path
+def fit_formula(timings: list[_Timing]) -> dict[str, Any]:
+    # Each formula has features of its own, so only the timings of one can be stacked with them.
+    whole = stacked([timing._replace(traits=()) for timing in timings])
+    shape, paths = whole.shape.astype(int), np.array([t.traits.usage.path for t in timings])
     batches = {p: stacked([t for t in timings if t.traits.usage.path == p]) for p in set(paths)}
 
-    defaults, importance = np.log(Weights()), _contention(whole, whole.log_us)
+    defaults = {path: np.log(cost_model.formula_of(path).Weights()) for path in sorted(batches)}
+    importance, start = _contention(whole, whole.log_us), np.log(formula.Weights())
     by_tma = np.array([path.startswith(("tma", "gluon", "planes")) for path in paths])
     kin = stacked([timing for timing, wanted in zip(timings, by_tma, strict=True) if wanted])
-    kin_logs = _solve(kin, kin.log_us, importance[by_tma], defaults, defaults, _PULL)
+    kin_logs = _solve(kin, kin.log_us, importance[by_tma], start, start, _PULL)
     anchors = {
-        path: (kin_logs, _KIN_PULL) if path in paths[by_tma] else (defaults, _PULL)
-        for path in sorted(batches)
+        path: (kin_logs, _KIN_PULL) if path in paths[by_tma] else (default, _PULL)
+        for path, default in defaults.items()
     }
 
     logs = {path: anchor for path, (anchor, _) in anchors.items()}
@@ -61,21 +62,11 @@ def fit_formula(timings: list[_Timing]) -> dict[str, Weights]:
             predicted[rows] = _log_predictions(batch, logs[path])
         importance = _contention(whole, predicted) ** _FOCUS
         errors = np.bincount(shape, (predicted - whole.log_us) * importance)
-        shared = (errors / np.bincount(shape, importance))[shape]
-    return {path: Weights(*(float(f"{x:.3g}") for x in np.exp(logs[path]))) for path in logs}
-
-
-def fit_correction(timings: list[_Timing], weights: dict[str, Weights]) -> correction.Network:
-    whole, paths = stacked(timings), list(weights)
-    own_weights = stacked([weights[path] for path in whole.traits.usage.path])
-    estimate = formula.estimate(whole.traits, whole.sizes, own_weights, _H100)
-    of_designs = correction.design_features(whole.traits, paths)
-    features = np.hstack([of_designs, correction.estimate_features(whole.sizes, estimate)])
-    predicted = np.log(estimate.us)
-    importance = whole.weight * _contention(whole, predicted)
-    return train.train(
-        paths, features, whole.log_us - predicted, whole.shape.astype(int), importance
-    )
+        shared = errors[shape] / np.bincount(shape, importance)[shape]
+    return {
+        path: cost_model.formula_of(path).Weights(*(float(f"{x:.3g}") for x in np.exp(found)))
+        for path, found in logs.items()
+    }
 
 
 def _contention(whole: _Timing, predicted: Any) -> Any:
@@ -119,17 +110,14 @@ def _solve(
 
 
 def _log_predictions(batch: _Timing, logs: Any) -> Any:
-    return np.log(formula.estimate(batch.traits, batch.sizes, Weights(*np.exp(logs)), _H100).us)
+    module = cost_model.formula_of(batch.traits.usage.path[0])
+    return np.log(module.estimate(batch.traits, batch.sizes, module.Weights(*np.exp(logs)), _H100))
 
 
 def save(file: Path, entries: dict[str, Any]) -> None:
     """As JSON with an entry on each line."""
-
-    def numbers(array: Any) -> Any:
-        return np.round(array, 4).tolist()
-
     lines = (
-        f"{json.dumps(name)}: {json.dumps(value, default=numbers, separators=(',', ':'))}"
+        f"{json.dumps(name)}: {json.dumps(value, separators=(',', ':'))}"
         for name, value in entries.items()
     )
     file.write_text("{\n" + ",\n".join(lines) + "\n}\n")
@@ -139,7 +127,6 @@ def main() -> None:
     timings = list(_timings())
     weights = fit_formula(timings)
     save(cost_model.WEIGHTS, {path: row._asdict() for path, row in weights.items()})
-    save(correction.NETWORK, fit_correction(timings, weights)._asdict())
     cost_model.forget()
     if not (scores := survey.scores("held-out")):
         print("Fitted. For a score, run `python -m bench.survey held-out` on an H100.")

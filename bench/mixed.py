@@ -13,8 +13,9 @@ from bench import draws, recording, untuned
 from bench.targets import Target, as_table
 from triton_gemm.core.device import Device, current_gpu
 from triton_gemm.report import text
-from triton_gemm.report.measure import THOROUGH, Pace, measure
+from triton_gemm.report.measure import measure
 from triton_gemm.report.results import Run
+from triton_gemm.tuning.timer import THOROUGH, Pace
 from triton_gemm.workloads.case import Case
 
 SEED = 4  # once its results have guided a change, take the next

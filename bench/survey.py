@@ -27,12 +27,12 @@ TIMINGS = Path(__file__).parent / "timings"
 _H100 = PRESETS["h100"]
 _HOPELESS = 2.0  # times the best prediction
 # A third of each family's designs are timed, within these limits. Repacked ones count separately.
-_FEWEST_DESIGNS, _MOST_DESIGNS = 4, 16
+_FEWEST_DESIGNS, _MOST_DESIGNS = 4, 32
 _MOST_REPACKED = 2  # the limit on repacked designs, if the family can also run without repacking
-_FINALISTS = 4
+_FINALISTS = 6
 _ANCHORS = 3  # designs that are timed again, to put new times and old on one scale
 _PROMISING = 1.15  # times the best prediction
-_THROTTLED_US = 150  # longer products meet the power limit, which makes rough times noisy
+_THROTTLED_US = 20  # longer products meet the power limit, which makes rough times noisy
 _CALLS_IN_A_SAMPLE = 24
 _MOST_CACHED_BYTES = 2**35
 _UNTIMED_US = 1e9  # so that a choice which was not timed scores near 0
@@ -112,15 +112,16 @@ def measure(
 
     def benchmark(configs: Sequence[Config], **schedule: Any) -> Times:
         timed, sets = [calls[c] for c in configs], min(bench.sets, _CALLS_IN_A_SAMPLE)
-        samples = timer.benchmark(timed, device, sets=sets, warm_ms=0, graphs=True, **schedule)
+        samples = timer.benchmark(timed, device, sets=sets, graphs=True, **schedule)
         return dict(zip(configs, map(statistics.median, samples), strict=True))
 
-    times = benchmark(list(calls), rounds=3, sample_ms=0.25)
+    times = benchmark(list(calls), rounds=3, sample_ms=0.25, warm_ms=0)
     if not rough or min(times.values()) > _THROTTLED_US:
         # The least of many rough times is too low by chance, so the leaders are timed again, with
         # the model's favourites.
         leaders = sorted(times, key=times.__getitem__)[:_FINALISTS] + list(times)[: _FINALISTS // 2]
-        times = _updated(times, benchmark(list(dict.fromkeys(leaders)), rounds=7, sample_ms=1))
+        again = benchmark(list(dict.fromkeys(leaders)), rounds=7, sample_ms=1, warm_ms=30)
+        times = _updated(times, again)
     times = _updated(known, times)
     winner = min(times, key=times.__getitem__)
     return Record.measured(problem, device, winner, times[winner], times)

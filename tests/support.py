@@ -106,6 +106,8 @@ def of_family(family, configs):
         device.capability != HOPPER or (device.interpreted and kernel in ("gluon", "planes"))
     ):
         pytest.skip(f"the {kernel} kernel does not run here")
+    if not ranked and kernel == "cluster":
+        pytest.skip("the cluster kernel takes only single 16-bit matrices, with at most a bias")
     assert ranked, f"none of {configs} is of {family}"
     return ranked
 
@@ -127,7 +129,7 @@ def launches_of(config, a, b, **options):
 def stream_k_of(launch):
     """None for a kernel that never splits K."""
     schedule = launch.arguments.get("schedule")
-    return schedule.stream_k if schedule else launch.arguments.get("stream_k")
+    return getattr(schedule, "stream_k", launch.arguments.get("stream_k"))
 
 
 def chunks_in(launches):
@@ -143,7 +145,7 @@ def forced(family, a, b, **options):
 def tiles_unmoved():
     """The same binaries, with no tile over its neighbour. If the bits differ, those two race."""
     with (
-        mock.patch.object(edges, "_last_start", return_value=Multiple(2**30, edges.UNIT.value)),
+        mock.patch.object(edges, "last_start", return_value=Multiple(2**30, edges.UNIT.value)),
         mock.patch.object(plans, "_plans", {}),
     ):
         yield

@@ -44,7 +44,8 @@ def explain_problem(
     origin = f"{source}: {_SOURCES[source]}"
     if record is not None:
         origin += f" ({record.time_us} us at M {record.m} under Triton {record.triton})"
-    tiles = Tiling.of(problem, config).tiles
+    tile = kernels.fitted(problem, device, config)
+    tiles = f"{Tiling.of(problem, tile).tiles} of {tile.block_m}x{tile.block_n}"
     details = [
         ("problem", f"{problem} on {device.name}"),
         ("kernel", config.kernel),

@@ -51,7 +51,7 @@ def _compile(problem, device, config):
 def _build(launch, device):
     with contextlib.redirect_stdout(io.StringIO()) as log:
         kernel = compiler.build(launch, device)
-    spilled = int(re.search(r"(\d+) bytes spill stores", log.getvalue())[1])
+    spilled = int(re.findall(r"(\d+) bytes spill stores", log.getvalue())[-1])
     return Binary(kernel.asm["ptx"], kernel.metadata.shared, spilled, log.getvalue())
 
 
@@ -65,7 +65,8 @@ def accesses_before_waiting(ptx):
             if i in seen or "griddepcontrol.wait" in lines[i] or lines[i] == "ret;":
                 break
             seen.add(i)
-            found += re.findall(r"(?:ld|st|atom|cp\.async)\S*\.global.*", lines[i])
+            if ".prefetch." not in lines[i]:  # L2 is coherent, so that may come at any time
+                found += re.findall(r"(?:ld|st|atom|cp\.async)\S*\.global.*", lines[i])
             if ".branchtargets" in lines[i]:  # the warps' roles
                 table = " ".join(lines[i:]).partition("targets")[2].partition(";")[0]
                 starts += [labels[name] for name in re.findall(r"\$\w+", table)]

@@ -32,6 +32,8 @@ GIB = 2**30
 @pytest.fixture(params=["direct", "public"])
 def launcher(request, monkeypatch):
     if request.param == "public":
+        if request.node.callspec.params.get("family") == "cluster":
+            pytest.skip("needs the direct launcher")
         monkeypatch.setattr(direct, "available", lambda: False)
     elif direct.available():
         monkeypatch.setattr(public, "runner", None)
@@ -240,16 +242,25 @@ def _report_cluster(out):
     tl.store(out + places, 10 * size + rank)
 
 
+@pytest.mark.parametrize("launcher", ["direct"], indirect=True)
 @pytest.mark.parametrize("cluster", [1, 2, 4])
 def test_a_launch_runs_in_the_clusters_that_it_states(cluster, launcher):
-    out = torch.zeros(3, 1024, dtype=torch.int32, device="cuda")
+    out = torch.zeros(8, 1024, dtype=torch.int32, device="cuda")
     if not (device := runtime.device_for(out.device)).architecture.has_wgmma:
         pytest.skip("needs Hopper")
     arguments = {"out": Pointer("out", torch.int32, True)}
-    launch = Launch(_report_cluster, 3, arguments, 4, 1, cluster=cluster)
+    launch = Launch(_report_cluster, 8, arguments, 4, 1, cluster=cluster)
     runtime.prepare([launch], device, out.device, ())((), out)
-    for program in out:  # each thread block stores ten times the size, plus its rank
-        assert program.unique().tolist() == [10 * cluster + rank for rank in range(cluster)]
+    assert out[:, 0].tolist() == [10 * cluster + program % cluster for program in range(8)]
+
+
+@pytest.mark.parametrize("launcher", ["public"], indirect=True)
+def test_the_public_launcher_passes_over_the_cluster_kernel(launcher):
+    a, b = integers(328, 1024), integers(1024, 1024).T
+    config = config_of("cluster", a, b)
+    assert_exact(tg.mm(a, b), a, b)
+    with pytest.warns(UserWarning, match="public launcher cannot run it; another is used"):
+        assert_exact(tg.mm(a, b, config=config), a, b)
 
 
 @pytest.mark.parametrize("in_panels", [False, True])

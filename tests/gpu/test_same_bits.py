@@ -9,7 +9,7 @@ import triton_gemm as tg
 from tests.support import assert_right, configs_of, launches_of, normal, stream_k_of
 
 RUNS = 1000
-# Each is a family, the tile, and (M, N, K).
+# Each is a family, the tile or the design, and (M, N, K).
 CASES = {
     "many parts": ("gluon stream", (16, 64), (16, 1024, 4096)),
     "two programs on an SM": ("gluon stream", (16, 64), (16, 4096, 4096)),
@@ -21,7 +21,14 @@ CASES = {
     "planes": ("planes stream", (128, 128), (640, 520, 4096)),
     "float64": ("gluon stream", (128, 64), (1144, 1540, 2048)),
     "pointer": ("pointer split", (16, 64), (15, 1001, 4099)),
-}
+    "eight splits": ("cluster", "128x64x64-warps4-stages16-fit_m1-cluster_k8", (16, 512, 4096)),
+    "splits and multicast": (
+        "cluster", "256x128x64-warps8-stages16-fit_m1-cluster_m2-cluster_k3", (325, 2048, 2048),
+    ),
+    "multicast in turn": (
+        "cluster", "208x128x64-warps8-stages16-fit_m1-turns1-cluster_n2", (1164, 4104, 520),
+    ),
+}  # fmt: skip
 DTYPES = {"planes": torch.float32, "float64": torch.float64}
 
 
@@ -31,10 +38,15 @@ def product(request):
     family, tile, (m, n, k) = CASES[request.param]
     dtype = DTYPES.get(request.param, torch.float16)
     a, b = normal(m, k, dtype=dtype), normal(n, k, dtype=dtype, seed=1).T
-    fitting = [c for c in configs_of(family, a, b) if (c.block_m, c.block_n) == tile]
+    fitting = [
+        c
+        for c in configs_of(family, a, b)
+        if tile == (c.block_m, c.block_n) or c.unordered == f"{family}-{tile}"
+    ]
     config = min(fitting, key=lambda config: config.block_k)  # the least shared memory
     if torch.cuda.get_device_properties().multi_processor_count == 132:
-        assert stream_k_of(launches_of(config, a, b)[-1]).splits > 1
+        launch = launches_of(config, a, b)[-1]
+        assert launch.cluster > 1 or stream_k_of(launch).splits > 1
 
     def multiply():
         return tg.mm(a, b, config=config, out_dtype=out_dtype)
@@ -92,7 +104,9 @@ def hold_an_sm(flags, patience):
         tl.atomic_add(flags + 1, 1)
 
 
-def test_while_another_stream_holds_most_of_the_sms(product):
+def test_while_another_stream_holds_most_of_the_sms(product, request):
+    # A cluster needs that many free SMs in one GPC, of which an H100 has eight.
+    left = 64 if CASES[request.node.callspec.params["product"]][0] == "cluster" else 5
     multiply, first = product
     flags = torch.ones(2, dtype=torch.int32, device="cuda")
     hold_an_sm[(1,)](flags, 10**7, num_warps=32)
@@ -101,7 +115,7 @@ def test_while_another_stream_holds_most_of_the_sms(product):
     del results
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
-        held = torch.cuda.get_device_properties().multi_processor_count - 5
+        held = torch.cuda.get_device_properties().multi_processor_count - left
         hold_an_sm[(held,)](flags, 10**7, num_warps=32)
     results = [multiply() for _ in range(3)]
     flags[:1].fill_(1)

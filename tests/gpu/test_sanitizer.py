@@ -33,7 +33,7 @@ WORKLOADS = {
     "planes": lambda: (integers(2, 133, 262).float(), integers(2, 262, 77).float().triu()),
     "float64": lambda: (integers(35, 18).double(), integers(78, 18).double().T),
 }
-OTHERS = ["epilogues", "scaled", "grouped", "chunks"]
+OTHERS = ["epilogues", "scaled", "grouped", "chunks", "clusters"]
 
 
 def sanitize(workload, tool="memcheck"):
@@ -64,6 +64,13 @@ def test_every_binary_is_clean(workload):
 def test_the_other_products_are_clean(name):
     globals()[f"run_{name}"]()
     done = sanitize(name)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "ERROR SUMMARY: 0 errors" in done.stdout
+
+
+def test_the_cluster_kernels_barriers_are_used_rightly():
+    run_clusters()
+    done = sanitize("clusters", "synccheck")
     assert done.returncode == 0, done.stdout + done.stderr
     assert "ERROR SUMMARY: 0 errors" in done.stdout
 
@@ -139,9 +146,20 @@ def run_chunks():
     a, b = integers(3080, 1032), integers(3080, 1032).T
     configs = {(c.kernel, c.option("stream")): c for c in tg.configs(tg.matmul, a, b)[::-1]}
     with mock.patch.object(launch_chunks, "_wanted", return_value=3):
-        for config in (configs["tma", 0], configs["gluon", 0], configs["gluon", 1]):
+        for config in map(configs.get, [("tma", 0), ("gluon", 0), ("gluon", 1), ("cluster", 0)]):
             assert chunks_in(launches_of(config, a, b)) > 1
             assert torch.equal(tg.matmul(a, b, config=config), (a.float() @ b.float()).half())
+
+
+def run_clusters():
+    """Each design where it splits K or has one wave, and each binary where it has several waves."""
+    for m, n, k, each in [(133, 200, 584, "unordered"), (2501, 2120, 136, "binary")]:
+        a, b = integers(m, k), integers(n, k).T
+        expected = (a.double() @ b.double()).half()
+        found = [c for c in tg.configs(tg.matmul, a, b) if c.kernel == "cluster"]
+        found = [c for c in found if each == "unordered" or c.option("cluster_n") == 2]
+        for config in {getattr(c, each): c for c in found}.values():
+            assert torch.equal(tg.matmul(a, b, config=config), expected)
 
 
 def run_every_rung():

@@ -50,7 +50,7 @@ def test_tune_says_that_it_needs_a_gpu(cli, monkeypatch):
 
 
 def test_explain_works_for_a_gpu_that_is_not_here(cli):
-    assert "kernel    gluon" in cli("explain", "5120x5120x5120", "--gpu=h100")
+    assert "kernel    cluster" in cli("explain", "5120x5120x5120", "--gpu=h100")
     assert "needs sm_90, not sm_80" in cli("explain", "5120x5120x5120", "--gpu=A100")
 
 

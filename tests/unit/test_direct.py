@@ -79,10 +79,10 @@ def test_each_of_a_calls_tensors_and_scalars_reaches_its_parameter(driver, name)
         assert driver.launched[-1][4][8:10] == [48, expected[names.index(name)]]
 
 
-@pytest.mark.parametrize("programs", [(1,), (5,), (5, 5)])
+@pytest.mark.parametrize("programs", [(2,), (6,), (6, 6)])
 def test_a_launch_states_its_cluster(driver, programs):
     runner(*programs, cluster=2)(*tensors(16, 32, 48))
-    assert [(x[1][0], x[3]) for x in driver.launched] == [(2 * n, n > 1) for n in programs]
+    assert [(x[1][0], x[3]) for x in driver.launched] == [(n, True) for n in programs]
     assert driver.clusters == [(2, 1, 1)] * len(programs)
 
 

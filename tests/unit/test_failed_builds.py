@@ -53,6 +53,11 @@ def failing(monkeypatch):
     return attempts
 
 
+@pytest.fixture
+def without_clusters(monkeypatch):
+    monkeypatch.delitem(kernels.FAMILIES, "cluster")
+
+
 def loaded_kernel(shape, requested=None, **fields):
     def load(launches):
         for launch in launches:
@@ -62,6 +67,7 @@ def loaded_kernel(shape, requested=None, **fields):
     return selection.first_that_loads(problem(shape, **fields), H100, Records(), load, requested)
 
 
+@pytest.mark.usefixtures("without_clusters")
 @pytest.mark.parametrize("stage", ["layout", "compile"])
 def test_one_warning_and_then_the_other_kernels(stage, failing, monkeypatch):
     assert {cost_model.rank(problem(shape), H100)[0].kernel for shape in SHAPES} == {"gluon"}
@@ -87,11 +93,24 @@ from triton_gemm.tuning import cost_model
 for shape in {SHAPES}:
     for dtype in ("bf16", "fp32"):
         ranked = cost_model.rank(Case.parse_shape(shape, dtype=dtype).problem(), PRESETS["h100"])
-        assert ranked and not {{"gluon", "planes"}} & {{config.kernel for config in ranked}}
+        assert ranked and not {{"gluon", "cluster", "planes"}} & {{config.kernel for config in ranked}}
 """
     assert run_python("-W", "always", "-c", script).stderr.count("does not import under") == 1
 
 
+def test_the_gluon_kernel_stands_in_for_the_cluster_kernel(failing):
+    assert loaded_kernel("787x8192x2048") == "cluster_gemm"
+    failing.when = lambda launch: launch.needs_direct_launcher
+    with one_warning("cluster kernel does not build for"):
+        assert loaded_kernel("787x8192x2048") == "gluon_gemm"
+
+
+def test_a_triton_that_is_too_new_for_the_direct_launcher_has_no_cluster_kernel(monkeypatch):
+    monkeypatch.setattr(triton, "__version__", "4.0.0")
+    assert "cluster" not in {config.kernel for config in cost_model.rank(problem(SHAPES[0]), H100)}
+
+
+@pytest.mark.usefixtures("without_clusters")
 def test_a_pinned_config_that_does_not_build_gives_way(failing):
     failing.when = is_gluon
     with one_warning("does not build"):
@@ -122,6 +141,7 @@ def test_a_descriptor_that_refuses_float64_spares_other_products(monkeypatch):
     assert gluon.FAMILY.failure is None
 
 
+@pytest.mark.usefixtures("without_clusters")
 def test_a_failure_is_tried_again_but_not_for_ever(failing):
     failing.when = is_gluon
     with one_warning("does not build"):

@@ -23,7 +23,7 @@ def times(monkeypatch, heats, final):
     monkeypatch.setattr(timer, "benchmark", benchmark)
     monkeypatch.setattr(timer, "rough_us", lambda call: 200)
     calls = {config: DESIGNS.index(config.unordered) for config in CONFIGS}
-    found = search._time(calls, SimpleNamespace(sets=1), H100, lambda step: None)
+    found = search._time(calls, SimpleNamespace(sets=1), H100, lambda step: None, graphs=False)
     return DESIGNS.index(min(found, key=found.get).unordered), entrants[-1]
 
 
@@ -38,3 +38,15 @@ def test_the_models_choice_wins_despite_a_bad_heat(monkeypatch):
 )
 def test_a_slow_design_stays_out_of_the_final(monkeypatch, heats, finalists):
     assert times(monkeypatch, heats, heats) == (1, finalists)
+
+
+def test_a_near_tie_goes_to_the_models_choice():
+    favourite, other = CONFIGS[0], CONFIGS[-1]
+    assert search._winner({favourite: 100.9, other: 100}, favourite) == favourite
+    assert search._winner({favourite: 101.1, other: 100}, favourite) == other
+
+
+@pytest.mark.parametrize("shape", ["512x512x64", "2048x4096x64", "100x72x32"])
+def test_k_of_one_step_is_not_timed_again_as_if_it_were_split(shape):
+    designs = list(search.distinct_designs(problem(shape), H100))[:8]
+    assert not [c for c in designs if c.option("stream") or c.option("cluster_k")]

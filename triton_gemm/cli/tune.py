@@ -21,7 +21,7 @@ from triton_gemm.cli.cases import add_many, read_many
 from triton_gemm.cli.progress import Progress
 from triton_gemm.core.device import Device, current_gpu
 from triton_gemm.core.problem import Problem
-from triton_gemm.tuning import selection
+from triton_gemm.tuning import relevance, selection
 from triton_gemm.tuning.search import Step, TuningError
 from triton_gemm.tuning.store import Store, user_store
 from triton_gemm.tuning.sweep import Sweep
@@ -138,7 +138,8 @@ class _Tuner:
     def tune(self, problem: Problem, progress: Progress) -> tuple[str, str]:
         """Returns a status, and the detail to print beside it, if any."""
         for record in selection.legal_records(problem, self.device, self.store.records()):
-            if record.m == problem.m and not record.is_old and not self.force:
+            is_stale = record.is_old or relevance.is_outdated(record, problem, self.device)
+            if record.m == problem.m and not (is_stale or self.force):
                 return "already tuned", str(record.config)
         needed = sum(spec.span_bytes for spec in problem.specs())
         if needed > self.limits.memory_bytes:

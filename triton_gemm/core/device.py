@@ -29,6 +29,10 @@ class Device:
     def architecture(self) -> Architecture:
         return architecture_of(self.capability)
 
+    @property
+    def memory_bytes_per_clock(self) -> float:
+        return 1000 * self.memory_gb_per_s / self.clock_mhz
+
     def flops_per_clock(self, arithmetic: str) -> int:
         """One SM's peak for a `Problem.arithmetic`."""
         if arithmetic in ("fp8", "int8"):

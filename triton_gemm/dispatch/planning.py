@@ -18,7 +18,7 @@ from triton_gemm.core.problem import Problem
 from triton_gemm.dispatch import plans
 from triton_gemm.dispatch.plans import Plan
 from triton_gemm.kernels.config import Config
-from triton_gemm.tuning import selection
+from triton_gemm.tuning import relevance, selection
 from triton_gemm.tuning.search import TuningError, search
 from triton_gemm.tuning.store import Records, user_store
 
@@ -133,10 +133,11 @@ def tune(problem: Problem, device: Device, where: torch.device) -> Config:
 
 
 def _tune_at_first_sight(problem: Problem, device: Device, where: torch.device, mode: int) -> bool:
-    """Tune if the user asked and no record serves. False if that must wait for a later call."""
+    """Tune if the user asked and no M nearby is tuned. False if it must wait for a later call."""
 
     def has_record() -> bool:
-        return bool(selection.legal_records(problem, device, current_records()))
+        near = selection.legal_records(problem, device, current_records())
+        return any(not relevance.is_outdated(record, problem, device) for record in near)
 
     if not modes.autotuning(mode) or device.interpreted or problem.flops == 0 or has_record():
         return True

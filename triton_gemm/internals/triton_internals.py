@@ -16,12 +16,15 @@ from triton_gemm.internals.lookup import find
 # `@triton.jit` reads this when a kernel is imported, so a later change has no effect.
 INTERPRETING: bool = triton.knobs.runtime.interpret
 
+NEWEST_KNOWN = (3, 9)  # raise it once the GPU tests pass on a newer one
+
 _GLUON = "triton.experimental.gluon"
 _TMA, _COPY = f"{_GLUON}.language.nvidia.hopper.tma", f"{_GLUON}.language.nvidia.ampere.async_copy"
 # Where a release renamed one, the newer name comes first.
 NAMES = {
     "JITFunction": ["triton.runtime.jit:JITFunction"],
     "ASTSource": ["triton.compiler:ASTSource"],
+    "cache_folder": ["triton.runtime.cache:get_cache_manager"],
     "GPUTarget": ["triton.backends.compiler:GPUTarget"],
     "TENSOR_MAP_TYPES": ["triton.backends.nvidia.driver:TMA_DTYPE_DEVICE_TO_HOST"],
     "GluonASTSource": [f"{_GLUON}._runtime:GluonASTSource"],
@@ -43,6 +46,10 @@ def __getattr__(name: str) -> Any:
     if name not in NAMES:
         raise AttributeError(name)
     return find(NAMES[name])
+
+
+def is_known_release() -> bool:
+    return tuple(map(int, triton.__version__.split(".")[:2])) <= NEWEST_KNOWN
 
 
 class FunctionTable:

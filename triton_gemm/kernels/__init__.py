@@ -9,13 +9,14 @@ from triton_gemm.core.problem import Problem
 from triton_gemm.kernels import repack
 from triton_gemm.kernels.config import Config
 from triton_gemm.kernels.family import Family
-from triton_gemm.kernels.hopper import gluon, split_fp32, tma
+from triton_gemm.kernels.hopper import cluster, gluon, split_fp32, tma
 from triton_gemm.kernels.launch import Launch
 from triton_gemm.kernels.portable import pointer, vector
 from triton_gemm.kernels.scheduler import MAX_COUNT
 
 FAMILIES: dict[str, Family] = {
-    module.FAMILY.name: module.FAMILY for module in (pointer, tma, gluon, vector, split_fp32)
+    module.FAMILY.name: module.FAMILY
+    for module in (pointer, tma, gluon, cluster, vector, split_fp32)
 }
 
 
@@ -91,6 +92,13 @@ def give_same_bits(problem: Problem, device: Device, first: Config, second: Conf
     """Whether two legal configs are certain to give the same bits."""
     invariant = replace(problem, split_length=problem.split_length or max(problem.k, 1))
     return first == second or not any(why_illegal(invariant, device, c) for c in (first, second))
+
+
+def fitted(problem: Problem, device: Device, config: Config) -> Config:
+    """A legal config, with the tile that its launches have."""
+    if (way := config.option("repack")) and (padded := repack.repacked(problem, way)):
+        problem = padded
+    return FAMILIES[config.kernel].fitted(problem, device, config) if problem.flops else config
 
 
 def launches(problem: Problem, device: Device, config: Config) -> list[Launch]:

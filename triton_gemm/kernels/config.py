@@ -39,8 +39,8 @@ class Config:
 
     @cached_property
     def binary(self) -> str:
-        """Shared by configs that differ only in run-time arguments: tile order and stream-K."""
-        return re.sub(r"-stream\d+", "", self.unordered)
+        """Shared by configs that differ only in options that are not compiled in."""
+        return re.sub(r"-(stream|cluster_.|half_[a-z]+)\d+", "", self.unordered)
 
     @property
     def block_batch(self) -> int:

@@ -11,7 +11,7 @@ from triton_gemm.kernels.resources import ResourceUsage
 
 
 class Family(ABC):
-    """Only `refusal` and `launches` may look at sizes. The rest is cached by `Problem.kind`."""
+    """Only `refusal`, `fitted` and `launches` see sizes. The rest is cached by `Problem.kind`."""
 
     name: str
 
@@ -41,6 +41,10 @@ class Family(ABC):
 
     @abstractmethod
     def usage(self, problem: Problem, device: Device, config: Config) -> ResourceUsage: ...
+
+    def fitted(self, problem: Problem, device: Device, config: Config) -> Config:
+        """With the tile that runs. A family may shrink it to suit the sizes."""
+        return config
 
     @abstractmethod
     def launches(self, problem: Problem, device: Device, config: Config) -> list[Launch]: ...

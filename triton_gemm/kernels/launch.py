@@ -8,6 +8,7 @@ import torch
 
 # An argument names one of the call's tensors, `operand.SCRATCH`, or this.
 COUNTERS = "counters"  # int32 zeros, which a kernel must leave as zeros
+TRITONS_SHARED_BYTES = 512  # the most that Triton may take, in a launch that has `shared_bytes`
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Descriptor:
     block: tuple[int, ...]
     offset: int = 0  # in bytes
     rounds_to_tf32: bool = False  # TMA rounds as it loads, for free; wgmma would truncate
+    box: tuple[int, ...] = ()  # what a copy moves, if not `block`; a new one costs no compile
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,14 @@ class Launch:
     scratch_bytes: int = 0  # the launches of one product share their scratch
     counters: int = 0  # and their counters
     max_registers: int | None = None  # for each thread
-    cluster: int = 1  # the thread blocks that run each program together; more need sm_90
+    cluster: int = 1  # this many consecutive programs run at once, and reach each other's memory
+    shared_bytes: int = 0  # in all, for a kernel that lays out its own after Triton's
+
+    @property
+    def needs_direct_launcher(self) -> bool:
+        """Triton's own takes all these from the binary."""
+        has_box = any(isinstance(x, Descriptor) and x.box for x in self.arguments.values())
+        return has_box or self.cluster > 1 or self.shared_bytes > 0
 
     def given(self, **arguments: Argument) -> "Launch":
         return replace(self, arguments={**self.arguments, **arguments})

@@ -1,6 +1,6 @@
 """What a config asks of one SM, as counts. The families state them; the cost model prices them."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from triton_gemm.core.device import Device
 from triton_gemm.core.problem import Problem
@@ -28,6 +28,7 @@ class ResourceUsage(NamedTuple):
     splits_operands: bool = False  # earlier launches split float32 into 16-bit parts
     shifts_edges: bool = False  # edge tiles move back inside the result (`hopper/edges.py`)
     niche: bool = False  # it wins on few sizes, so it must win by enough to repay compiling it
+    arrangement: Any = ()  # of a tile that each launch fits (`hopper/cluster/geometry.py`)
 
 
 def stage_bytes(problem: Problem, config: Config) -> int:

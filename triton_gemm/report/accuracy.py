@@ -19,7 +19,7 @@ EVERYTHING: Programme = dict.fromkeys(inputs.KINDS, tuple(ROUTES))
 
 # Each group of routes shares an error rule. torch's route comes first.
 _FLOAT32, _TF32 = (BASELINE, "fp32", "ieee"), (TORCH_TF32, "tf32")
-_PACE = measure.THOROUGH._replace(rounds=9, warm_ms=200)
+_PACE = timer.THOROUGH._replace(rounds=9, warm_ms=200)
 
 
 def add_trials(result: Result, programme: Programme, device: Device, where: torch.device) -> None:

@@ -4,7 +4,7 @@ import functools
 import math
 import statistics
 from collections.abc import Sequence
-from typing import NamedTuple, cast
+from typing import cast
 
 import torch
 
@@ -17,6 +17,7 @@ from triton_gemm.report.results import INDUCTOR, OURS, Entry, Result, Sweep
 from triton_gemm.tuning import timer
 from triton_gemm.tuning.selection import shipped_records
 from triton_gemm.tuning.store import Key, user_store
+from triton_gemm.tuning.timer import THOROUGH, Pace
 from triton_gemm.tuning.workbench import random_calls
 from triton_gemm.workloads.case import Case
 
@@ -25,15 +26,6 @@ NO_ROOM = "it does not fit the GPU's free memory"
 _HOST_BURST = 16
 _SLOW = 3  # times the baseline
 _CUBLAS_LIMIT = 2**31 - 1
-
-
-class Pace(NamedTuple):
-    rounds: int
-    sample_ms: float
-    warm_ms: float
-
-
-THOROUGH = Pace(rounds=15, sample_ms=10, warm_ms=400)
 
 
 def measure(

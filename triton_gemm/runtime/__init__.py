@@ -19,6 +19,10 @@ TRITON_VERSION: str = triton.__version__
 Runner = Callable[..., None]  # takes a `Call`'s tensors, out and scalars
 
 
+class NoLauncher(RuntimeError):
+    pass
+
+
 def device_for(where: torch.device) -> Device | None:
     """What would run the kernels on tensors that are `where`; None if nothing can."""
     if INTERPRETING and where.type in ("cpu", "cuda"):
@@ -59,6 +63,8 @@ def prepare(
     counter_bytes = counters.block_bytes(count)
     if run := direct.runner(launches, kernels, names, allocate, counter_bytes, where.index):
         return run
+    if any(launch.needs_direct_launcher for launch in launches):
+        raise NoLauncher("Triton's public launcher cannot run it")
     block = partial(_counter_block, counter_bytes, where.index)
     return _in_turn(list(map(public.runner, launches, kernels)), names, allocate, block)
 

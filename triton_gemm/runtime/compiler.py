@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import hashlib
 import io
 import os
 import sys
@@ -22,6 +23,7 @@ from triton_gemm.core.operand import VECTOR_BYTES
 from triton_gemm.core.problem import DTYPE_NAMES
 from triton_gemm.internals import triton_internals
 from triton_gemm.kernels.launch import (
+    TRITONS_SHARED_BYTES,
     Argument,
     Constant,
     Descriptor,
@@ -31,11 +33,13 @@ from triton_gemm.kernels.launch import (
     Scalar,
     like,
 )
+from triton_gemm.runtime import dmma, libcuda
 from triton_gemm.runtime.arguments import in_order, shared_layout
 
 # A full disk or too little memory would stop any other kernel as well.
 NOT_THE_KERNELS_FAULT = (OSError, MemoryError, torch.OutOfMemoryError)
 _MOST_FAILURES = 2
+_JOINED = "joined.ptx"
 
 _Path = tuple[int, ...]
 _TYPE_NAMES = DTYPE_NAMES | {
@@ -133,9 +137,13 @@ def load(launch: Launch, device: Device, index: int) -> CompiledKernel:
     with _load_lock, torch.cuda.device(index):
         if key not in _loaded:
             kernel = build(launch, device)
+            if launch.shared_bytes and (taken := kernel.metadata.shared) > TRITONS_SHARED_BYTES:
+                raise OutOfResources(taken, TRITONS_SHARED_BYTES, "Triton's shared memory")
             _ask_tma_to_round(launch, kernel)
             with writing_the_cache():
                 kernel[1, 1, 1]  # asking for a launcher builds it, and loads the binary
+            if launch.shared_bytes:
+                libcuda.allow_shared_memory(kernel.function, device.shared_bytes)
             _loaded[key] = kernel
     return _loaded[key]
 
@@ -157,11 +165,15 @@ def _settle_cache_keys(with_gluon: bool) -> None:
     before it. A process that met its kernels in another order would compile them all again.
     """
     ours = (name for name in list(sys.modules) if name.startswith("triton_gemm."))
-    for name in sorted(ours, key=lambda name: (".gluon." in name, name)):
-        if with_gluon or ".gluon." not in name:
+    for name in sorted(ours, key=lambda name: (_is_in_gluon(name), name)):
+        if with_gluon or not _is_in_gluon(name):
             for value in list(vars(sys.modules[name]).values()):
                 if isinstance(value, triton_internals.JITFunction):
                     _ = value.cache_key
+
+
+def _is_in_gluon(module: str) -> bool:
+    return ".gluon." in module or ".cluster." in module
 
 
 @contextlib.contextmanager
@@ -188,7 +200,14 @@ def _compile(launch: Launch, variant: _Variant, device: Device) -> CompiledKerne
     )
     target = triton_internals.GPUTarget("cuda", device.capability, 32)
     with writing_the_cache():
-        return triton.compile(source, target, dict(variant.options))
+        kernel = triton.compile(source, target, options := dict(variant.options))
+        if device.architecture.has_wgmma and dmma.HALF_RATE in kernel.asm.get("ptx", ""):
+            # The file's name is part of the second build's key, so it must follow from its text.
+            ptx = dmma.joined(kernel.asm["ptx"])
+            cache = triton_internals.cache_folder(hashlib.sha256(ptx.encode()).hexdigest())
+            path = cache.get_file(_JOINED) or cache.put(ptx, _JOINED, binary=False)
+            return triton.compile(source, target, options | {"ir_override": path})
+    return kernel
 
 
 def _variant(launch: Launch) -> _Variant:
@@ -199,7 +218,6 @@ def _variant(launch: Launch) -> _Variant:
     options = (
         ("num_warps", launch.num_warps),
         ("num_stages", launch.num_stages),
-        ("num_ctas", launch.cluster),
         ("maxnreg", launch.max_registers),
         ("launch_pdl", launch.pdl),
         ("enable_fp_fusion", True),  # its default changes after Triton 3.9

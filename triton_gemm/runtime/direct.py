@@ -21,16 +21,13 @@ from triton_gemm.runtime.parameters import ParameterBuffer, Template
 
 Allocate = Callable[[], Tensor]  # for scratch
 
-NEWEST_KNOWN_TRITON = (3, 9)  # raise it once the GPU tests pass on a newer one
-
 _GRAPHED_LAUNCHES = range(2, 9)  # more are panels, which take long and come in any number
 
 
 @functools.cache
 def available() -> bool:
     """Whether this Triton is known to launch as we do. If not, it warns once."""
-    is_known = tuple(map(int, triton.__version__.split(".")[:2])) <= NEWEST_KNOWN_TRITON
-    if not is_known:
+    if not (is_known := triton_internals.is_known_release()):
         _warn_of_the_public_launcher("is newer than any that this release knows")
     return is_known
 

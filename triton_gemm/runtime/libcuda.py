@@ -20,6 +20,7 @@ _CLUSTER_DIMENSION, _PROGRAMMATIC_STREAM_SERIALIZATION = 4, 6  # of CUlaunchAttr
 _ATTRIBUTE = struct.Struct("I 4x 3I 52x")  # CUlaunchAttribute
 
 _RELAXED = 2  # CUstreamCaptureMode
+_MAX_DYNAMIC_SHARED_BYTES = 8  # CUfunction_attribute
 
 # The addresses of a config, a function and a table of its parameters; then no `extra`.
 LaunchArguments = tuple[ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p, None]
@@ -53,6 +54,11 @@ def edge(pdl: bool) -> bytes:
     """The CUgraphEdgeData that leads to a node: the two ports and the type."""
     programmatic = int(pdl)
     return struct.pack("3B 5x", programmatic, 0, programmatic)
+
+
+def allow_shared_memory(function: int, count: int) -> None:
+    """A launch gets over 48 KiB only if its kernel has asked."""
+    check(library().cuFuncSetAttribute(ctypes.c_void_p(function), _MAX_DYNAMIC_SHARED_BYTES, count))
 
 
 def recover(status: int, arguments: LaunchArguments) -> None:

@@ -123,7 +123,7 @@ class _Writer:
         """Returns the bytes of each parameter."""
         metadata, words, config = kernel.metadata, self.words, len(self.words)
         threads = 32 * metadata.num_warps  # with those of every specialised warp
-        geometry = launch.programs * launch.cluster, threads, metadata.shared
+        geometry = launch.programs, threads, launch.shared_bytes or metadata.shared
         words.frombytes(libcuda.config(*geometry, launch.pdl, launch.cluster))
         self.patches["stream"].append(config + libcuda.STREAM_WORD)
         node = len(words)

@@ -26,7 +26,7 @@ def fields_of(descriptor: Descriptor, layout: dict[str, Any]) -> Fields:
         layout["swizzle"],
         layout["elem_size"],
         triton_internals.tensor_map_type(layout["elem_type"]),
-        layout["block_size"],
+        list(descriptor.box or layout["block_size"]),
         descriptor.shape,
         descriptor.strides,
         pad_with_nan,

@@ -1,6 +1,6 @@
 """Ranks a problem's configs by predicted time, on any device.
 
-`formula` estimates every design, and on Hopper `correction` adjusts the leaders.
+`cluster_formula` estimates that family's designs, and `formula` all others.
 What depends only on a problem's kind is kept as arrays with a row for each design, so that a
 new size costs one evaluation for all of them.
 """
@@ -10,7 +10,8 @@ import json
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,20 +20,28 @@ from triton_gemm.core.device import Device
 from triton_gemm.core.problem import Problem
 from triton_gemm.kernels import Route
 from triton_gemm.kernels.config import Config
-from triton_gemm.tuning import correction, formula
+from triton_gemm.kernels.hopper import cluster
+from triton_gemm.tuning import cluster_formula, formula
 from triton_gemm.tuning.features import Features, Sizes, rounded_rows, stacked
-from triton_gemm.tuning.formula import Estimate, Weights
 
 WEIGHTS = Path(__file__).parent / "tables" / "weights.json"
 VARIANT = ": "  # separates a 16-bit path's name from the suffix of its 8-bit variant
 # A rarely used design costs a compile, so it must save this fraction of the time, or this many us.
 _NICHE_SHARE, _NICHE_US = 0.07, 10.0
-_LEADERS = 24
 _MAX_TABLES = 512
 _MAX_RANKINGS = 4096
 _NARROWEST_SPAN, _WIDEST_SPAN = 32, 1024
 
 _Ranking = tuple[Any, Any]  # the rows of a table, the best first, and their microseconds
+
+
+class _Part(NamedTuple):
+    """The rows of a table that one formula estimates."""
+
+    formula: ModuleType
+    rows: list[int]
+    traits: Features
+    weights: Any
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,13 +50,8 @@ class Table:
 
     designs: list[list[Config]]
     rows: list[Features]
-    traits: Features
-    weights: Weights
+    parts: list[_Part]
     device: Device
-
-    @functools.cached_property
-    def features(self) -> Any:
-        return correction.design_features(self.traits, correction.network().paths)
 
 
 _tables: dict[Hashable, Table] = {}
@@ -105,26 +109,14 @@ def _evaluate(found: Table, wanted: list[Sizes]) -> list[_Ranking]:
         values[0] if len(set(values)) == 1 else np.array(values)[:, None]
         for values in zip(*wanted, strict=True)
     )
-    estimate = formula.estimate(found.traits, sizes, found.weights, found.device)
-    shape = len(wanted), len(found.designs)
-    margin = np.minimum(_NICHE_SHARE * estimate.us, _NICHE_US) * found.traits.usage.niche
-    times = np.broadcast_to(estimate.us + margin, shape)
-    if found.device.architecture.is_measured:
-        times = times * _corrections(found, sizes, estimate, times)
+    times = np.empty((len(wanted), len(found.designs)))
+    for part in found.parts:
+        us = part.formula.estimate(part.traits, sizes, part.weights, found.device)
+        times[:, part.rows] = (
+            us + np.minimum(_NICHE_SHARE * us, _NICHE_US) * part.traits.usage.niche
+        )
     orders = np.argsort(times, kind="stable")
     return [(order, row[order]) for order, row in zip(orders, times, strict=True)]
-
-
-def _corrections(found: Table, sizes: Sizes, estimate: Estimate, times: Any) -> Any:
-    """A factor for each of `times`, which has a row for each size and a column for each design."""
-    each, leaders = np.arange(len(times))[:, None], np.argsort(times, kind="stable")[:, :_LEADERS]
-    leading = Estimate._make(x[each, leaders] if x.ndim == 2 else x[leaders] for x in estimate)
-    features = found.features[leaders], correction.estimate_features(sizes, leading)
-    of_leaders = correction.network().factors(*features)
-    # The other designs get the median, so none of them comes first.
-    factors = np.ones_like(times) * np.sort(of_leaders)[:, leaders.shape[1] // 2, None]
-    factors[each, leaders] = of_leaders
-    return factors
 
 
 def rank(problem: Problem, device: Device) -> list[Config]:
@@ -146,31 +138,42 @@ def table(problem: Problem, device: Device) -> Table:
     return found
 
 
+def formula_of(path: str) -> ModuleType:
+    """A module with `Weights` and `estimate`."""
+    return cluster_formula if path == cluster.FAMILY.name else formula
+
+
 @functools.cache
-def fitted_weights() -> dict[str, Weights]:
+def fitted_weights() -> dict[str, Any]:
     """The weights of each kernel path. `python -m bench.fit` writes them."""
-    return {path: Weights(**values) for path, values in json.loads(WEIGHTS.read_text()).items()}
+    saved = json.loads(WEIGHTS.read_text())
+    return {path: formula_of(path).Weights(**values) for path, values in saved.items()}
 
 
 def forget() -> None:
-    """Read the weights and the network again."""
+    """Read the weights again."""
     fitted_weights.cache_clear()
-    correction.network.cache_clear()
     _tables.clear()
 
 
 def _build_table(routes: list[Route], device: Device) -> Table:
     designs: dict[str, list[Config]] = {}
     traits, weights, fitted = [], [], fitted_weights()
+    rows_of: dict[ModuleType, list[int]] = {}
     for route in routes:
         for config in route.configs(device):
             if config.unordered not in designs:
                 usage = route.family.usage(route.problem, device, config)
-                like_16_bits = fitted.get(usage.path, Weights())
+                rows_of.setdefault(module := formula_of(usage.path), []).append(len(designs))
+                like_16_bits = fitted.get(usage.path, module.Weights())
                 if route.problem.a.dtype.itemsize == 1:
                     variant = "promoted" if route.problem.promotes else "8-bit"
                     usage = usage._replace(path=f"{usage.path}{VARIANT}{variant}")
                 weights.append(fitted.get(usage.path, like_16_bits))
                 traits.append(Features.of(route.problem, device, config, usage))
             designs.setdefault(config.unordered, []).append(config)
-    return Table(list(designs.values()), traits, stacked(traits), stacked(weights), device)
+    parts = [
+        _Part(module, rows, stacked([traits[i] for i in rows]), stacked([weights[i] for i in rows]))
+        for module, rows in rows_of.items()
+    ]
+    return Table(list(designs.values()), traits, parts, device)

@@ -76,25 +76,6 @@ class Weights(NamedTuple):
     split_span: Any = 3.0  # the same, where rows are taken in spans
 
 
-class Estimate(NamedTuple):
-    """A predicted time, and the intermediate values that `correction` reads."""
-
-    us: Any
-    sm_us: Any
-    shared_us: Any
-    dram_us: Any
-    fix_up_us: Any
-    copy_us: Any
-    waves: Any
-    splits: Any  # the K splits of a split tile, or 1
-    row_blocks: Any
-    col_blocks: Any
-    steps: Any
-    rows_inside: Any
-    cols_inside: Any
-    depth_inside: Any
-
-
 class _Side(NamedTuple):
     """One side of the problem, divided into blocks."""
 
@@ -140,7 +121,8 @@ class _Fetch(NamedTuple):
         return cls(clocks, size, block.lines - lines, at_edge, crowded)
 
 
-def estimate(t: Features, s: Sizes, w: Weights, device: Device) -> Estimate:
+def estimate(t: Features, s: Sizes, w: Weights, device: Device) -> Any:
+    """In microseconds."""
     rows, cols, depth = _Side.of(s.m, t.block_m), _Side.of(s.n, t.block_n), _Side.of(s.k, t.block_k)
     tiles, steps = np.ceil(s.matrices / t.block_batch) * rows.blocks * cols.blocks, depth.blocks
     waves, usage = tiles / device.sm_count, t.usage
@@ -195,39 +177,28 @@ def estimate(t: Features, s: Sizes, w: Weights, device: Device) -> Estimate:
     run = np.where(s.m > s.n, t.a.run, t.b.run) * t.element_bytes
     dram = s.read_bytes * (w.read + w.short_read * LINE_BYTES / run)
     dram = dram + s.written_bytes * (w.write + w.off_sector_write * t.out_off_sector)
-    bytes_per_clock = 1000 * device.memory_gb_per_s / device.clock_mhz
 
     on_chip = _overlapped(sm, shared)
     on_chip *= 1 + w.throttle * np.minimum(waves, 1) * on_chip / (on_chip + w.throttle_clocks)
-    dram /= bytes_per_clock
+    dram /= device.memory_bytes_per_clock
     clocks = _overlapped(on_chip, dram) + fix_up + w.last_store * tile_busy
-    copy = w.copy * np.where(t.transposes_a, s.transposed_bytes, s.copied_bytes) / bytes_per_clock
-    copied_blocks = np.where(t.transposes_a, s.transposed_blocks, s.copied_blocks)
-    copy = _overlapped(copy, w.copy_block * copied_blocks / device.sm_count)
-    copy_us = t.repacks * (w.copy_us + copy / device.clock_mhz)
+    copy_us = repacking_us(t, s, w, device)
     if np.any(usage.splits_operands):
-        copy_us = copy_us + usage.splits_operands * _split_us(t, s, w, bytes_per_clock, device)
-    return Estimate(
-        us=w.launch_us + clocks / device.clock_mhz + copy_us,
-        sm_us=sm / device.clock_mhz,
-        shared_us=shared / device.clock_mhz,
-        dram_us=dram / device.clock_mhz,
-        fix_up_us=fix_up / device.clock_mhz,
-        copy_us=copy_us,
-        waves=waves,
-        splits=np.where(is_split, splits.count, 1),
-        row_blocks=rows.blocks,
-        col_blocks=cols.blocks,
-        steps=steps,
-        rows_inside=rows.inside,
-        cols_inside=cols.inside,
-        depth_inside=depth.inside,
-    )
+        copy_us = copy_us + usage.splits_operands * _split_us(t, s, w, device)
+    return w.launch_us + clocks / device.clock_mhz + copy_us
 
 
-def _split_us(t: Features, s: Sizes, w: Weights, bytes_per_clock: float, device: Device) -> Any:
+def repacking_us(t: Features, s: Sizes, w: Any, device: Device) -> Any:
+    copied_bytes = np.where(t.transposes_a, s.transposed_bytes, s.copied_bytes)
+    copied_blocks = np.where(t.transposes_a, s.transposed_blocks, s.copied_blocks)
+    dram = w.copy * copied_bytes / device.memory_bytes_per_clock
+    clocks = _overlapped(dram, w.copy_block * copied_blocks / device.sm_count)
+    return t.repacks * (w.copy_us + clocks / device.clock_mhz)
+
+
+def _split_us(t: Features, s: Sizes, w: Weights, device: Device) -> Any:
     measured = ((1 - t.a.k_major) * s.m + (1 - t.b.k_major) * s.n) / (s.m + s.n)
-    traffic = (2 * w.copy + w.measure * measured) * s.read_bytes / bytes_per_clock
+    traffic = (2 * w.copy + w.measure * measured) * s.read_bytes / device.memory_bytes_per_clock
     clocks = _overlapped(traffic, s.k * np.where(measured > 0, w.split_span, w.split_row))
     return w.copy_us + w.measure_us * (measured > 0) + clocks / device.clock_mhz
 

@@ -16,10 +16,11 @@ from triton_gemm.tuning import cost_model, timer
 from triton_gemm.tuning.store import Record
 from triton_gemm.tuning.workbench import Workbench
 
-_MAX_BINARIES = 12
+_MAX_BINARIES, _MAX_DESIGNS = 12, 24
 _HOPELESS = 1.8  # times the best prediction
 _FINAL_DESIGNS = 3
-_FINAL_MS = 700  # past this, the final timing has fewer rounds
+_FINAL_ROUNDS, _FINAL_MS = 7, 700  # past that time, the final timing has fewer rounds
+_NOISE = 1.01
 _CLOSE, _FAVOURITE_CLOSE = 1.1, 1.25  # times the best time in screening
 
 
@@ -48,11 +49,14 @@ class TuningError(RuntimeError):
 def distinct_designs(problem: Problem, device: Device) -> dict[Config, float]:
     """One tile order of each design with its prediction, the best first.
 
-    A stream-K config that splits no tile equals the plain one, so only one of them is kept.
+    Configs that come to the same launch, such as one that may split K but does not, count once.
     """
     first: dict[tuple[str, float], Config] = {}
+    seen: set[str] = set()
     for config, predicted_us in cost_model.predictions(problem, device):
-        first.setdefault((config.binary, predicted_us), config)
+        if config.unordered not in seen:
+            seen.add(config.unordered)
+            first.setdefault((kernels.fitted(problem, device, config).binary, predicted_us), config)
     return {config: predicted_us for (_, predicted_us), config in first.items()}
 
 
@@ -65,7 +69,7 @@ def candidates(problem: Problem, device: Device, skip: Collection[Config] = ()) 
     limit_us = _HOPELESS * min(ranked.values(), default=0)
     hopeful = [config for config, us in ranked.items() if us <= limit_us]
     binaries = list(dict.fromkeys(config.binary for config in hopeful))[:_MAX_BINARIES]
-    designs = {config.unordered for config in hopeful if config.binary in binaries}
+    designs = [config.unordered for config in hopeful if config.binary in binaries][:_MAX_DESIGNS]
     return [config for config in cost_model.rank(problem, device) if config.unordered in designs]
 
 
@@ -76,9 +80,13 @@ def search(
     *,
     skip: Collection[Config] = (),
     parallel: bool = True,
+    graphs: bool = False,
     announce: Announce = lambda step: None,
 ) -> Outcome:
-    """Measure on the current stream of `where`. Without `parallel`, checking also compiles."""
+    """Measure on the current stream of `where`. Without `parallel`, checking also compiles.
+
+    `graphs` times as the benchmark does, but is safe only in a process of our own (`timer`).
+    """
     if problem.flops == 0:
         raise TuningError(f"{problem} is empty, so there is nothing to time")
     with torch.cuda.device(where), torch.inference_mode():
@@ -93,8 +101,8 @@ def search(
         if not calls:
             causes = "".join(f"\n  {config} {cause}" for config, cause in rejected.items())
             raise TuningError(f"no config works for {problem}{causes}")
-        times = _time(calls, bench, device, announce)
-    winner = min(times, key=times.__getitem__)
+        times = _time(calls, bench, device, announce, graphs=graphs)
+    winner = _winner(times, favourite=next(iter(calls)))
     record = Record.measured(problem, device, winner, times[winner], times)
     return Outcome(record, len(calls), rejected)
 
@@ -131,32 +139,42 @@ def check(
 
 
 def _time(
-    calls: dict[Config, timer.Call], bench: Workbench, device: Device, announce: Announce
-) -> dict[Config, float]:
+    calls: dict[Config, timer.Call], bench: Workbench, device: Device, announce: Announce,
+    *, graphs: bool,
+) -> dict[Config, float]:  # fmt: skip
     """A short screening of each design, then a final timing of the best in all their tile orders.
 
     A slow config lets the GPU cool, which speeds up the next one, so the final timing omits it.
     """
 
-    def medians(configs: Collection[Config], **schedule: int) -> dict[Config, float]:
+    def medians(configs: Collection[Config], pace: timer.Pace) -> dict[Config, float]:
         contenders = [calls[config] for config in configs]
-        times = timer.benchmark(contenders, device, sets=bench.sets, graphs=False, **schedule)
+        times = timer.benchmark(
+            contenders, device, sets=bench.sets, graphs=graphs, **pace._asdict()
+        )
         return dict(zip(configs, map(statistics.median, times), strict=True))
 
     announce(Step("timing", 0, 2))
     one_of_each = {config.unordered: config for config in reversed(calls)}.values()
     long_calls = timer.rough_us(next(iter(calls.values()))) > 1000  # then one round is enough
-    screened = medians(one_of_each, rounds=1 if long_calls else 3, sample_ms=1, warm_ms=0)
+    screened = medians(one_of_each, timer.Pace(1 if long_calls else 3, sample_ms=1, warm_ms=0))
     designs = _final_designs(screened, favourite=next(iter(calls)))
     fastest = min(screened, key=screened.__getitem__)
 
     announce(Step("timing", 1, 2))
     finalists = [config for config in calls if config.unordered in designs]
     affordable = int(1000 * _FINAL_MS / (len(finalists) * screened[fastest]))
-    final = medians(finalists, rounds=min(11, max(3, affordable)), sample_ms=7, warm_ms=150)
+    rounds = min(_FINAL_ROUNDS, max(3, affordable))
+    final = medians(finalists, timer.THOROUGH._replace(rounds=rounds))
     # The card is hotter in the final timing, so the losers' times are put on its scale.
     scale = final[fastest] / screened[fastest]
     return {config: us * scale for config, us in screened.items()} | final
+
+
+def _winner(times: dict[Config, float], favourite: Config) -> Config:
+    """The least of many noisy times is too low by chance, so a near tie goes to the model."""
+    fastest = min(times, key=times.__getitem__)
+    return favourite if times[favourite] <= _NOISE * times[fastest] else fastest
 
 
 def _final_designs(screened: dict[Config, float], favourite: Config) -> list[str]:

@@ -14,9 +14,9 @@ from triton_gemm.core.problem import Problem
 from triton_gemm.kernels import repack
 from triton_gemm.kernels.config import Config
 from triton_gemm.kernels.launch import Launch
-from triton_gemm.runtime import TRITON_VERSION, compiler
+from triton_gemm.runtime import TRITON_VERSION, NoLauncher, compiler
 from triton_gemm.runtime.compiler import OutOfResources
-from triton_gemm.tuning import cost_model
+from triton_gemm.tuning import cost_model, relevance
 from triton_gemm.tuning.store import Record, Records
 
 TABLES = Path(__file__).parent / "tables"
@@ -59,7 +59,8 @@ def choices(
             raise ValueError(_cannot_run(requested, problem, device, reason))
 
     for record in legal_records(problem, device, records):
-        if _may_follow_timing(problem, device, record.config):
+        is_relevant = relevance.applies(record, problem, device)
+        if is_relevant and _may_follow_timing(problem, device, record.config):
             yield Choice(record.config, "store", record)
     yield from _untuned_choices(problem, device)
 
@@ -77,9 +78,8 @@ def _may_follow_timing(problem: Problem, device: Device, config: Config) -> bool
 
 
 def _untuned_choices(problem: Problem, device: Device) -> Iterator[Choice]:
-    for record in shipped_records().serving(problem, device):
-        # For another M the model does better: it sees how that M fills the last wave.
-        if record.m == problem.m and kernels.why_illegal(problem, device, record.config) is None:
+    for record in legal_records(problem, device, shipped_records()):
+        if record.m == problem.m and relevance.applies(record, problem, device):
             yield Choice(record.config, "table", record)
     for config, _ in cost_model.predictions(problem, device):
         if not (config.option("repack") and repack.only_on_request(problem)):
@@ -101,15 +101,18 @@ def first_that_loads(
     family is left.
     """
     failures: dict[str, str] = {}
+    unlaunchable: set[str] = set()
     for config, source, _ in choices(problem, device, records, requested):
-        if config.kernel in failures:
+        if config.kernel in failures or config.kernel in unlaunchable:
             continue
         try:
             launches = kernels.launches(problem, device, config)
             if not scratch and any(launch.scratch_bytes for launch in launches):
                 continue
             loaded = load(launches)
-        except OutOfResources as error:
+        except (OutOfResources, NoLauncher) as error:
+            if isinstance(error, NoLauncher):
+                unlaunchable.add(config.kernel)
             if source == "config":
                 message = _cannot_run(config, problem, device, error)
                 warnings.warn(f"{message}; another is used", stacklevel=2)

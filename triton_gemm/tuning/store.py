@@ -21,6 +21,7 @@ from triton_gemm.core.device import Device
 from triton_gemm.core.problem import DTYPE_NAMES, Problem
 from triton_gemm.kernels.config import Config
 from triton_gemm.runtime import TRITON_VERSION
+from triton_gemm.version import __version__
 
 FORMAT_VERSION = 1
 _FILE_NAME = "store.jsonl"
@@ -68,6 +69,7 @@ class Record:
     triton: str
     date: str  # ISO 8601 in UTC, so later sorts later
     timings: tuple[tuple[Config, float], ...] = ()  # microseconds, the fastest config first
+    release: str = ""  # of this package; 0.1 did not say
 
     @classmethod
     def measured(
@@ -82,7 +84,8 @@ class Record:
         key = Key.of(problem, device)
         ranked = sorted((timings or {}).items(), key=lambda timing: timing[1])
         rounded = tuple((timed, round(us, 2)) for timed, us in ranked)
-        return cls(key, problem.m, config, round(time_us, 2), TRITON_VERSION, now, rounded)
+        origin = TRITON_VERSION, now, rounded, __version__
+        return cls(key, problem.m, config, round(time_us, 2), *origin)
 
     @property
     def is_old(self) -> bool:
@@ -94,6 +97,8 @@ class Record:
         result = {"config": str(self.config), "time_us": self.time_us}
         origin = {"triton": self.triton, "date": self.date}
         fields = {"version": FORMAT_VERSION, **key, **sizes, **result, **origin}
+        if self.release:
+            fields["release"] = self.release
         if self.timings:
             fields["timings"] = {str(config): us for config, us in self.timings}
         return json.dumps(fields)
@@ -129,6 +134,7 @@ class Record:
             field("triton", str),
             field("date", str),
             _read_timings(fields.get("timings")),
+            str(fields.get("release", "")),
         )
 
 

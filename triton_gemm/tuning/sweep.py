@@ -4,6 +4,7 @@ A fault poisons its process's CUDA context for good, and only ending the process
 """
 
 import contextlib
+import functools
 import multiprocessing
 import os
 import signal
@@ -25,6 +26,7 @@ from triton_gemm.tuning.search import Announce, Outcome, Step, TuningError, sear
 
 _SLOW_STEP = 10  # starting, compiling and timing may take this many times `patience_s`
 _MAX_LOST_CONFIGS = 5
+_SEARCH = functools.partial(search, graphs=True)
 
 
 class _WorkerLost(Exception):
@@ -37,7 +39,7 @@ class Sweep(contextlib.AbstractContextManager["Sweep"]):
 
     device: Device
     where: torch.device
-    searcher: Callable[..., Outcome] = search
+    searcher: Callable[..., Outcome] = _SEARCH
     patience_s: float = 30.0  # for one config to load and run once
     _worker: tuple[BaseProcess, Connection] | None = field(default=None, init=False)
 

@@ -7,7 +7,7 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,6 +19,15 @@ Call = Callable[[int], object]
 MAX_INPUT_SETS = 512
 _MAX_GRAPH_CALLS = 512
 _MAX_STREAM_CALLS = 64
+
+
+class Pace(NamedTuple):
+    rounds: int
+    sample_ms: float
+    warm_ms: float
+
+
+THOROUGH = Pace(rounds=15, sample_ms=10, warm_ms=400)  # for benchmarks, and tuning's final timing
 
 
 def input_sets(bytes_per_set: int, device: Device) -> int:

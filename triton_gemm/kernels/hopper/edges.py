@@ -37,8 +37,8 @@ def argument(problem: Problem, config: Config, whole_tiles: int) -> tuple[Edge, 
     if not may_shift(problem):
         return ()
     tiling, (m, n) = Tiling.of(problem, config), problem.sides
-    last_row = _last_start(problem.a, config.block_m * problem.m // m)
-    last_col = _last_start(problem.b.transposed(), config.block_n * problem.n // n)
+    last_row = last_start(problem.a, config.block_m * problem.m // m)
+    last_col = last_start(problem.b.transposed(), config.block_n * problem.n // n)
     if whole_tiles in (0, tiling.tiles):
         return Edge(last_row, 0, 0), Edge(last_col, 0, 0)
     # Unsplit tiles have the lower numbers, and the tile above always comes earlier, so an unsplit
@@ -52,12 +52,13 @@ def argument(problem: Problem, config: Config, whole_tiles: int) -> tuple[Edge, 
     )
 
 
-def _last_start(operand: Operand, block: int) -> Multiple:
+def last_start(operand: Operand, block: int, factor: int = UNIT.value) -> Multiple:
     """`operand` has K as its columns. Columns that start on a sector still do after the shift."""
-    unit = UNIT.value
+    unit = factor
     if operand.layout == "t":
-        unit = max(unit, min(operand.pitch_alignment, SECTOR_BYTES) // operand.dtype.itemsize)
-    return Multiple(max(round_up(operand.rows, unit) - block, 0), UNIT.value)
+        sector = min(operand.pitch_alignment, SECTOR_BYTES) // operand.dtype.itemsize
+        unit = max(UNIT.value, sector)
+    return Multiple(max(round_up(operand.rows, unit) - block, 0), factor)
 
 
 @triton.jit

@@ -18,10 +18,15 @@ _CHUNK_CLOCKS = 700_000
 _MOST_CHUNKS = 256
 
 
-def of(problem: Problem, device: Device, config: Config, tiles: int, programs: int) -> list[range]:
-    """The tiles of each chunk. Only the last may end on a wave that is part empty."""
+def of(
+    problem: Problem, device: Device, config: Config, tiles: int, programs: int, cluster: int = 1
+) -> list[range]:
+    """The tiles of each chunk. Only the last may end on a wave that is part empty.
+
+    With a `cluster` of several programs, `programs` and `tiles` count whole clusters.
+    """
     waves = -(-tiles // programs)
-    count = max(1, min(_wanted(problem, device, config, programs), waves, _MOST_CHUNKS))
+    count = max(1, min(_wanted(problem, device, config, programs * cluster), waves, _MOST_CHUNKS))
     starts = [chunk * waves // count * programs for chunk in range(count)]
     return [range(*ends) for ends in pairwise([*starts, tiles])]
 

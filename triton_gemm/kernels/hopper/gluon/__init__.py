@@ -98,8 +98,10 @@ class GluonFamily(Family):
 
 @functools.cache
 def _import_failure() -> str | None:
+    """All that uses Gluon is imported together, so that its sources are hashed in one order."""
     try:
-        import_module(f"{__name__}.launches")
+        for family in ("gluon", "cluster"):
+            import_module(f"triton_gemm.kernels.hopper.{family}.launches")
     except (ImportError, AttributeError, TypeError) as error:
         failure = f"does not import under Triton {triton.__version__} ({error})"
         warnings.warn(f"triton_gemm's gluon kernel {failure}; slower ones are used", stacklevel=2)

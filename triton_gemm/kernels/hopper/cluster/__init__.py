@@ -1,0 +1,76 @@
+"""The family for 16-bit matrices on Hopper that fits its tile to each product, and has clusters.
+
+wgmma takes 64 rows, but any multiple of 8 columns. The side that lies along those columns is the
+tile's *width*. Each launch chooses it so that the waves come out full (`geometry.py`).
+"""
+
+import triton
+
+from triton_gemm.core.device import Device
+from triton_gemm.core.problem import Problem
+from triton_gemm.internals import triton_internals
+from triton_gemm.kernels import resources
+from triton_gemm.kernels.config import Config
+from triton_gemm.kernels.family import Family
+from triton_gemm.kernels.hopper import descriptors, gluon
+from triton_gemm.kernels.hopper.cluster import configs, geometry
+from triton_gemm.kernels.launch import Launch
+from triton_gemm.kernels.resources import ResourceUsage
+
+
+class ClusterFamily(Family):
+    name = configs.NAME
+
+    @property
+    def failure(self) -> str | None:
+        if not triton_internals.is_known_release():
+            return f"needs the direct launcher, which does not know Triton {triton.__version__}"
+        return gluon.FAMILY.failure
+
+    def refusal(self, problem: Problem, device: Device) -> str | None:
+        if problem.a.dtype.itemsize != 2 or problem.out.dtype != problem.a.dtype:
+            return "takes fp16 and bf16, with a result of the same dtype"
+        if problem.batch or problem.groups:
+            return "takes one matrix"
+        if problem.up or problem.outputs or problem.matrices_read:
+            return "takes no epilogue that reads or writes a second matrix"
+        cause = descriptors.why_unloadable(problem, device, 0, configs.SMALLEST_TILE)
+        cause = cause or descriptors.why_unstorable(problem.out)
+        if not (cause or self.space(problem, device)):
+            return "takes biases along one side only"
+        return cause or gluon.FAMILY.why_unavailable(device) or self.failure
+
+    def space(self, problem: Problem, device: Device) -> list[Config]:
+        return configs.space(problem, device)
+
+    def invariant_space(self, problem: Problem, device: Device) -> list[Config]:
+        space = [] if problem.has_fixed_splits else self.space(problem, device)
+        return [config for config in space if not config.option("cluster_k")]
+
+    def shared_bytes(self, problem: Problem, device: Device, config: Config) -> int:
+        return device.shared_bytes  # a launch takes as many stages as fit
+
+    def usage(self, problem: Problem, device: Device, config: Config) -> ResourceUsage:
+        arrangement = geometry.Arrangement.of(problem, config)
+        return ResourceUsage(
+            path=self.name,
+            resident=1,
+            prefetched=config.num_stages - 1,
+            feed=resources.feed_clocks(problem, config, resources.WGMMA_ROWS, arrangement.widest),
+            loads=2,
+            stores=0,
+            niche=configs.is_niche(config),
+            arrangement=arrangement,
+        )
+
+    def fitted(self, problem: Problem, device: Device, config: Config) -> Config:
+        width = geometry.Geometry.of(problem, device, config).width
+        return configs.with_width(config, width)
+
+    def launches(self, problem: Problem, device: Device, config: Config) -> list[Launch]:
+        from triton_gemm.kernels.hopper.cluster.launches import launches
+
+        return launches(problem, device, config)
+
+
+FAMILY = ClusterFamily()

@@ -1,0 +1,137 @@
+"""Fits a config to a product: the tile's width, the clusters, and the use of shared memory.
+
+Sides are wgmma's, after any swap of the operands: a has the rows, and b the width. The arithmetic
+works on numbers for a launch, and on arrays of them for the cost model.
+
+For example, 1164x8192 in tiles of 128 rows and up to 208 wide, with M fitted, on 132 SMs:
+64 x 6 tiles make three waves. Those have room for 396 tiles, which is still six across, and so the
+width shrinks to 200. With a fixed 256 the same three waves would take 28% longer.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from triton_gemm.core.device import Device
+from triton_gemm.core.problem import Problem
+from triton_gemm.kernels.config import Config
+from triton_gemm.kernels.hopper.cluster import configs
+from triton_gemm.kernels.hopper.gluon.traits import WARPGROUP
+from triton_gemm.kernels.resources import BARRIER_BYTES, WGMMA_ROWS
+
+ROW_BYTES = 128  # of a block in shared memory: the widest swizzle
+BOX = 64  # an operand that is not K-major comes in square boxes of this side
+SUBTILE_N = 32  # the epilogue takes 64 rows by this many columns at a time
+BUFFER_BYTES, PARTIAL_BYTES = (WGMMA_ROWS * SUBTILE_N * size for size in (2, 4))
+
+_SHORT_K_STEPS = 16
+# A cluster lies within one group of SMs (GPC), and leaves some of each group idle. By the size of
+# a cluster, this is how many an H100 SXM runs at once, from cuOccupancyMaxActiveClusters.
+_H100_CLUSTERS = np.array([0, 132, 66, 39, 30, 22, 17, 15, 15])
+
+
+class Arrangement(NamedTuple):
+    """All of a config that its geometry depends on."""
+
+    swapped: Any
+    rows: Any
+    narrowest: Any
+    widest: Any
+    unit: Any  # the width is a multiple of it
+    consumers: Any
+    cluster_rows: Any
+    cluster_width: Any
+    splits: Any
+    b_in_boxes: Any
+    half_sms: Any
+    half_shared: Any
+
+    @classmethod
+    def of(cls, problem: Problem, config: Config) -> "Arrangement":
+        binary, swapped = configs.binary_of(config), configs.fits_m(config)
+        m, n, splits = (config.option(f"cluster_{side}") or 1 for side in "mnk")
+        down, across = (n, m) if swapped else (m, n)
+        b_in_boxes = problem.a.layout == "t" if swapped else problem.b.layout == "n"
+        # Along the result's contiguous side, tiles must start on a 32-byte sector.
+        unit = 8 if swapped == (problem.out.layout == "n") else 16
+        narrowest = _round_up(binary.narrowest, unit)
+        widest = (config.block_m if swapped else config.block_n) // unit * unit
+        return cls(
+            swapped, binary.rows, narrowest, widest, unit, binary.warps // WARPGROUP,
+            down, across, splits, b_in_boxes,
+            config.option("half_sms"), config.option("half_shared"),
+        )  # fmt: skip
+
+
+class Geometry(NamedTuple):
+    width: Any
+    units_down: Any  # a work unit is a cluster's tiles
+    units_across: Any
+    splits: Any
+    clusters: Any  # that run at once
+    waves: Any
+    steps: Any
+    stage_bytes: Any
+    stages: Any
+    buffers: Any  # through which each consumer stores its subtiles
+    shared_bytes: Any
+
+    @classmethod
+    def of(cls, problem: Problem, device: Device, config: Config) -> "Geometry":
+        fitted = fit(Arrangement.of(problem, config), problem.m, problem.n, problem.k, device)
+        return cls._make(map(int, fitted))
+
+
+def fit(t: Arrangement, m: Any, n: Any, k: Any, device: Device) -> Geometry:
+    height, length = np.where(t.swapped, n, m), np.where(t.swapped, m, n)
+    down, steps = _count(height, t.rows * t.cluster_rows), _count(k, configs.BLOCK_K)
+    fewest = down * _count(length, t.widest * t.cluster_width)
+
+    # K is split only if all the tiles then run at once, and each split has a step.
+    sharing, sms = t.cluster_rows * t.cluster_width, device.sm_count // (1 + t.half_sms)
+    may_split = (fewest <= _clusters_at_once(sharing * t.splits, sms)) & (steps >= t.splits)
+    splits = np.where(may_split, t.splits, 1)
+    at_once = _clusters_at_once(sharing * splits, sms)
+
+    # The narrowest tiles that take no more waves than the widest would.
+    most_across = _count(fewest, at_once) * at_once // down * t.cluster_width
+    width = np.maximum(_round_up(_count(length, most_across), t.unit), t.narrowest)
+    across = _count(length, width * t.cluster_width)
+    waves = _count(down * across, at_once)
+    clusters = _count(down * across, waves)  # equal work keeps them in step in L2
+
+    # With a short K the stores take much of the time, and so get more buffers.
+    stage_bytes = (t.rows + np.where(t.b_in_boxes, _round_up(width, BOX), width)) * ROW_BYTES
+    room = np.where(t.half_shared, half_of_shared(device), device.shared_bytes) - BARRIER_BYTES
+    each_buffer = t.consumers * BUFFER_BYTES
+    stages = (room - np.where(steps > _SHORT_K_STEPS, 2, 4) * each_buffer) // stage_bytes
+    # Stages that are never used could keep the next kernel from starting on the same SM.
+    stages = np.minimum(np.minimum(stages, configs.MOST_STAGES), waves * _count(steps, splits))
+    spare = (room - stages * stage_bytes) // each_buffer
+    buffers = np.where((spare >= 8) & (t.consumers > 1), 8, np.where(spare >= 4, 4, 2))
+
+    partials = _round_up(t.rows // WGMMA_ROWS * _count(width, SUBTILE_N), splits) * (splits > 1)
+    data_bytes = np.maximum(stages * stage_bytes + buffers * each_buffer, partials * PARTIAL_BYTES)
+    return Geometry(
+        width, down, across, splits, clusters, waves, steps,
+        stage_bytes, stages, buffers, BARRIER_BYTES + data_bytes,
+    )  # fmt: skip
+
+
+def half_of_shared(device: Device) -> int:
+    """The most that each of two programs on an SM can have. The driver keeps 1 KiB for each."""
+    return (device.shared_bytes - 1024) // 2
+
+
+def _clusters_at_once(size: Any, sms: Any) -> Any:
+    """For other GPUs it is an estimate. If it is too high, some clusters run after the others."""
+    on_an_h100 = _H100_CLUSTERS[np.asarray(size, dtype=int)]
+    return np.maximum(on_an_h100 * sms // _H100_CLUSTERS[1], 1)
+
+
+def _count(size: Any, block: Any) -> Any:
+    return -(-size // block)
+
+
+def _round_up(size: Any, unit: Any) -> Any:
+    return _count(size, unit) * unit

@@ -1,0 +1,112 @@
+"""The cluster kernel: two threads load by TMA, and one to three consumers multiply.
+
+It is warp-specialised and persistent, like `gluon/kernel.py`. But one binary serves many tiles and
+clusters, because a launch passes their sizes:
+
+    scheduler.py   which tiles and steps a program takes
+    memory.py      the stages and their barriers
+    producer.py    loads, with multicast to the programs that share a block
+    mainloop.py    wgmma, at the launch's width
+    stores.py      the epilogue
+    split_k.py     the sum of a split tile, through the cluster's shared memory
+
+A product of one wave takes 5 to 30 us, so its first and last microseconds count.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import tma
+
+from triton_gemm.kernels.epilogue import EpilogueArguments
+from triton_gemm.kernels.hopper.cluster import (
+    mainloop,
+    memory,
+    producer,
+    ptx,
+    scheduler,
+    split_k,
+    stores,
+    subtiles,
+)
+from triton_gemm.kernels.hopper.cluster.scheduler import Schedule
+from triton_gemm.kernels.scheduler import wait_for_previous_kernel
+
+
+@gluon.jit(repr=lambda specialisation: specialisation.constants["name"])
+def cluster_gemm(
+    # `ptx.descriptor` finds these four by their position.
+    a: tma.tensor_descriptor,
+    b: tma.tensor_descriptor,
+    out: tma.tensor_descriptor,
+    out_narrow: tma.tensor_descriptor,
+    schedule: Schedule,
+    loads: gl.tuple,
+    epilogue_args: EpilogueArguments,
+    epilogue: gl.constexpr,
+    loop: gl.constexpr,
+    traits: gl.constexpr,
+    name: gl.constexpr,
+) -> None:
+    warp, start = ptx.warp(), 0
+    if ptx.is_elected():
+        if warp < 2:
+            start = producer.prefetch(warp, loads, schedule, traits, name)
+        else:
+            memory.init_barriers(warp, schedule, traits)
+    # The first role runs on the launch's own warps, with the registers that the others leave.
+    gl.warp_specialize(
+        [
+            (_consume, (schedule, epilogue_args, epilogue, loop, traits, name))
+            if role
+            else (_produce, (warp, start, loads, schedule, traits, name))
+            for role in gl.tuple(traits.roles)
+        ],
+        traits.partitions,
+        traits.registers,
+    )
+
+
+@gluon.jit
+def _produce(
+    warp: gl.tensor, start: gl.tensor, loads: gl.tuple,
+    schedule: Schedule, traits: gl.constexpr, name: gl.constexpr,
+) -> None:  # fmt: skip
+    ptx.sync_cluster()  # no barrier may be signalled before its program has made it
+    if ptx.is_elected():
+        if warp < 2:
+            producer.produce(warp, start, loads, schedule, traits, name)
+        else:
+            out = gl.where(warp == 2, ptx.descriptor(name, 2), ptx.descriptor(name, 3))
+            ptx.prefetch_descriptor(out)
+    ptx.exit_now()
+
+
+@gluon.jit
+def _consume(
+    schedule: Schedule, args: EpilogueArguments, epilogue: gl.constexpr,
+    loop: gl.constexpr, traits: gl.constexpr, name: gl.constexpr,
+) -> None:  # fmt: skip
+    ptx.sync_cluster()
+    thread, member = subtiles.this_thread(), scheduler.this_member(schedule)
+    turns: gl.constexpr = 2 if traits.ping_pong else 1
+    units_done, half = thread.consumer * (turns - 1), 0
+    unit = scheduler.first_unit(schedule) + units_done * scheduler.clusters()
+    wait_for_previous_kernel(True)
+    while unit < schedule.end_unit:
+        tile = scheduler.locate(unit, member, schedule, traits)
+        row, col = scheduler.corner(tile, schedule, traits)
+        corner = (row + mainloop.first_row(thread, traits), col)
+        biases = stores.load_biases(corner[0], args, epilogue, traits)
+        totals = mainloop.multiply(units_done, thread, member, schedule, loop, traits)
+        if traits.may_split and schedule.splits > 1:
+            split_k.add_up_and_store(
+                totals, biases, corner, thread, member, schedule, args, epilogue, traits, name
+            )
+        else:
+            half = stores.store_tile(
+                totals, biases, corner, half, thread, schedule, args, epilogue, traits, name
+            )
+        units_done += turns
+        unit += turns * scheduler.clusters()
+    ptx.wait_for_stores()
+    ptx.exit_now()

@@ -1,0 +1,106 @@
+"""The cluster kernel's arguments. Importing this module imports Gluon."""
+
+from dataclasses import replace
+
+from triton_gemm.core.device import Device
+from triton_gemm.core.operand import Operand
+from triton_gemm.core.problem import Problem
+from triton_gemm.kernels.arguments import label
+from triton_gemm.kernels.config import Config
+from triton_gemm.kernels.epilogue import epilogue_arguments
+from triton_gemm.kernels.hopper import descriptors, edges, launch_chunks
+from triton_gemm.kernels.hopper.cluster import configs, mainloop
+from triton_gemm.kernels.hopper.cluster.geometry import (
+    BOX,
+    ROW_BYTES,
+    SUBTILE_N,
+    Arrangement,
+    Geometry,
+)
+from triton_gemm.kernels.hopper.cluster.kernel import cluster_gemm
+from triton_gemm.kernels.hopper.cluster.producer import Loads
+from triton_gemm.kernels.hopper.cluster.scheduler import Schedule
+from triton_gemm.kernels.hopper.cluster.traits import ClusterTraits
+from triton_gemm.kernels.hopper.gluon.traits import WARPGROUP
+from triton_gemm.kernels.launch import Argument, Constant, Descriptor, Launch
+from triton_gemm.kernels.resources import WGMMA_ROWS
+from triton_gemm.kernels.scheduler import MAX_COUNT, uses_pdl
+
+_EVICT_NORMAL, _EVICT_FIRST = 0x10000000, 0x12F00000  # the high halves of createpolicy's results
+_PREFETCHED_STEPS = 6
+
+
+def launches(problem: Problem, device: Device, config: Config) -> list[Launch]:
+    """One launch for each chunk."""
+    t, g = Arrangement.of(problem, config), Geometry.of(problem, device, config)
+    oriented = problem.transposed() if t.swapped else problem
+    traits = ClusterTraits.of(oriented, config, t)
+    a, b, out = oriented.a, oriented.b.transposed(), oriented.out
+    a_descriptor, a_loads = _operand(a, t.rows, traits.a_in_boxes, g.units_across, t.cluster_width)
+    b_descriptor, b_loads = _operand(b, g.width, traits.b_in_boxes, g.units_down, t.cluster_rows)
+    shown = label(problem, configs.with_width(config, traits.widths[-1])).value
+    arguments: dict[str, Argument] = {
+        "a": a_descriptor,
+        "b": b_descriptor,
+        **_results(out, g.width, traits),
+        "loads": (a_loads, b_loads),
+        **epilogue_arguments(oriented),
+        "loop": Constant(mainloop.assembly(traits)),
+        "traits": Constant(traits),
+        "name": Constant(f"cluster_gemm_{shown}"),
+    }
+    size = t.cluster_rows * t.cluster_width * g.splits
+    launch = Launch(
+        cluster_gemm, g.clusters * size, arguments, WARPGROUP, 1, uses_pdl(device),
+        max_registers=traits.starting_registers, cluster=size, shared_bytes=g.shared_bytes,
+    )  # fmt: skip
+    schedule, fitted = (
+        _schedule(oriented, config, t, g, traits),
+        configs.with_width(config, g.width),
+    )
+    return [
+        launch.given(schedule=schedule._replace(first_unit=chunk.start, end_unit=chunk.stop))
+        for chunk in launch_chunks.of(problem, device, fitted, schedule.end_unit, g.clusters, size)
+    ]
+
+
+def _schedule(
+    problem: Problem, config: Config, t: Arrangement, g: Geometry, traits: ClusterTraits
+) -> Schedule:
+    if traits.out_transposed:
+        first, second, stacked = g.units_across, g.units_down, t.cluster_width
+    else:
+        first, second, stacked = g.units_down, g.units_across, t.cluster_rows
+    order = first, second, min(config.option("group") // stacked, first)
+
+    last_row = last_col = MAX_COUNT
+    if edges.may_shift(problem):  # only the result's contiguous side needs to stay aligned
+        down, across = (edges.UNIT.value, 1) if traits.out_transposed else (1, edges.UNIT.value)
+        last_row = edges.last_start(problem.a, t.rows, down).value
+        last_col = edges.last_start(problem.b.transposed(), g.width, across).value
+    row_bits, width_bits = t.cluster_rows.bit_length() - 1, t.cluster_width.bit_length() - 1
+    return Schedule(
+        0, first * second, order, g.width, last_row, last_col, row_bits + width_bits, row_bits,
+        g.splits, g.steps // g.splits, g.steps % g.splits, g.stages, g.stage_bytes, g.buffers,
+    )  # fmt: skip
+
+
+def _operand(
+    operand: Operand, side: int, in_boxes: bool, clusters: int, sharing: int
+) -> tuple[Descriptor, Loads]:
+    """`operand` has K as its columns. Each block is read by `clusters`, of `sharing` programs."""
+    # A box with no rows past the edge is faster. What stays in their place gives unused results.
+    rows, boxes = (BOX, -(-side // BOX)) if in_boxes else (min(side, operand.rows), 1)
+    descriptor = descriptors.describe(operand, (), BOX, configs.BLOCK_K)
+    policy = _EVICT_FIRST if clusters == 1 else _EVICT_NORMAL
+    loads = Loads(boxes * rows * ROW_BYTES, boxes, policy, clusters * sharing, _PREFETCHED_STEPS)
+    return replace(descriptor, box=(rows, configs.BLOCK_K)), loads
+
+
+def _results(out: Operand, width: int, traits: ClusterTraits) -> dict[str, Argument]:
+    whole = descriptors.describe(out, (), WGMMA_ROWS, SUBTILE_N)
+    if traits.out_transposed:
+        narrow = replace(whole, box=(width % SUBTILE_N or SUBTILE_N, WGMMA_ROWS))
+    else:
+        narrow = descriptors.describe(out, (), WGMMA_ROWS, SUBTILE_N // 2)
+    return {"out": whole, "out_narrow": narrow}

@@ -1,0 +1,124 @@
+"""Runs the epilogue on a consumer's subtiles, and stores them by TMA."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+
+from triton_gemm.kernels.epilogue import EpilogueArguments, Place, evaluate, load_input
+from triton_gemm.kernels.hopper.cluster import memory, ptx, subtiles
+from triton_gemm.kernels.hopper.cluster.memory import BUFFER_BYTES
+from triton_gemm.kernels.hopper.cluster.scheduler import Schedule
+from triton_gemm.kernels.hopper.cluster.subtiles import COLS, PER_THREAD, ROWS, Thread, filled_with
+from triton_gemm.kernels.hopper.gluon.blocks import compute_now
+
+
+@gluon.jit
+def load_biases(
+    row: gl.tensor, args: EpilogueArguments, epilogue: gl.constexpr, traits: gl.constexpr
+) -> gl.tuple:
+    """The epilogue's inputs for each block of rows. They arrive during the main loop."""
+    found = ()
+    for block in gl.static_range(gl.constexpr(traits.blocks)):
+        place = Place((), subtiles.rows_from(row + block * ROWS), row, gl.to_tensor(True))
+        inputs = ()
+        for i in gl.static_range(len(args.inputs)):
+            inputs += (load_input(args, i, epilogue, place),)
+        found += (inputs,)
+    return found
+
+
+@gluon.jit
+def store_tile(
+    totals: gl.tuple, biases: gl.tuple, corner: gl.tuple, half: gl.tensor, thread: Thread,
+    schedule: Schedule, args: EpilogueArguments, epilogue: gl.constexpr,
+    traits: gl.constexpr, name: gl.constexpr,
+) -> gl.tensor:  # fmt: skip
+    """Fills `half` of the buffers while TMA drains the other. Returns the half that is next.
+
+    Each buffer of a half is stored by another warp, so that no warp holds up the rest for long.
+    """
+    # Or what follows from these would be computed before the main loop, which has no registers.
+    batch, width = compute_now(schedule.buffers >> 1), compute_now(schedule.width)
+    thread = Thread(thread.consumer, thread.warp, compute_now(thread.lane))
+    count = (width + (COLS - 1)) // COLS * traits.blocks
+    after_stages = memory.at(memory.DATA + schedule.stages * schedule.stage_bytes)
+    buffers = after_stages + thread.consumer * schedule.buffers * BUFFER_BYTES
+    for j in gl.static_range(gl.constexpr(traits.across)):
+        if j * COLS < width:
+            for block in gl.static_range(gl.constexpr(traits.blocks)):
+                number = gl.to_tensor(j * traits.blocks + block)
+                first, slot = buffers + half * batch * BUFFER_BYTES, number & (batch - 1)
+                result = evaluate(
+                    (totals[block * traits.across + j],), biases[block], args, epilogue
+                )
+                to_shared(result[0], number, first + slot * BUFFER_BYTES, thread, width, traits)
+                if slot == batch - 1 or number == count - 1:
+                    hopper.fence_async_shared()
+                    ptx.wait_for_stores()  # so that the other half is free after the barrier
+                    subtiles.sync_consumer(thread)
+                    if thread.warp <= slot:
+                        mine = number - slot + thread.warp
+                        buffer = first + thread.warp * BUFFER_BYTES
+                        to_global(mine, buffer, corner, width, traits, name)
+                    half ^= 1
+    return half
+
+
+@gluon.jit
+def to_shared(
+    result: gl.tensor, number: gl.tensor, buffer: gl.tensor,
+    thread: Thread, width: gl.tensor, traits: gl.constexpr,
+) -> None:  # fmt: skip
+    """Two stmatrix write a warp's 16 rows, 16 columns each. A lane addresses 16 bytes for each.
+
+    TMA's swizzle flips the number of those 16 bytes within their row by the address's higher bits.
+    """
+    lane = thread.lane
+    if traits.out_transposed:  # 32 rows of 128 bytes
+        row, part = (lane >> 4) * 8 + (lane & 7), thread.warp * 2 + (lane >> 3 & 1)
+        left = buffer + row * 128 + (part ^ (row & 7)) * 16
+        right = left + 16 * 128
+    else:  # 64 rows of 64 bytes, or of 32 at the end of a tile, where the right half goes unused
+        row, part = thread.warp * 16 + (lane & 15), lane >> 4
+        is_narrow = _is_narrow(number, width, traits)
+        narrow = row * 32 + (part ^ (row >> 2 & 1)) * 16
+        left = buffer + gl.where(is_narrow, narrow, row * 64 + (part ^ (row >> 1 & 3)) * 16)
+        right = gl.where(is_narrow, left + ROWS * 32, left ^ 32)
+    operands = (result.to(traits.dtype), filled_with(left), filled_with(right))
+    asm: gl.constexpr = _stmatrix(traits.out_transposed)
+    gl.inline_asm_elementwise(asm, ptx.repeated("4r", "40r"), operands, gl.int8, False, PER_THREAD)
+
+
+@gluon.jit
+def to_global(
+    number: gl.tensor, buffer: gl.tensor, corner: gl.tuple,
+    width: gl.tensor, traits: gl.constexpr, name: gl.constexpr,
+) -> None:  # fmt: skip
+    """For a whole warp. A narrow last subtile has its own descriptor, which ends with the tile."""
+    if ptx.is_elected():
+        is_narrow = _is_narrow(number, width, traits)
+        out = gl.where(is_narrow, ptx.descriptor(name, 3), ptx.descriptor(name, 2))
+        row = corner[0] + (number & (traits.blocks - 1)) * ROWS
+        col = corner[1] + _first_col(number, traits)
+        if traits.out_transposed:
+            ptx.store(out, row, col, buffer)
+        else:
+            ptx.store(out, col, row, buffer)
+
+
+@gluon.jit
+def _first_col(number: gl.tensor, traits: gl.constexpr) -> gl.tensor:
+    """Subtiles are numbered down the consumer's one or two blocks, and then across."""
+    return (number >> (traits.blocks - 1)) * COLS
+
+
+@gluon.jit
+def _is_narrow(number: gl.tensor, width: gl.tensor, traits: gl.constexpr) -> gl.tensor:
+    return width - _first_col(number, traits) < COLS
+
+
+@gluon.constexpr_function
+def _stmatrix(transposed: bool) -> str:
+    """After 4 unused results come 8 pairs of values, and then each address 16 times."""
+    store = "stmatrix.sync.aligned.m8n8.x4" + ".trans" * transposed + ".shared.b16"
+    return f"{store} [$12], {{$4, $5, $6, $7}}; {store} [$28], {{$8, $9, $10, $11}};"

@@ -1,0 +1,66 @@
+"""What is compiled into the cluster kernel."""
+
+from dataclasses import dataclass
+
+import triton.language as tl
+
+from triton_gemm.core.operand import round_up
+from triton_gemm.core.problem import Problem
+from triton_gemm.epilogues.builtin import PLAIN
+from triton_gemm.kernels.arithmetic import as_triton
+from triton_gemm.kernels.config import Config
+from triton_gemm.kernels.hopper.cluster import configs
+from triton_gemm.kernels.hopper.cluster.geometry import SUBTILE_N, Arrangement
+from triton_gemm.kernels.hopper.gluon.traits import WARPGROUP
+from triton_gemm.kernels.resources import WGMMA_ROWS
+
+# By the number of consumers: the registers that each thread starts with, and those that a
+# consumer's take over from the producers'. With one, the next kernel can start on the same SM.
+_REGISTERS = {1: (128, 216), 2: (168, 240), 3: (128, 160)}
+# A partition's warps share one copy of the code, and their number is a power of two.
+_PARTITIONS = {1: (4,), 2: (8,), 3: (8, 4)}
+
+
+@dataclass(frozen=True)
+class ClusterTraits:
+    dtype: tl.dtype
+    block_m: int
+    widths: range
+    ping_pong: bool  # two consumers take whole tiles in turn: one stores while the other multiplies
+    cooperating: int  # the consumers that work on one tile
+    blocks: int  # of 64 rows, that each of them has: 1 or 2
+    across: int  # the subtiles in each block, at the greatest width
+    may_split: bool
+    a_in_boxes: bool  # it is not K-major
+    b_in_boxes: bool
+    out_transposed: bool
+    partitions: tuple[int, ...]  # the consumers' warps
+    roles: tuple[int, ...]  # 0 for the producers, and then `partitions`
+    registers: tuple[int, ...]  # for each thread of those partitions
+    starting_registers: int
+
+    @classmethod
+    def of(cls, problem: Problem, config: Config, arrangement: Arrangement) -> "ClusterTraits":
+        """Any swap of `problem`'s operands has been made already."""
+        binary, consumers = configs.binary_of(config), arrangement.consumers
+        widest = configs.widest(binary, is_plain=problem.epilogue is PLAIN)
+        cooperating, partitions = 1 if binary.ping_pong else consumers, _PARTITIONS[consumers]
+        assert sum(partitions) == WARPGROUP * consumers
+        starting, registers = _REGISTERS[consumers]
+        return cls(
+            dtype=as_triton(problem.a.dtype),
+            block_m=binary.rows,
+            widths=range(arrangement.narrowest, widest + 1, arrangement.unit),
+            ping_pong=binary.ping_pong,
+            cooperating=cooperating,
+            blocks=binary.rows // cooperating // WGMMA_ROWS,
+            across=round_up(widest, SUBTILE_N) // SUBTILE_N,
+            may_split=binary.may_split,
+            a_in_boxes=problem.a.layout == "t",
+            b_in_boxes=arrangement.b_in_boxes,
+            out_transposed=arrangement.unit == 8,
+            partitions=partitions,
+            roles=(0, *partitions),
+            registers=(registers,) * len(partitions),
+            starting_registers=starting,
+        )
