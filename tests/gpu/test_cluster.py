@@ -13,6 +13,7 @@ from tests.support import (
     config_of,
     configs_of,
     integers,
+    launches_of,
     nans,
 )
 from triton_gemm import kernels, runtime
@@ -85,3 +86,15 @@ def test_a_row_that_is_updated_in_place_is_added_once():
     assert found
     for config in found.values():
         assert torch.equal(tg.addmm(row.copy_(before), x, weight, out=row, config=config), expected)
+
+
+def test_plans_with_different_grids_share_a_graph():
+    """The repacking and the product run as one graph, whose nodes each plan updates."""
+    design = "cluster-208x128x64-warps8-stages16-fit_m1-turns1-repack1"
+    grids = set()
+    for m, n in [(2496, 4224), (1250, 2560), (2496, 4224), (900, 3968)]:
+        a, b = integers(m, 203), integers(n, 203).T
+        config = next(c for c in configs_of("cluster repack", a, b) if c.unordered == design)
+        grids.add(launches_of(config, a, b)[-1].programs)
+        assert_exact(tg.mm(a, b, out=nans(m, n), config=config), a, b)
+    assert len(grids) > 1

@@ -93,7 +93,7 @@ from triton_gemm.tuning import cost_model
 for shape in {SHAPES}:
     for dtype in ("bf16", "fp32"):
         ranked = cost_model.rank(Case.parse_shape(shape, dtype=dtype).problem(), PRESETS["h100"])
-        assert ranked and not {{"gluon", "cluster", "planes"}} & {{config.kernel for config in ranked}}
+        assert ranked and not {{"gluon", "cluster", "planes"}} & {{c.kernel for c in ranked}}
 """
     assert run_python("-W", "always", "-c", script).stderr.count("does not import under") == 1
 

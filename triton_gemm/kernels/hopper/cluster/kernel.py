@@ -90,7 +90,7 @@ def _consume(
     thread, member = subtiles.this_thread(), scheduler.this_member(schedule)
     turns: gl.constexpr = 2 if traits.ping_pong else 1
     units_done, half = thread.consumer * (turns - 1), 0
-    unit = scheduler.first_unit(schedule) + units_done * scheduler.clusters()
+    unit = scheduler.first_unit(schedule) + units_done * schedule.clusters
     wait_for_previous_kernel(True)
     while unit < schedule.end_unit:
         tile = scheduler.locate(unit, member, schedule, traits)
@@ -107,6 +107,6 @@ def _consume(
                 totals, biases, corner, half, thread, schedule, args, epilogue, traits, name
             )
         units_done += turns
-        unit += turns * scheduler.clusters()
+        unit += turns * schedule.clusters
     ptx.wait_for_stores()
     ptx.exit_now()

@@ -80,8 +80,9 @@ def _schedule(
         last_col = edges.last_start(problem.b.transposed(), g.width, across).value
     row_bits, width_bits = t.cluster_rows.bit_length() - 1, t.cluster_width.bit_length() - 1
     return Schedule(
-        0, first * second, order, g.width, last_row, last_col, row_bits + width_bits, row_bits,
-        g.splits, g.steps // g.splits, g.steps % g.splits, g.stages, g.stage_bytes, g.buffers,
+        0, first * second, g.clusters, order, g.width, last_row, last_col,
+        row_bits + width_bits, row_bits, g.splits, g.steps // g.splits, g.steps % g.splits,
+        g.stages, g.stage_bytes, g.buffers,
     )  # fmt: skip
 
 

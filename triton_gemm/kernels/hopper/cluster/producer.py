@@ -87,7 +87,7 @@ def produce(
             full, block = full + BARRIER, block + schedule.stage_bytes
             if full == end_full:
                 full, block, phase = first_full, first_block, phase ^ 1
-        unit += scheduler.clusters()
+        unit += schedule.clusters
         if unit < schedule.end_unit:
             tile = scheduler.locate(unit, member, schedule, traits)
             start = _start(warp, tile, schedule, traits)

@@ -20,6 +20,7 @@ class Schedule(NamedTuple):
 
     first_unit: Any  # of this launch chunk
     end_unit: Any
+    clusters: Any  # not %nclusterid, which stays stale when a graph's node is given another grid
     order: Any  # of the work units, for `locate_tile`
     width: Any
     last_row: Any  # edge tiles shift back to these, inside the result (`hopper/edges.py`)
@@ -60,11 +61,6 @@ def rank_of(neighbour: gl.tensor, split: gl.tensor, schedule: Schedule) -> gl.te
 @gluon.jit
 def first_unit(schedule: Schedule) -> gl.tensor:
     return schedule.first_unit + ptx.read("%clusterid.x")
-
-
-@gluon.jit
-def clusters() -> gl.tensor:
-    return ptx.read("%nclusterid.x")
 
 
 @gluon.jit
