@@ -115,6 +115,7 @@ def fitting_cases() -> Iterator[Case]:
         _extremes(),
         _of_any_size(6),
         _as_models_have(),
+        _ragged_fp8(),
     )
     return (case for case in drawn if (case.m, case.n, case.k) not in held_out)
 
@@ -255,8 +256,17 @@ def _as_mixed() -> Iterator[Case]:
 
 def _as_models_have() -> Iterator[Case]:
     """The suites `layers` and `prefill`, on seeds that no record will take."""
-    for seed in range(100, 102):
+    for seed in range(100, 104):
         yield from chain(layer_cases(seed), prefill_cases(seed))
+
+
+def _ragged_fp8() -> Iterator[Case]:
+    """The forward products of such layers, in FP8."""
+    draw = random.Random(10)
+    for case in chain(layer_cases(104), prefill_cases(104), layer_cases(105)):
+        if case.layout == "nt":
+            op = draw.choice(["scaled+row", "scaled+tensor", "scaled+row+fast"])
+            yield replace(case, dtype="e4m3", op=op)
 
 
 def _sides(draw: random.Random, most: int) -> list[int]:

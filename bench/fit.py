@@ -16,12 +16,12 @@ from triton_gemm.tuning.store import Records
 from triton_gemm.workloads import shapes
 
 _H100 = PRESETS["h100"]
-_ROUNDS = 3
-_PULL = 0.03  # pulls weights toward their defaults where the timings say little
-_KIN_PULL = 0.1  # pulls TMA paths toward their joint fit, and a variant toward its base path
-_OUTLIER = 0.5  # log errors past this count linearly
-_FORGIVEN = 0.7  # the discount on an error common to a shape's configs: it changes no choice
-_FOCUS = 1.5  # how much more the close contenders count
+_ROUNDS, _STEPS = 4, 10
+_PULL = 0.02  # pulls weights toward their defaults where the timings say little
+_KIN_PULL = 0.05  # pulls TMA paths toward their joint fit, and a variant toward its base path
+_OUTLIER = 0.06  # log errors past this count linearly
+_FORGIVEN = 0.8  # the discount on an error common to a shape's configs: it changes no choice
+_FOCUS = 3.0  # how much more the close contenders count
 # Random shapes are mostly small or thin, and real ones mostly are not.
 _LARGE_WEIGHT, _SUITE_WEIGHT = 1.5, 2.0
 
@@ -106,7 +106,7 @@ def _solve(
         errors = (_log_predictions(batch, logs) - target) * importance * batch.weight
         return np.concatenate([errors, pull * (logs - anchor)])
 
-    return least_squares(residuals, start, loss="soft_l1", f_scale=_OUTLIER, max_nfev=10).x
+    return least_squares(residuals, start, loss="soft_l1", f_scale=_OUTLIER, max_nfev=_STEPS).x
 
 
 def _log_predictions(batch: _Timing, logs: Any) -> Any:

@@ -107,7 +107,7 @@ def of_family(family, configs):
     ):
         pytest.skip(f"the {kernel} kernel does not run here")
     if not ranked and kernel == "cluster":
-        pytest.skip("the cluster kernel takes only single 16-bit matrices, with at most a bias")
+        pytest.skip("the cluster kernel does not take such a product")
     assert ranked, f"none of {configs} is of {family}"
     return ranked
 

@@ -38,7 +38,7 @@ def test_every_width_of_every_binary(layout, side):
     for config in designs(a, b):
         t = Arrangement.of(whole.problem, config)
         is_plain = config.unordered == config.binary and config.option(f"fit_{side}")
-        if not is_plain or t.widest < configs.binary_of(config).limits[0]:
+        if not is_plain or t.widest < max(configs.binary_of(config).widest):
             continue
         for width in range(t.narrowest, t.widest + 1, t.unit):
             m, n = (width - 3, 4 * t.rows + 24) if side == "m" else (4 * t.rows + 21, width - 8)

@@ -19,7 +19,7 @@ from triton_gemm.workloads.case import LAYOUTS
 pytestmark = pytest.mark.usefixtures("no_fallback")
 torchs_own = fallback.multiply
 each_family = pytest.mark.parametrize(
-    "family", ["pointer", "pointer split", "gluon", "gluon stream"]
+    "family", ["pointer", "pointer split", "gluon", "gluon stream", "cluster"]
 )
 
 

@@ -35,7 +35,7 @@ def test_large_products_get_large_tiles_and_on_hopper_tma(layout):
     lowered = problem("5120x7168x3584", layout=layout)
     for device in PRESETS.values():
         config = first_choice(lowered, device).config
-        assert config.kernel in (("gluon", "tma") if device is H100 else ("pointer",))
+        assert config.kernel in (("cluster", "gluon", "tma") if device is H100 else ("pointer",))
         assert config.block_m * config.block_n >= 128 * 128
 
 

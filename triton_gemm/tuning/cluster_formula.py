@@ -1,152 +1,196 @@
 """The cost model's formula for the cluster kernel, whose tile depends on the sizes.
 
-A step takes as long as the slowest of the tensor cores, shared memory, the SM's port, L2 and the
-loads' latency. The steps of the busiest SM overlap with DRAM. The launch, the last stores and
+A step takes as long as the slowest of the tensor cores, shared memory, the SM's port and L2.
+The steps of the busiest SM overlap with DRAM. The launch, the last stores and
 split-K come on top. At the power limit, the time is instead set by the energy of all the work.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from triton_gemm.core.device import Device
 from triton_gemm.kernels.hopper.cluster import geometry
-from triton_gemm.kernels.hopper.cluster.geometry import BOX, ROW_BYTES, SUBTILE_N
+from triton_gemm.kernels.hopper.cluster.geometry import BOX, ROW_BYTES, SUBTILE_N, Geometry
 from triton_gemm.kernels.resources import WGMMA_ROWS
 from triton_gemm.tuning import formula
 from triton_gemm.tuning.features import Block, Features, Sizes
+
+_SOME_LINES = 2000  # only a scale, for `Weights.few_lines`
 
 
 class Weights(NamedTuple):
     """Costs in clocks, unless marked otherwise. A line is 128 bytes."""
 
-    launch_us: Any = 1.5
-    cluster_us: Any = 0.1  # for each doubling of the cluster
-    late_us: Any = 0.5  # added if the kernel before leaves it no room to start
-    crowding: Any = 0.03  # as a fraction, if two of its own programs may land on one SM
-    sharpness: Any = 6.0  # how fully things overlap: the exponent of a norm
+    launch_us: Any = 1.4
+    cluster_us: Any = 0.05  # for each doubling of the cluster
+    full_cluster_us: Any = 0.1  # likewise, if the clusters must wait for nearly every SM
+    consumer_us: Any = 0.05  # for each that works on one tile
+    late_us: Any = 0.3  # added if the kernel before leaves it no room to start
+    # How fully things overlap, as the exponent of a norm. With 1 their times add up.
+    step_overlap: Any = 10.0
+    store_overlap: Any = 1.5
+    dram_overlap: Any = 4.0
+    energy_overlap: Any = 10.0
     # One step.
     math: Any = 1.1
-    lone_math: Any = 0.05  # added with one consumer, whose waits no other fills
-    shared_line: Any = 0.9
-    port_line: Any = 1.9
-    l2_line: Any = 2.5  # when every SM is loading
-    coalescing: Any = 0.1  # SMs that ask for one line together may be served by one read
-    crowded: Any = 5.0  # L2's slices are unevenly loaded if a step has few distinct lines
-    off_line: Any = 0.4  # these two are fractions of a line's cost
-    off_sector: Any = 0.5
-    missing_line: Any = 1.0  # likewise, for a line past the edge
-    issue: Any = 150.0  # the least that the loops take
-    multicast_issue: Any = 30.0
-    latency: Any = 1200.0
-    dram_latency: Any = 1000.0
-    multicast_latency: Any = 200.0
+    shallow: Any = 0.3  # a fraction of `math`, over the stages: late loads stall a short pipeline
+    ping_pong: Any = 1.0  # a factor on `math`
+    shared_line: Any = 0.8
+    port_line: Any = 1.2
+    l2_line: Any = 2.0  # when every SM is loading
+    fairness: Any = 0.7  # the exponent by which that falls with fewer SMs
+    crowded: Any = 0.3
+    drift: Any = 0.2  # added after the first wave, when programs stop loading in step
+    off_line: Any = 1.0  # these three are fractions of a line's cost
+    off_sector: Any = 1.5
+    missing_line: Any = 3.0  # past the edge
+    issue: Any = 180.0  # the least that the loops take
+    multicast_issue: Any = 20.0
     # One tile.
-    tile: Any = 500.0
-    subtile: Any = 200.0
-    few_buffers: Any = 300.0  # for each subtile, over the number of buffers
-    stored_line: Any = 3.0  # when every SM is storing
-    off_line_store: Any = 0.3
-    untransposed: Any = 0.1  # such stores write half a line at a time
-    hidden: Any = 0.1  # the fraction of an epilogue that ping-pong does not hide
+    tile: Any = 300.0
+    subtile: Any = 180.0
+    few_buffers: Any = 30.0  # for each subtile, over the number of buffers
+    stored_line: Any = 7.0  # when every SM is storing
+    off_line_store: Any = 0.2
+    untransposed: Any = 0.05  # such stores write half a line at a time
+    hidden: Any = 0.25  # the fraction of an epilogue that ping-pong does not hide
     # Split-K.
-    fix_up: Any = 800.0
-    sent_line: Any = 5.0
-    added_subtile: Any = 100.0
+    fix_up: Any = 400.0
+    sent_line: Any = 8.0
+    added_subtile: Any = 150.0
     # DRAM, in multiples of the time at its peak.
     read: Any = 1.1
-    copied_read: Any = 0.2
-    reread: Any = 0.3  # for what a later wave no longer finds in L2
-    write: Any = 1.0
+    idle_read: Any = 0.2  # times the fraction of the SMs that are idle
+    shared_sm_read: Any = 0.05  # if two programs may land on one SM
+    straddled_read: Any = 0.2
+    reread: Any = 0.05  # for what a later wave no longer finds in L2
+    write: Any = 0.7
+    copied_read: Any = 1.7  # for what passes between L2's halves
+    few_lines: Any = 0.25  # the exponent by which that rises as a step has fewer distinct lines
     # Energy, as the clocks that each SM's share of the power limit needs to supply it.
-    math_energy: Any = 1.1
-    shared_energy: Any = 0.1
-    l2_energy: Any = 0.4
-    dram_energy: Any = 0.3
-    store_energy: Any = 2.0
+    math_energy: Any = 1.2
+    shared_energy: Any = 0.05
+    l2_energy: Any = 0.1
+    dram_energy: Any = 0.05
+    store_energy: Any = 1.0
     # Repacking.
-    copy_us: Any = 1.5
-    copy: Any = 1.15
+    copy_us: Any = 1.3
+    copy: Any = 1.4
     copy_block: Any = 300.0
+
+
+class _Side(NamedTuple):
+    """One operand's part in a step."""
+
+    lines: Any  # that reach an SM, weighted by how badly they lie
+    asked: Any  # of L2, by each SM
+    distinct: Any  # that a whole wave reads
+    readers: Any  # the clusters that ask for each of those
+    straddles: Any  # up to 1, if its boxes start within a line
+
+    @classmethod
+    def of(cls, lines: Any, sharing: Any, distinct: Any, tiles: Any, straddles: Any) -> "_Side":
+        readers = np.maximum(np.ceil(tiles - 0.01) / sharing, 1)
+        return cls(lines, lines / sharing, distinct, readers, straddles)
 
 
 def estimate(t: Features, s: Sizes, w: Weights, device: Device) -> Any:
     """In microseconds."""
     x = t.usage.arrangement
     g = geometry.fit(x, s.m, s.n, s.k, device)
-    height, length = np.where(x.swapped, s.n, s.m), np.where(x.swapped, s.m, s.n)
-    sharing, units = x.cluster_rows * x.cluster_width, g.units_down * g.units_across
+    sharing, steps = x.cluster_rows * x.cluster_width, np.ceil(g.steps / g.splits)
     busy = g.clusters * sharing * g.splits / device.sm_count
-    tiles_each, steps = units * sharing / device.sm_count, np.ceil(g.steps / g.splits)
+    a, b = _sides(t, s, w, g)
 
-    def overlapped(*times: Any) -> Any:
-        longest = np.maximum.reduce(np.broadcast_arrays(*times))
-        return longest * sum((x / longest) ** w.sharpness for x in times) ** (1 / w.sharpness)
-
-    # Boxes of b that do not start where a line does touch two.
-    a, b = (_either(x.swapped, *pair) for pair in ((t.b, t.a), (t.a, t.b)))
-    shifted = x.b_in_boxes * (g.units_across * x.cluster_width > 1)
-    b_off_line = np.maximum(b.off_line, shifted * (g.width % BOX > 0))
-    b_off_sector = np.maximum(b.off_sector, shifted * (g.width % 16 > 0) / 2)
-    a_lines = x.rows * (1 + w.off_line * a.off_line + w.off_sector * a.off_sector)
-    a_lines = a_lines + w.missing_line * np.maximum(x.rows - height, 0) * (1 - a.k_major)
-    b_rows = np.where(x.b_in_boxes, g.stage_bytes / ROW_BYTES - x.rows, np.minimum(g.width, length))
-    b_lines = b_rows * (1 + w.off_line * b_off_line + w.off_sector * b_off_sector)
-    b_lines = b_lines + w.missing_line * np.maximum(b_rows - length, 0)
-
-    # The rows and columns that one wave covers, if its patch is square where it can be.
-    area = np.minimum(g.clusters * sharing * x.rows * g.width, height * length)
-    patch_rows = np.clip(np.sqrt(area), area / length, height)
-    patch_cols, distinct = area / patch_rows, patch_rows + area / patch_rows
-    a_readers = np.maximum(np.ceil(patch_cols / g.width - 0.01) / x.cluster_width, 1)
-    b_readers = np.maximum(np.ceil(patch_rows / x.rows - 0.01) / x.cluster_rows, 1)
-    l2_lines = a_lines / x.cluster_width * a_readers**-w.coalescing
-    l2_lines = l2_lines + b_lines / x.cluster_rows * b_readers**-w.coalescing
-    l2 = w.l2_line * l2_lines * busy * (1 + w.crowded / np.sqrt(distinct * g.splits))
-
-    # L2 has two halves. A line that SMs of both want is copied from one to the other.
-    copied = (patch_rows * (1 - 1 / a_readers) + patch_cols * (1 - 1 / b_readers)) / distinct
-    again = np.maximum(g.waves * distinct * s.k * t.element_bytes - s.read_bytes, 0)
-    again = again * s.read_bytes / (s.read_bytes + device.l2_bytes)
-    dram = (w.read + w.copied_read * copied) * s.read_bytes + w.reread * again
-    dram = (dram + w.write * s.written_bytes) / device.memory_bytes_per_clock
-
-    math = x.rows * g.width * 2 * t.block_k / device.flops_per_clock("fp16")
-    shared_lines = x.rows / WGMMA_ROWS * (WGMMA_ROWS + g.width) + x.rows + b_rows
-    is_lone = (x.consumers == 1) + t.ping_pong
-    latency = w.latency + w.dram_latency / g.waves + w.multicast_latency * np.log2(sharing)
-    step = overlapped(
-        (w.math + w.lone_math * is_lone) * math, w.shared_line * shared_lines,
-        w.port_line * (a_lines + b_lines), l2, latency / np.minimum(g.stages, steps),
+    math = x.rows * g.width * ROW_BYTES / device.flops_per_clock("fp16")
+    shared_lines = x.rows / WGMMA_ROWS * (WGMMA_ROWS + g.width) + x.rows + g.width
+    # Lines fall on L2's slices at random, each with all its readers. The busiest sets the pace.
+    uneven = np.sqrt((a.asked * a.readers + b.asked * b.readers) * busy)
+    l2 = w.l2_line * (a.asked + b.asked) * busy**w.fairness + w.crowded * uneven
+    mainloop = steps * _overlapped(
+        w.step_overlap,
+        math * w.math * w.ping_pong**t.ping_pong * (1 + w.shallow / g.stages),
+        w.shared_line * shared_lines,
+        w.port_line * (a.lines + b.lines),
+        l2 * (1 + w.drift * (1 - 1 / g.waves)),
         w.issue + w.multicast_issue * np.log2(sharing),
-    )  # fmt: skip
+    )
 
-    subtiles = x.rows / WGMMA_ROWS * np.ceil(g.width / SUBTILE_N)
-    in_turn = subtiles / np.where(t.ping_pong, 1, x.consumers)
+    cooperating = np.where(t.ping_pong, 1, x.consumers)
+    subtiles = x.rows / WGMMA_ROWS / cooperating * np.ceil(g.width / SUBTILE_N)
     out_lines = x.rows * g.width * t.out_bytes / ROW_BYTES
     slowed = 1 + w.off_line_store * t.out_off_line + w.untransposed * (x.unit > 8)
     storing = w.stored_line * out_lines * slowed * busy / g.splits
-    computing = in_turn * (w.subtile + w.few_buffers / g.buffers) + t.finish * x.rows * g.width
-    epilogue = overlapped(computing / g.splits, storing)
-    between = np.where(
-        t.ping_pong,
-        overlapped(steps * step, (steps * step + w.tile + epilogue) / 2, storing)
-        + w.hidden * epilogue,
-        steps * step + w.tile + epilogue,
-    )
-    sent = 2 * out_lines * (1 - 1 / g.splits)
-    added = np.ceil(in_turn / g.splits) * (g.splits + 2)
+    computing = subtiles * (w.subtile + w.few_buffers / g.buffers) + t.finish * x.rows * g.width
+    epilogue = _overlapped(w.store_overlap, computing / g.splits, storing)
+    tile = mainloop + w.tile + epilogue
+    in_turn = _overlapped(w.dram_overlap, mainloop, tile / 2, storing) + w.hidden * epilogue
+    on_chip = (g.waves - 1) * np.where(t.ping_pong, in_turn, tile) + mainloop
+    sent, added = 2 * out_lines * (1 - 1 / g.splits), np.ceil(subtiles / g.splits) * (g.splits + 2)
     fix_up = (g.splits > 1) * (w.fix_up + w.sent_line * sent + w.added_subtile * added)
-    clocks = overlapped((g.waves - 1) * between + steps * step, dram) + epilogue + fix_up
-    shares_an_sm = (x.consumers == 1) & (g.shared_bytes <= geometry.half_of_shared(device))
-    clocks = clocks * (1 + w.crowding * shares_an_sm * busy)
-    is_late = (busy > 0.5) & ~shares_an_sm
-    launch_us = w.launch_us + w.late_us * is_late + w.cluster_us * np.log2(sharing * g.splits)
 
-    energy = w.math_energy * math + w.shared_energy * shared_lines + w.l2_energy * l2_lines
-    energy = (energy * g.steps + w.store_energy * out_lines) * tiles_each + w.dram_energy * dram
-    us = overlapped(launch_us + clocks / device.clock_mhz, energy / device.clock_mhz)
+    shares_an_sm = (x.consumers == 1) & (g.shared_bytes <= geometry.half_of_shared(device))
+    distinct, units = a.distinct + b.distinct, g.units_down * g.units_across
+    useful = busy * g.tiles / (units * sharing)  # a neighbour with no tile of its own is idle
+    again = np.maximum(g.waves * distinct * s.k * t.element_bytes - s.read_bytes, 0)
+    again = again * s.read_bytes / (s.read_bytes + device.l2_bytes)
+    read = w.read + w.idle_read * (1 - useful) + w.shared_sm_read * shares_an_sm
+    read = (
+        read + w.straddled_read * sum(side.distinct * side.straddles for side in (a, b)) / distinct
+    )
+    dram = read * s.read_bytes + w.reread * again + w.write * s.written_bytes
+    # L2 has two halves. A line that SMs of both want is copied from one to the other.
+    copied = sum(side.distinct * (1 - 1 / side.readers) for side in (a, b)) / distinct
+    copied = w.copied_read * copied * s.read_bytes * (_SOME_LINES / distinct) ** w.few_lines
+    dram, copied = (count / device.memory_bytes_per_clock for count in (dram, copied))
+    clocks = _overlapped(w.dram_overlap, on_chip, dram, copied) + epilogue + fix_up
+
+    launch_us = (
+        w.launch_us + w.consumer_us * cooperating + w.late_us * ((busy > 0.5) & ~shares_an_sm)
+    )
+    launch_us = launch_us + (w.cluster_us + w.full_cluster_us * busy**8) * np.log2(
+        sharing * g.splits
+    )
+    us = launch_us + clocks / device.clock_mhz
+    step = w.math_energy * math + w.shared_energy * shared_lines + w.l2_energy * (a.asked + b.asked)
+    tiles_each = units * sharing / device.sm_count
+    energy = (step * g.steps + w.store_energy * out_lines) * tiles_each + w.dram_energy * dram
+    us = _overlapped(w.energy_overlap, us, energy / device.clock_mhz)
     return us + formula.repacking_us(t, s, w, device)
+
+
+def _sides(t: Features, s: Sizes, w: Weights, g: Geometry) -> tuple[_Side, _Side]:
+    """wgmma's a and b."""
+    x = t.usage.arrangement
+    a, b = (_either(x.swapped, *pair) for pair in ((t.b, t.a), (t.a, t.b)))
+    height, length = np.where(x.swapped, s.n, s.m), np.where(x.swapped, s.m, s.n)
+    a_lines = x.rows * (1 + w.off_line * a.off_line + w.off_sector * a.off_sector)
+    a_lines = a_lines + w.missing_line * np.maximum(x.rows - height, 0) * (1 - a.k_major)
+
+    # Boxes of b start where their tile does, which may be within a line.
+    is_shifted = x.b_in_boxes * (length > g.width)
+    off_line = np.maximum(b.off_line, is_shifted * (g.width % BOX > 0))
+    off_sector = np.maximum(b.off_sector, is_shifted * (g.width % 16 > 0) / 2)
+    rows = np.where(x.b_in_boxes, g.stage_bytes / ROW_BYTES - x.rows, np.minimum(g.width, length))
+    b_lines = rows * (1 + w.off_line * off_line + w.off_sector * off_sector)
+    b_lines = b_lines + w.missing_line * np.maximum(rows - length, 0)
+
+    # The rows and columns that one wave covers, if its patch is square where it can be.
+    tiles = g.clusters * x.cluster_rows * x.cluster_width
+    area = np.minimum(tiles * x.rows * g.width, height * length)
+    patch_rows = np.clip(np.sqrt(area), area / length, height)
+    patch_cols = area / patch_rows
+    return (
+        _Side.of(a_lines, x.cluster_width, patch_rows, patch_cols / g.width, a.off_line),
+        _Side.of(b_lines, x.cluster_rows, patch_cols, patch_rows / x.rows, off_line),
+    )
+
+
+def _overlapped(exponent: Any, *times: Any) -> Any:
+    longest = functools.reduce(np.maximum, times)
+    return longest * sum((time / longest) ** exponent for time in times) ** (1 / exponent)
 
 
 def _either(condition: Any, first: Block, second: Block) -> Block:

@@ -140,7 +140,7 @@ def table(problem: Problem, device: Device) -> Table:
 
 def formula_of(path: str) -> ModuleType:
     """A module with `Weights` and `estimate`."""
-    return cluster_formula if path == cluster.FAMILY.name else formula
+    return cluster_formula if path.partition(VARIANT)[0] == cluster.FAMILY.name else formula
 
 
 @functools.cache
@@ -160,10 +160,14 @@ def _build_table(routes: list[Route], device: Device) -> Table:
     designs: dict[str, list[Config]] = {}
     traits, weights, fitted = [], [], fitted_weights()
     rows_of: dict[ModuleType, list[int]] = {}
+    # The cluster kernel's few binaries cover every M, so beside it any other is rarely used.
+    covered = {route.repacks for route in routes if route.family is cluster.FAMILY}
     for route in routes:
         for config in route.configs(device):
             if config.unordered not in designs:
                 usage = route.family.usage(route.problem, device, config)
+                if route.repacks in covered and route.family is not cluster.FAMILY:
+                    usage = usage._replace(niche=1)
                 rows_of.setdefault(module := formula_of(usage.path), []).append(len(designs))
                 like_16_bits = fitted.get(usage.path, module.Weights())
                 if route.problem.a.dtype.itemsize == 1:

@@ -1,4 +1,4 @@
-"""The family for 16-bit matrices on Hopper that fits its tile to each product, and has clusters.
+"""The family for Hopper that fits its tile to each product, and has clusters.
 
 wgmma takes 64 rows, but any multiple of 8 columns. The side that lies along those columns is the
 tile's *width*. Each launch chooses it so that the waves come out full (`geometry.py`).
@@ -17,6 +17,8 @@ from triton_gemm.kernels.hopper.cluster import configs, geometry
 from triton_gemm.kernels.launch import Launch
 from triton_gemm.kernels.resources import ResourceUsage
 
+_NICHE = 0.25  # each of its binaries serves many sizes
+
 
 class ClusterFamily(Family):
     name = configs.NAME
@@ -28,8 +30,12 @@ class ClusterFamily(Family):
         return gluon.FAMILY.failure
 
     def refusal(self, problem: Problem, device: Device) -> str | None:
-        if problem.a.dtype.itemsize != 2 or problem.out.dtype != problem.a.dtype:
-            return "takes fp16 and bf16, with a result of the same dtype"
+        if problem.arithmetic not in ("fp16", "bf16", "fp8") or problem.out.dtype.itemsize != 2:
+            return "takes fp16, bf16 and FP8, with a 16-bit result"
+        if problem.has_block_scales:
+            return "takes no scales for blocks"
+        if problem.arithmetic == "fp8" and problem.a.layout + problem.b.layout != "nt":
+            return "needs 8-bit operands to be contiguous along K"
         if problem.batch or problem.groups:
             return "takes one matrix"
         if problem.up or problem.outputs or problem.matrices_read:
@@ -59,7 +65,7 @@ class ClusterFamily(Family):
             feed=resources.feed_clocks(problem, config, resources.WGMMA_ROWS, arrangement.widest),
             loads=2,
             stores=0,
-            niche=configs.is_niche(config),
+            niche=_NICHE * configs.is_niche(config),
             arrangement=arrangement,
         )
 

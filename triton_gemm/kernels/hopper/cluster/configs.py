@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterator
 from dataclasses import replace
+from enum import IntEnum
 from itertools import product
 from typing import NamedTuple
 
@@ -13,20 +14,34 @@ from triton_gemm.kernels.config import Config
 from triton_gemm.kernels.scheduler import in_each_order
 
 NAME = "cluster"
-BLOCK_K = 64
+ROW_BYTES = 128  # of a block in shared memory, and so a step along K: the widest swizzle
 MOST_STAGES = 16
-SMALLEST_TILE = [Config(NAME, 8, 8, BLOCK_K, 4, MOST_STAGES)]
+SMALLEST_TILE = [Config(NAME, 8, 8, ROW_BYTES // 2, 4, MOST_STAGES)]
 
-# Clusters, as programs along (the rows, the width, K). Those along the rows share b's blocks.
+# A cluster's programs along (the rows, the width, K). Those along the rows share b's blocks.
+_Cluster = tuple[int, int, int]
 _MULTICAST = [(1, 1, 1), (2, 1, 1), (1, 2, 1)]
 _WIDE_MULTICAST = [*_MULTICAST, (4, 1, 1)]
 _SPLITS = [(rows, width, splits) for rows, width, _ in _MULTICAST for splits in (2, 3, 4)]
 _MANY_SPLITS = [*_SPLITS, (1, 1, 6), (1, 1, 8)]
-# Small products may leave room for the next kernel, whose start then overlaps them: by taking half
-# of the SMs, or half of each one's shared memory. The second suits only narrow tiles.
-_ROOMY_CLUSTERS = [*_MULTICAST, (1, 1, 2), (1, 1, 3), (1, 1, 4), (1, 1, 8)]
-_ROOMY_LIMITS = {"half_sms": 128, "half_shared": 32}
-_WIDEST_BESIDE_AN_EPILOGUE = 192  # with 128 rows for a consumer; wider ones leave it no registers
+
+# A small product may leave room for the next kernel, whose start then overlaps it. It takes half of
+# the SMs, or half of each one's shared memory. Each option has a limit on the width.
+_HALVES = {"half_sms": 128, "half_shared": 32}
+_CLUSTERS_FOR_HALVES = [*_MULTICAST, (1, 1, 2), (1, 1, 3), (1, 1, 4), (1, 1, 8)]
+
+
+class Work(IntEnum):
+    """What a consumer needs registers for, beside its accumulators."""
+
+    NOTHING = 0
+    EPILOGUE = 1
+    PROMOTION = 2  # a second set of accumulators
+
+    @classmethod
+    def of(cls, problem: Problem) -> "Work":
+        is_plain = problem.epilogue is PLAIN and problem.a.scales is None
+        return cls.PROMOTION if problem.promotes else cls.NOTHING if is_plain else cls.EPILOGUE
 
 
 class Binary(NamedTuple):
@@ -36,10 +51,9 @@ class Binary(NamedTuple):
     warps: int
     ping_pong: bool
     narrowest: int
-    # The most that a config's width may be. A lower limit can give one more wave, which is fuller.
-    limits: tuple[int, ...]
-    clusters: list[tuple[int, int, int]]
-    niche: bool = False
+    widest: tuple[int, int, int]  # for each kind of `Work`; 0 if no width has the registers
+    clusters: list[_Cluster]
+    lower_limits: tuple[int, ...] = ()  # on the width; they can give more waves, but fuller ones
 
     @property
     def may_split(self) -> bool:
@@ -47,12 +61,12 @@ class Binary(NamedTuple):
 
 
 _BINARIES = [
-    Binary(64, 4, False, 8, (128,), _WIDE_MULTICAST + _MANY_SPLITS),
-    Binary(128, 8, False, 8, (128,), _WIDE_MULTICAST + _MANY_SPLITS),
-    Binary(128, 8, False, 136, (256,), _WIDE_MULTICAST + _SPLITS),
-    Binary(128, 8, True, 72, (208, 192, 168, 136), _MULTICAST),
-    Binary(256, 8, False, 72, (208, 192, 136), _MULTICAST),
-    Binary(192, 12, False, 72, (192,), _MULTICAST + _SPLITS, niche=True),
+    Binary(64, 4, False, 8, (128, 128, 128), _WIDE_MULTICAST + _MANY_SPLITS),
+    Binary(128, 8, False, 8, (128, 128, 128), _WIDE_MULTICAST + _MANY_SPLITS),
+    Binary(128, 8, False, 136, (256, 256, 192), _WIDE_MULTICAST + _SPLITS),
+    Binary(128, 8, True, 72, (208, 192, 0), _MULTICAST, (192, 168, 136)),
+    Binary(256, 8, False, 72, (208, 192, 0), _MULTICAST, (192, 136)),
+    Binary(192, 12, False, 72, (192, 192, 0), _MULTICAST + _SPLITS),
 ]
 
 
@@ -60,8 +74,9 @@ def space(problem: Problem, device: Device) -> list[Config]:
     """A bias waits in registers, which is cheap only if it runs along wgmma's rows."""
     forms = {x.form for x in problem.inputs}
     sides = "m" * (forms <= {"row"}) + "n" * (forms <= {"column"})
+    block_k = ROW_BYTES // problem.a.dtype.itemsize
     # Under an SM limit there may be no room for a cluster.
-    return _space(sides, problem.epilogue is PLAIN, has_clusters=not device.limited)
+    return _space(sides, Work.of(problem), block_k, has_clusters=not device.limited)
 
 
 def fits_m(config: Config) -> bool:
@@ -77,47 +92,39 @@ def binary_of(config: Config) -> Binary:
     sides = config.block_m, config.block_n
     width, rows = sides if fits_m(config) else sides[::-1]
     alike = (x for x in _BINARIES if x[:3] == (rows, config.num_warps, config.ping_pong))
-    return next(x for x in alike if x.narrowest <= width <= x.limits[0])
-
-
-def widest(binary: Binary, *, is_plain: bool) -> int:
-    is_tight = binary.rows * (2 if binary.ping_pong else 1) > 192 and not is_plain
-    return _WIDEST_BESIDE_AN_EPILOGUE if is_tight else binary.limits[0]
+    return next(x for x in alike if x.narrowest <= width <= max(x.widest))
 
 
 def is_niche(config: Config) -> bool:
-    return binary_of(config).niche or not fits_m(config)
+    return config.num_warps == 12 or not fits_m(config)
 
 
 @functools.cache
-def _space(sides: str, is_plain: bool, *, has_clusters: bool) -> list[Config]:
-    def allowed(clusters: list[tuple[int, int, int]]) -> list[tuple[int, int, int]]:
-        return clusters if has_clusters else clusters[:1]
+def _space(sides: str, work: Work, block_k: int, *, has_clusters: bool) -> list[Config]:
+    def each(binary: Binary, limit: int, clusters: list[_Cluster]) -> Iterator[list[Config]]:
+        for side, cluster in product(sides, clusters if has_clusters else clusters[:1]):
+            yield _in_each_order(side, binary, (limit, block_k), cluster)
 
-    full = [
-        config
-        for side, binary in product(sides, _BINARIES)
-        for limit, cluster in product(binary.limits, allowed(binary.clusters))
-        if limit <= widest(binary, is_plain=is_plain)
-        for config in _in_each_order(side, binary, limit, cluster)
-    ]
-    roomy = [
-        next(_in_each_order(side, _BINARIES[0], limit, cluster)).with_option(option, 1)
-        for side, (option, limit) in product(sides, _ROOMY_LIMITS.items())
-        for cluster in allowed(_ROOMY_CLUSTERS)
-    ]
-    return full + roomy
+    found = []
+    for binary in _BINARIES:
+        widest = binary.widest[work]
+        for limit in [widest, *(x for x in binary.lower_limits if x < widest)] * (widest > 0):
+            found += [c for ordered in each(binary, limit, binary.clusters) for c in ordered]
+    for option, limit in _HALVES.items():
+        designs = each(_BINARIES[0], limit, _CLUSTERS_FOR_HALVES)
+        found += [ordered[0].with_option(option, 1) for ordered in designs]
+    return found
 
 
 def _in_each_order(
-    side: str, binary: Binary, limit: int, cluster: tuple[int, int, int]
-) -> Iterator[Config]:
-    other, splits = "n" if side == "m" else "m", cluster[2]
-    block = (limit, binary.rows) if side == "m" else (binary.rows, limit)
-    ordered = in_each_order(NAME, [(*block, BLOCK_K, binary.warps, MOST_STAGES)])
-    # Split tiles make one wave, whose order hardly matters.
-    for config in ordered[:1] if splits > 1 else ordered:
-        config = config.with_option(f"fit_{side}", 1).with_option("turns", binary.ping_pong)
-        for name, count in zip((other, side, "k"), cluster, strict=True):
-            config = config.with_option(f"cluster_{name}", count if count > 1 else 0)
-        yield config
+    side: str, binary: Binary, block: tuple[int, int], cluster: _Cluster
+) -> list[Config]:
+    (limit, block_k), other = block, "n" if side == "m" else "m"
+    sides = (limit, binary.rows) if side == "m" else (binary.rows, limit)
+    along = dict(zip((other, side, "k"), cluster, strict=True))
+    options = {f"fit_{side}": 1, "turns": int(binary.ping_pong)}
+    options |= {f"cluster_{x}": count for x, count in along.items() if count > 1}
+    ordered = in_each_order(NAME, [(*sides, block_k, binary.warps, MOST_STAGES)])
+    for name, value in options.items():
+        ordered = [config.with_option(name, value) for config in ordered]
+    return ordered[:1] if "cluster_k" in options else ordered  # one wave's order hardly matters

@@ -19,7 +19,7 @@ from triton_gemm.kernels.hopper.cluster import configs
 from triton_gemm.kernels.hopper.gluon.traits import WARPGROUP
 from triton_gemm.kernels.resources import BARRIER_BYTES, WGMMA_ROWS
 
-ROW_BYTES = 128  # of a block in shared memory: the widest swizzle
+ROW_BYTES = configs.ROW_BYTES
 BOX = 64  # an operand that is not K-major comes in square boxes of this side
 SUBTILE_N = 32  # the epilogue takes 64 rows by this many columns at a time
 BUFFER_BYTES, PARTIAL_BYTES = (WGMMA_ROWS * SUBTILE_N * size for size in (2, 4))
@@ -35,6 +35,7 @@ class Arrangement(NamedTuple):
 
     swapped: Any
     rows: Any
+    block_k: Any
     narrowest: Any
     widest: Any
     unit: Any  # the width is a multiple of it
@@ -57,14 +58,15 @@ class Arrangement(NamedTuple):
         narrowest = _round_up(binary.narrowest, unit)
         widest = (config.block_m if swapped else config.block_n) // unit * unit
         return cls(
-            swapped, binary.rows, narrowest, widest, unit, binary.warps // WARPGROUP,
-            down, across, splits, b_in_boxes,
+            swapped, binary.rows, config.block_k, narrowest, widest, unit,
+            binary.warps // WARPGROUP, down, across, splits, b_in_boxes,
             config.option("half_sms"), config.option("half_shared"),
         )  # fmt: skip
 
 
 class Geometry(NamedTuple):
     width: Any
+    tiles: Any
     units_down: Any  # a work unit is a cluster's tiles
     units_across: Any
     splits: Any
@@ -84,7 +86,7 @@ class Geometry(NamedTuple):
 
 def fit(t: Arrangement, m: Any, n: Any, k: Any, device: Device) -> Geometry:
     height, length = np.where(t.swapped, n, m), np.where(t.swapped, m, n)
-    down, steps = _count(height, t.rows * t.cluster_rows), _count(k, configs.BLOCK_K)
+    down, steps = _count(height, t.rows * t.cluster_rows), _count(k, t.block_k)
     fewest = down * _count(length, t.widest * t.cluster_width)
 
     # K is split only if all the tiles then run at once, and each split has a step.
@@ -113,8 +115,8 @@ def fit(t: Arrangement, m: Any, n: Any, k: Any, device: Device) -> Geometry:
     partials = _round_up(t.rows // WGMMA_ROWS * _count(width, SUBTILE_N), splits) * (splits > 1)
     data_bytes = np.maximum(stages * stage_bytes + buffers * each_buffer, partials * PARTIAL_BYTES)
     return Geometry(
-        width, down, across, splits, clusters, waves, steps,
-        stage_bytes, stages, buffers, BARRIER_BYTES + data_bytes,
+        width, _count(height, t.rows) * _count(length, width), down, across, splits, clusters,
+        waves, steps, stage_bytes, stages, buffers, BARRIER_BYTES + data_bytes,
     )  # fmt: skip
 
 

@@ -7,7 +7,8 @@ clusters, because a launch passes their sizes:
     memory.py      the stages and their barriers
     producer.py    loads, with multicast to the programs that share a block
     mainloop.py    wgmma, at the launch's width
-    stores.py      the epilogue
+    epilogue.py    scales, biases and activations
+    stores.py      the results' way out
     split_k.py     the sum of a split tile, through the cluster's shared memory
 
 A product of one wave takes 5 to 30 us, so its first and last microseconds count.
@@ -28,6 +29,7 @@ from triton_gemm.kernels.hopper.cluster import (
     stores,
     subtiles,
 )
+from triton_gemm.kernels.hopper.cluster.epilogue import prefetch
 from triton_gemm.kernels.hopper.cluster.scheduler import Schedule
 from triton_gemm.kernels.scheduler import wait_for_previous_kernel
 
@@ -41,6 +43,7 @@ def cluster_gemm(
     out_narrow: tma.tensor_descriptor,
     schedule: Schedule,
     loads: gl.tuple,
+    scales: gl.tuple,
     epilogue_args: EpilogueArguments,
     epilogue: gl.constexpr,
     loop: gl.constexpr,
@@ -56,7 +59,7 @@ def cluster_gemm(
     # The first role runs on the launch's own warps, with the registers that the others leave.
     gl.warp_specialize(
         [
-            (_consume, (schedule, epilogue_args, epilogue, loop, traits, name))
+            (_consume, (schedule, scales, epilogue_args, epilogue, loop, traits, name))
             if role
             else (_produce, (warp, start, loads, schedule, traits, name))
             for role in gl.tuple(traits.roles)
@@ -83,7 +86,7 @@ def _produce(
 
 @gluon.jit
 def _consume(
-    schedule: Schedule, args: EpilogueArguments, epilogue: gl.constexpr,
+    schedule: Schedule, scales: gl.tuple, args: EpilogueArguments, epilogue: gl.constexpr,
     loop: gl.constexpr, traits: gl.constexpr, name: gl.constexpr,
 ) -> None:  # fmt: skip
     ptx.sync_cluster()
@@ -96,15 +99,15 @@ def _consume(
         tile = scheduler.locate(unit, member, schedule, traits)
         row, col = scheduler.corner(tile, schedule, traits)
         corner = (row + mainloop.first_row(thread, traits), col)
-        biases = stores.load_biases(corner[0], args, epilogue, traits)
+        inputs = prefetch(corner, thread, scales, args, epilogue, traits)
         totals = mainloop.multiply(units_done, thread, member, schedule, loop, traits)
         if traits.may_split and schedule.splits > 1:
             split_k.add_up_and_store(
-                totals, biases, corner, thread, member, schedule, args, epilogue, traits, name
+                totals, inputs, corner, thread, member, schedule, epilogue, traits, name
             )
         else:
             half = stores.store_tile(
-                totals, biases, corner, half, thread, schedule, args, epilogue, traits, name
+                totals, inputs, corner, half, thread, schedule, epilogue, traits, name
             )
         units_done += turns
         unit += turns * schedule.clusters

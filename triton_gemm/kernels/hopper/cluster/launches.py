@@ -24,6 +24,7 @@ from triton_gemm.kernels.hopper.cluster.traits import ClusterTraits
 from triton_gemm.kernels.hopper.gluon.traits import WARPGROUP
 from triton_gemm.kernels.launch import Argument, Constant, Descriptor, Launch
 from triton_gemm.kernels.resources import WGMMA_ROWS
+from triton_gemm.kernels.scales import scales_argument
 from triton_gemm.kernels.scheduler import MAX_COUNT, uses_pdl
 
 _EVICT_NORMAL, _EVICT_FIRST = 0x10000000, 0x12F00000  # the high halves of createpolicy's results
@@ -44,6 +45,7 @@ def launches(problem: Problem, device: Device, config: Config) -> list[Launch]:
         "b": b_descriptor,
         **_results(out, g.width, traits),
         "loads": (a_loads, b_loads),
+        "scales": scales_argument(oriented),
         **epilogue_arguments(oriented),
         "loop": Constant(mainloop.assembly(traits)),
         "traits": Constant(traits),
@@ -92,10 +94,11 @@ def _operand(
     """`operand` has K as its columns. Each block is read by `clusters`, of `sharing` programs."""
     # A box with no rows past the edge is faster. What stays in their place gives unused results.
     rows, boxes = (BOX, -(-side // BOX)) if in_boxes else (min(side, operand.rows), 1)
-    descriptor = descriptors.describe(operand, (), BOX, configs.BLOCK_K)
+    block_k = ROW_BYTES // operand.dtype.itemsize
+    descriptor = descriptors.describe(operand, (), BOX, block_k)
     policy = _EVICT_FIRST if clusters == 1 else _EVICT_NORMAL
     loads = Loads(boxes * rows * ROW_BYTES, boxes, policy, clusters * sharing, _PREFETCHED_STEPS)
-    return replace(descriptor, box=(rows, configs.BLOCK_K)), loads
+    return replace(descriptor, box=(rows, block_k)), loads
 
 
 def _results(out: Operand, width: int, traits: ClusterTraits) -> dict[str, Argument]:

@@ -37,9 +37,9 @@ def at(offset: gl.tensor) -> gl.tensor:
 def init_barriers(warp: gl.tensor, schedule: Schedule, traits: gl.constexpr) -> None:
     """For one lane each of warps 2 and 3. A warp makes only one barrier at a time, so if each lane
     took one, the compiler's loop over the lanes would delay the first load by a microsecond."""
-    readers = 4 * traits.cooperating  # each warp arrives for itself
     first = at(gl.where(warp == 2, FULL, EMPTY))
-    arrivals = gl.where(warp == 2, 2, readers << schedule.sharing_bits)  # 2 for the producers
+    # Both producers arrive on `full`. Each consumer of each neighbour arrives on `empty`.
+    arrivals = gl.where(warp == 2, 2, traits.cooperating << schedule.sharing_bits)
     for group in gl.static_range(0, _STAGES, 4):
         if group < schedule.stages:
             for stage in gl.static_range(group, group + 4):
@@ -47,7 +47,7 @@ def init_barriers(warp: gl.tensor, schedule: Schedule, traits: gl.constexpr) -> 
     if traits.ping_pong:
         ptx.init_barrier(at(TURN + BARRIER * (warp - 2)), gl.to_tensor(128))
     if traits.may_split and warp == 2 and schedule.splits > 1:
-        ptx.init_barrier(at(DRAINED), readers * schedule.splits)
+        ptx.init_barrier(at(DRAINED), 4 * traits.cooperating * schedule.splits)  # each warp
         for consumer in gl.static_range(gl.constexpr(traits.cooperating)):
             ptx.init_barrier(at(RECEIVED + BARRIER * consumer), gl.to_tensor(1))
     ptx.publish_barriers()

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from triton_gemm.kernels.hopper.cluster import configs, geometry, memory, ptx, scheduler
+from triton_gemm.kernels.hopper.cluster import geometry, memory, ptx, scheduler
 from triton_gemm.kernels.hopper.cluster.memory import BARRIER, DATA, EMPTY, FULL, ROW_BYTES
 from triton_gemm.kernels.hopper.cluster.scheduler import Schedule
 from triton_gemm.kernels.scheduler import wait_for_previous_kernel
 
-_BLOCK_K, _BOX = gl.constexpr(configs.BLOCK_K), gl.constexpr(geometry.BOX)
+_BOX = gl.constexpr(geometry.BOX)
 
 
 class Loads(NamedTuple):
@@ -45,7 +45,7 @@ def prefetch(
     # A block's readers take a step each.
     step = gl.where(warp == 0, tile[1], tile[0])
     while step < gl.minimum(mine.prefetched_steps, member.steps):
-        x, y = _coordinates(start, member.first_step + step, in_boxes)
+        x, y = _coordinates(start, (member.first_step + step) * traits.block_k, in_boxes)
         for box in gl.static_range(_most_boxes(traits)):
             if box == 0 or box < mine.boxes:
                 ptx.prefetch(source, x + _BOX * box, y)
@@ -73,7 +73,7 @@ def produce(
     while unit < schedule.end_unit:
         for step in range(member.first_step, member.first_step + member.steps):
             ptx.keep_rolled()
-            x, y = _coordinates(start, step, in_boxes)
+            x, y = _coordinates(start, step * traits.block_k, in_boxes)
             ptx.wait(full + (EMPTY - FULL), phase)
             if (step ^ member.neighbour) & others == 0:
                 for box in gl.static_range(_most_boxes(traits)):
@@ -120,8 +120,8 @@ def _start(warp: gl.tensor, tile: gl.tuple, schedule: Schedule, traits: gl.const
 
 
 @gluon.jit
-def _coordinates(start: gl.tensor, step: gl.tensor, in_boxes: gl.tensor) -> gl.tuple:
-    return gl.where(in_boxes, start, step * _BLOCK_K), gl.where(in_boxes, step * _BLOCK_K, start)
+def _coordinates(start: gl.tensor, depth: gl.tensor, in_boxes: gl.tensor) -> gl.tuple:
+    return gl.where(in_boxes, start, depth), gl.where(in_boxes, depth, start)
 
 
 @gluon.constexpr_function

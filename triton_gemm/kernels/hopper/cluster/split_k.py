@@ -11,8 +11,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
-from triton_gemm.kernels.epilogue import EpilogueArguments, evaluate
 from triton_gemm.kernels.hopper.cluster import geometry, memory, ptx, scheduler, stores, subtiles
+from triton_gemm.kernels.hopper.cluster.epilogue import Inputs, finish
 from triton_gemm.kernels.hopper.cluster.scheduler import Member, Schedule
 from triton_gemm.kernels.hopper.cluster.subtiles import COLS, PER_THREAD, Thread, filled_with
 
@@ -43,9 +43,8 @@ _FETCH = _each_quarter("ld.shared.v4.f32 {sums}, [$16+{offset}];", 0)
 
 @gluon.jit
 def add_up_and_store(
-    partials: gl.tuple, biases: gl.tuple, corner: gl.tuple, thread: Thread, member: Member,
-    schedule: Schedule, args: EpilogueArguments, epilogue: gl.constexpr,
-    traits: gl.constexpr, name: gl.constexpr,
+    partials: gl.tuple, inputs: Inputs, corner: gl.tuple, thread: Thread, member: Member,
+    schedule: Schedule, epilogue: gl.constexpr, traits: gl.constexpr, name: gl.constexpr,
 ) -> None:  # fmt: skip
     gl.static_assert(traits.blocks == 1)
     # Subtile s of the whole tile belongs to split s % splits, in slot s // splits of its inbox.
@@ -65,8 +64,8 @@ def add_up_and_store(
             total += gl.inline_asm_elementwise(_FETCH, constraints, place, gl.float32, False, 16)
             inbox += _PARTIAL_BYTES
         subtiles.sync_consumer(thread)  # the result overwrites the first split's sums
-        result = evaluate((total,), biases[0], args, epilogue)
-        stores.to_shared(result[0], number, buffer, thread, schedule.width, traits)
+        result = finish(total, 0, number, inputs, epilogue)
+        stores.to_shared(result, number, buffer, thread, schedule.width, traits)
         hopper.fence_async_shared()
         subtiles.sync_consumer(thread)
         if thread.warp == 0:

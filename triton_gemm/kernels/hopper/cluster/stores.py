@@ -1,11 +1,11 @@
-"""Runs the epilogue on a consumer's subtiles, and stores them by TMA."""
+"""Stores a consumer's subtiles by TMA, through buffers in shared memory."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
-from triton_gemm.kernels.epilogue import EpilogueArguments, Place, evaluate, load_input
 from triton_gemm.kernels.hopper.cluster import memory, ptx, subtiles
+from triton_gemm.kernels.hopper.cluster.epilogue import Inputs, finish
 from triton_gemm.kernels.hopper.cluster.memory import BUFFER_BYTES
 from triton_gemm.kernels.hopper.cluster.scheduler import Schedule
 from triton_gemm.kernels.hopper.cluster.subtiles import COLS, PER_THREAD, ROWS, Thread, filled_with
@@ -13,25 +13,9 @@ from triton_gemm.kernels.hopper.gluon.blocks import compute_now
 
 
 @gluon.jit
-def load_biases(
-    row: gl.tensor, args: EpilogueArguments, epilogue: gl.constexpr, traits: gl.constexpr
-) -> gl.tuple:
-    """The epilogue's inputs for each block of rows. They arrive during the main loop."""
-    found = ()
-    for block in gl.static_range(gl.constexpr(traits.blocks)):
-        place = Place((), subtiles.rows_from(row + block * ROWS), row, gl.to_tensor(True))
-        inputs = ()
-        for i in gl.static_range(len(args.inputs)):
-            inputs += (load_input(args, i, epilogue, place),)
-        found += (inputs,)
-    return found
-
-
-@gluon.jit
 def store_tile(
-    totals: gl.tuple, biases: gl.tuple, corner: gl.tuple, half: gl.tensor, thread: Thread,
-    schedule: Schedule, args: EpilogueArguments, epilogue: gl.constexpr,
-    traits: gl.constexpr, name: gl.constexpr,
+    totals: gl.tuple, inputs: Inputs, corner: gl.tuple, half: gl.tensor, thread: Thread,
+    schedule: Schedule, epilogue: gl.constexpr, traits: gl.constexpr, name: gl.constexpr,
 ) -> gl.tensor:  # fmt: skip
     """Fills `half` of the buffers while TMA drains the other. Returns the half that is next.
 
@@ -48,10 +32,8 @@ def store_tile(
             for block in gl.static_range(gl.constexpr(traits.blocks)):
                 number = gl.to_tensor(j * traits.blocks + block)
                 first, slot = buffers + half * batch * BUFFER_BYTES, number & (batch - 1)
-                result = evaluate(
-                    (totals[block * traits.across + j],), biases[block], args, epilogue
-                )
-                to_shared(result[0], number, first + slot * BUFFER_BYTES, thread, width, traits)
+                result = finish(totals[block * traits.across + j], block, j, inputs, epilogue)
+                to_shared(result, number, first + slot * BUFFER_BYTES, thread, width, traits)
                 if slot == batch - 1 or number == count - 1:
                     hopper.fence_async_shared()
                     ptx.wait_for_stores()  # so that the other half is free after the barrier
@@ -84,7 +66,7 @@ def to_shared(
         narrow = row * 32 + (part ^ (row >> 2 & 1)) * 16
         left = buffer + gl.where(is_narrow, narrow, row * 64 + (part ^ (row >> 1 & 3)) * 16)
         right = gl.where(is_narrow, left + ROWS * 32, left ^ 32)
-    operands = (result.to(traits.dtype), filled_with(left), filled_with(right))
+    operands = (result.to(traits.out_dtype), filled_with(left), filled_with(right))
     asm: gl.constexpr = _stmatrix(traits.out_transposed)
     gl.inline_asm_elementwise(asm, ptx.repeated("4r", "40r"), operands, gl.int8, False, PER_THREAD)
 

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 import triton.language as tl
 
 from triton_gemm.core.operand import round_up
-from triton_gemm.core.problem import Problem
-from triton_gemm.epilogues.builtin import PLAIN
+from triton_gemm.core.problem import DTYPE_NAMES, Problem
 from triton_gemm.kernels.arithmetic import as_triton
 from triton_gemm.kernels.config import Config
 from triton_gemm.kernels.hopper.cluster import configs
 from triton_gemm.kernels.hopper.cluster.geometry import SUBTILE_N, Arrangement
 from triton_gemm.kernels.hopper.gluon.traits import WARPGROUP
 from triton_gemm.kernels.resources import WGMMA_ROWS
+from triton_gemm.kernels.scales import ScaleTraits
 
 # By the number of consumers: the registers that each thread starts with, and those that a
 # consumer's take over from the producers'. With one, the next kernel can start on the same SM.
@@ -23,8 +23,11 @@ _PARTITIONS = {1: (4,), 2: (8,), 3: (8, 4)}
 
 @dataclass(frozen=True)
 class ClusterTraits:
-    dtype: tl.dtype
+    operand_types: str  # as wgmma names them
+    out_dtype: tl.dtype
+    scaling: ScaleTraits
     block_m: int
+    block_k: int
     widths: range
     ping_pong: bool  # two consumers take whole tiles in turn: one stores while the other multiplies
     cooperating: int  # the consumers that work on one tile
@@ -43,20 +46,23 @@ class ClusterTraits:
     def of(cls, problem: Problem, config: Config, arrangement: Arrangement) -> "ClusterTraits":
         """Any swap of `problem`'s operands has been made already."""
         binary, consumers = configs.binary_of(config), arrangement.consumers
-        widest = configs.widest(binary, is_plain=problem.epilogue is PLAIN)
+        widest = binary.widest[configs.Work.of(problem)]
         cooperating, partitions = 1 if binary.ping_pong else consumers, _PARTITIONS[consumers]
         assert sum(partitions) == WARPGROUP * consumers
-        starting, registers = _REGISTERS[consumers]
+        (a, b, out), (starting, registers) = problem.operands, _REGISTERS[consumers]
         return cls(
-            dtype=as_triton(problem.a.dtype),
+            operand_types=f"{DTYPE_NAMES[a.dtype]}.{DTYPE_NAMES[b.dtype]}".replace("fp16", "f16"),
+            out_dtype=as_triton(out.dtype),
+            scaling=ScaleTraits.of(problem),
             block_m=binary.rows,
+            block_k=config.block_k,
             widths=range(arrangement.narrowest, widest + 1, arrangement.unit),
             ping_pong=binary.ping_pong,
             cooperating=cooperating,
             blocks=binary.rows // cooperating // WGMMA_ROWS,
             across=round_up(widest, SUBTILE_N) // SUBTILE_N,
             may_split=binary.may_split,
-            a_in_boxes=problem.a.layout == "t",
+            a_in_boxes=a.layout == "t",
             b_in_boxes=arrangement.b_in_boxes,
             out_transposed=arrangement.unit == 8,
             partitions=partitions,
