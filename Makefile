@@ -7,7 +7,7 @@ unexport PYTHONDONTWRITEBYTECODE
 PYTEST = -m pytest -q -n auto --maxprocesses 16 --dist worksteal
 RECORDED := bench/results/h100.json
 OLDEST_TRITON := 3.6.0
-TRITON_COMPILE_TESTS := $(foreach name,binaries epilogues quantised,tests/compile/test_$(name).py) \
+TRITON_COMPILE_TESTS := $(foreach name,binaries cluster epilogues quantised,tests/compile/test_$(name).py) \
 	tests/unit/test_internals.py
 KERNEL_TESTS := tests/interpreter/test_kernels.py tests/interpreter/test_vector.py
 
@@ -82,9 +82,14 @@ table: $(SETUP)
 	mv bench-results/h100.jsonl triton_gemm/tuning/tables/h100.jsonl
 
 # A run that misses a target ends with 1, and is published all the same.
-record: $(SETUP)
+record: $(SETUP) $(VENV)/triton-oldest
 	$(RUN) -m bench.models --out $(RECORDED:.json=-models.json); status=$$?; \
-		$(RUN) -m bench.mixed --out $(RECORDED:.json=-mixed.json); status=$$(($$? | status)); \
+		for suite in mixed layers prefill; do \
+			$(RUN) -m bench.mixed --suite $$suite --out $(RECORDED:.json=)-$$suite.json; \
+			status=$$(($$? | status)); \
+		done; \
+		PYTHONPATH=$(CURDIR)/$(VENV)/triton-oldest $(RUN) -m bench.means \
+			--out $(RECORDED:.json=-means.json); status=$$(($$? | status)); \
 		$(RUN) -m bench.run --out $(RECORDED); status=$$(($$? | status)); \
 		test $$status -gt 1 || $(RUN) -m bench.publish || exit; exit $$status
 

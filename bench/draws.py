@@ -87,7 +87,7 @@ def prefill_cases(seed: int) -> Iterator[Case]:
     for width, keys, mlp in _LLAMAS:
         for n, k in ((width, width), (keys, width), (mlp, width), (width, mlp)):
             for _ in range(8):
-                tokens = _log_uniform(draw, 64, 3000)
+                tokens = log_uniform(draw, 64, 3000)
                 yield Case(tokens, n, k, "bf16", "nt", 1, "mm", "prefill")
 
 
@@ -175,7 +175,7 @@ def _corners() -> Iterator[Case]:
     """Kinds of product that the other draws seldom reach."""
     draw = random.Random(5)
 
-    between = partial(_log_uniform, draw)
+    between = partial(log_uniform, draw)
 
     def one_side(least: int, most: int) -> list[int]:
         return [*draw.sample([between(least, most), between(256, 8192)], 2), between(256, 8192)]
@@ -312,10 +312,10 @@ def _uniform(draw: random.Random, most: int) -> int:
 
 
 def _logarithmic(draw: random.Random, most: int) -> int:
-    return _log_uniform(draw, 1, most)
+    return log_uniform(draw, 1, most)
 
 
-def _log_uniform(draw: random.Random, least: int, most: int) -> int:
+def log_uniform(draw: random.Random, least: int, most: int) -> int:
     return round(least * (most / least) ** draw.random())
 
 

@@ -1,8 +1,9 @@
-"""The figures that belong to no suite: host time, the cost of a new M, and tuning time."""
+"""The figures that belong to no suite: host time, the cost of a new M, and what tuning does."""
 
 import functools
 import multiprocessing
 import os
+import random
 import statistics
 import tempfile
 import time
@@ -14,8 +15,13 @@ from unittest import mock
 import torch
 
 import triton_gemm as tg
-from triton_gemm.tuning import timer
-from triton_gemm.tuning.workbench import random_calls
+from bench import draws
+from triton_gemm.core.device import current_gpu
+from triton_gemm.kernels.config import Config
+from triton_gemm.tuning import selection, timer
+from triton_gemm.tuning.search import check, search
+from triton_gemm.tuning.store import Records
+from triton_gemm.tuning.workbench import Workbench, random_calls
 from triton_gemm.workloads.case import Case
 
 _GPU = torch.device("cuda")
@@ -31,7 +37,7 @@ _NEW_SHAPES = [
 # One for each way to launch: the number of descriptors, scratch, and a second kernel.
 HOST_CASES = {
     "aligned": Case.parse_shape("1024x1024x1024"),
-    "uneven tile": Case.parse_shape("2304x2048x256"),
+    "short K": Case.parse_shape("2304x2048x256"),
     "split-K": Case.parse_shape("16x1024x4096"),
     "pointer": Case.parse_shape("64x63x65"),
     "repacked": Case.parse_shape("1000x1001x1003", layout="nn"),
@@ -111,4 +117,39 @@ def _seconds_to_tune(case: Case) -> float:
     return time.perf_counter() - start
 
 
-MEASUREMENTS = {"host us": host_time, "new M": new_m_time, "seconds": tuning_time}
+def untuned_lengths() -> dict[str, float]:
+    """Tunes two projections at five M each, and times 100 other M with and without the records."""
+    device, draw, slowdowns = current_gpu(), random.Random(0), []
+    assert device is not None
+    where = torch.device("cuda", torch.cuda.current_device())
+    for n, k in ((2048, 2048), (8192, 2048)):
+        lengths = list(dict.fromkeys(draws.log_uniform(draw, 64, 3000) for _ in range(80)))
+        problems = [Case.parse_shape(f"{m}x{n}x{k}").problem() for m in lengths[:55]]
+        store = Records(search(x, device, where, graphs=True).record for x in problems[:5])
+        for problem in problems[5:]:
+            configs = [
+                next(selection.choices(problem, device, x)).config for x in (store, Records())
+            ]
+            if configs[0] != configs[1]:  # or the same launch would only measure the noise
+                slowdowns.append(_time_over_time(configs, Workbench(problem, device, where)))
+    return {
+        "untuned M: given another config by a store": len(slowdowns),
+        "untuned M: worst time with a store over that without": max(slowdowns, default=1),
+    }
+
+
+def _time_over_time(configs: list[Config], bench: Workbench) -> float:
+    calls, _ = check(configs, bench, lambda step: None, parallel=False)
+    samples = timer.benchmark(
+        [calls[config] for config in configs], bench.device,
+        sets=bench.sets, graphs=True, **timer.THOROUGH._asdict(),
+    )  # fmt: skip
+    return statistics.median(samples[0]) / statistics.median(samples[1])
+
+
+MEASUREMENTS = {
+    "host us": host_time,
+    "new M": new_m_time,
+    "untuned M": untuned_lengths,
+    "seconds": tuning_time,
+}

@@ -26,14 +26,16 @@ ROOT = Path(__file__).parents[1]
 RECORDED = ROOT / "bench" / "results" / "h100.json"
 RECORDED_MODELS = RECORDED.with_name("h100-models.json")
 RECORDED_MIXED = RECORDED.with_name("h100-mixed.json")
+RECORDED_MEANS = RECORDED.with_name("h100-means.json")  # under the oldest Triton
 CHART = "docs/speed.svg"
 DETAILS_PAGE = "docs/reference/measurements.md"
 LADDER_PAGE = "docs/internals/cuda-ladder.md"
 
 _CHART_WIDTH = 7.5  # inches
 _LINE_WIDTH = 100
-_REPEATING_SUITES = ("quick", "ladder")  # their shapes resemble those of other suites
 _CONTENTS = {
+    "layers": "random bf16 products of linear layers, untuned",
+    "prefill": "two Llamas' projections for 64 to 3,000 tokens, untuned",
     "large": "large 16-bit products",
     "waves": "16-bit sizes that leave the last wave partly empty",
     "decode": "16-bit, 1 to 128 rows",
@@ -48,7 +50,6 @@ _CONTENTS = {
     "grouped": "bf16 experts, against `torch._grouped_mm`",
 }
 _HOST_PATHS = {
-    "uneven tile": "a tile of two widths",
     "pointer": "small and unaligned",
     "repacked": "repacked, which takes two launches",
     "bias": "`linear` with a bias",
@@ -66,13 +67,21 @@ def main() -> None:
 def publications(run: Run) -> dict[str, str]:
     """The full text that each published file should have, by its path from the root."""
     suites = [
-        s for s in by_suite(run) if (s.comparisons or s.wrong) and s.name not in _REPEATING_SUITES
+        s
+        for s in by_suite(run)
+        if (s.comparisons or s.wrong) and s.name not in mixed.REPEATING_SUITES
     ]
     if not suites:
         raise ValueError("the run has no timed suite")
+    drawn = [Run.load(RECORDED.with_name(f"h100-{name}.json")) for name in mixed.MODEL_SUITES]
+    suites = [suite for each in drawn for suite in by_suite(each)] + suites
     inductor = {suite.name: suite for suite in by_suite(run, INDUCTOR)}
     rows = [_row(suite, inductor) for suite in suites]
     brief = _table(rows, omit=("Shapes", "Best", "Slower on"))
+    means = Run.load(RECORDED_MEANS)
+    for row, suite in zip(rows, suites, strict=True):
+        mean = display.number(means.figures.get(f"{suite.name}: mean"), ".2f")
+        row[f"Under Triton {markdown_text(means.environment['triton'])}"] = mean
     chart = f"![Each shape's speed relative to cuBLAS, by suite]({CHART})"
     model_run = Run.load(RECORDED_MODELS)
     return {

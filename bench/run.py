@@ -73,7 +73,7 @@ def measure(suites: list[str], path: Path, *, inductor: bool, figures: bool) -> 
     cases = [case for name in suites for case in shapes.suite(name)]
     with untuned.empty_store():
         left = [case for case in cases if case not in finished]
-        with_inductor = INDUCTOR_CASES if inductor else []
+        with_inductor = [*INDUCTOR_CASES, *shapes.suite(contenders.FUSED_SUITE)] if inductor else []
         benchmark_all(
             left,
             device,
@@ -87,7 +87,7 @@ def measure(suites: list[str], path: Path, *, inductor: bool, figures: bool) -> 
         )
         for prefix, measurement in MEASUREMENTS.items():
             if figures and not any(name.startswith(prefix) for name in run.figures):
-                run.figures |= {name: round(value, 2) for name, value in measurement().items()}
+                run.figures |= {name: round(value, 3) for name, value in measurement().items()}
                 run.save(path)
     return run
 

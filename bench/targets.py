@@ -15,9 +15,9 @@ from triton_gemm.workloads.case import Case
 
 # torch's time over ours: the lowest allowed for the geometric mean, and for the worst shape.
 _SUITE_TARGETS = {
-    "large": (1.00, 0.95),
-    "waves": (0.98, 0.92),
-    "decode": (1.07, 0.95),
+    "large": (1.03, 0.98),
+    "waves": (1.02, 0.95),
+    "decode": (1.15, 0.96),
     "odd": (3.5, 1.8),
     "batched": (1.3, 0.95),
 }
@@ -29,6 +29,7 @@ _FIGURE_TARGETS = {
     "seconds to tune, warm compile cache": ("<", 3.0),
     "new M: kernels": ("<=", 16),
     "new M: 99th percentile us": ("<", 1000),
+    "untuned M: worst time with a store over that without": ("<=", 1.03),
 }
 LADDER_CASE = shapes.suite("ladder")[0]  # 4096 cubed
 ACCURACY_CASE = shapes.suite("fp32")[0]  # also 4096 cubed

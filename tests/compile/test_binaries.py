@@ -29,8 +29,9 @@ def test_a_missing_wait_would_be_seen(build, kernel):
 
 
 def binaries(lowered, device):
-    """One config for each binary: tile orders share theirs."""
-    return list({c.binary: c for c in legal_configs(lowered, device)}.values())
+    """One config for each binary: tile orders share theirs. The cluster kernel has its own file."""
+    configs = (c for c in legal_configs(lowered, device) if c.kernel != "cluster")
+    return list({c.binary: c for c in configs}.values())
 
 
 def extremes(lowered, device, pick):
@@ -48,7 +49,8 @@ def aligned_cases(gpu, dtype, every_config):
     # Three consumers have the fewest registers each, so a new ptxas spills there first.
     crowded = [c for c in configs if c.num_warps == 12 and dtype == "bf16"][:3]
     if not every_config:
-        chosen, smallest = cost_model.rank(lowered, device)[0], extremes(lowered, device, min)
+        chosen = next(c for c in cost_model.rank(lowered, device) if c.kernel != "cluster")
+        smallest = extremes(lowered, device, min)
         sample = configs[::16] if (device, dtype) == (H100, "bf16") else []
         # The other GPUs run one family, whose configs differ little between dtypes.
         more = [chosen, *smallest] if device == H100 or dtype == "bf16" else []
@@ -87,6 +89,7 @@ def test_aligned_problems(build, device, lowered, config):
     elif config.num_stages > 1:
         assert re.search(r"cp\.async\.cg\.shared\.global.*0x10", ptx)
 
+    assert device != H100 or "m8n8k4" not in ptx  # float64 at half the rate
     tensor_core = re.search(r"wgmma\.mma_async|tcgen05\.mma|mma\.sync", ptx)
     if lowered.arithmetic == "fp32":
         narrow = re.search(r"wgmma\.mma_async|tcgen05\.mma|mma\.sync(?!\S*f64)", ptx)

@@ -34,3 +34,15 @@ def test_prefill_has_eight_projections_at_ragged_lengths():
 )
 def test_targets(ratios, states):
     assert [x.status for x in mixed.targets(mixed.SUITES["layers"], ratios)] == states
+
+
+@pytest.mark.parametrize(
+    ("ratios", "states"),
+    [
+        ([0.89] * 3 + [2], ["met", "met"]),
+        ([0.89] * 4, ["met", "MISSED"]),
+        ([0.79], ["MISSED", "met"]),
+    ],
+)
+def test_the_mixed_products_may_have_three_near_misses(ratios, states):
+    assert [x.status for x in mixed.targets(mixed.SUITES["mixed"], ratios)] == states

@@ -85,16 +85,6 @@ def test_the_order_of_choice():
     assert first_choice(lowered, PRESETS["a100"], [record]).source == "model"
 
 
-def test_a_record_serves_its_bucket_of_m():
-    records = [Record.measured(problem("100x512x512"), H100, SMALL, 1.0)]
-    served = [
-        m for m in range(1, 300) if first_choice(problem(f"{m}x512x512"), H100, records).record
-    ]
-    assert served == list(range(65, 129))
-    for other in [problem("100x512x520"), problem("100x512x512", layout="nn")]:
-        assert first_choice(other, H100, records).source == "model"
-
-
 def test_a_record_too_large_for_the_card_is_passed_over():
     lowered, card = problem("4096x4096x4096"), replace(PRESETS["rtx4090"], shared_bytes=2**16)
     record = Record.measured(

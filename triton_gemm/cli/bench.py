@@ -57,7 +57,8 @@ def run(args: argparse.Namespace) -> int:
     record = Run(environment(device), timed=not device.interpreted)
     path = (args.out or Path("bench-results", record.date.replace(":", ""))) / "results.json"
     path.parent.mkdir(parents=True, exist_ok=True)  # fail now, not after the first benchmark
-    counted, inductor = (cases if asked else () for asked in (args.counters, args.inductor))
+    counted = cases if args.counters else ()
+    inductor = [case for case in cases if args.inductor or case.suite == contenders.FUSED_SUITE]
     tried = dict.fromkeys(_float32(cases) if args.accuracy else (), accuracy.EVERYTHING)
     with _interrupted_once():
         try:
@@ -100,7 +101,6 @@ def benchmark_all(
     if with_rungs and (missing := contenders.what_the_rungs_lack(device)):
         print(f"The CUDA ladder is left out: {missing}.")
         with_rungs.clear()
-    inductor = {*inductor, *(case for case in cases if case.suite == contenders.FUSED_SUITE)}
     if inductor and device.interpreted:
         print("Inductor is left out: it needs a GPU.")
         inductor = ()
