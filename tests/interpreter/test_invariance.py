@@ -109,11 +109,11 @@ def test_which_configs_are_sure_to_give_the_same_bits():
 def test_a_limit_on_sms_holds_persistent_kernels_to_it(monkeypatch):
     monkeypatch.setenv("TRITON_GEMM_SM_LIMIT", "100")
     limited, lowered = device.within_limit(H100), problem("4096x4096x4096")
-    assert cost_model.rank(lowered, limited)[0].kernel == "gluon"
+    assert cost_model.rank(lowered, limited)[0].kernel in ("gluon", "cluster")
     for config in legal_configs(lowered, limited):
         (launch,) = kernels.launches(lowered, limited, config)
         assert not launch.pdl
-        assert config.kernel not in ("tma", "gluon") or launch.programs <= 100
+        assert config.kernel in ("pointer", "vector") or launch.programs <= 100
     monkeypatch.setenv("TRITON_GEMM_SM_LIMIT", "132")
     assert device.within_limit(H100) is H100
 

@@ -1,12 +1,11 @@
 """The cluster kernel's launches, for any sizes. The schedule is walked as its programs would."""
 
 import itertools
+import random
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from tests.support import H100, problem
 from triton_gemm import kernels
@@ -19,15 +18,21 @@ from triton_gemm.runtime import compiler
 from triton_gemm.tuning.store import Records
 
 KINDS = [{"layout": x} for x in ("nt", "nn", "tn", "tt")] + [{"dtype": "e4m3", "op": "scaled+row"}]
-side = st.integers(1, 40) | st.integers(1, 600)
 
 
-@settings(max_examples=400, derandomize=True, deadline=None)
-@given(side, side, side, st.sampled_from(KINDS), st.sampled_from([132, 114, 16]), st.data())
-def test_the_tiles_cover_the_result_and_fit_shared_memory(m, n, k, kind, sms, data):
+@pytest.mark.parametrize("seed", range(4))
+def test_the_tiles_cover_the_result_and_fit_shared_memory(seed):
+    draw = random.Random(seed)
+    for _ in range(500):
+        check_a_launch(draw)
+
+
+def check_a_launch(draw):
+    m, n, k = (draw.randint(1, draw.choice([4, 40, 600])) for _ in "mnk")
+    kind, sms = draw.choice(KINDS), draw.choice([132, 114, 16])
     m = 8 * m if kind.get("layout", "n")[0] == "t" else 7 * m
     lowered, device = problem(f"{m}x{8 * n}x{16 * k}", **kind), replace(H100, sm_count=sms)
-    config = data.draw(st.sampled_from(cluster.FAMILY.space(lowered, device)))
+    config = draw.choice(cluster.FAMILY.space(lowered, device))
     assert kernels.why_illegal(lowered, device, config) is None
     (launch,) = kernels.launches(lowered, device, config)
     schedule, traits = launch.arguments["schedule"], launch.arguments["traits"].value

@@ -11,7 +11,8 @@ def test_only_a_promising_design_that_is_missing_is_timed_beside_a_few_known_one
     everything = survey.to_time(lowered, H100, {})
     assert everything == survey.plausible(lowered, H100)
     assert survey.to_time(lowered, H100, dict.fromkeys(everything, 1.0)) == []
-    assert survey.to_time(lowered, H100, dict.fromkeys(everything[:-1], 1.0)) == []
+    unpromising = [config for config in everything if config.kernel == "gluon"][-1]
+    assert survey.to_time(lowered, H100, {c: 1.0 for c in everything if c != unpromising}) == []
     assert survey.to_time(lowered, H100, dict.fromkeys(everything[1:], 1.0)) == everything[:4]
 
 

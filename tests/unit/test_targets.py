@@ -19,7 +19,7 @@ def statuses(run):
 
 
 def test_one_slow_shape_misses_its_target():
-    found = statuses(run_with([1.01] * 11 + [0.94]))
+    found = statuses(run_with([1.05] * 11 + [0.97]))
     assert (found["large, geometric mean"], found["large, worst shape"]) == ("met", "MISSED")
 
 
