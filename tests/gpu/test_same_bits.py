@@ -105,8 +105,8 @@ def hold_an_sm(flags, patience):
 
 
 def test_while_another_stream_holds_most_of_the_sms(product, request):
-    # A cluster needs that many free SMs in one GPC, of which an H100 has eight.
-    left = 64 if CASES[request.node.callspec.params["product"]][0] == "cluster" else 5
+    # A cluster needs room for all its programs in one GPC, so it is left three quarters.
+    left = 100 if CASES[request.node.callspec.params["product"]][0] == "cluster" else 5
     multiply, first = product
     flags = torch.ones(2, dtype=torch.int32, device="cuda")
     hold_an_sm[(1,)](flags, 10**7, num_warps=32)

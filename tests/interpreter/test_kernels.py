@@ -113,10 +113,10 @@ def test_tile_counts_around_the_number_of_sms(family, waves, spare):
 @each_family
 def test_every_tile_order_covers_a_last_band_that_is_short(family):
     a, b = integers(64 * 19 - 8, 16), integers(16, 136)
-    if not (configs := [c for c in configs_of(family, a, b) if c.option("group")]):
+    if not (configs := [c for c in configs_of(family, a, b) if c.option("group") == 4]):
         pytest.skip("this family has one order")
     nearest = min(configs, key=lambda c: abs(c.block_m - 64) + abs(c.block_n - 64))
-    orders = [config for config in configs if config.binary == nearest.binary]
+    orders = [c for c in configs_of(family, a, b) if c.unordered == nearest.unordered]
     assert len({c.option("group") for c in orders}) > 1
     for config in orders:
         assert_exact(tg.mm(a, b, out=nans(len(a), 136), config=config), a, b)
