@@ -19,9 +19,9 @@ _H100 = PRESETS["h100"]
 _ROUNDS, _STEPS = 4, 10
 _PULL = 0.02  # pulls weights toward their defaults where the timings say little
 _KIN_PULL = 0.05  # pulls TMA paths toward their joint fit, and a variant toward its base path
-_OUTLIER = 0.06  # log errors past this count linearly
-_FORGIVEN = 0.8  # the discount on an error common to a shape's configs: it changes no choice
-_FOCUS = 3.0  # how much more the close contenders count
+_OUTLIER = 0.15  # log errors past this count linearly
+_FORGIVEN = 0.9  # the discount on an error common to a shape's configs: it changes no choice
+_FOCUS = 5.0  # how much more the close contenders count
 # Random shapes are mostly small or thin, and real ones mostly are not.
 _LARGE_WEIGHT, _SUITE_WEIGHT = 1.5, 2.0
 
