@@ -116,16 +116,18 @@ def test_every_m_to_4096_needs_at_most_16_binaries(gpu, n_and_k):
     assert len(variants) <= 16
 
 
-def test_every_shipped_record_is_legal_and_serves_a_suite():
+def test_every_shipped_record_is_legal_and_is_for_a_suites_shape():
     shipped = selection.shipped_records()
     assert not shipped.complaints
-    served = set()
+    found = set()
     for case in RUNNABLE + [replace(case, dtype="ieee") for case in shapes.suite("fp32")]:
         lowered = case.problem()
-        (record,) = [r for r in shipped.near(Key.of(lowered, H100), lowered.m) if r.m == lowered.m]
-        assert kernels.why_illegal(lowered, H100, record.config) is None
-        served.add(record)
-    assert served == set(shipped.all)
+        for record in shipped.near(Key.of(lowered, H100), lowered.m):
+            if record.m == lowered.m:
+                assert kernels.why_illegal(lowered, H100, record.config) is None
+                found.add(record)
+    assert found == set(shipped.all)
+    assert len(found) == len(shipped.current())
 
 
 @pytest.mark.parametrize(
