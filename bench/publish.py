@@ -78,11 +78,13 @@ def publications(run: Run) -> dict[str, str]:
     inductor = {suite.name: suite for suite in by_suite(run, INDUCTOR)}
     rows = [_row(suite, inductor) for suite in suites]
     brief = _table(rows, omit=("Shapes", "Best", "Slower on"))
-    means = Run.load(RECORDED_MEANS)
-    for row, suite in zip(rows, suites, strict=True):
-        mean = display.number(means.figures.get(f"{suite.name}: mean"), ".2f")
-        row[f"Under Triton {markdown_text(means.environment['triton'])}"] = mean
+    if RECORDED_MEANS.exists():
+        means = Run.load(RECORDED_MEANS)
+        for row, suite in zip(rows, suites, strict=True):
+            mean = display.number(means.figures.get(f"{suite.name}: mean"), ".2f")
+            row[f"Under Triton {markdown_text(means.environment['triton'])}"] = mean
     chart = f"![Each shape's speed relative to cuBLAS, by suite]({CHART})"
+    fused = [result for result in run.results if result.case.suite == FUSED_SUITE]
     model_run = Run.load(RECORDED_MODELS)
     return {
         CHART: suites_chart(suites, BASELINE, _CHART_WIDTH),
@@ -95,7 +97,7 @@ def publications(run: Run) -> dict[str, str]:
         ),
         DETAILS_PAGE: _fill(
             DETAILS_PAGE,
-            fused=_table([_fused_row(r) for r in run.results if r.case.suite == FUSED_SUITE]),
+            fused=_table([_fused_row(r, has_inductor=bool(inductor)) for r in fused]),
             invariant=_table([_invariant_row(suite, run) for suite in INVARIANT_TARGETS]),
             accuracy=_accuracy(run),
             mixed=_mixed(Run.load(RECORDED_MIXED)),
@@ -146,12 +148,12 @@ def _goal_row(goal: Goal, run: Run) -> dict[str, str]:
     }
 
 
-def _fused_row(result: Result) -> dict[str, str]:
+def _fused_row(result: Result, *, has_inductor: bool) -> dict[str, str]:
     eager, compiled, ours = (
         entry.time_us if (entry := result.timed(name)) else None
         for name in (BASELINE, INDUCTOR, OURS)
     )
-    return {
+    row = {
         "Op": f"`{result.case.op}`",
         "Shape": f"{result.case.m}x{result.case.n}x{result.case.k}",
         "Eager, us": display.number(eager, ".1f"),
@@ -160,6 +162,7 @@ def _fused_row(result: Result) -> dict[str, str]:
         "Against eager": display.number(result.ratio, ".2f"),
         "Against `torch.compile`": display.number(compiled and ours and compiled / ours, ".2f"),
     }
+    return {name: cell for name, cell in row.items() if has_inductor or "compile" not in name}
 
 
 def _invariant_row(suite: str, run: Run) -> dict[str, str]:
