@@ -2,7 +2,9 @@
 
 import pytest
 
-from bench import draws, mixed
+from bench import draws, means, mixed
+from bench.invented import invented_run
+from triton_gemm.report.results import OURS, Entry
 from triton_gemm.workloads import shapes
 
 
@@ -46,3 +48,14 @@ def test_targets(ratios, states):
 )
 def test_the_mixed_products_may_have_three_near_misses(ratios, states):
     assert [x.status for x in mixed.targets(mixed.SUITES["mixed"], ratios)] == states
+
+
+def test_a_suite_with_a_wrong_result_has_no_mean():
+    run = invented_run(24)
+    whole = means.figures(run)
+    spoilt = run.results[0]
+    assert whole[f"{spoilt.case.suite}: worst"] <= whole[f"{spoilt.case.suite}: mean"]
+    spoilt.entries[1] = Entry(OURS, False, None)
+    assert means.figures(run) == {
+        name: value for name, value in whole.items() if name.partition(":")[0] != spoilt.case.suite
+    }
