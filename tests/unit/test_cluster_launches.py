@@ -121,3 +121,11 @@ def test_an_sm_limit_rules_out_clusters(monkeypatch):
 )
 def test_what_it_leaves_to_the_other_families(fields, cause):
     assert cause in cluster.FAMILY.refusal(problem("512x512x512", **fields), H100)
+
+
+@pytest.mark.parametrize("family", ["cluster", "gluon"])
+def test_scales_past_32_bit_offsets_are_refused(family):
+    near = problem("512x512x512", dtype="e4m3", op="scaled+row")
+    far = replace(near, a=replace(near.a, scales=replace(near.a.scales, row_stride=2**23)))
+    assert kernels.FAMILIES[family].refusal(near, H100) is None
+    assert "too far apart" in kernels.FAMILIES[family].refusal(far, H100)

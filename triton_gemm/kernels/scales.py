@@ -15,6 +15,7 @@ import triton.language as tl
 from triton_gemm.core.problem import Problem
 from triton_gemm.formats import scaled
 from triton_gemm.kernels.launch import Argument, Pointer
+from triton_gemm.kernels.scheduler import MAX_COUNT
 
 BLOCK = tl.constexpr(scaled.BLOCK)
 
@@ -45,6 +46,15 @@ class ScaleTraits:
         a_rows, b_rows = (x.format.scale_rows or scaled.BLOCK for x in (problem.a, problem.b))
         applies = "each block" if problem.has_block_scales else "the total"
         return cls(applies, a_rows, b_rows, problem.promotes)
+
+
+def why_unreadable(problem: Problem) -> str | None:
+    """Why a kernel for Hopper cannot take these 8-bit operands or their scales."""
+    if problem.a.dtype.itemsize == 1 and problem.a.layout + problem.b.layout != "nt":
+        return "needs 8-bit operands to be contiguous along K"
+    if any(x.scales and x.scales.spec().span > MAX_COUNT for x in (problem.a, problem.b)):
+        return "finds scales by 32-bit offsets, and these lie too far apart"
+    return None
 
 
 def scales_argument(problem: Problem) -> Argument:

@@ -9,7 +9,7 @@ import triton
 from triton_gemm.core.device import Device
 from triton_gemm.core.problem import Problem
 from triton_gemm.internals import triton_internals
-from triton_gemm.kernels import resources
+from triton_gemm.kernels import resources, scales
 from triton_gemm.kernels.config import Config
 from triton_gemm.kernels.family import Family
 from triton_gemm.kernels.hopper import descriptors, gluon
@@ -34,8 +34,8 @@ class ClusterFamily(Family):
             return "takes fp16, bf16 and FP8, with a 16-bit result"
         if problem.has_block_scales:
             return "takes no scales for blocks"
-        if problem.arithmetic == "fp8" and problem.a.layout + problem.b.layout != "nt":
-            return "needs 8-bit operands to be contiguous along K"
+        if cause := scales.why_unreadable(problem):
+            return cause
         if problem.batch or problem.groups:
             return "takes one matrix"
         if problem.up or problem.outputs or problem.matrices_read:

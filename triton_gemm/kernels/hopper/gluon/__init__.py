@@ -12,7 +12,7 @@ import triton
 
 from triton_gemm.core.device import Device
 from triton_gemm.core.problem import Problem
-from triton_gemm.kernels import resources
+from triton_gemm.kernels import resources, scales
 from triton_gemm.kernels.arguments import label
 from triton_gemm.kernels.arithmetic import adds_in_one_order
 from triton_gemm.kernels.config import Config
@@ -22,7 +22,6 @@ from triton_gemm.kernels.hopper.gluon import configs
 from triton_gemm.kernels.hopper.gluon.traits import WARPGROUP, KernelTraits, traits_of
 from triton_gemm.kernels.launch import Launch
 from triton_gemm.kernels.resources import ResourceUsage
-from triton_gemm.kernels.scheduler import MAX_COUNT
 from triton_gemm.kernels.stream_k import split_cost
 
 _BATCH_DIMS = 3  # a descriptor has at most five
@@ -41,11 +40,9 @@ class GluonFamily(Family):
             return "takes float32 only as tf32"
         if problem.arithmetic == "fp64" and (problem.epilogue.activation_name or problem.up):
             return "has no registers for an activation or a gate in float64"
+        if cause := scales.why_unreadable(problem):
+            return cause
         layouts = problem.a.layout + problem.b.layout
-        if problem.a.dtype.itemsize == 1 and layouts != "nt":
-            return "needs 8-bit operands to be contiguous along K"
-        if any(x.scales and x.scales.spec().span > MAX_COUNT for x in (problem.a, problem.b)):
-            return "finds scales by 32-bit offsets, and these lie too far apart"
         if problem.groups and not layouts.startswith("n" if problem.groups.side == "m" else "tn"):
             return "needs operands that are not contiguous along the side that offsets divide"
         if problem.precision == "tf32" and (problem.a.layout, problem.b.layout) == ("t", "n"):
