@@ -1,15 +1,12 @@
-"""Every suite's mean and worst ratio, in about a minute, for another GPU or another Triton."""
+"""Every suite's mean and worst ratio, with short samples, for another GPU or another Triton."""
 
 import argparse
 import sys
 from pathlib import Path
 
-import torch
-
 from bench import mixed, recording, untuned
 from triton_gemm.core.device import current_gpu
 from triton_gemm.report import text
-from triton_gemm.report.measure import measure
 from triton_gemm.report.results import Run
 from triton_gemm.report.summary import by_suite
 from triton_gemm.tuning.timer import Pace
@@ -39,10 +36,7 @@ def main() -> int:
     cases += [case for name in mixed.MODEL_SUITES for case in mixed.SUITES[name].draw(mixed.SEED)]
     run, summary = (recording.new_run(device, seed=str(mixed.SEED)) for _ in range(2))
     with untuned.empty_store():
-        untuned.compile_choices((case.problem() for case in cases), device)
-        for case in cases:
-            torch.cuda.empty_cache()  # or the last shape's graphs would keep their memory
-            run.results.append(measure(case, device, torch.device("cuda"), pace=PACE))
+        run.results.extend(mixed.results(cases, device, PACE))
     summary.figures |= figures(run)
     summary.save(args.out)
     print(text.summary(run))

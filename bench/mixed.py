@@ -2,7 +2,7 @@
 
 import argparse
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from statistics import geometric_mean
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from bench.targets import Target, as_table
 from triton_gemm.core.device import Device, current_gpu
 from triton_gemm.report import text
 from triton_gemm.report.measure import measure
-from triton_gemm.report.results import Run
+from triton_gemm.report.results import Result, Run
 from triton_gemm.tuning.timer import THOROUGH, Pace
 from triton_gemm.workloads.case import Case
 
@@ -53,14 +53,18 @@ def targets(suite: Suite, ratios: list[float | None]) -> Iterator[Target]:
         yield Target(f"products under {AIM:.2f}", "<=", suite.most_under_aim, under)
 
 
-def benchmark(suite: Suite, seed: int, device: Device, path: Path) -> Run:
-    cases = list(suite.draw(seed))
+def results(cases: Sequence[Case], device: Device, pace: Pace) -> Iterator[Result]:
     untuned.compile_choices((case.problem() for case in cases), device)
+    for case in cases:
+        torch.cuda.empty_cache()  # or the last shape's graphs would keep their memory
+        yield measure(case, device, torch.device("cuda"), pace=pace)
+
+
+def benchmark(suite: Suite, seed: int, device: Device, path: Path) -> Run:
     run = recording.new_run(device, seed=str(seed))
     with run.saving(path) as add:
-        for case in cases:
-            torch.cuda.empty_cache()  # or the last shape's graphs would keep their memory
-            add(measure(case, device, torch.device("cuda"), pace=suite.pace))
+        for result in results(list(suite.draw(seed)), device, suite.pace):
+            add(result)
     return run
 
 

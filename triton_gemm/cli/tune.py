@@ -138,8 +138,8 @@ class _Tuner:
     def tune(self, problem: Problem, progress: Progress) -> tuple[str, str]:
         """Returns a status, and the detail to print beside it, if any."""
         for record in selection.legal_records(problem, self.device, self.store.records()):
-            is_stale = record.is_old or relevance.is_outdated(record, problem, self.device)
-            if record.m == problem.m and not (is_stale or self.force):
+            is_usable = record.m == problem.m and not (record.is_old or self.force)
+            if is_usable and not relevance.is_outdated(record, problem, self.device):
                 return "already tuned", str(record.config)
         needed = sum(spec.span_bytes for spec in problem.specs())
         if needed > self.limits.memory_bytes:

@@ -9,11 +9,12 @@ import triton
 from triton_gemm.core.device import Device
 from triton_gemm.core.problem import Problem
 from triton_gemm.internals import triton_internals
-from triton_gemm.kernels import resources, scales
+from triton_gemm.kernels import scales
 from triton_gemm.kernels.config import Config
 from triton_gemm.kernels.family import Family
 from triton_gemm.kernels.hopper import descriptors, gluon
-from triton_gemm.kernels.hopper.cluster import configs, geometry
+from triton_gemm.kernels.hopper.cluster import configs
+from triton_gemm.kernels.hopper.cluster.geometry import Arrangement, Geometry
 from triton_gemm.kernels.launch import Launch
 from triton_gemm.kernels.resources import ResourceUsage
 
@@ -57,20 +58,14 @@ class ClusterFamily(Family):
         return device.shared_bytes  # a launch takes as many stages as fit
 
     def usage(self, problem: Problem, device: Device, config: Config) -> ResourceUsage:
-        arrangement = geometry.Arrangement.of(problem, config)
+        """Its formula counts a step's work from the arrangement, once the tile is fitted."""
         return ResourceUsage(
-            path=self.name,
-            resident=1,
-            prefetched=config.num_stages - 1,
-            feed=resources.feed_clocks(problem, config, resources.WGMMA_ROWS, arrangement.widest),
-            loads=2,
-            stores=0,
-            niche=_NICHE * configs.is_niche(config),
-            arrangement=arrangement,
-        )
+            self.name, resident=1, prefetched=0, feed=0, loads=0, stores=0,
+            niche=_NICHE * configs.is_niche(config), arrangement=Arrangement.of(problem, config),
+        )  # fmt: skip
 
     def fitted(self, problem: Problem, device: Device, config: Config) -> Config:
-        width = geometry.Geometry.of(problem, device, config).width
+        width = Geometry.of(Arrangement.of(problem, config), problem, device).width
         return configs.with_width(config, width)
 
     def launches(self, problem: Problem, device: Device, config: Config) -> list[Launch]:

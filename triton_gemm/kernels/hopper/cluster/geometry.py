@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from triton_gemm.core.device import Device
+from triton_gemm.core.operand import round_up
 from triton_gemm.core.problem import Problem
 from triton_gemm.kernels.config import Config
 from triton_gemm.kernels.hopper.cluster import configs
@@ -55,7 +56,7 @@ class Arrangement(NamedTuple):
         b_in_boxes = problem.a.layout == "t" if swapped else problem.b.layout == "n"
         # Along the result's contiguous side, tiles must start on a 32-byte sector.
         unit = 8 if swapped == (problem.out.layout == "n") else 16
-        narrowest = _round_up(binary.narrowest, unit)
+        narrowest = round_up(binary.narrowest, unit)
         widest = (config.block_m if swapped else config.block_n) // unit * unit
         return cls(
             swapped, binary.rows, config.block_k, narrowest, widest, unit,
@@ -79,9 +80,8 @@ class Geometry(NamedTuple):
     shared_bytes: Any
 
     @classmethod
-    def of(cls, problem: Problem, device: Device, config: Config) -> "Geometry":
-        fitted = fit(Arrangement.of(problem, config), problem.m, problem.n, problem.k, device)
-        return cls._make(map(int, fitted))
+    def of(cls, t: Arrangement, problem: Problem, device: Device) -> "Geometry":
+        return cls._make(map(int, fit(t, problem.m, problem.n, problem.k, device)))
 
 
 def fit(t: Arrangement, m: Any, n: Any, k: Any, device: Device) -> Geometry:
@@ -92,18 +92,18 @@ def fit(t: Arrangement, m: Any, n: Any, k: Any, device: Device) -> Geometry:
     # K is split only if all the tiles then run at once, and each split has a step.
     sharing, sms = t.cluster_rows * t.cluster_width, device.sm_count // (1 + t.half_sms)
     may_split = (fewest <= _clusters_at_once(sharing * t.splits, sms)) & (steps >= t.splits)
-    splits = np.where(may_split, t.splits, 1)
+    splits: Any = np.where(may_split, t.splits, 1)
     at_once = _clusters_at_once(sharing * splits, sms)
 
     # The narrowest tiles that take no more waves than the widest would.
     most_across = _count(fewest, at_once) * at_once // down * t.cluster_width
-    width = np.maximum(_round_up(_count(length, most_across), t.unit), t.narrowest)
+    width = np.maximum(round_up(_count(length, most_across), t.unit), t.narrowest)
     across = _count(length, width * t.cluster_width)
     waves = _count(down * across, at_once)
     clusters = _count(down * across, waves)  # equal work keeps them in step in L2
 
     # With a short K the stores take much of the time, and so get more buffers.
-    stage_bytes = (t.rows + np.where(t.b_in_boxes, _round_up(width, BOX), width)) * ROW_BYTES
+    stage_bytes = (t.rows + np.where(t.b_in_boxes, round_up(width, BOX), width)) * ROW_BYTES
     room = np.where(t.half_shared, half_of_shared(device), device.shared_bytes) - BARRIER_BYTES
     each_buffer = t.consumers * BUFFER_BYTES
     stages = (room - np.where(steps > _SHORT_K_STEPS, 2, 4) * each_buffer) // stage_bytes
@@ -112,7 +112,7 @@ def fit(t: Arrangement, m: Any, n: Any, k: Any, device: Device) -> Geometry:
     spare = (room - stages * stage_bytes) // each_buffer
     buffers = np.where((spare >= 8) & (t.consumers > 1), 8, np.where(spare >= 4, 4, 2))
 
-    partials = _round_up(t.rows // WGMMA_ROWS * _count(width, SUBTILE_N), splits) * (splits > 1)
+    partials = round_up(t.rows // WGMMA_ROWS * _count(width, SUBTILE_N), splits) * (splits > 1)
     data_bytes = np.maximum(stages * stage_bytes + buffers * each_buffer, partials * PARTIAL_BYTES)
     return Geometry(
         width, _count(height, t.rows) * _count(length, width), down, across, splits, clusters,
@@ -133,7 +133,3 @@ def _clusters_at_once(size: Any, sms: Any) -> Any:
 
 def _count(size: Any, block: Any) -> Any:
     return -(-size // block)
-
-
-def _round_up(size: Any, unit: Any) -> Any:
-    return _count(size, unit) * unit

@@ -33,7 +33,8 @@ _PREFETCHED_STEPS = 6
 
 def launches(problem: Problem, device: Device, config: Config) -> list[Launch]:
     """One launch for each chunk."""
-    t, g = Arrangement.of(problem, config), Geometry.of(problem, device, config)
+    t = Arrangement.of(problem, config)
+    g = Geometry.of(t, problem, device)
     oriented = problem.transposed() if t.swapped else problem
     traits = ClusterTraits.of(oriented, config, t)
     a, b, out = oriented.a, oriented.b.transposed(), oriented.out
@@ -56,10 +57,8 @@ def launches(problem: Problem, device: Device, config: Config) -> list[Launch]:
         cluster_gemm, g.clusters * size, arguments, WARPGROUP, 1, uses_pdl(device),
         max_registers=traits.starting_registers, cluster=size, shared_bytes=g.shared_bytes,
     )  # fmt: skip
-    schedule, fitted = (
-        _schedule(oriented, config, t, g, traits),
-        configs.with_width(config, g.width),
-    )
+    schedule = _schedule(oriented, config, t, g, traits)
+    fitted = configs.with_width(config, g.width)
     return [
         launch.given(schedule=schedule._replace(first_unit=chunk.start, end_unit=chunk.stop))
         for chunk in launch_chunks.of(problem, device, fitted, schedule.end_unit, g.clusters, size)
