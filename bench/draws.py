@@ -5,7 +5,7 @@ import random
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 
 from triton_gemm.epilogues.activations import ACTIVATIONS
 from triton_gemm.kernels.padded import round_up
@@ -89,6 +89,51 @@ def prefill_cases(seed: int) -> Iterator[Case]:
             for _ in range(8):
                 tokens = log_uniform(draw, 64, 3000)
                 yield Case(tokens, n, k, "bf16", "nt", 1, "mm", "prefill")
+
+
+def baseline_cases(seed: int) -> Iterator[Case]:
+    """Products that one of torch's operators computes: any at all, and those that models have."""
+    draw = random.Random(seed)
+    for case in mixed_cases(seed):
+        if case.op.startswith(("linear", "gated")):
+            case = replace(case, op="linear+bias")
+        if case.op != "scaled+block":
+            yield replace(case, dtype=case.dtype.replace("fp16", "bf16"))
+    for case in chain(layer_cases(seed), prefill_cases(seed)):
+        has_bias = case.layout == "nt" and draw.random() < 0.3
+        yield replace(case, op="linear+bias") if has_bias else case
+    for case in layer_cases(seed + 1000):
+        yield replace(case, dtype=draw.choice(["fp32", "fp32", "tf32"]))
+    for case in islice(prefill_cases(seed + 1000), 0, None, 4):
+        op = draw.choice(["scaled+row", "scaled+tensor", "scaled+row+fast", "scaled+tensor+fast"])
+        yield replace(case, dtype="e4m3", op=op)
+    for _ in range(5):
+        yield from _beside_the_layers(draw)
+
+
+def _beside_the_layers(draw: random.Random) -> Iterator[Case]:
+    """Decoding, long batches, adapters, attention, experts and the vocabulary."""
+    width, inner = (draw.choice(_MODEL_WIDTHS) for _ in "nk")
+    tokens, rank = 8 * log_uniform(draw, 16, 2048), 2 ** draw.randint(3, 7)
+    many = 8 * log_uniform(draw, 1024, 8192)
+    narrow = [draw.choice(_MODEL_WIDTHS[:12]) for _ in "nk"]
+    vocabulary = draw.choice([8, 8, 1]) * log_uniform(draw, 4000, 16000) * draw.choice([1, 1, 3])
+    for m, n, k, layout in (
+        (1, width, inner, "nt"),
+        (log_uniform(draw, 1, 32), inner, width, "nt"),
+        (many, *narrow, draw.choice(["nt", "nn"])),
+        (*narrow, many, "tn"),
+        draw.choice([(tokens, rank, width, "nt"), (tokens, width, rank, "nt")]),
+        draw.choice([(rank, width, tokens, "tn"), (width, rank, tokens, "tn")]),
+        (log_uniform(draw, 1, 2048), vocabulary, narrow[0], "nt"),
+    ):
+        yield Case(m, n, k, "bf16", layout, 1, "mm", "")
+    heads, length = 2 ** draw.randint(3, 8), log_uniform(draw, 64, 1024)
+    length, head = round_up(length, draw.choice([1, 8, 64])), draw.choice([64, 128])
+    sides = draw.choice([(length, length, head, "nt"), (length, head, length, "nn")])
+    yield Case(*sides[:3], draw.choice(["bf16", "bf16", "fp32"]), sides[3], heads, "bmm", "")
+    experts, layout = 2 ** draw.randint(3, 7), draw.choice(["nt", "nn"])
+    yield Case(log_uniform(draw, 128, 32768), *narrow, "bf16", layout, experts, "grouped", "")
 
 
 def held_out_cases() -> Iterator[Case]:

@@ -103,8 +103,7 @@ def measure(
 ) -> Record:
     """`rough` timing is quicker. It suits fitting, which needs many shapes, but not scoring."""
     where = torch.device("cuda", torch.cuda.current_device())
-    if torch.cuda.memory_reserved() > _MOST_CACHED_BYTES:
-        torch.cuda.empty_cache()  # earlier graphs' pools, which a capture could not free
+    release_memory()
     bench = Workbench(problem, device, where)
     calls, rejected = search.check(configs, bench, lambda step: None, parallel=False)
     for config, cause in rejected.items():
@@ -125,6 +124,11 @@ def measure(
     times = _updated(known, times)
     winner = min(times, key=times.__getitem__)
     return Record.measured(problem, device, winner, times[winner], times)
+
+
+def release_memory() -> None:
+    if torch.cuda.memory_reserved() > _MOST_CACHED_BYTES:
+        torch.cuda.empty_cache()  # earlier graphs' pools, which a capture could not free
 
 
 def _updated(earlier: Times, later: Times) -> Times:

@@ -73,6 +73,25 @@ def no_fallback(monkeypatch, request):
 
 
 @pytest.fixture
+def may_enable():
+    """`tg.enable()` remembers nothing from other tests, and is off afterwards."""
+    import triton_gemm as tg
+    from triton_gemm.dispatch import planning, plans
+
+    planning.current_records()
+    plans.drop()
+    yield
+    tg.disable()
+
+
+@pytest.fixture
+def taking_all(may_enable, monkeypatch):
+    from tests.overriding import take_all
+
+    take_all(monkeypatch.setattr)
+
+
+@pytest.fixture
 def matmul_settings():
     """torch's float32 settings, restored afterwards."""
     settings = torch.backends.cuda.matmul

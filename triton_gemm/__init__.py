@@ -20,6 +20,8 @@ from triton_gemm.api import (
 )
 from triton_gemm.modes import autotune, batch_invariant
 from triton_gemm.nn import convert
+from triton_gemm.override import disable, enable
+from triton_gemm.override.tallies import summary
 from triton_gemm.version import __version__ as __version__
 from triton_gemm.workloads.recording import record
 
@@ -31,6 +33,8 @@ __all__ = [
     "bmm",
     "configs",
     "convert",
+    "disable",
+    "enable",
     "explain",
     "gated_linear",
     "grouped_mm",
@@ -40,5 +44,6 @@ __all__ = [
     "nn",
     "record",
     "scaled_mm",
+    "summary",
     "tune",
 ]

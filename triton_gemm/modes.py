@@ -1,10 +1,12 @@
 """The process-wide switches that change how a call is planned."""
 
+import itertools
 import os
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 
@@ -19,6 +21,31 @@ active = 0
 # Counts, not saved values: blocks in different threads may end in any order.
 _open_blocks: Counter[int] = Counter()
 _lock = threading.Lock()
+
+listeners: list[Callable[[], object]] = []  # called after any change, by the thread that made it
+
+
+class Settings(NamedTuple):
+    """All that this module knows of how torch's own products are to run."""
+
+    is_overridden: bool = False  # by `tg.enable()`
+    precision: str | None = None  # that was given to it
+    mode: int = 0
+
+    @property
+    def number(self) -> int:
+        """Equal for equal settings, and 0 if the products are not overridden."""
+        return self.is_overridden and _numbers.setdefault(self, next(_unused_numbers))
+
+
+class _ThreadState(threading.local):
+    bypasses = 0
+
+
+thread = _ThreadState()
+_override = Settings()
+_numbers: dict[Settings, int] = {}
+_unused_numbers = itertools.count(1)
 
 
 @contextmanager
@@ -57,6 +84,37 @@ def _count(mode: int, change: int) -> None:
     with _lock:
         _open_blocks[mode] += change
         active = sum(bit for bit, blocks in _open_blocks.items() if blocks)
+        _announce()
+
+
+def set_override(is_on: bool, precision: str | None) -> None:
+    global _override
+    with _lock:
+        _override = Settings(is_on, precision)
+        _announce()
+
+
+def for_torchs_products() -> Settings:
+    return _override._replace(mode=active)
+
+
+@contextmanager
+def bypassing_the_override() -> Iterator[None]:
+    """In this thread torch runs its own kernels, by which the tuner checks and times ours."""
+    try:
+        with _lock:
+            thread.bypasses += 1
+            _announce()
+        yield
+    finally:
+        with _lock:
+            thread.bypasses -= 1
+            _announce()
+
+
+def _announce() -> None:
+    for listener in listeners:
+        listener()
 
 
 def autotuning(mode: int) -> bool:

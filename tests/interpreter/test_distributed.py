@@ -1,8 +1,9 @@
-"""A converted model on two gloo ranks, in the interpreter. As a module, this is one rank."""
+"""Our kernels on two gloo ranks, in the interpreter. As a module, this is one rank."""
 
 import copy
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import torch
 from torch import distributed, nn
@@ -26,23 +27,24 @@ def test_two_ranks(tmp_path):
             assert passed[-len(CHECKS) :] == [check.__name__ for check in CHECKS]
 
 
-def two_models():
+def two_models(convert=tg.convert):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(8, 12), nn.GELU(), nn.Linear(12, 8))
-    return tg.convert(copy.deepcopy(model)), model
+    return convert(copy.deepcopy(model)), model
 
 
 def whole(tensor):
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
-def assert_same_training(parallel, plain, *, splits_data):
+def assert_same_training(parallel, plain, *, splits_data, switch=nullcontext):
     x = torch.randn(RANKS, 2, 4, 8)
     mine = x[distributed.get_rank()] if splits_data else x
     for _ in range(2):
-        for model, data in ((parallel, mine), (plain, x)):
+        for model, data, block in ((parallel, mine, switch), (plain, x, nullcontext)):
             model.zero_grad()
-            model(data).square().mean().backward()
+            with block():
+                model(data).square().mean().backward()
             torch.optim.SGD(model.parameters(), lr=0.5).step()
     for ours, theirs in zip(parallel.parameters(), plain.parameters(), strict=True):
         torch.testing.assert_close(whole(ours.grad), theirs.grad)
@@ -83,6 +85,18 @@ def tensor_parallel(mesh):
     assert communication.get_total_counts() == 1
 
 
+def unmodified_models_under_enable(mesh):
+    from torch.distributed.fsdp import fully_shard
+
+    for parallelise, splits_data in (
+        (nn.parallel.DistributedDataParallel, True),
+        (lambda model: fully_shard(model, mesh=mesh), True),
+        (lambda model: columns_then_rows(model, mesh), False),
+    ):
+        assert_same_training(*two_models(parallelise), splits_data=splits_data, switch=tg.enable)
+        assert (tg.summary().taken, tg.summary().left) == (5, 0)
+
+
 def converted_afterwards_and_compiled(mesh):
     _, theirs = two_models()
     ours = tg.convert(columns_then_rows(copy.deepcopy(theirs), mesh))
@@ -120,6 +134,7 @@ CHECKS = [
     ddp,
     fsdp2,
     tensor_parallel,
+    unmodified_models_under_enable,
     converted_afterwards_and_compiled,
     epilogues_wait_for_whole_sums,
 ]

@@ -50,6 +50,45 @@ def test_so_do_a_trained_layers_three_products(long_way):
     assert long_way.call_count == 2 * 3
 
 
+def layers_gradients(seed, *, frozen=None, gradient=None, **options):
+    """Ours and torch's, for a batch of sequences."""
+    tensors = integers(2, 8, 24, seed=seed), integers(16, 24, seed=seed), integers(16, seed=seed)
+    leaves = [x.requires_grad_() for i, x in enumerate(tensors) if i != frozen]
+    gradient = integers(2, 8, 16, seed=seed) if gradient is None else gradient
+    return [
+        torch.autograd.grad(linear(*tensors), leaves, gradient, **options)
+        for linear in (tg.linear, torch.nn.functional.linear)
+    ]
+
+
+@pytest.mark.parametrize("frozen", [None, 0, 1])
+def test_a_layers_backward_comes_to_look_for_no_plans(frozen, monkeypatch):
+    for seed in range(5):
+        monkeypatch.setattr(plans, "_key", lookups := mock.Mock(wraps=plans._key))
+        torch.testing.assert_close(*layers_gradients(seed, frozen=frozen), rtol=0, atol=0)
+    assert lookups.call_count == 1  # forward's
+
+
+def test_but_not_for_a_backward_that_differs(tmp_path):
+    for seed in range(4):
+        layers_gradients(seed)
+    for options in (
+        {"frozen": 0},
+        {"frozen": 1},
+        {"gradient": integers(2, 16, 8).mT},
+        {"gradient": integers(1).expand(2, 8, 16)},
+        {"gradient": integers(257)[1:].view(2, 8, 16)},
+    ):
+        torch.testing.assert_close(*layers_gradients(7, **options), rtol=0, atol=0)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x.mT.contiguous().mT, lambda x: x):
+        torch.testing.assert_close(*layers_gradients(8), rtol=0, atol=0)
+    ours, _ = layers_gradients(9, create_graph=True)
+    assert ours[0].requires_grad
+    with tg.record(tmp_path / "shapes.csv"):
+        layers_gradients(9)
+    assert [case.count for case in read_shapes(tmp_path / "shapes.csv")] == [2, 2, 2]
+
+
 def test_a_call_without_gradients_does_not_speak_for_one_with_them():
     tensors = [*operands(), integers(24)]
     for i, tensor in enumerate(tensors):

@@ -5,10 +5,11 @@ import os
 import sys
 from collections.abc import Sequence
 
-from triton_gemm.cli import bench, cases, explain, info, precompile, report, store, tune
+from triton_gemm.cli import bench, cases, explain, info, precompile, report, run, store, tune
 from triton_gemm.version import __version__
 
 _COMMANDS = {
+    "run": (run, "run a Python program under tg.enable(), and print the summary"),
     "tune": (tune, "measure configs and save the winners"),
     "bench": (bench, "check results, then benchmark against torch"),
     "report": (report, "rebuild a report from saved results; needs no GPU"),
@@ -27,6 +28,8 @@ _BAD_INPUT = 2
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parse(sys.argv[1:] if argv is None else argv)
+    if args.command == "run":  # the program's errors are its own
+        return args.run(args)
     try:
         if "shapes" in args and args.dry_run:
             print(*cases.read_many(args), sep="\n", flush=True)

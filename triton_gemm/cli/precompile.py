@@ -50,7 +50,8 @@ def precompile_all(cases: Sequence[Case], device: Device, finish: _Finish) -> in
     records, progress = planning.current_records(), Progress(f"{device.name}:")
 
     binaries = 0
-    launches = (x for p in problems for x in selection.first_that_loads(p, device, records, list))
+    chosen = (selection.first_that_loads(problem, device, records, list) for problem in problems)
+    launches = (launch for _, its_launches in chosen for launch in its_launches)
     for done, binaries in compiler.build_in_parallel(launches, device):
         progress.show(Step("compiling", done, binaries))
 

@@ -36,17 +36,22 @@ def multiply(call: Call, plan: Plan | None = None) -> torch.Tensor:
         out = plan.allocate()
     elif not _can_write(call, plan):
         return _by_way_of_a_copy(call, out)
+    run(call, plan, out)
+    return out
+
+
+def run(call: Call, plan: Plan, out: torch.Tensor) -> None:
+    """On the current device, with nothing checked."""
     try:
-        plan.run(tensors, out, call.scalars)
+        plan.run(call.tensors, out, call.scalars)
     except torch.OutOfMemoryError:
         if (call.mode or 0) & modes.INVARIANT or torch.are_deterministic_algorithms_enabled():
             raise  # another route might give other bits
         if call.config is not None:
             message = f"config {call.config} has no room for its scratch; another runs"
             warnings.warn(message, stacklevel=2)
-        run = planning.without_scratch(plan.problem, plan.device, out.device, plan.names)
-        run(tensors, out, call.scalars)
-    return out
+        other = planning.without_scratch(plan.problem, plan.device, out.device, plan.names)
+        other(call.tensors, out, call.scalars)
 
 
 def _plan_for(call: Call) -> Plan | None:
@@ -59,23 +64,28 @@ def _plan_for(call: Call) -> Plan | None:
 def _can_write(call: Call, plan: Plan) -> bool:
     """Whether the kernel may write straight to `out`. If so, this counts as an update of it."""
     out = call.out
-    if out.shape != plan.shape:  # the plan then has no extent for it
+    if out.shape != plan.shape or overlaps_an_input(call, plan):
         return False
-    start = out.data_ptr()
-    end = start + plan.extents[-1][-1]
-    problem = plan.problem
-    for name, x, (*_, span) in zip(plan.names, call.tensors, plan.extents, strict=False):
-        first = x.data_ptr()
-        # One program could overwrite what another has yet to read. An addend that is out itself is
-        # safe, since tiles do not overlap then (`edges.may_shift`).
-        is_out = first == start and problem.may_update_in_place
-        is_safe = name == "addend" and (is_out or name not in problem.epilogue.inputs)  # beta is 0
-        if first < end and start < first + span and not is_safe:
-            return False
     if out.is_inference() and not torch.is_inference_mode_enabled():
         raise RuntimeError("out was made in inference mode, so it cannot be written outside it")
     torch.autograd.graph.increment_version(out)
     return True
+
+
+def overlaps_an_input(call: Call, plan: Plan) -> bool:
+    """Whether one program could overwrite what another has yet to read. `out` has the plan's shape.
+
+    An addend that is out itself is safe, since tiles do not overlap then (`edges.may_shift`).
+    """
+    start, problem = call.out.data_ptr(), plan.problem
+    end = start + plan.extents[-1][-1]
+    for name, x, (*_, span) in zip(plan.names, call.tensors, plan.extents, strict=False):
+        first = x.data_ptr()
+        is_out = first == start and problem.may_update_in_place
+        is_safe = name == "addend" and (is_out or name not in problem.epilogue.inputs)  # beta is 0
+        if first < end and start < first + span and not is_safe:
+            return True
+    return False
 
 
 def _by_way_of_a_copy(call: Call, out: torch.Tensor) -> torch.Tensor:

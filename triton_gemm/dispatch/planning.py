@@ -59,17 +59,22 @@ def new_plan(call: Call) -> Plan | None:
     """None if torch must compute the product. The plan is cached, unless tuning has yet to run."""
     if isinstance(lowered := examine(call), str):
         return None
+    is_final = lowered.config is not None or tune_at_first_sight(*lowered[:3], call.mode or 0)
+    return plan_for(call, lowered, is_final=is_final)
+
+
+def plan_for(call: Call, lowered: Lowered, *, is_final: bool) -> Plan:
     (problem, device, where, requested, specs, result), mode = lowered, call.mode or 0
-    is_final = requested is not None or _tune_at_first_sight(problem, device, where, mode)
+    config: Config | None
     records, names = current_records(), call.names + call.epilogue.scalars
     prepare = functools.partial(runtime.prepare, device=device, where=where, names=names)
     try:
-        run = selection.first_that_loads(problem, device, records, prepare, requested)
+        config, run = selection.first_that_loads(problem, device, records, prepare, requested)
     except selection.NothingBuilds as error:
         if mode & modes.INVARIANT:  # torch's products are not
             raise
         selection.warn_once("torch", f"triton_gemm: {error}. torch computes such products")
-        run = functools.partial(_run_by_torch, specs)
+        config, run = None, functools.partial(_run_by_torch, specs)
     plan = Plan(
         problem,
         device,
@@ -80,6 +85,7 @@ def new_plan(call: Call) -> Plan | None:
         tuple((i, x.dtype.itemsize, x.span_bytes) for i, x in enumerate(specs.all_tensors)),
         runtime.allocator(result, where),
         run,
+        config,
     )
     with plans.lock:
         if is_final and records is _planned_from:
@@ -96,7 +102,7 @@ def without_scratch(
     problem: Problem, device: Device, where: torch.device, names: tuple[str, ...]
 ) -> runtime.Runner:
     prepare = functools.partial(runtime.prepare, device=device, where=where, names=names)
-    return selection.first_that_loads(problem, device, Records(), prepare, scratch=False)
+    return selection.first_that_loads(problem, device, Records(), prepare, scratch=False)[1]
 
 
 def current_records() -> Records:
@@ -118,7 +124,7 @@ def current_records() -> Records:
 
 def tune(problem: Problem, device: Device, where: torch.device) -> Config:
     """Measure in this process and save the winner, which the next call uses."""
-    with _tuning_lock:
+    with _tuning_lock, modes.bypassing_the_override():
         outcome = search(problem, device, where)
         store = user_store()
         try:
@@ -132,7 +138,7 @@ def tune(problem: Problem, device: Device, where: torch.device) -> Config:
     return outcome.record.config
 
 
-def _tune_at_first_sight(problem: Problem, device: Device, where: torch.device, mode: int) -> bool:
+def tune_at_first_sight(problem: Problem, device: Device, where: torch.device, mode: int) -> bool:
     """Tune if the user asked and no M nearby is tuned. False if it must wait for a later call."""
 
     def has_record() -> bool:

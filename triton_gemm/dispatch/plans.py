@@ -18,6 +18,7 @@ from triton_gemm.core.operand import VECTOR_BYTES
 from triton_gemm.core.problem import Problem
 from triton_gemm.internals import torch_internals
 from triton_gemm.internals.torch_internals import is_deterministic
+from triton_gemm.kernels.config import Config
 from triton_gemm.modes import default_precision
 from triton_gemm.runtime import Runner
 
@@ -38,33 +39,40 @@ class Plan:
     shape: tuple[int, ...]  # of the result
     names: tuple[str, ...]  # of the call's tensors and scalars
     layouts: tuple[Any, ...]
-    extents: tuple[
-        tuple[int, int, int], ...
-    ]  # each tensor's place, and its element's and span's bytes
+    extents: tuple[tuple[int, int, int], ...]  # of each tensor: place, element's bytes, span's
     allocate: Callable[[], torch.Tensor]
     run: Runner
+    config: Config | None  # None if no kernel builds, and torch computes the product
     guards: tuple[Callable[..., bool], ...] = ()
+    backward: Any = None  # a layer's, once `ops.layer_backward` has found its plans
 
 
 lock = threading.RLock()  # for changes; a lookup takes none
 _plans: dict[Hashable, tuple[Plan, ...]] = {}
+listeners: list[Callable[[], object]] = []  # called when plans may have gone stale
 
 
 @torch_internals.never_compiled
 def find(call: Call) -> Plan | None:
     """By the guards. It takes any call: finding a plan proves that its tensors are plain."""
     tensors = call.tensors if call.out is None else (*call.tensors, call.out)
-    try:
-        for x in tensors:  # a guard would end the process on a tensor with no sizes or no address
-            if type(x) not in PLAIN_TYPES or x.is_nested or x.data_ptr() % VECTOR_BYTES:
-                return None
-    except RuntimeError:
-        return None
-    for plan in _plans.get(_key(call), ()):
-        for matches in plan.guards:
-            if matches(*tensors):
-                return plan
+    if suit_a_guard(tensors):
+        for plan in _plans.get(_key(call), ()):
+            for matches in plan.guards:
+                if matches(*tensors):
+                    return plan
     return None
+
+
+def suit_a_guard(tensors: tuple[Any, ...]) -> bool:
+    """A guard ignores alignment, and would end the process on a tensor with no sizes or address."""
+    try:
+        for x in tensors:
+            if type(x) not in PLAIN_TYPES or x.is_nested or x.data_ptr() % VECTOR_BYTES:
+                return False
+    except RuntimeError:
+        return False
+    return True
 
 
 def find_by_layout(call: Call) -> Plan | None:
@@ -103,10 +111,15 @@ def add(call: Call, plan: Plan) -> None:
 
 def drop(is_stale: Callable[[Plan], bool] = lambda plan: True) -> None:
     with lock:
+        dropped_or_not = list(held())
         for key, alike in list(_plans.items()):
             _plans[key] = tuple(plan for plan in alike if not is_stale(plan))
             if not _plans[key]:
                 del _plans[key]
+        for plan in dropped_or_not:
+            plan.backward = None
+        for listener in listeners:
+            listener()
 
 
 def held() -> Iterator[Plan]:

@@ -84,6 +84,7 @@ compiled_autograd_key = find("torch.autograd:Function._compiled_autograd_key")
 
 # The dispatcher and the compiler.
 keys_after = find("torch._C:_dispatch_keyset_full_after")
+has_kernel = find("torch._C:_dispatch_has_computed_kernel_for_dispatch_key")
 remove_kernels = find("torch.library:Library._destroy")
 disable_dynamo = find("torch:_disable_dynamo", torch.compiler.disable)  # this imports no Dynamo
 compilers_context = find("torch._guards:TracingContext.try_get")
@@ -133,8 +134,13 @@ def guards_for(tensors: tuple[torch.Tensor, ...]) -> tuple[Callable[..., bool], 
     return (_TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check,)
 
 
-def argument_names(operator: Any) -> list[str]:
-    return [argument.name for argument in operator._schema.arguments]
+def schema_of(operator: Any) -> str:
+    return str(operator._schema)
+
+
+def argument_defaults(operator: Any) -> dict[str, Any]:
+    """By name, in the schema's order. A required argument has None."""
+    return {argument.name: argument.default_value for argument in operator._schema.arguments}
 
 
 def run_while_tracing(function: _Function) -> _Function:

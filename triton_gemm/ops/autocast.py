@@ -3,7 +3,7 @@
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,14 +12,11 @@ from triton_gemm.core.call import SCALED, Call
 from triton_gemm.internals import torch_internals
 
 
-class _Cast(NamedTuple):
-    weight: Tensor  # held, so that no other tensor gets its id
-    version: int
-    result: Tensor
+class _Casts(dict[tuple[int, torch.dtype, bool], tuple[Tensor, int, Tensor]]):
+    """One region's: by a weight's id, the dtype and the grad mode, it with its version and cast.
 
-
-class _Casts(dict[tuple[int, torch.dtype, bool], _Cast]):
-    """One region's, by the weight's id, the dtype and the grad mode."""
+    The weight is held so that no other tensor gets its id.
+    """
 
 
 class _ThreadState(threading.local):
@@ -38,38 +35,40 @@ def cast(call: Call) -> Call:
     a = call.tensors[0]
     if call.out is not None or call.out_dtype is not None or a.is_meta or call.op == SCALED:
         return call
-    kind = "cuda" if a.is_cuda else a.device.type
+    kind = "cuda" if a.is_cuda else "cpu" if a.is_cpu else a.device.type  # `device` takes longer
     if not torch.is_autocast_enabled(kind):
         return call
-    dtype, named = torch.get_autocast_dtype(kind), zip(call.names, call.tensors, strict=False)
-    tensors = [x if name == "residual" else _cast(x, dtype) for name, x in named]
-    return Call(tuple(tensors), *call[1:])
+    dtype, tensors = torch.get_autocast_dtype(kind), list(call.tensors)
+    has_residual = "residual" in call.epilogue.inputs  # which is the last
+    casts = None if torch_internals.is_traced() or not _may_cache() else _regions_casts(a)
+    for i in range(len(tensors) - has_residual):
+        if (given := tensors[i].dtype) is torch.float32 and casts is not None:
+            tensors[i] = _cached(tensors[i], dtype, casts)
+        elif given.is_floating_point and given not in (dtype, torch.float64):
+            tensors[i] = tensors[i].to(dtype)
+    return tuple.__new__(Call, (tuple(tensors), *call[1:]))
 
 
-def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    if tensor.dtype in (dtype, torch.float64) or not tensor.is_floating_point():
-        return tensor
-    if torch_internals.is_traced() or not _is_cached(tensor):
-        return tensor.to(dtype)
-    if (casts := _thread.casts()) is None:
-        casts = _new_casts(tensor.device)
-    key = id(tensor), dtype, torch.is_grad_enabled()
-    version = torch_internals.version_of(tensor)
-    if (found := casts.get(key)) is None or found.version != version:
-        found = casts[key] = _Cast(tensor, version, tensor.to(dtype))
-    return found.result
+def _may_cache() -> bool:
+    """A cast made inside a transform must not outlive that."""
+    is_barred = torch.is_inference_mode_enabled() or torch_internals.is_transforming()
+    return torch.is_autocast_cache_enabled() and not is_barred
 
 
-def _is_cached(tensor: Tensor) -> bool:
-    """torch's rule for what is a weight. A cast made inside a transform must not outlive that."""
-    return (
-        tensor.requires_grad
-        and tensor.is_leaf
-        and tensor.dtype is torch.float32
-        and torch.is_autocast_cache_enabled()
-        and not (torch_internals.is_view(tensor) or tensor.is_inference())
-        and not (torch.is_inference_mode_enabled() or torch_internals.is_transforming())
-    )
+def _cached(x: Tensor, dtype: torch.dtype, casts: _Casts) -> Tensor:
+    # torch's rule for what is a weight.
+    if not (x.requires_grad and x.is_leaf) or torch_internals.is_view(x) or x.is_inference():
+        return x.to(dtype)
+    key, version = (id(x), dtype, torch.is_grad_enabled()), torch_internals.version_of(x)
+    if (found := casts.get(key)) is None or found[1] != version:
+        result = x.bfloat16() if dtype is torch.bfloat16 else x.to(dtype)  # `to` is slow to parse
+        found = casts[key] = x, version, result
+    return found[2]
+
+
+def _regions_casts(like: Tensor) -> _Casts:
+    casts = _thread.casts()
+    return _new_casts(like.device) if casts is None else casts
 
 
 def _new_casts(device: torch.device) -> _Casts:

@@ -11,7 +11,7 @@ from triton_gemm.core.call import LAYERS, Call
 from triton_gemm.dispatch.plans import Plan
 from triton_gemm.epilogues import builtin
 from triton_gemm.internals import torch_internals
-from triton_gemm.ops import library, routing
+from triton_gemm.ops import layer_backward, library, routing
 from triton_gemm.ops.reductions import Shape, of_left, of_right
 
 _LARGE_GRADIENT = 2**20  # elements
@@ -55,16 +55,21 @@ class _Derivatives(library.LeanFunction):
         if precision is None and a.dtype is torch.float32 and not torch_internals.is_traced():
             precision = modes.default_precision()  # backward follows the settings of forward
         ctx.settings = epilogue, call.scalars or (1, 1), call.mode, precision, a.dtype
-        ctx.shapes = Shape.of(a), Shape.of(b), None if up is None else Shape.of(up)
+        if plan is not None and call.op == "linear" and for_backward is None:
+            ctx.layer = plan  # whose layouts have the shapes
+        else:
+            ctx.layer, ctx.shapes = None, [x if x is None else Shape.of(x) for x in (a, b, up)]
         return result, outputs
 
     @staticmethod
     def backward(ctx: Any, of_result: Any, of_outputs: Any) -> Any:
         """torch sums each gradient to its input's shape, and gives it that dtype."""
         a, b, up, saved = ctx.saved_tensors
+        needs, layer = ctx.needs_input_grad, ctx.layer
+        if layer and (found := layer_backward.repeat(layer, of_result, a, b)):
+            return None, *found, *[of_result] * (len(needs) - 3)
         epilogue, (alpha, beta), mode, precision, dtype = ctx.settings
-        needs = ctx.needs_input_grad
-        a_shape, b_shape, up_shape = ctx.shapes
+        a_shape, b_shape, up_shape = layer_backward.shapes(layer) if layer else ctx.shapes
 
         of_x, of_factor = of_result, None  # x is the pre-activation, and the factor is up's
         if of_result is not None and saved is not None:
@@ -87,6 +92,8 @@ class _Derivatives(library.LeanFunction):
         if of_factor is not None:
             of_a = of_left(product, of_factor, up, a_shape, of_a) if needs[1] else None
             of_up = of_right(product, of_factor, a, up_shape) if needs[3] else None
+        if layer and of_result is not None:
+            layer_backward.remember(layer, of_result, a, b, mode, precision)
         if len(needs) == 3:
             return None, of_a, of_b
         of_addend = _scaled(of_x, beta) if up_shape or needs[3] else None

@@ -11,61 +11,14 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from triton_gemm.core import rules
-from triton_gemm.core.call import GROUPED, Call
 from triton_gemm.internals import torch_internals
+from triton_gemm.ops.torch_products import PLAIN, SPECIAL, UPDATES, TorchProduct
 
-# Every other product, such as matmul, linear, einsum or addbmm, is made of these.
-_PRODUCTS = ("mm", "bmm", "mv", "dot")
-_UPDATES = ("addmm", "addmm_", "_addmm_activation", "baddbmm", "baddbmm_", "addmv", "addmv_")
-_SPECIAL = ("_int_mm", "_scaled_mm", "_grouped_mm", "_scaled_mm_v2", "_scaled_grouped_mm")
 _KEY = "BackendSelect"
-
-
-class TorchProduct(NamedTuple):
-    """A call of one of torch's operators."""
-
-    operator: Any
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-
-    @property
-    def name(self) -> str:
-        return self.operator.overloadpacket.__name__
-
-    def bare(self) -> Call:
-        """The product of its two operands, without what an update adds to that."""
-        a, b, *rest = self.args[1:] if self.name in _UPDATES else self.args
-        out = self.args[0] if self.name.endswith("_") else self.kwargs.get("out")
-        stated = rest[0] if rest and self.name not in _SPECIAL else None
-        return Call((a, b), out, out_dtype=stated)
-
-    def as_ours(self) -> Call | None:
-        """`bare`, with its scales or offsets. None for a form that we lack."""
-        call, name = self.bare(), self.name
-        if name not in _SPECIAL:
-            return call
-        given = dict(zip(torch_internals.argument_names(self.operator), self.args, strict=False))
-        if name == "_int_mm":
-            call = call._replace(out_dtype=torch.int32)
-        elif name == "_scaled_mm":
-            tensors = *call.tensors, given["scale_a"], given["scale_b"], given.get("bias")
-            fast, dtype = given.get("use_fast_accum", False), given.get("out_dtype")
-            call = Call.scaled(*tensors, out=call.out, out_dtype=dtype, fast_accum=fast)
-        elif name == "_grouped_mm" and call.tensors[0].dim() == 2 and given.get("offs") is not None:
-            call = Call((*call.tensors, given["offs"]), op=GROUPED)
-        else:
-            return None
-        try:
-            rules.check(call._replace(out=None))
-        except RuntimeError:
-            return None
-        return call
-
 
 # Returns the result. Its second argument passes the call on, to the next handler or to torch.
 Handler = Callable[[TorchProduct, Callable[[], torch.Tensor]], torch.Tensor]
@@ -97,7 +50,7 @@ def handling(handler: Handler) -> Iterator[None]:
 
 def _install() -> torch.library.Library:
     library = torch.library.Library("aten", "IMPL")
-    for name in (*_PRODUCTS, *_UPDATES, *_SPECIAL):
+    for name in (*PLAIN, *UPDATES, *SPECIAL):
         packet = getattr(torch.ops.aten, name)
         for operator in (getattr(packet, overload) for overload in packet.overloads()):
             library.impl(operator, _kernel(operator), _KEY, with_keyset=True)
@@ -129,7 +82,7 @@ def _kernel(operator: Any) -> Callable[..., torch.Tensor]:
             _uninstall()
         proceed = partial(operator.redispatch, keys & later_keys, *args, **kwargs)
         for handler in dict.fromkeys(_handlers):
-            proceed = partial(handler, TorchProduct(operator, args, kwargs), proceed)
+            proceed = partial(handler, TorchProduct.of(operator, args, kwargs), proceed)
         return proceed()
 
     return kernel

@@ -48,7 +48,7 @@ def of_right(
     is_layer = len(shape.sizes) == 2 and addend is None
     if is_layer and not is_watched() and x.is_contiguous() and y.is_contiguous():
         if x.dim() > 2:  # the same answer as below, sooner
-            x, y = _as_rows(x), _as_rows(y)
+            x, y = as_rows(x), as_rows(y)
     elif summed := _summed_dims(x, y, shape):
         if addend is not None:  # it must not be added once for each matrix
             alone = of_right(multiply, x, y, shape)
@@ -86,7 +86,7 @@ def _folds_as_a_view(tensor: Tensor, dims: list[int]) -> bool:
     return all(surely(far == size * near) for (_, far), (size, near) in pairwise(axes))
 
 
-def _as_rows(tensor: Tensor) -> Tensor:
+def as_rows(tensor: Tensor) -> Tensor:
     *rows, cols = tensor.shape
     return tensor.reshape(math.prod(rows), cols)
 
@@ -94,7 +94,7 @@ def _as_rows(tensor: Tensor) -> Tensor:
 def _folded(tensor: Tensor, dims: list[int], shape: Shape) -> Tensor:
     """With `dims` made part of its rows. They stay, with size 1, unless `shape` has no batch."""
     if len(shape.sizes) == 2:
-        return _as_rows(tensor)
+        return as_rows(tensor)
     *batch, rows, cols = tensor.shape
     rows *= math.prod([tensor.shape[dim] for dim in dims])
     sizes = [1 if dim in dims else size for dim, size in enumerate(batch, -tensor.dim())]

@@ -18,9 +18,8 @@ from triton_gemm.dispatch import planning
 from triton_gemm.explanation import explain_problem
 from triton_gemm.kernels.config import Config
 from triton_gemm.ops import routing
-from triton_gemm.report import baselines
 from triton_gemm.report.results import BASELINE, INDUCTOR, OURS, RUNG, TORCH_TF32
-from triton_gemm.tuning import cost_model, timer
+from triton_gemm.tuning import baselines, cost_model, timer
 from triton_gemm.workloads.case import Case
 
 LADDER_SUITE = "ladder"

@@ -61,27 +61,36 @@ def runner(
         return None
     # The nodes that `graphs` makes state no cluster.
     graphed = len(template.steps) in _GRAPHED_LAUNCHES and all(x.cluster == 1 for x in launches)
-    return _Runner(template, allocate, counter_bytes, index, graphed).run
+    scratch_bytes = max((launch.scratch_bytes for launch in launches), default=0)
+    return DirectRunner(template, allocate, scratch_bytes, counter_bytes, index, graphed).run
 
 
-class _Runner:
+def runner_of(run: Callable[..., None]) -> "DirectRunner | None":
+    """None if `run` is another launcher's."""
+    owner = getattr(run, "__self__", None)
+    return owner if isinstance(owner, DirectRunner) else None
+
+
+class DirectRunner:
     """Not a closure, whose cells would each be one more object for the garbage collector."""
 
     __slots__ = (
-        "_allocate", "_counter_bytes", "_counters", "_enqueue", "_graphs", "_idle_buffers",
-        "_index", "_template",
+        "_allocate", "_enqueue", "_graphs", "_idle_buffers", "_index",
+        "counter_bytes", "counters", "scratch_bytes", "template",
     )  # fmt: skip
 
     def __init__(
         self,
         template: Template,
         allocate: Allocate | None,
+        scratch_bytes: int,
         counter_bytes: int,
         index: int,
         graphed: bool,
     ) -> None:
-        self._template, self._allocate, self._index = template, allocate, index
-        self._counter_bytes, self._counters = counter_bytes, counters.pool(index)
+        self.template, self._allocate, self._index = template, allocate, index
+        self.counter_bytes, self.counters = counter_bytes, counters.pool(index)
+        self.scratch_bytes = scratch_bytes
         self._enqueue = libcuda.library().cuLaunchKernelEx
         self._idle_buffers: list[ParameterBuffer] = []
         self._graphs = None
@@ -93,15 +102,15 @@ class _Runner:
         try:
             buffer = self._idle_buffers.pop()
         except IndexError:  # the first call, or other threads have them all
-            buffer = ParameterBuffer(self._template)
+            buffer = ParameterBuffer(self.template)
         stream = torch_internals.current_stream(self._index)
-        size, graphed = self._counter_bytes, self._graphs
+        size, graphed = self.counter_bytes, self._graphs
         stream_id = libcuda.stream_id(stream) if size or graphed else None
         scratch = self._allocate and self._allocate()
         addresses = [
             stream,
             0 if scratch is None else scratch.data_ptr(),
-            size and self._counters.block(size, stream, stream_id),
+            size and self.counters.block(size, stream, stream_id),
             out.data_ptr(),
         ]
         for x in tensors:

@@ -29,11 +29,11 @@ from triton_gemm.kernels.launch import (
 from triton_gemm.runtime import libcuda, tensor_maps
 from triton_gemm.runtime.arguments import in_order
 
-_WORD = 8
+WORD_BYTES = 8
 _UNUSED_POINTERS = 2  # every kernel ends with Triton's global and profiling scratch
 
 # A call's addresses are these, then those of its tensors, and then its scalars' bits.
-_FIRST_ADDRESSES = ("stream", SCRATCH, COUNTERS, "out")
+FIRST_ADDRESSES = ("stream", SCRATCH, COUNTERS, "out")
 Addresses = list[int]
 
 
@@ -61,7 +61,7 @@ class Template(NamedTuple):
         cls, launches: Sequence[Launch], kernels: Sequence[CompiledKernel], names: tuple[str, ...]
     ) -> "Template | None":
         """None unless each kernel's PTX declares just the parameters that were laid out."""
-        writer = _Writer(_FIRST_ADDRESSES + names)
+        writer = _Writer(FIRST_ADDRESSES + names)
         for launch, kernel in zip(launches, kernels, strict=True):
             if writer.add_launch(launch, kernel) != _declared_sizes(kernel):
                 return None
@@ -85,11 +85,11 @@ class ParameterBuffer:
         self._template, self._words = template, template.words[:]
         self.steps = template.steps
         self.start, count = self._words.buffer_info()
-        self._table = array("q", range(self.start, self.start + count * _WORD, _WORD))
+        self._table = array("q", range(self.start, self.start + count * WORD_BYTES, WORD_BYTES))
         self._launches: list[libcuda.LaunchArguments] = []
         for step in self.steps:
             config, table = self.start + step.config, self._table.buffer_info()[0] + step.parameters
-            self._words[step.node // _WORD + libcuda.TABLE_WORD] = table
+            self._words[step.node // WORD_BYTES + libcuda.TABLE_WORD] = table
             self._launches.append((c_void_p(config), _handle(step.function), c_void_p(table), None))
         self._maps: dict[int, object] = {}  # keeps alive those that the table points at
         self.addresses: list[Any] = [None] * template.addresses
@@ -128,7 +128,7 @@ class _Writer:
         self.patches["stream"].append(config + libcuda.STREAM_WORD)
         node = len(words)
         words.frombytes(libcuda.node(kernel.function, *geometry))
-        starts = config * _WORD, node * _WORD, len(words) * _WORD
+        starts = config * WORD_BYTES, node * WORD_BYTES, len(words) * WORD_BYTES
         sizes: list[int] = []
         layouts = iter(triton_internals.descriptor_layouts(kernel))
         self._add_arguments(in_order(launch), layouts, sizes)

@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Callable, Collection
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -101,9 +101,9 @@ def search(
         if not calls:
             causes = "".join(f"\n  {config} {cause}" for config, cause in rejected.items())
             raise TuningError(f"no config works for {problem}{causes}")
-        times = _time(calls, bench, device, announce, graphs=graphs)
+        times, torch_us = _time(calls, bench, device, announce, graphs=graphs)
     winner = _winner(times, favourite=next(iter(calls)))
-    record = Record.measured(problem, device, winner, times[winner], times)
+    record = Record.measured(problem, device, winner, times[winner], times, torch_us)
     return Outcome(record, len(calls), rejected)
 
 
@@ -141,34 +141,38 @@ def check(
 def _time(
     calls: dict[Config, timer.Call], bench: Workbench, device: Device, announce: Announce,
     *, graphs: bool,
-) -> dict[Config, float]:  # fmt: skip
+) -> tuple[dict[Config, float], float | None]:  # fmt: skip
     """A short screening of each design, then a final timing of the best in all their tile orders.
 
     A slow config lets the GPU cool, which speeds up the next one, so the final timing omits it.
+    torch is in the final timing, if it can be, and its time is the second result.
     """
 
-    def medians(configs: Collection[Config], pace: timer.Pace) -> dict[Config, float]:
-        contenders = [calls[config] for config in configs]
+    def medians(contenders: dict[Any, timer.Call], pace: timer.Pace) -> dict[Any, float]:
         times = timer.benchmark(
-            contenders, device, sets=bench.sets, graphs=graphs, **pace._asdict()
+            list(contenders.values()), device, sets=bench.sets, graphs=graphs, **pace._asdict()
         )
-        return dict(zip(configs, map(statistics.median, times), strict=True))
+        return dict(zip(contenders, map(statistics.median, times), strict=True))
 
     announce(Step("timing", 0, 2))
     one_of_each = {config.unordered: config for config in reversed(calls)}.values()
     long_calls = timer.rough_us(next(iter(calls.values()))) > 1000  # then one round is enough
-    screened = medians(one_of_each, timer.Pace(1 if long_calls else 3, sample_ms=1, warm_ms=0))
+    screening = timer.Pace(1 if long_calls else 3, sample_ms=1, warm_ms=0)
+    screened = medians({config: calls[config] for config in one_of_each}, screening)
     designs = _final_designs(screened, favourite=next(iter(calls)))
     fastest = min(screened, key=screened.__getitem__)
 
     announce(Step("timing", 1, 2))
-    finalists = [config for config in calls if config.unordered in designs]
+    finalists: dict[Any, timer.Call] = {c: calls[c] for c in calls if c.unordered in designs}
     affordable = int(1000 * _FINAL_MS / (len(finalists) * screened[fastest]))
     rounds = min(_FINAL_ROUNDS, max(3, affordable))
+    if torchs := bench.torchs_call():
+        finalists["torch"] = torchs
     final = medians(finalists, timer.THOROUGH._replace(rounds=rounds))
+    torch_us = final.pop("torch", None)
     # The card is hotter in the final timing, so the losers' times are put on its scale.
     scale = final[fastest] / screened[fastest]
-    return {config: us * scale for config, us in screened.items()} | final
+    return {config: us * scale for config, us in screened.items()} | final, torch_us
 
 
 def _winner(times: dict[Config, float], favourite: Config) -> Config:

@@ -94,8 +94,8 @@ def first_that_loads(
     requested: Config | None = None,
     *,
     scratch: bool = True,
-) -> _Loaded:
-    """`load`'s result for the first choice that builds and fits the GPU.
+) -> tuple[Config, _Loaded]:
+    """The first choice that builds and fits the GPU, and `load`'s result for it.
 
     A family that fails to build is skipped for this problem only. Raises `NothingBuilds` if no
     family is left.
@@ -127,7 +127,7 @@ def first_that_loads(
                     f"triton_gemm's {family} kernel does not build for {problem} under Triton "
                     f"{TRITON_VERSION} ({cause}). Wherever it fails, a slower kernel runs",
                 )
-            return loaded
+            return config, loaded
     cause = next(iter(failures.values()), f"none fits {device.name}")
     raise NothingBuilds(f"no kernel builds for {problem} under Triton {TRITON_VERSION} ({cause})")
 

@@ -70,6 +70,7 @@ class Record:
     date: str  # ISO 8601 in UTC, so later sorts later
     timings: tuple[tuple[Config, float], ...] = ()  # microseconds, the fastest config first
     release: str = ""  # of this package; 0.1 did not say
+    torch_us: float | None = None  # timed beside `time_us`
 
     @classmethod
     def measured(
@@ -79,13 +80,15 @@ class Record:
         config: Config,
         time_us: float,
         timings: Mapping[Config, float] | None = None,
+        torch_us: float | None = None,
     ) -> "Record":
         now = datetime.now(timezone.utc).isoformat(timespec="milliseconds")
         key = Key.of(problem, device)
         ranked = sorted((timings or {}).items(), key=lambda timing: timing[1])
         rounded = tuple((timed, round(us, 2)) for timed, us in ranked)
         origin = TRITON_VERSION, now, rounded, __version__
-        return cls(key, problem.m, config, round(time_us, 2), *origin)
+        torch_us = torch_us and round(torch_us, 2)
+        return cls(key, problem.m, config, round(time_us, 2), *origin, torch_us)
 
     @property
     def is_old(self) -> bool:
@@ -99,6 +102,8 @@ class Record:
         fields = {"version": FORMAT_VERSION, **key, **sizes, **result, **origin}
         if self.release:
             fields["release"] = self.release
+        if self.torch_us:
+            fields["torch_us"] = self.torch_us
         if self.timings:
             fields["timings"] = {str(config): us for config, us in self.timings}
         return json.dumps(fields)
@@ -135,6 +140,7 @@ class Record:
             field("date", str),
             _read_timings(fields.get("timings")),
             str(fields.get("release", "")),
+            field("torch_us", float, int, type(None)),
         )
 
 

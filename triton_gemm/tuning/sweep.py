@@ -114,6 +114,10 @@ def _serve(pipe: Connection, searcher: Callable[..., Outcome]) -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
     while True:
         problem, device, where, skip, parallel = pipe.recv()
+        # The search times torch too, if that is set to the problem's precision.
+        torch.backends.cuda.matmul.fp32_precision = (
+            "tf32" if problem.precision == "tf32" else "ieee"
+        )
         reply: object
         try:
             reply = searcher(

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from triton_gemm import modes
 from triton_gemm.core import reference
 from triton_gemm.core.call import GROUPED, SCALED, Call
 from triton_gemm.core.device import Device
@@ -14,7 +15,7 @@ from triton_gemm.core.operand import TensorSpec
 from triton_gemm.core.problem import FLOATS, Problem
 from triton_gemm.epilogues.builtin import PLAIN
 from triton_gemm.runtime import Runner
-from triton_gemm.tuning import timer
+from triton_gemm.tuning import baselines, timer
 
 # How many rows and columns are checked against float64. Up to a side of 16384, every tile has some.
 _CHECKED_LINES = 1024
@@ -25,9 +26,16 @@ _SPREADS = {torch.int8: 32, torch.float8_e4m3fn: 64, torch.float8_e5m2: 64}
 
 
 class Workbench:
-    def __init__(self, problem: Problem, device: Device, where: torch.device) -> None:
+    def __init__(
+        self,
+        problem: Problem,
+        device: Device,
+        where: torch.device,
+        most_sets: int = timer.MAX_INPUT_SETS,
+    ) -> None:
         self.problem, self.device, self.where = problem, device, where
-        self.sets = timer.input_sets(sum(x.span_bytes for x in problem.specs()), device)
+        set_bytes = sum(x.span_bytes for x in problem.specs())
+        self.sets = min(timer.input_sets(set_bytes, device), most_sets)
         self._calls = random_calls(problem.call(), self.sets, where)
         self._in_turn = itertools.cycle([call[:3] for call in self._calls])
         self.names = self._calls[0].names + problem.epilogue.scalars  # for `runtime.prepare`
@@ -41,6 +49,25 @@ class Workbench:
     def call(self, run: Runner) -> timer.Call:
         """All configs share one cycle of input sets, so none finds another's inputs still in L2."""
         return lambda _: run(*next(self._in_turn))
+
+    def torchs_call(self) -> timer.Call | None:
+        """None if torch has no kernel for the problem, or is set to another precision.
+
+        That setting is the whole process's, so changing it would change other threads' results.
+        """
+        precision = self.problem.precision
+        if precision and (precision == "tf32") != (modes.default_precision() == "tf32"):
+            return None
+        try:
+            program, stand_in = baselines.program(self._calls[0])
+            program(*self._calls[0].tensors)
+        except RuntimeError:  # it refuses the layout, or has no room
+            return None
+        if stand_in:
+            return None
+        if baselines.is_plain(self._calls[0]):
+            return self.call(lambda tensors, out, _: program(*tensors, out=out))
+        return self.call(lambda tensors, *_: program(*tensors))
 
     def try_out(self, run: Runner) -> torch.Tensor:
         """Run once and return the sampled part, marked as spoilt if any of the output is."""

@@ -11,9 +11,13 @@ from pathlib import Path
 
 import torch
 
+from triton_gemm import modes
+from triton_gemm.core import rules
+from triton_gemm.core.call import Call
 from triton_gemm.core.lowering import lower
 from triton_gemm.dispatch import counting
 from triton_gemm.ops import intercept
+from triton_gemm.ops.torch_products import SPECIAL, TorchProduct
 from triton_gemm.workloads import shapes
 from triton_gemm.workloads.case import Case
 from triton_gemm.workloads.ranks import Rank
@@ -42,10 +46,22 @@ def record(path: str | os.PathLike[str]) -> Iterator[None]:
                     torch.compiler.disable(_save)(tally.counts(), target, rank)
 
 
-def _count(product: intercept.TorchProduct, proceed: Callable[[], torch.Tensor]) -> torch.Tensor:
-    call = product.as_ours()
-    with counting.counted(call or product.bare(), None if call else f"torch.{product.name}"):
+def _count(product: TorchProduct, proceed: Callable[[], torch.Tensor]) -> torch.Tensor:
+    call = _special(product) if product.name in SPECIAL else product.bare()
+    kind = None if call else f"torch.{product.name}"
+    call = (call or product.bare())._replace(precision=modes.for_torchs_products().precision)
+    with counting.counted(call, kind):
         return proceed()
+
+
+def _special(product: TorchProduct) -> Call | None:
+    """With its scales or offsets. None for a form that our kernels lack."""
+    if (call := product.whole()) is not None:
+        try:
+            rules.check(call._replace(out=None))
+        except RuntimeError:
+            return None
+    return call
 
 
 def _save(seen: Counter[counting.Seen], path: Path, rank: Rank) -> None:

@@ -1,4 +1,4 @@
-"""The torch code that a user would write for a case's result.
+"""The torch code that a user would write for a call's result.
 
 Where torch's own kernel refuses the operands, a note says what runs in its place.
 """

@@ -1,0 +1,176 @@
+"""Times whole programs with and without `tg.enable()`, untuned, and compares their results."""
+
+import argparse
+import copy
+import gc
+import itertools
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import triton_gemm as tg
+from bench import losses, recording, untuned
+from bench.programs import PROGRAMS, Program, Work
+from bench.targets import Target, as_table
+from triton_gemm.core.call import Call
+from triton_gemm.core.device import Device, current_gpu
+from triton_gemm.dispatch import planning
+from triton_gemm.ops import intercept
+from triton_gemm.override import operators
+from triton_gemm.report.results import Run
+
+CONVERTED = {"Converted layers, training": False, "Converted layers, under autocast": True}
+_MOST_MEMORY, _CONVERTED_TARGET = 1.2, 0.97
+_LEAST_ROUNDS = 8
+_CONTENDERS: tuple[Any, ...] = nullcontext, tg.enable
+
+Figures = dict[str, float]
+
+
+def measure(program: Program, device: Device, seconds: float) -> Figures:
+    """Both contenders run one model, in one process."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        work = program.build()
+    _compile(work, device)
+    peaks = []
+    for contender in _CONTENDERS:
+        with contender():
+            torch.cuda.reset_peak_memory_stats()
+            work.step(0)
+            peaks.append(torch.cuda.max_memory_allocated())
+    summary = tg.summary()
+
+    def step(who: int, number: int) -> float:
+        with _CONTENDERS[who]():
+            return _seconds(lambda: work.step(number))
+
+    return _race(step, seconds) | {
+        "memory": peaks[1] / peaks[0],
+        "difference": _difference(work),
+        "taken": summary.taken,
+        "left": summary.left,
+    }
+
+
+def _compile(work: Work, device: Device) -> None:
+    """On all cores. This also warms torch up, and makes the optimiser's state."""
+    problems = set()
+
+    def note(product: Any, proceed: Callable[[], torch.Tensor]) -> torch.Tensor:
+        call = product.operands[0].is_cuda and operators.as_call(product)
+        if isinstance(call, Call) and not isinstance(lowered := planning.examine(call), str):
+            problems.add(lowered.problem)
+        return proceed()
+
+    work.step(0)
+    with intercept.handling(note):
+        work.step(0)
+    untuned.compile_choices(problems, device)
+
+
+def _race(step: Callable[[int, int], float], seconds: float) -> Figures:
+    """Each round times torch and us on one input, and the next has the other order."""
+    rounds, end = [], time.perf_counter() + seconds
+    for number in itertools.count(1):
+        times = {who: step(who, number) for who in (number % 2, 1 - number % 2)}
+        rounds.append((times[0], times[1]))
+        if number >= _LEAST_ROUNDS and number % 2 == 0 and time.perf_counter() > end:
+            break
+    theirs, ours = (1000 * statistics.median(each) for each in zip(*rounds, strict=True))
+    ratio = statistics.median(first / second for first, second in rounds)
+    return {"torch ms": theirs, "ours ms": ours, "ratio": ratio, "rounds": len(rounds)}
+
+
+def _seconds(work: Callable[[], object]) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    work()
+    torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def _difference(work: Work) -> float:
+    expected = work.results()
+    with tg.enable():
+        found = work.results()
+    errors = [x.float() - y.float() for x, y in zip(found, expected, strict=True)]
+    error, size = (
+        torch.stack([x.float().norm() for x in each]).norm() for each in (errors, expected)
+    )
+    return (error / size).item()
+
+
+def measure_converted(seconds: float, *, autocast: bool) -> Figures:
+    """A training step of layers so small that the GPU waits for the host."""
+    plain = torch.nn.Sequential(*[torch.nn.Linear(256, 256) for _ in range(20)]).cuda()
+    x = torch.randn(64, 256, device="cuda")
+    if not autocast:
+        plain, x = plain.bfloat16(), x.bfloat16()
+    models = plain, tg.convert(copy.deepcopy(plain))
+
+    def train(model: torch.nn.Module) -> None:
+        with torch.autocast("cuda", torch.bfloat16, enabled=autocast):
+            y = model(x)
+        y.sum().backward()
+        model.zero_grad()
+
+    train(models[1])  # compiles
+    return _race(lambda who, _: _seconds(partial(train, models[who])), seconds)
+
+
+def targets(figures: Figures) -> Iterator[Target]:
+    for name, _, least, tolerance in PROGRAMS:
+        yield Target(name, ">=", least, figures.get(f"{name}: ratio"))
+        yield Target("  peak memory", "<=", _MOST_MEMORY, figures.get(f"{name}: memory"))
+        yield Target("  results differ by", "<=", tolerance, figures.get(f"{name}: difference"))
+    for name in CONVERTED:
+        yield Target(name, ">=", _CONVERTED_TARGET, figures.get(f"{name}: ratio"))
+    for name in losses.TRAININGS:
+        if reordered := figures.get(f"{name}: torch's farthest"):
+            yield Target(f"{name} differ by", "<=", reordered, figures[f"{name}: ours"])
+
+
+def _measurements(device: Device, seconds: float) -> dict[str, Callable[[], Figures]]:
+    return {
+        **{program.name: partial(measure, program, device, seconds) for program in PROGRAMS},
+        **{name: partial(measure_converted, seconds, autocast=x) for name, x in CONVERTED.items()},
+        **{name: partial(losses.compare, autocast=x) for name, x in losses.TRAININGS.items()},
+    }
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m bench.enabled", description=__doc__)
+    parser.add_argument("--only", action="append", metavar="TEXT", help="names that contain it")
+    parser.add_argument("--seconds", type=float, default=3.0, help="to time each program for")
+    parser.add_argument("--out", type=Path, default=Path("bench-results/programs.json"))
+    parser.add_argument("--show", type=Path, metavar="RESULTS", help="print a saved run; no GPU")
+    args = parser.parse_args()
+    if args.show:
+        print(as_table(targets(Run.load(args.show).figures)))
+        return 0
+    if (device := current_gpu()) is None:
+        parser.error("this needs a GPU; --show bench/results/h100-programs.json needs none")
+    run = recording.new_run(device)
+    with untuned.empty_store():
+        for name, measurement in _measurements(device, args.seconds).items():
+            if any(text in name for text in args.only or [""]):
+                found = {figure: float(f"{x:.5g}") for figure, x in measurement().items()}
+                print(name, found, flush=True)
+                run.figures |= {f"{name}: {figure}": x for figure, x in found.items()}
+                run.save(args.out)
+    print(as_table(found_targets := list(targets(run.figures))))
+    return int(any(target.status == "MISSED" for target in found_targets))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

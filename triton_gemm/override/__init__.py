@@ -1,0 +1,74 @@
+"""`tg.enable()`: torch's own products run our kernels (docs/internals/override.md)."""
+
+import atexit
+import threading
+from typing import NamedTuple
+
+from triton_gemm import modes
+from triton_gemm.core import rules
+from triton_gemm.override import registration, tallies
+
+
+class _State(NamedTuple):
+    is_on: bool = False
+    precision: str | None = None
+
+
+_lock = threading.RLock()
+_state = _State()
+_open_blocks: list["Enabled"] = []
+
+
+class Enabled:
+    """What `enable` returns. As a context manager, it restores the earlier state on leaving."""
+
+    def __init__(self, earlier: _State) -> None:
+        self._earlier = earlier
+
+    def __enter__(self) -> None:
+        with _lock:
+            _open_blocks.append(self)
+
+    def __exit__(self, *exception: object) -> None:
+        with _lock:
+            place = _open_blocks.index(self)
+            del _open_blocks[place]
+            if place < len(_open_blocks):  # another thread's block began later, and is still open
+                _open_blocks[place]._earlier = self._earlier
+            else:
+                _switch(self._earlier)
+
+    def __repr__(self) -> str:
+        return "<triton_gemm.enable()>"
+
+
+def enable(*, precision: str | None = None) -> Enabled:
+    """Run torch's products on our kernels wherever those are faster, in the whole process.
+
+    Args:
+        precision: For float32 products, as in `matmul`. None follows torch's settings.
+    """
+    rules.check_precision(precision)
+    with _lock:
+        block = Enabled(_state)
+        _switch(_State(True, precision))
+    return block
+
+
+@atexit.register  # Python's part of the kernels is about to go
+def disable() -> None:
+    """Give all products back to torch."""
+    with _lock:
+        _switch(_State())
+
+
+def _switch(state: _State) -> None:
+    global _state
+    starts, stops = state.is_on > _state.is_on, state.is_on < _state.is_on
+    if starts and registration.has_a_device():
+        registration.install()
+        tallies.reset()
+    modes.set_override(*state)
+    if stops and registration.has_a_device():
+        registration.uninstall()
+    _state = state

@@ -1,0 +1,379 @@
+// The kernel that stands in for torch's own, for each of its products.
+//
+// A call into Python costs the host as much as a third of a cuBLAS call, even if Python only passes
+// it on. So Python is asked once for each kind of call, and its answer is kept here: either "leave
+// it to torch", or a plan's launches with the places where the addresses go.
+//
+// `native.py` builds this file, and declares the structures that it shares with it.
+
+#include <ATen/Context.h>
+#include <ATen/core/Tensor.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/empty.h>
+#include <c10/core/DeviceGuard.h>
+
+#include <atomic>
+#include <cfloat>
+#include <cmath>
+#include <mutex>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+namespace {
+
+using torch::jit::Stack;
+
+// Shared with Python --------------------------------------------------------------------------------
+
+struct alignas(64) TensorMap {  // CUtensorMap
+  char bytes[128];
+};
+
+// Python passes these in, so that the build needs no CUDA headers.
+struct Driver {
+  int (*current_stream)(int32_t gpu, void** stream);
+  int (*launch)(const void* config, void* function, void** parameters, void** extra);
+  int (*replace_address)(TensorMap* map, void* address);
+  int (*is_capturing)(void* stream, int* status);
+  int (*stream_id)(void* stream, int64_t* id);
+};
+
+struct Tally {
+  std::atomic<int64_t> calls, torch_ns, our_ns;
+};
+
+// A patch's source is the position of one of the operator's arguments, or one of these.
+enum Source : int64_t { kStream = -1, kScratch = -2, kCounters = -3, kResult = -4 };
+
+struct Patch {
+  int64_t source, word, offset;
+  int64_t map;  // which tensor map takes the address, or -1 if the word itself does
+};
+
+struct Step {
+  int64_t function, config, parameters;  // the last two are the words at which they start
+};
+
+struct Answer {
+  int64_t settings;  // under which Python decided
+  Tally* tally;
+  int64_t torch_ns, our_ns;
+  int64_t out;  // the argument that takes the result, or kResult for a new tensor
+  int64_t dtype, rank, shape[3];
+  int64_t scratch_bytes;
+  int64_t counters, stream_id;  // split-K's counters belong to one stream
+};
+
+// The answers ---------------------------------------------------------------------------------------
+
+struct Entry : Answer {
+  std::vector<int64_t> words;
+  std::vector<TensorMap> maps;
+  std::vector<Patch> patches;
+  std::vector<Step> steps;  // none if the product is left to torch
+};
+
+struct Operator {
+  c10::DispatchKey key;
+  c10::OperatorHandle python;  // takes the same arguments, and returns None to leave the product
+  std::shared_ptr<const c10::SafeKernelFunction> torchs;
+  std::optional<c10::RegistrationHandleRAII> registration;
+};
+
+constexpr size_t kMostEntries = 16384;
+constexpr char kName[] = "triton_gemm.enable";
+
+// Never destroyed: other threads may still multiply while the process exits.
+auto& mutex = *new std::mutex;
+auto& operators = *new std::unordered_map<c10::OperatorHandle, Operator>;
+auto& entries = *new std::unordered_map<std::string, std::shared_ptr<const Entry>>;
+
+Driver driver;
+std::atomic<int64_t> settings;    // Python's, as one number; 0 is off
+std::atomic<int64_t> generation;  // grows when the answers are forgotten
+thread_local bool bypassed;
+thread_local std::shared_ptr<const Entry> answered;
+
+// One call ------------------------------------------------------------------------------------------
+
+struct Span {
+  uintptr_t first, end;
+};
+
+Span span_of(const at::Tensor& x) {
+  int64_t elements = x.numel() > 0;
+  for (int64_t dim = 0; elements && dim < x.dim(); ++dim) {
+    elements += (x.size(dim) - 1) * x.stride(dim);
+  }
+  auto first = reinterpret_cast<uintptr_t>(x.storage().data()) + x.storage_offset() * x.itemsize();
+  return {first, first + elements * x.itemsize()};
+}
+
+class Call {
+ public:
+  Call(const c10::OperatorHandle& op, Stack& stack)
+      : op_(op), stack_(stack), count_(op.schema().arguments().size()) {
+    if (auto device = argument(0).toTensor().device(); device.is_cuda()) {
+      driver.current_stream(device.index(), &stream_);
+    }
+  }
+
+  const c10::IValue& argument(size_t position) const {
+    return stack_[stack_.size() - count_ + position];
+  }
+
+  Stack arguments() const { return {stack_.end() - count_, stack_.end()}; }
+
+  void finish(c10::IValue result) {
+    torch::jit::drop(stack_, count_);
+    stack_.push_back(std::move(result));
+  }
+
+  // Everything that Python's answer depends on. Empty if a tensor has no memory to describe.
+  std::string key(int64_t current_settings) const {
+    c10::SmallVector<int64_t, 64> key = {
+        current_settings,
+        generation,
+        static_cast<int64_t>(std::hash<c10::OperatorHandle>{}(op_)),
+        reinterpret_cast<int64_t>(stream_),
+        at::globalContext().deterministicAlgorithms(),
+        static_cast<int64_t>(
+            at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL)),
+    };
+    c10::SmallVector<Span, 8> spans;
+    for (size_t position = 0; position < count_; ++position) {
+      const auto& value = argument(position);
+      if (value.isTensor()) {
+        const auto& x = value.toTensor();
+        if (!x.defined() || !x.has_storage()) return {};
+        Span span = spans.emplace_back(span_of(x));
+        auto limit = reinterpret_cast<uintptr_t>(x.storage().data()) + x.storage().nbytes();
+        key.append({static_cast<int64_t>(x.key_set().raw_repr()), x.get_device(), x.dim(),
+                    static_cast<int64_t>(x.scalar_type()), span.first % 16 == 0, span.end > limit});
+        key.append(x.sizes().begin(), x.sizes().end());
+        key.append(x.strides().begin(), x.strides().end());
+      } else if (op_.schema().arguments()[position].type()->kind() == c10::NumberType::Kind) {
+        if (value.isComplexDouble()) return {};
+        double x = value.toScalar().toDouble();  // alpha and beta are patched in, like addresses
+        key.push_back(x == 0 ? -2 : x == 1 ? -3 : std::abs(x) <= FLT_MAX ? -4 : -5);
+      } else {
+        key.push_back(value.isNone() ? -1 : value.isBool() ? value.toBool() : value.toInt());
+      }
+    }
+    if (op_.schema().is_mutable()) {
+      Span out = op_.schema().arguments().back().is_out() ? spans.back() : spans.front();
+      for (Span x : spans) {
+        key.push_back(x.first == out.first ? 2 : x.first < out.end && out.first < x.end);
+      }
+    }
+    return {reinterpret_cast<const char*>(key.data()), key.size() * sizeof(int64_t)};
+  }
+
+  // Returns false, with nothing written, in the rare cases that only Python handles.
+  bool launch(const Entry& entry) {
+    auto options = argument(0).toTensor().options();
+    c10::DeviceGuard guard(options.device());
+    if (entry.counters && !is_on_stream(entry.stream_id)) return false;
+
+    at::Tensor result, scratch;
+    try {
+      auto shape = at::IntArrayRef(entry.shape, entry.rank);
+      result = entry.out != kResult
+                   ? argument(entry.out).toTensor()
+                   : at::empty(shape, options.dtype(static_cast<at::ScalarType>(entry.dtype)));
+      if (entry.scratch_bytes) scratch = at::empty({entry.scratch_bytes}, options.dtype(at::kByte));
+    } catch (const c10::OutOfMemoryError&) {
+      return false;
+    }
+    auto out = reinterpret_cast<int64_t>(result.mutable_data_ptr());
+
+    auto words = entry.words;
+    auto maps = entry.maps;
+    std::vector<void*> parameters(words.size());
+    for (size_t word = 0; word < words.size(); ++word) parameters[word] = &words[word];
+    for (const Patch& patch : entry.patches) {
+      int64_t value = patch.offset;
+      switch (patch.source) {
+        case kStream: value += reinterpret_cast<int64_t>(stream_); break;
+        case kScratch: value += scratch.defined() ? bits_of(scratch) : 0; break;
+        case kCounters: value += entry.counters; break;
+        case kResult: value += out; break;
+        default: value += bits_of(argument(patch.source));
+      }
+      if (patch.map < 0) {
+        words[patch.word] = value;
+      } else {
+        if (driver.replace_address(&maps[patch.map], reinterpret_cast<void*>(value))) return false;
+        parameters[patch.word] = &maps[patch.map];
+      }
+    }
+    for (const Step& step : entry.steps) {
+      auto function = reinterpret_cast<void*>(step.function);
+      int status = driver.launch(&words[step.config], function, &parameters[step.parameters], {});
+      if (status && &step == entry.steps.data()) return false;  // a new thread has no context yet
+      TORCH_CHECK(!status, "CUDA error ", status, " from the driver");
+    }
+    finish(std::move(result));
+    return true;
+  }
+
+ private:
+  static int64_t bits_of(const c10::IValue& value) {
+    if (value.isTensor()) return reinterpret_cast<int64_t>(value.toTensor().const_data_ptr());
+    return c10::bit_cast<int64_t>(value.toScalar().toDouble());
+  }
+
+  bool is_on_stream(int64_t wanted) const {
+    int capturing = 0;
+    int64_t id = 0;
+    return !driver.is_capturing(stream_, &capturing) && !capturing &&
+           !driver.stream_id(stream_, &id) && id == wanted;
+  }
+
+  const c10::OperatorHandle& op_;
+  Stack& stack_;
+  size_t count_;
+  void* stream_ = nullptr;
+};
+
+// The kernel ----------------------------------------------------------------------------------------
+
+void register_kernel(const c10::OperatorHandle& op, Operator& state);
+
+void count(const Answer& answer) {
+  answer.tally->calls += 1;
+  answer.tally->torch_ns += answer.torch_ns;
+  answer.tally->our_ns += answer.our_ns;
+}
+
+std::shared_ptr<const Entry> find(const std::string& key) {
+  std::lock_guard lock(mutex);
+  auto found = entries.find(key);
+  return found == entries.end() ? nullptr : found->second;
+}
+
+const Operator& state_of(const c10::OperatorHandle& op) {
+  std::lock_guard lock(mutex);
+  return operators.at(op);
+}
+
+std::shared_ptr<const c10::SafeKernelFunction> kernel_under_ours(const c10::OperatorHandle& op) {
+  std::lock_guard lock(mutex);
+  return operators.at(op).torchs;
+}
+
+// Returns whether Python computed the product.
+bool ask_python(const c10::OperatorHandle& op, Call& call, const std::string& key) {
+  Stack reply = call.arguments();
+  const Operator& state = state_of(op);
+  answered = nullptr;
+  state.python.redispatchBoxed(c10::DispatchKeySet(state.key), &reply);
+
+  // The key differs now if `out` was resized, or if another thread changed a setting meanwhile.
+  if (auto entry = std::move(answered); entry && key == call.key(entry->settings)) {
+    std::lock_guard lock(mutex);
+    if (entries.size() >= kMostEntries) entries.clear();
+    entries[key] = entry;
+  }
+  if (reply[0].isNone()) return false;
+  call.finish(std::move(reply[0]));
+  return true;
+}
+
+// Returns whether the product was computed.
+bool serve(const c10::OperatorHandle& op, Stack& stack) {
+  int64_t current = settings;
+  if (!current || bypassed) return false;
+  Call call(op, stack);
+  std::string key = call.key(current);
+  if (key.empty()) return false;
+  auto entry = find(key);
+  if (entry && (entry->steps.empty() || call.launch(*entry))) {
+    count(*entry);
+    return !entry->steps.empty();
+  }
+  return ask_python(op, call, key);
+}
+
+// It has no functor, because torch does not update its table of kernels atomically: a thread that
+// calls while the kernel is being replaced may get this function with the other kernel's functor.
+void kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+  if (serve(op, *stack)) return;
+  auto torchs = kernel_under_ours(op);
+  try {
+    torchs->callBoxed(op, keys, stack);
+  } catch (const c10::Error& error) {
+    // The kernel under ours was another library's, which has removed it. Find the next one.
+    if (error.msg() != "SafeKernelFunction has been invalidated " + torchs->debug()) throw;
+    std::unique_lock lock(mutex);
+    if (Operator& state = operators.at(op); state.registration) register_kernel(op, state);
+    lock.unlock();
+    op.redispatchBoxed(keys, stack);
+  }
+}
+
+struct IgnoreWarnings : c10::WarningHandler {
+  void process(const c10::Warning&) override {}
+};
+
+void register_kernel(const c10::OperatorHandle& op, Operator& state) {
+  state.registration.reset();
+  state.torchs =
+      std::make_shared<c10::SafeKernelFunction>(op.getComputedKernelForDispatchKey(state.key));
+  IgnoreWarnings ignore;  // torch warns of any override
+  c10::WarningUtils::WarningHandlerGuard guard(&ignore);
+  state.registration = c10::Dispatcher::singleton().registerImpl(
+      op.operator_name(), state.key, c10::KernelFunction::makeFromBoxedFunction<&kernel>(),
+      std::nullopt, nullptr, kName);
+}
+
+}  // namespace
+
+// What Python calls ---------------------------------------------------------------------------------
+
+extern "C" {
+
+void use_driver(const Driver* functions) { driver = *functions; }
+
+void set_settings(int64_t value) { settings = value; }
+
+void bypass_in_this_thread(bool value) { bypassed = value; }
+
+void install(const char* name, const char* overload, const char* python_name, const char* key) {
+  auto& dispatcher = c10::Dispatcher::singleton();
+  auto op = dispatcher.findSchemaOrThrow(name, overload);
+  Operator first{c10::parseDispatchKey(key), dispatcher.findSchemaOrThrow(python_name, "")};
+  std::lock_guard lock(mutex);
+  Operator& state = operators.try_emplace(op, std::move(first)).first->second;
+  if (!state.registration) register_kernel(op, state);
+}
+
+// A later override may pass its calls on to ours, which must then stay, and pass them on in turn.
+void uninstall() {
+  std::lock_guard lock(mutex);
+  for (auto& [op, state] : operators) {
+    if (op.getComputedKernelForDispatchKey(state.key).debug() == kName) state.registration.reset();
+  }
+}
+
+// Python's answer to the call that this thread is asking about. `counts` are the arrays' lengths.
+void answer(const Answer* answer, const int64_t counts[4], const int64_t* words, const char* maps,
+            const Patch* patches, const Step* steps) {
+  auto entry = std::make_shared<Entry>(Entry{*answer});
+  entry->words.assign(words, words + counts[0]);
+  entry->maps.resize(counts[1]);
+  std::copy_n(maps, counts[1] * sizeof(TensorMap), reinterpret_cast<char*>(entry->maps.data()));
+  entry->patches.assign(patches, patches + counts[2]);
+  entry->steps.assign(steps, steps + counts[3]);
+  answered = entry;
+}
+
+void count_one(const Answer* answer) { count(*answer); }
+
+void forget() {
+  std::lock_guard lock(mutex);
+  generation += 1;
+  entries.clear();
+}
+}

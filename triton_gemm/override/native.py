@@ -1,0 +1,128 @@
+"""Builds and loads `kernel.cpp`, and describes plans to it."""
+
+import ctypes
+import functools
+import hashlib
+import os
+import subprocess
+import tempfile
+from array import array
+from collections.abc import Sequence
+from ctypes import c_int64, c_void_p
+from pathlib import Path
+
+import torch
+
+from triton_gemm.core.operand import SCRATCH, VECTOR_BYTES
+from triton_gemm.internals import torch_internals, triton_internals
+from triton_gemm.kernels.launch import COUNTERS
+from triton_gemm.runtime import compiler, libcuda, tensor_maps
+from triton_gemm.runtime.direct import DirectRunner
+from triton_gemm.runtime.parameters import FIRST_ADDRESSES, WORD_BYTES
+
+_SOURCE = Path(__file__).with_name("kernel.cpp")
+_BINARY = "triton_gemm_override.so"
+_TORCH = Path(torch.__file__).parent
+
+NEW_RESULT = -4
+_SOURCES = {"stream": -1, SCRATCH: -2, COUNTERS: -3, "out": NEW_RESULT}  # `Source`
+# Values of c10::ScalarType.
+_DTYPES = {torch.int32: 3, torch.float16: 5, torch.float32: 6, torch.float64: 7, torch.bfloat16: 15}
+# The members of `Driver`, after the first.
+_DRIVER = "cuLaunchKernelEx", "cuTensorMapReplaceAddress", "cuStreamIsCapturing", "cuStreamGetId"
+
+
+class Tally(ctypes.Structure):
+    """Some products' calls, and their estimated times."""
+
+    _fields_ = tuple((name, c_int64) for name in ("calls", "torch_ns", "our_ns"))
+
+
+class Answer(ctypes.Structure):
+    _fields_ = (
+        ("settings", c_int64),
+        ("tally", ctypes.POINTER(Tally)),
+        *((name, c_int64) for name in ("torch_ns", "our_ns", "out", "dtype", "rank")),
+        ("shape", c_int64 * 3),
+        *((name, c_int64) for name in ("scratch_bytes", "counters", "stream_id")),
+    )
+
+
+@functools.cache
+def library() -> ctypes.PyDLL:
+    """Its calls keep the GIL, so no other thread starts a product while a kernel is replaced."""
+    text = _SOURCE.read_text() + torch.__version__ + torch.version.git_version
+    with compiler.writing_the_cache():
+        cache = triton_internals.cache_folder(hashlib.sha256(text.encode()).hexdigest())
+    if (path := cache.get_file(_BINARY)) is None:
+        binary = _build()
+        with compiler.writing_the_cache():
+            path = cache.put(binary, _BINARY)
+    return ctypes.PyDLL(path)
+
+
+def _build() -> bytes:
+    command = [
+        os.environ.get("CXX", "c++"), str(_SOURCE), "-std=c++20", "-O1", "-shared", "-fPIC", "-w",
+        f"-I{_TORCH / 'include'}", f"-L{_TORCH / 'lib'}", "-lc10", "-ltorch_cpu",
+        f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
+    ]  # fmt: skip
+    needs = "tg.enable() builds a small extension of torch, and needs a C++20 compiler such as g++"
+    with tempfile.TemporaryDirectory() as folder:
+        binary = Path(folder, _BINARY)
+        try:
+            subprocess.run([*command, "-o", binary], check=True, capture_output=True, text=True)
+        except OSError as error:
+            raise RuntimeError(f"{needs}. Install one, or set CXX ({error})") from None
+        except subprocess.CalledProcessError as error:
+            raise RuntimeError(f"{needs}. {command[0]} failed:\n{error.stderr[:2000]}") from None
+        return binary.read_bytes()
+
+
+def use_the_driver() -> None:
+    torch_cuda = ctypes.CDLL(str(_TORCH / "lib" / "libtorch_cuda.so"))
+    functions = [getattr(libcuda.library(), name) for name in _DRIVER]
+    functions.insert(0, torch_cuda.aoti_torch_get_current_cuda_stream)
+    library().use_driver(
+        (c_void_p * len(functions))(*[ctypes.cast(x, c_void_p) for x in functions])
+    )
+
+
+def answer_left(answer: Answer) -> None:
+    """Calls like the present one are to go straight to torch."""
+    library().answer(ctypes.byref(answer), (c_int64 * 4)(), None, None, None, None)
+
+
+def answer_taken(
+    answer: Answer, runner: DirectRunner, positions: Sequence[int], out: torch.Tensor
+) -> None:
+    """Calls like the present one are to launch as `runner` does.
+
+    `positions` says which of the operator's arguments are the runner's tensors and scalars.
+    """
+    answer.dtype, answer.rank, answer.scratch_bytes = (
+        _DTYPES[out.dtype], out.dim(), runner.scratch_bytes,
+    )  # fmt: skip
+    answer.shape[: out.dim()] = out.shape
+    if runner.counter_bytes:
+        stream = torch_internals.current_stream(out.get_device())
+        if (stream_id := libcuda.stream_id(stream)) is None:
+            return  # each capture has counters of its own
+        answer.stream_id = stream_id
+        answer.counters = runner.counters.block(runner.counter_bytes, stream, stream_id)
+
+    template, sources = runner.template, [*map(_SOURCES.get, FIRST_ADDRESSES), *positions]
+    any_address = out.data_ptr() // VECTOR_BYTES * VECTOR_BYTES  # each launch replaces it
+    maps: list[bytes] = []
+    patches, steps = array("q"), array("q")
+    for place, words in template.patches:
+        for word, offset, fields in words:
+            patches.extend((sources[place], word, offset, -1 if fields is None else len(maps)))
+            if fields is not None:
+                _owner, address = tensor_maps.encode(any_address, fields)
+                maps.append(ctypes.string_at(address, tensor_maps.BYTES))
+    for step in template.steps:
+        steps.extend((step.function, step.config // WORD_BYTES, step.parameters // WORD_BYTES))
+    counts = (c_int64 * 4)(len(template.words), len(maps), len(patches) // 4, len(steps) // 3)
+    arrays = template.words.tobytes(), b"".join(maps), patches.tobytes(), steps.tobytes()
+    library().answer(ctypes.byref(answer), counts, *arrays)

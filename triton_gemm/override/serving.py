@@ -1,0 +1,109 @@
+"""Answers `kernel.cpp` about a call that it has not met: decides who computes it, and runs ours."""
+
+import ctypes
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from triton_gemm import dispatch, modes
+from triton_gemm.core import rules
+from triton_gemm.core.call import Call
+from triton_gemm.core.problem import DTYPE_NAMES
+from triton_gemm.dispatch import planning, plans
+from triton_gemm.dispatch.plans import Plan
+from triton_gemm.internals import torch_internals
+from triton_gemm.ops.torch_products import TorchProduct
+from triton_gemm.override import native, operators, tallies
+from triton_gemm.runtime import direct
+from triton_gemm.tuning import verdicts
+from triton_gemm.tuning.verdicts import Verdict
+
+_NO_KERNELS = "our kernels cannot run them on this GPU"
+_DOES_NOT_BUILD = "the kernel that would win does not build or load under this Triton"
+_OVERLAPS = "`out` overlaps an input"
+
+
+class _Decision(NamedTuple):
+    verdict: Verdict
+    plan: Plan | None = None  # if we take the product
+    is_final: bool = True  # not while autotuning waits for a capture to end
+
+
+@torch_internals.never_compiled
+def serve(product: TorchProduct) -> Tensor | None:
+    """The result, or None to leave the product to torch."""
+    with torch_internals.without_function_modes(), torch_internals.without_dispatch_modes():
+        settings = modes.for_torchs_products()
+        call = operators.as_call(product)
+        if isinstance(call, str):
+            decision = _Decision(Verdict(call))
+        else:
+            call = _in_effect(call, product.name, settings)
+            if call.out is not None and not call.out.numel():  # as torch would, whoever computes it
+                call.out.resize_(rules.result_of(call).shape)
+            decision = _decide(call)
+        answer = _answer(product, decision, settings)
+        result = None
+        if isinstance(call, Call) and decision.plan:
+            with torch.cuda.device(call.tensors[0].get_device()):
+                result = _run(call, decision.plan)
+                if decision.is_final:
+                    _describe_launches(answer, product, call, decision.plan, result)
+        elif decision.is_final:
+            native.answer_left(answer)
+        native.library().count_one(ctypes.byref(answer))
+        return result
+
+
+def _in_effect(call: Call, name: str, settings: modes.Settings) -> Call:
+    precision = modes.allowed_precision(settings.precision)
+    if name.startswith("addmv") and settings.precision is None and precision == "tf32":
+        precision = "fp32"  # torch's TF32 setting does not apply to vectors
+    return call._replace(mode=settings.mode, precision=precision)
+
+
+def _decide(call: Call) -> _Decision:
+    try:
+        lowered = planning.examine(call)
+    except RuntimeError:  # the GPU lacks the dtype
+        lowered = _NO_KERNELS
+    if isinstance(lowered, str):
+        return _Decision(Verdict(_NO_KERNELS))
+    problem, device, where = lowered[:3]
+    is_final = planning.tune_at_first_sight(problem, device, where, call.mode or 0)
+    verdict = verdicts.verdict(problem, device, planning.current_records())
+    if verdict.why_left:
+        return _Decision(verdict, None, is_final)
+    plan = plans.find_by_layout(call) or planning.plan_for(call, lowered, is_final=is_final)
+    if plan.config is None or verdict.config not in (None, plan.config):
+        return _Decision(verdict._replace(why_left=_DOES_NOT_BUILD))
+    if call.out is not None and dispatch.overlaps_an_input(call, plan):
+        return _Decision(verdict._replace(why_left=_OVERLAPS))
+    return _Decision(verdict, plan, is_final)
+
+
+def _run(call: Call, plan: Plan) -> Tensor:
+    out = plan.allocate() if call.out is None else call.out
+    dispatch.run(call, plan, out)
+    return out
+
+
+def _answer(product: TorchProduct, decision: _Decision, settings: modes.Settings) -> native.Answer:
+    verdict, dtype = decision.verdict, product.operands[0].dtype
+    name = DTYPE_NAMES.get(dtype, str(dtype).removeprefix("torch."))
+    tally = tallies.tally_for(name, verdict.why_left)
+    our_us = verdict.torch_us if verdict.why_left else verdict.our_us
+    times = round(1000 * verdict.torch_us), round(1000 * our_us)
+    return native.Answer(settings.number, ctypes.pointer(tally), *times)
+
+
+def _describe_launches(
+    answer: native.Answer, product: TorchProduct, call: Call, plan: Plan, out: Tensor
+) -> None:
+    if (runner := direct.runner_of(plan.run)) is None:
+        return
+    position = {name: i for i, name in enumerate(product.arguments)}
+    answer.out = native.NEW_RESULT if call.out is None else position[product.out_name]
+    positions = [position[product.name_of(name)] for name in call.names + call.epilogue.scalars]
+    native.answer_taken(answer, runner, positions, out)

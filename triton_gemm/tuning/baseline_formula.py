@@ -1,0 +1,91 @@
+"""Estimates the time that torch's own kernels take, to say where ours should win.
+
+It is a roofline with a fixed cost. cuBLAS reaches a different share of the peak on each kind of
+product, so each kind has its own weights. `python -m bench.fit_baseline` fits them on an H100.
+"""
+
+import functools
+import json
+import math
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from triton_gemm.core.device import PRESETS, Device
+from triton_gemm.core.operand import VECTOR_BYTES
+from triton_gemm.core.problem import Problem
+
+WEIGHTS = Path(__file__).parent / "tables" / "baseline.json"
+
+_SURE_WIN = 2.0
+# Under these rooflines a product cannot gain the millisecond that planning it takes, unless it is
+# called very often. The sizes of a batch, such as attention's, often change with every call.
+_SMALLEST_US, _SMALLEST_BATCH_US = 0.1, 10.0
+
+
+class Weights(NamedTuple):
+    fixed_us: float = 4.0
+    arithmetic: float = 1.5  # times the time at the GPU's peak
+    memory: float = 1.2  # likewise
+    margin: float = math.inf  # we win if the estimates' ratio is over this
+
+
+def kind_of(problem: Problem) -> str:
+    """What decides which family of its kernels cuBLAS runs."""
+    arithmetic = problem.arithmetic.replace("bf16", "fp16")
+    if problem.groups:
+        return f"{arithmetic}, grouped"
+    words = [arithmetic] + ["unaligned"] * _is_unaligned(problem)
+    return ", ".join(words + ["batched"] * (problem.matrices > 1))
+
+
+def rooflines_us(problem: Problem, device: Device) -> tuple[float, float]:
+    """The arithmetic and the traffic, each at the GPU's peak."""
+    flops_per_us = device.flops_per_clock(problem.arithmetic) * device.sm_count * device.clock_mhz
+    return problem.flops / flops_per_us, problem.bytes_moved / (1000 * device.memory_gb_per_s)
+
+
+def estimate(weights: Weights, arithmetic_us: Any, memory_us: Any) -> Any:
+    """For numbers or arrays. Neither limit hides the other wholly where they are about equal."""
+    limits = weights.arithmetic * arithmetic_us, weights.memory * memory_us
+    return weights.fixed_us + (limits[0] ** 2 + limits[1] ** 2) ** 0.5
+
+
+def torch_us(problem: Problem, device: Device) -> float:
+    return estimate(_weights_for(problem), *rooflines_us(problem, device))
+
+
+def is_small(problem: Problem, device: Device) -> bool:
+    is_batch = problem.matrices > 1 and not problem.groups
+    return max(rooflines_us(problem, device)) < (_SMALLEST_BATCH_US if is_batch else _SMALLEST_US)
+
+
+def is_measured(device: Device) -> bool:
+    return device.name == PRESETS["h100"].name
+
+
+def wins(problem: Problem, device: Device, our_us: float) -> bool:
+    """On the GPU that the weights were fitted on."""
+    return torch_us(problem, device) > _weights_for(problem).margin * our_us
+
+
+def surely_wins(problem: Problem, device: Device, our_us: float) -> bool:
+    """On any GPU: by far, and because cuBLAS uses a slower part of the hardware than we do."""
+    has_slow_loads = problem.a.dtype.itemsize == 2 and _is_unaligned(problem)
+    has_cuda_cores = problem.precision == "fp32" and device.architecture.has_wgmma
+    is_far_ahead = torch_us(problem, device) > _SURE_WIN * our_us
+    return (has_slow_loads or has_cuda_cores) and is_far_ahead and wins(problem, device, our_us)
+
+
+@functools.cache
+def fitted_weights() -> dict[str, Weights]:
+    return {kind: Weights(**values) for kind, values in json.loads(WEIGHTS.read_text()).items()}
+
+
+def _weights_for(problem: Problem) -> Weights:
+    return fitted_weights().get(kind_of(problem), Weights())
+
+
+def _is_unaligned(problem: Problem) -> bool:
+    """cuBLAS's fast kernels for tensor cores load and store 16 bytes at a time."""
+    on_cuda_cores = problem.precision in ("fp32", "ieee")
+    return not on_cuda_cores and any(x.alignment < VECTOR_BYTES for x in problem.operands)
