@@ -116,16 +116,16 @@ def _beside_the_layers(draw: random.Random) -> Iterator[Case]:
     width, inner = (draw.choice(_MODEL_WIDTHS) for _ in "nk")
     tokens, rank = 8 * log_uniform(draw, 16, 2048), 2 ** draw.randint(3, 7)
     many = 8 * log_uniform(draw, 1024, 8192)
-    narrow = [draw.choice(_MODEL_WIDTHS[:12]) for _ in "nk"]
+    first, second = (draw.choice(_MODEL_WIDTHS[:12]) for _ in "nk")
     vocabulary = draw.choice([8, 8, 1]) * log_uniform(draw, 4000, 16000) * draw.choice([1, 1, 3])
     for m, n, k, layout in (
         (1, width, inner, "nt"),
         (log_uniform(draw, 1, 32), inner, width, "nt"),
-        (many, *narrow, draw.choice(["nt", "nn"])),
-        (*narrow, many, "tn"),
+        (many, first, second, draw.choice(["nt", "nn"])),
+        (first, second, many, "tn"),
         draw.choice([(tokens, rank, width, "nt"), (tokens, width, rank, "nt")]),
         draw.choice([(rank, width, tokens, "tn"), (width, rank, tokens, "tn")]),
-        (log_uniform(draw, 1, 2048), vocabulary, narrow[0], "nt"),
+        (log_uniform(draw, 1, 2048), vocabulary, first, "nt"),
     ):
         yield Case(m, n, k, "bf16", layout, 1, "mm", "")
     heads, length = 2 ** draw.randint(3, 8), log_uniform(draw, 64, 1024)
@@ -133,7 +133,8 @@ def _beside_the_layers(draw: random.Random) -> Iterator[Case]:
     sides = draw.choice([(length, length, head, "nt"), (length, head, length, "nn")])
     yield Case(*sides[:3], draw.choice(["bf16", "bf16", "fp32"]), sides[3], heads, "bmm", "")
     experts, layout = 2 ** draw.randint(3, 7), draw.choice(["nt", "nn"])
-    yield Case(log_uniform(draw, 128, 32768), *narrow, "bf16", layout, experts, "grouped", "")
+    routed = log_uniform(draw, 128, 32768)
+    yield Case(routed, first, second, "bf16", layout, experts, "grouped", "")
 
 
 def held_out_cases() -> Iterator[Case]:

@@ -11,6 +11,6 @@ from triton_gemm.report.results import Run, environment
 def new_run(device: Device, **details: str) -> Run:
     digest = hashlib.sha256()
     for file in sorted(Path(triton_gemm.__file__).parent.rglob("*")):
-        if file.suffix in (".py", ".json", ".jsonl", ".csv"):
+        if file.suffix in (".py", ".cpp", ".json", ".jsonl", ".csv"):
             digest.update(file.read_bytes())
     return Run(environment(device) | details | {"source": digest.hexdigest()[:12]}, timed=True)

@@ -64,7 +64,8 @@ def loaded_kernel(shape, requested=None, **fields):
             compiler.build(launch, H100)
         return launches[-1].kernel.__name__
 
-    return selection.first_that_loads(problem(shape, **fields), H100, Records(), load, requested)
+    lowered = problem(shape, **fields)
+    return selection.first_that_loads(lowered, H100, Records(), load, requested)[1]
 
 
 @pytest.mark.usefixtures("without_clusters")
@@ -132,7 +133,7 @@ def test_a_descriptor_that_refuses_float64_spares_other_products(monkeypatch):
             return launches[-1].kernel.__name__
 
         lowered = problem("4096x4096x4096", dtype=dtype)
-        return selection.first_that_loads(lowered, H100, Records(), load)
+        return selection.first_that_loads(lowered, H100, Records(), load)[1]
 
     monkeypatch.setattr(hopper, "TensorDescriptor", descriptor)
     with one_warning("8, 16 or 32 bits"):

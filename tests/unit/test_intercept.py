@@ -12,7 +12,7 @@ def test_handlers_nest_and_end_in_any_order(monkeypatch):
     seen, x = [], torch.ones(2, 2)
 
     def watch(product, proceed):
-        seen.append((product.name, product.as_ours().tensors[0].shape))
+        seen.append((product.name, product.bare().tensors[0].shape))
         return proceed()
 
     def double(product, proceed):

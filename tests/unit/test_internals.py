@@ -51,7 +51,7 @@ def test_no_other_module_reaches_into_triton():
 
 
 def test_no_other_module_reaches_into_torch():
-    """Reports may race torch's own `_scaled_mm` and the like."""
+    """Reports and the tuner may race torch's own `_scaled_mm` and the like."""
     private = re.compile(
         r"\btorch\._(?!_|check\b)|from torch\S* import .*\b_[A-Za-z]|forward_ad\._"
     )
@@ -60,7 +60,7 @@ def test_no_other_module_reaches_into_torch():
         for path in (ROOT / "triton_gemm").rglob("*.py")
         if "report" not in path.parts and private.search(re.sub(r'".*"', "", path.read_text()))
     }
-    assert users == {"torch_internals.py"}
+    assert users == {"torch_internals.py", "baselines.py"}
 
 
 def test_the_public_ways_give_the_same_results():

@@ -8,8 +8,9 @@ from tests.support import ROOT, run_python
 
 def test_the_public_names():
     assert tg.__all__ == [
-        "addmm", "autotune", "baddbmm", "batch_invariant", "bmm", "configs", "convert", "explain",
-        "gated_linear", "grouped_mm", "linear", "matmul", "mm", "nn", "record", "scaled_mm", "tune",
+        "addmm", "autotune", "baddbmm", "batch_invariant", "bmm", "configs", "convert", "disable",
+        "enable", "explain", "gated_linear", "grouped_mm", "linear", "matmul", "mm", "nn", "record",
+        "scaled_mm", "summary", "tune",
     ]  # fmt: skip
     assert tg.nn.__all__ == ["Linear"]
 

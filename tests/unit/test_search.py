@@ -23,7 +23,8 @@ def times(monkeypatch, heats, final):
     monkeypatch.setattr(timer, "benchmark", benchmark)
     monkeypatch.setattr(timer, "rough_us", lambda call: 200)
     calls = {config: DESIGNS.index(config.unordered) for config in CONFIGS}
-    found = search._time(calls, SimpleNamespace(sets=1), H100, lambda step: None, graphs=False)
+    bench = SimpleNamespace(sets=1, torchs_call=lambda: None)
+    found, _ = search._time(calls, bench, H100, lambda step: None, graphs=False)
     return DESIGNS.index(min(found, key=found.get).unordered), entrants[-1]
 
 

@@ -101,7 +101,7 @@ class _Inherited(NamedTuple):
 
 def _enable_in_a_child(precision: str | None) -> _Inherited:
     override.enable(precision=precision)
-    atexit.register(lambda: summary().rows and _print_summary(os.getpid()))
+    atexit.register(lambda: _print_summary(os.getpid()) if summary().rows else None)
     return _Inherited(precision)
 
 

@@ -62,7 +62,8 @@ def remember(layer: Plan, gradient: Tensor, x: Any, weight: Any, mode: int, prec
         layer.backward = _Known(_state(x, weight), guards[0], call[1:], of_input, of_weight)
 
 
-def shapes(layer: Plan) -> tuple[Shape, Shape, None]:
+def shapes(layer: Plan) -> tuple[Shape, Shape, Any]:
+    """Of x and the weight. A plain layer has no second weight."""
     return Shape(*layer.layouts[0][:2]), Shape(*layer.layouts[1][:2]), None
 
 

@@ -111,7 +111,7 @@ def answer_taken(
         answer.stream_id = stream_id
         answer.counters = runner.counters.block(runner.counter_bytes, stream, stream_id)
 
-    template, sources = runner.template, [*map(_SOURCES.get, FIRST_ADDRESSES), *positions]
+    template, sources = runner.template, [*(_SOURCES[x] for x in FIRST_ADDRESSES), *positions]
     any_address = out.data_ptr() // VECTOR_BYTES * VECTOR_BYTES  # each launch replaces it
     maps: list[bytes] = []
     patches, steps = array("q"), array("q")

@@ -61,7 +61,7 @@ def _is_plain(x: Tensor) -> bool:
     """Whether its memory is all there is to it, and has not been freed."""
     needed = x.storage_offset() * x.itemsize + TensorSpec.of(x).span_bytes
     has_names = any(getattr(x, "names", ()))  # torch is dropping them
-    return needed <= x.untyped_storage().nbytes() and not (x.is_neg() or has_names)
+    return bool(needed <= x.untyped_storage().nbytes()) and not (x.is_neg() or has_names)
 
 
 def _dense(call: Call, given: dict[str, Any], shape: tuple[int, ...]) -> bool:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -46,7 +46,7 @@ class Workbench:
         picked = _spread(problem.matrices, matrices, where)
         self._matrices = torch.unravel_index(picked, problem.batch) if problem.batch else ()
 
-    def call(self, run: Runner) -> timer.Call:
+    def call(self, run: Callable[..., Any]) -> timer.Call:
         """All configs share one cycle of input sets, so none finds another's inputs still in L2."""
         return lambda _: run(*next(self._in_turn))
 
