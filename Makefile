@@ -84,6 +84,7 @@ table: $(SETUP)
 # A run that misses a target ends with 1, and is published all the same.
 record: $(SETUP) $(VENV)/triton-oldest
 	$(RUN) -m bench.models --out $(RECORDED:.json=-models.json); status=$$?; \
+		$(RUN) -m bench.enabled --out $(RECORDED:.json=-programs.json); status=$$(($$? | status)); \
 		for suite in mixed layers prefill; do \
 			$(RUN) -m bench.mixed --suite $$suite --out $(RECORDED:.json=)-$$suite.json; \
 			status=$$(($$? | status)); \

@@ -5,7 +5,7 @@ import textwrap
 from pathlib import Path
 from statistics import geometric_mean
 
-from bench import ladder_tables, mixed, models
+from bench import ladder_tables, mixed, models, program_tables
 from bench.figures import HOST_CASES
 from bench.targets import (
     ACCURACY_CASE,
@@ -25,6 +25,7 @@ from triton_gemm.report.summary import LOSS, SuiteSummary, by_suite
 ROOT = Path(__file__).parents[1]
 RECORDED = ROOT / "bench" / "results" / "h100.json"
 RECORDED_MODELS = RECORDED.with_name("h100-models.json")
+RECORDED_PROGRAMS = RECORDED.with_name("h100-programs.json")
 RECORDED_MIXED = RECORDED.with_name("h100-mixed.json")
 RECORDED_MEANS = RECORDED.with_name("h100-means.json")  # under the oldest Triton
 CHART = "docs/speed.svg"
@@ -85,12 +86,21 @@ def publications(run: Run) -> dict[str, str]:
             row[f"Under Triton {markdown_text(means.environment['triton'])}"] = mean
     chart = f"![Each shape's speed relative to cuBLAS, by suite]({CHART})"
     fused = [result for result in run.results if result.case.suite == FUSED_SUITE]
-    model_run = Run.load(RECORDED_MODELS)
+    model_run, program_run = Run.load(RECORDED_MODELS), Run.load(RECORDED_PROGRAMS)
+    programs = program_tables.programs(program_run)
+    programs_caption = f"Untuned, once its kernels are compiled. {_recorded_on(program_run)}"
+    headline = _table(programs, omit=program_tables.DETAILS)
     return {
         CHART: suites_chart(suites, BASELINE, _CHART_WIDTH),
-        "README.md": _fill("README.md", speed=f"{chart}\n\n{brief}\n\n{_caption(run)}"),
+        "README.md": _fill(
+            "README.md",
+            programs=f"{headline}\n\n{programs_caption}",
+            speed=f"{chart}\n\n{brief}\n\n{_caption(run)}",
+        ),
         "docs/performance.md": _fill(
             "docs/performance.md",
+            programs=f"{_table(programs)}\n\n{_recorded_on(program_run)}",
+            losses=_table(program_tables.trainings(program_run)),
             suites=_table(rows),
             models=_table([_model_row(each, model_run) for each in models.WORKLOADS]),
             float32=_table([_goal_row(goal, run) for goal in FLOAT32_GOALS]),
@@ -247,11 +257,15 @@ def _table(rows: list[dict[str, str]], omit: tuple[str, ...] = ()) -> str:
     return "\n".join([heading, "|" + "---|" * len(headings), *body])
 
 
-def _caption(run: Run) -> str:
+def _recorded_on(run: Run) -> str:
     gpu, torch, triton = (markdown_text(run.environment[x]) for x in ("gpu", "torch", "triton"))
+    return f"Recorded on an {gpu} with torch {torch} and Triton {triton}."
+
+
+def _caption(run: Run) -> str:
     lines = [
         "Each figure is the rival's time over ours, as a geometric mean, so above 1 we win.",
-        f"Recorded on an {gpu} with torch {torch} and Triton {triton}.",
+        _recorded_on(run),
     ]
     for result in run.results:
         rungs = [e.ratio for e in result.entries if e.name.startswith(RUNG) and e.right and e.ratio]

@@ -74,8 +74,13 @@ def test_from_a_recording_to_a_first_call_that_builds_nothing(
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/interface.md", "docs/quantised.md", "docs/workflow.md"]
+    "page",
+    [
+        "README.md",
+        *(f"docs/{name}.md" for name in ("enable", "interface", "quantised", "workflow")),
+    ],
 )
+@pytest.mark.usefixtures("may_enable")
 def test_the_python_examples_run_at_full_size(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     examples.run_page(page, ["python"])

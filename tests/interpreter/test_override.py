@@ -12,7 +12,7 @@ from torch import nn
 
 import triton_gemm as tg
 from tests.overriding import reasons
-from tests.support import DEVICE, integers, normal
+from tests.support import DEVICE, integers, normal, run_python
 from triton_gemm.dispatch import plans
 from triton_gemm.override import operators
 from triton_gemm.tuning import verdicts
@@ -295,3 +295,17 @@ def test_the_summary_says_how_to_get_the_float32_gain_back(ask, matmul_settings)
         a @ b
     assert reasons() == {""}
     assert "precision" not in str(tg.summary())
+
+
+@pytest.mark.parametrize(("compiler", "cause"), [("no-such-c++", "set CXX"), ("false", "failed")])
+def test_without_a_compiler_it_says_so_and_torch_still_works(compiler, cause, tmp_path):
+    script = """
+import torch, triton_gemm as tg
+try:
+    tg.enable()
+except RuntimeError as error:
+    print(error)
+print((torch.ones(2, 3) @ torch.ones(3, 2)).sum().item())
+"""
+    said = run_python("-c", script, CXX=compiler, TRITON_CACHE_DIR=str(tmp_path)).stdout
+    assert all(words in said for words in ("C++20 compiler", cause, "12.0"))

@@ -12,6 +12,7 @@ each_page = pytest.mark.parametrize("page", examples.PAGES)
 
 
 @each_page
+@pytest.mark.usefixtures("may_enable")
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     examples.run_page(page)

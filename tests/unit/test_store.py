@@ -39,6 +39,12 @@ def test_version_1_still_opens():
     assert records.near(Key.of(problem("1000x1001x1003", dtype="tf32", layout="tn"), H100), 1000)
 
 
+def test_version_1_with_torchs_time_still_opens():
+    (found,) = Records.read(SAMPLES / "store-v1-with-torch.jsonl").all
+    assert (found.time_us, found.torch_us, found.release) == (301.25, 310.5, "0.2.0")
+    assert Record.from_line(found.to_line()) == found
+
+
 def test_a_saved_record_is_one_readable_line(store_path):
     saved = record()
     user_store().save(saved)

@@ -109,6 +109,14 @@ def test_the_budget_stops_any_search_but_the_first(store_path, monkeypatch, budg
     assert len(seconds) <= max(2, budget_s + 1)
 
 
+@pytest.mark.parametrize(("changes", "records"), [({}, 1), ({"release": ""}, 2)])
+def test_a_record_from_before_torch_was_timed_is_measured_again(store_path, changes, records):
+    shape, store = case("256x4096x4096"), Store(store_path)
+    store.save(replace(ScriptedSweep().tune(shape.problem(), print).record, **changes))
+    assert tune_all([shape], H100, ScriptedSweep(), store, force=False, limits=Limits()) == 0
+    assert len(saved_ms(store_path)) == records
+
+
 @pytest.mark.parametrize("budget", ["0", "-5", "nan", "10m"])
 def test_a_bad_budget_is_refused(cli, capsys, budget):
     with pytest.raises(SystemExit):

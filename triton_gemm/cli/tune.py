@@ -139,6 +139,7 @@ class _Tuner:
         """Returns a status, and the detail to print beside it, if any."""
         for record in selection.legal_records(problem, self.device, self.store.records()):
             is_usable = record.m == problem.m and not (record.is_old or self.force)
+            is_usable &= bool(record.release)  # 0.1 did not time torch
             if is_usable and not relevance.is_outdated(record, problem, self.device):
                 return "already tuned", str(record.config)
         needed = sum(spec.span_bytes for spec in problem.specs())

@@ -1,0 +1,46 @@
+"""The manual's tables of a run of `bench.enabled`. Each row maps a heading to its cell."""
+
+from bench import losses
+from bench.programs import PROGRAMS, Program
+from triton_gemm.report import display
+from triton_gemm.report.results import Run
+
+_PROGRAM_COLUMNS = {
+    "torch, ms": ("torch ms", ".1f"),
+    "With `tg.enable()`, ms": ("ours ms", ".1f"),
+    "Speed-up": ("ratio", ".2f"),
+    "Products taken": ("taken", ",.0f"),
+    "Left": ("left", ",.0f"),
+    "Peak memory over torch's": ("memory", ".2f"),
+    "Results differ by": ("difference", ".0e"),
+}
+_LOSS_COLUMNS = {
+    "First loss": ("first loss", ".3f"),
+    "Last loss": ("last loss", ".4f"),
+    "torch's last loss": ("torch's last loss", ".4f"),
+    "Our difference": ("ours", ".1e"),
+    "The least of torch's own": ("torch's nearest", ".1e"),
+    "The greatest": ("torch's farthest", ".1e"),
+}
+DETAILS = ("Target", *list(_PROGRAM_COLUMNS)[3:])  # headings that the README leaves out
+
+Row = dict[str, str]
+
+
+def programs(run: Run) -> list[Row]:
+    def row(program: Program) -> Row:
+        cells = _cells(run, program.name, _PROGRAM_COLUMNS)
+        return {"Program": program.name, **cells, "Target": f"{program.target:.2f}"}
+
+    return [row(program) for program in PROGRAMS]
+
+
+def trainings(run: Run) -> list[Row]:
+    return [{"Run": name, **_cells(run, name, _LOSS_COLUMNS)} for name in losses.TRAININGS]
+
+
+def _cells(run: Run, name: str, columns: dict[str, tuple[str, str]]) -> Row:
+    return {
+        heading: display.number(run.figures.get(f"{name}: {figure}"), form)
+        for heading, (figure, form) in columns.items()
+    }
