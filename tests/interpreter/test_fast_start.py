@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import triton_gemm as tg
-from tests.support import SMALL_CONFIG, assert_exact, config_of, integers, save_record
+from tests.support import DEVICE, SMALL_CONFIG, assert_exact, config_of, integers, save_record
 from triton_gemm import runtime
 from triton_gemm.dispatch import planning, plans
 from triton_gemm.internals import torch_internals
@@ -67,6 +67,37 @@ def test_a_layers_backward_comes_to_look_for_no_plans(frozen, monkeypatch):
         monkeypatch.setattr(plans, "_key", lookups := mock.Mock(wraps=plans._key))
         torch.testing.assert_close(*layers_gradients(seed, frozen=frozen), rtol=0, atol=0)
     assert lookups.call_count == 1  # forward's
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_so_does_each_kind_of_layer_that_shares_a_plan(autocast, monkeypatch):
+    """The first has an input with no gradient, and the last gets a gradient that is broadcast."""
+    plain = torch.nn.Sequential(*[torch.nn.Linear(16, 16) for _ in range(4)]).to(DEVICE)
+    for seed, x in enumerate(plain.parameters()):
+        x.data = integers(*x.shape, dtype=torch.float32, seed=seed).sign()
+    plain[1].requires_grad_(False)
+    plain.to(torch.float32 if autocast else torch.float16)
+
+    def gradients(model):
+        with torch.autocast(DEVICE, torch.float16, enabled=autocast):
+            loss = model(integers(8, 16).sign()).sum()
+        return torch.autograd.grad(loss, [x for x in model.parameters() if x.requires_grad])
+
+    expected, converted = gradients(plain), tg.convert(plain)
+    for _ in range(4):
+        monkeypatch.setattr(plans, "_key", lookups := mock.Mock(wraps=plans._key))
+        torch.testing.assert_close(gradients(converted), expected, rtol=0, atol=0)
+    assert lookups.call_count == 4  # forward's
+
+
+def test_a_weight_that_is_freed_before_a_warm_backward_is_refused():
+    for seed in range(4):
+        layers_gradients(seed)
+    x, weight = integers(2, 8, 24).requires_grad_(), integers(16, 24).requires_grad_()
+    y = tg.linear(x, weight, integers(16).requires_grad_())
+    weight.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="it was freed"):
+        y.backward(integers(2, 8, 16))
 
 
 def test_but_not_for_a_backward_that_differs(tmp_path):

@@ -25,19 +25,27 @@ def multiply(call: Call, plan: Plan | None = None) -> torch.Tensor:
             return multiply(call, plan)
 
     tensors, out = call.tensors, call.out
-    # FSDP and offloading free a storage and keep the tensor. A kernel that read it would end the
-    # CUDA context.
     every = tensors if out is None else (*tensors, out)
-    for place, itemsize, span in plan.extents:
-        x = every[place]
-        if x.storage_offset() * itemsize + span > x.untyped_storage().nbytes() and span:
-            raise _freed_storage(call, x, span)
+    if (place := first_freed(every, plan.extents)) is not None:
+        raise _freed_storage(call, every[place], plan.extents[place][-1])
     if out is None:
         out = plan.allocate()
     elif not _can_write(call, plan):
         return _by_way_of_a_copy(call, out)
     run(call, plan, out)
     return out
+
+
+def first_freed(tensors: tuple[torch.Tensor, ...], extents: plans.Extents) -> int | None:
+    """The place of a tensor whose storage is too small. A kernel would end the CUDA context on it.
+
+    FSDP and offloading free a storage and keep the tensor.
+    """
+    for place, itemsize, span in extents:
+        x = tensors[place]
+        if x.storage_offset() * itemsize + span > x.untyped_storage().nbytes() and span:
+            return place
+    return None
 
 
 def run(call: Call, plan: Plan, out: torch.Tensor) -> None:

@@ -82,7 +82,7 @@ def plan_for(call: Call, lowered: Lowered, *, is_final: bool) -> Plan:
         result.shape,
         names,
         tuple(map(plans.layout_of, call.all_tensors)),
-        tuple((i, x.dtype.itemsize, x.span_bytes) for i, x in enumerate(specs.all_tensors)),
+        plans.extents_of(specs.all_tensors),
         runtime.allocator(result, where),
         run,
         config,

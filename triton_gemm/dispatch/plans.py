@@ -5,7 +5,7 @@ one of Dynamo's guards, which compares type, dispatch keys, dtype, device and st
 """
 
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch import float32
 
 from triton_gemm.core.call import FIRST_SETTING, Call
 from triton_gemm.core.device import Device
-from triton_gemm.core.operand import VECTOR_BYTES
+from triton_gemm.core.operand import VECTOR_BYTES, TensorSpec
 from triton_gemm.core.problem import Problem
 from triton_gemm.internals import torch_internals
 from triton_gemm.internals.torch_internals import is_deterministic
@@ -23,6 +23,8 @@ from triton_gemm.modes import default_precision
 from triton_gemm.runtime import Runner
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+Extents = tuple[tuple[int, int, int], ...]  # of each tensor: its place, element's bytes and span's
 
 MAX_KEYS = 4096
 # For one key, and for one plan. Each that does not match takes time.
@@ -39,12 +41,12 @@ class Plan:
     shape: tuple[int, ...]  # of the result
     names: tuple[str, ...]  # of the call's tensors and scalars
     layouts: tuple[Any, ...]
-    extents: tuple[tuple[int, int, int], ...]  # of each tensor: place, element's bytes, span's
+    extents: Extents
     allocate: Callable[[], torch.Tensor]
     run: Runner
     config: Config | None  # None if no kernel builds, and torch computes the product
     guards: tuple[Callable[..., bool], ...] = ()
-    backward: Any = None  # a layer's, once `ops.layer_backward` has found its plans
+    backward: tuple[Any, ...] = ()  # a layer's, as `ops.layer_backward` finds their plans
 
 
 lock = threading.RLock()  # for changes; a lookup takes none
@@ -82,13 +84,17 @@ def find_by_layout(call: Call) -> Plan | None:
     for plan in _plans.get(_key(call), ()):
         if plan.layouts == wanted:
             if len(plan.guards) < _MAX_GUARDS and all(layout[-1] for layout in wanted):
-                plan.guards += torch_internals.guards_for(tensors)
+                plan.guards = torch_internals.guards_for(tensors) + plan.guards
             return plan
     return None
 
 
 def layout_of(x: torch.Tensor) -> tuple[Any, ...]:
     return x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % VECTOR_BYTES == 0
+
+
+def extents_of(specs: Iterable[TensorSpec]) -> Extents:
+    return tuple((place, x.dtype.itemsize, x.span_bytes) for place, x in enumerate(specs))
 
 
 def _key(call: Call) -> Hashable:
@@ -117,7 +123,7 @@ def drop(is_stale: Callable[[Plan], bool] = lambda plan: True) -> None:
             if not _plans[key]:
                 del _plans[key]
         for plan in dropped_or_not:
-            plan.backward = None
+            plan.backward = ()
         for listener in listeners:
             listener()
 

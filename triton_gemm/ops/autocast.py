@@ -27,7 +27,7 @@ class _ThreadState(threading.local):
 _thread = _ThreadState()
 
 
-def cast(call: Call) -> Call:
+def cast(call: Call, *, may_be_watched: bool = True) -> Call:
     """With its tensors as `torch.autocast` would cast them. It leaves a stated result dtype alone.
 
     It leaves a residual alone too, as the addition in eager code would.
@@ -40,7 +40,7 @@ def cast(call: Call) -> Call:
         return call
     dtype, tensors = torch.get_autocast_dtype(kind), list(call.tensors)
     has_residual = "residual" in call.epilogue.inputs  # which is the last
-    casts = None if torch_internals.is_traced() or not _may_cache() else _regions_casts(a)
+    casts = _regions_casts(a) if _may_cache(may_be_watched) else None
     for i in range(len(tensors) - has_residual):
         if (given := tensors[i].dtype) is torch.float32 and casts is not None:
             tensors[i] = _cached(tensors[i], dtype, casts)
@@ -49,10 +49,11 @@ def cast(call: Call) -> Call:
     return tuple.__new__(Call, (tuple(tensors), *call[1:]))
 
 
-def _may_cache() -> bool:
-    """A cast made inside a transform must not outlive that."""
-    is_barred = torch.is_inference_mode_enabled() or torch_internals.is_transforming()
-    return torch.is_autocast_cache_enabled() and not is_barred
+def _may_cache(may_be_watched: bool) -> bool:
+    """A cast made inside a trace or a transform must not outlive that."""
+    if may_be_watched and (torch_internals.is_traced() or torch_internals.is_transforming()):
+        return False
+    return torch.is_autocast_cache_enabled() and not torch.is_inference_mode_enabled()
 
 
 def _cached(x: Tensor, dtype: torch.dtype, casts: _Casts) -> Tensor:

@@ -84,7 +84,7 @@ class _Derivatives(library.LeanFunction):
             of_factor = _total(of_factor, of_outputs[1]) if up_shape else None
 
         product = partial(_multiply, mode, precision, dtype, alpha)
-        of_a = of_b = of_up = None
+        of_a = of_b = of_up = gradient = None
         if of_x is not None and (needs[1] or needs[2]):
             gradient = as_operand(of_x, dtype)
             of_a = of_left(product, gradient, b, a_shape) if needs[1] else None
@@ -92,7 +92,7 @@ class _Derivatives(library.LeanFunction):
         if of_factor is not None:
             of_a = of_left(product, of_factor, up, a_shape, of_a) if needs[1] else None
             of_up = of_right(product, of_factor, a, up_shape) if needs[3] else None
-        if layer and of_result is not None:
+        if layer and gradient is not None and gradient is of_result:
             layer_backward.remember(layer, of_result, a, b, mode, precision)
         if len(needs) == 3:
             return None, of_a, of_b

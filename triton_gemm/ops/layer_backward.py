@@ -9,20 +9,25 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
 from triton_gemm import dispatch
 from triton_gemm.core.call import Call
+from triton_gemm.core.operand import TensorSpec
 from triton_gemm.dispatch import counting, plans
 from triton_gemm.dispatch.plans import Plan
 from triton_gemm.internals import torch_internals
+from triton_gemm.internals.torch_internals import is_deterministic, is_watched
 from triton_gemm.ops.reductions import Shape, as_rows
+
+# Layers of one shape share a plan, but some are frozen, and some have an input with no gradient.
+_MOST_KNOWN = 8
 
 
 class _Known(NamedTuple):
     state: tuple[bool, ...]
     matches: Callable[..., bool]
-    settings: tuple[Any, ...]  # a `Call`'s fields after its tensors
+    extents: plans.Extents
     of_input: Plan | None
     of_weight: Plan | None
 
@@ -32,26 +37,35 @@ def repeat(layer: Plan, gradient: Any, x: Any, weight: Any) -> tuple[Any, Any] |
 
     Each of the two is None if the other needs no gradient.
     """
-    if not (tensors := _if_unobserved(gradient, x, weight)) or not (known := layer.backward):
+    if (tensors := _if_unobserved(layer, gradient, x, weight)) is None:
         return None
-    state, matches, settings, of_input, of_weight = known
-    if state != _state(x, weight) or not matches(*tensors):
+    now = x is None, weight is None, is_deterministic()
+    for state, matches, extents, of_input, of_weight in layer.backward:
+        if state == now and matches(*tensors) and dispatch.first_freed(tensors, extents) is None:
+            break
+    else:
         return None
-    return (
-        of_input and dispatch.multiply(_new(Call, ((gradient, weight), *settings)), of_input),
-        of_weight and dispatch.multiply(_new(Call, ((gradient, x), *settings)), of_weight),
-    )
+    found: list[Any] = [None, None]
+    try:
+        if of_input:
+            found[0] = of_input.allocate()
+            of_input.run((gradient, weight), found[0])
+        if of_weight:
+            found[1] = of_weight.allocate()
+            of_weight.run((gradient, x), found[1])
+    except torch.OutOfMemoryError:  # the long way has a route that needs no scratch
+        return None
+    return found[0], found[1]
 
 
 def remember(layer: Plan, gradient: Tensor, x: Any, weight: Any, mode: int, precision: Any) -> None:
     """After the long way, if that multiplied the tensors as they lie, with nothing copied."""
-    if not (tensors := _if_unobserved(gradient, x, weight)) or layer.backward:
+    tensors = _if_unobserved(layer, gradient, x, weight)
+    if tensors is None or len(layer.backward) >= _MOST_KNOWN:
         return
     x_shape, weight_shape, _ = shapes(layer)
     lies_by_rows = not (x_shape.by_columns or weight_shape.by_columns)
-    if not (lies_by_rows and all(t.is_contiguous() for t in tensors)):
-        return
-    if gradient.dtype != layer.problem.a.dtype:
+    if not (lies_by_rows and all(t.dim() == 2 or t.is_contiguous() for t in tensors)):
         return
     call = Call((), mode=mode, out_dtype=gradient.dtype, precision=precision)
     of_input = None if weight is None else plans.find(call._replace(tensors=(gradient, weight)))
@@ -59,7 +73,9 @@ def remember(layer: Plan, gradient: Tensor, x: Any, weight: Any, mode: int, prec
     of_weight = folded and plans.find(folded)
     found = [plan for plan in (of_input, of_weight) if plan and plan.config]
     if len(found) == len(tensors) - 1 and (guards := torch_internals.guards_for(tensors)):
-        layer.backward = _Known(_state(x, weight), guards[0], call[1:], of_input, of_weight)
+        state = x is None, weight is None, is_deterministic()
+        extents = plans.extents_of(map(TensorSpec.of, tensors))
+        layer.backward = (_Known(state, guards[0], extents, of_input, of_weight), *layer.backward)
 
 
 def shapes(layer: Plan) -> tuple[Shape, Shape, Any]:
@@ -67,16 +83,11 @@ def shapes(layer: Plan) -> tuple[Shape, Shape, Any]:
     return Shape(*layer.layouts[0][:2]), Shape(*layer.layouts[1][:2]), None
 
 
-def _if_unobserved(gradient: Any, x: Any, weight: Any) -> tuple[Tensor, ...] | None:
+def _if_unobserved(layer: Plan, gradient: Any, x: Any, weight: Any) -> tuple[Tensor, ...] | None:
     """Those that are not None, unless autograd, a mode or a recording must see their products."""
-    if torch_internals.is_watched() or torch.is_grad_enabled() or counting.tallies:
+    if is_watched() or is_grad_enabled() or counting.tallies:
+        return None
+    if layer.gpu is not None and layer.gpu != torch_internals.current_device():
         return None
     saved = (weight,) if x is None else (x,) if weight is None else (x, weight)
     return tensors if plans.suit_a_guard(tensors := (gradient, *saved)) else None
-
-
-def _state(x: Any, weight: Any) -> tuple[bool, ...]:
-    return x is None, weight is None, torch_internals.is_deterministic()
-
-
-_new = tuple.__new__  # `Call(...)` runs Python

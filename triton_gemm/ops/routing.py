@@ -20,6 +20,8 @@ from triton_gemm.internals.torch_internals import (
 from triton_gemm.kernels.config import Config
 from triton_gemm.ops import autocast, foreign, library, sharding
 
+_PLAIN_TYPES = frozenset(plans.PLAIN_TYPES)
+
 
 def multiply(call: Call) -> Tensor:
     """An operator's boundary costs more than a launch, so a call that nothing observes skips it."""
@@ -28,8 +30,8 @@ def multiply(call: Call) -> Tensor:
     if not is_watched():
         if call.mode is None:  # the backward pass of a traced product
             call = call._replace(mode=modes.active)
-        if is_any_autocast_enabled() and _has_plain_tensors(call):
-            call = autocast.cast(call)
+        if is_any_autocast_enabled() and _PLAIN_TYPES.issuperset(map(type, call.tensors)):
+            call = autocast.cast(call, may_be_watched=False)
         # The fast start: having a plan stands for all of the checks.
         if (plan := plans.find(call)) is not None or _has_plain_tensors(call):
             tracks = call.out is not None and call.out.requires_grad
