@@ -75,6 +75,7 @@ def checked_lines(lines, stack, statistics, samples, routes):
         statistics[finite, 4], (model.sign_classes(lines) + 3 * model.are_sparse(lines))[finite]
     )
     assert_same(statistics[:, 5], model.nonzero_samples(lines))
+    assert_same(statistics[:, 6], (model.samples(lines) == 127).sum(1).float())
     joined = {}
     for route, planes in ((FP16X3, stack[:2]), (BF16X6, stack[2:].view(torch.bfloat16))):
         undo = statistics[:, route - 1, None].double() ** 2
@@ -186,6 +187,14 @@ def test_either_side_of_each_of_the_guards_limits():
     a = torch.tensor([[start + [0] * (64 - len(start))] * 2 for start, _ in cases])
     b = torch.tensor([1.0, -1]).repeat(len(cases), 2, 32).mT
     assert routes_of(a, b) == [[route for _, route in cases]]
+
+
+@pytest.mark.parametrize(("shared", "route"), [(3, BF16X6), (4, FP16X3)])
+def test_full_samples_that_only_just_have_to_overlap(shared, route):
+    a, b = torch.tensor([1.0, -1]).repeat(2, 2, 64)
+    a[:, 64 + shared :] *= 1e-9
+    b[:, :64] *= 1e-9
+    assert routes_of(a, b.T) == [[route]]
 
 
 def test_large_integers_and_sums_that_would_drift_are_refused():

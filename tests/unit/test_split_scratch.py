@@ -92,6 +92,15 @@ def test_panels_cover_the_output_once(a_shape, b_shape):
         assert (*starts, side) == (0, *ends)
 
 
+@pytest.mark.parametrize(
+    ("shape", "panels"),
+    [("12608x768x3072", 2), ("1024x4096x8192", 2), ("12608x768x768", 1), ("8192x8192x8192", 1)],
+)
+def test_a_layers_long_operand_is_split_half_at_a_time(shape, panels):
+    whole = problem(shape, dtype="fp32")
+    assert len(panels_of(whole, panel_sides(whole, _scratch_bytes))) == panels
+
+
 @pytest.mark.parametrize("shape", ["1536x1408x524288", "8x8x128", "4096x4096x64"])
 def test_planes_are_refused_where_panels_would_be_small_or_sums_short(shape):
     assert kernels.FAMILIES["planes"].refusal(problem(shape, dtype="fp32"), H100)

@@ -15,6 +15,7 @@ from triton_gemm.kernels.hopper.split_fp32.split import (
     DRIFT_RISK,
     FP16X3,
     FULL_SAMPLE,
+    FULL_SAMPLES,
     INEXACT,
     LARGEST_INTEGER,
     NONZERO_SAMPLES,
@@ -25,10 +26,12 @@ from triton_gemm.kernels.hopper.split_fp32.split import (
 )
 from triton_gemm.kernels.scheduler import tile_corner, wait_for_previous_kernel
 
-_LEAST_OVERLAP = tl.constexpr(4 * FULL_SAMPLE.value**2)
+_LEAST_OVERLAP = tl.constexpr(4)  # in full samples
 _LARGEST_EXACT_PRODUCT = tl.constexpr(2.0**22)  # of two integers, in fp16x3
 _LARGEST_SUM = tl.constexpr(2.0**126)
 _FEW_SAMPLES = tl.constexpr(4)
+_TILES_AT_ONCE = tl.constexpr(16)
+_UNSURE = tl.constexpr(8)  # a flag beside FP16X3: the samples have yet to be compared
 _PIECE, _PIECE_DEPTH = tl.constexpr(64), tl.constexpr(16)
 
 
@@ -48,50 +51,92 @@ def guard_tiles(
     pdl: tl.constexpr,
     epilogue: tl.constexpr,
 ) -> None:
-    """The first loop tests for fp16x3, with no branch, so it pipelines. Refused tiles follow."""
+    """Statistics settle most tiles. Only the rest need their samples, or another route."""
     wait_for_previous_kernel(pdl)
-    sample, refusals = tl.arange(0, SAMPLES)[None, :], 0
-    for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
-        matrix, row, col = tile_corner(tile, batch, order, block_m, block_n)
-        rows, cols = _rows(a, row, block_m), _rows(b, col, block_n)
-        integers = _statistic(a, batch, matrix, rows, LARGEST_INTEGER)
-        integers *= _statistic(b, batch, matrix, cols, LARGEST_INTEGER).T
-        risk = _statistic(a, batch, matrix, rows, DRIFT_RISK)
-        risk += _statistic(b, batch, matrix, cols, DRIFT_RISK).T
-        a_samples = tl.load(pointers_to(a.samples, batch, matrix, rows, sample))
-        b_samples = tl.load(pointers_to(b.samples, batch, matrix, cols, sample))
-        # Where a row and a column are large at the same places, |a||b| dwarfs what fp16x3 loses.
-        unfit = tl.dot(a_samples, b_samples.T, out_dtype=tl.int32) < _LEAST_OVERLAP
-        # fp16x3 leaves out the product of the two low parts, which large integers need.
-        unfit |= integers > _LARGEST_EXACT_PRODUCT
-        # Tensor cores truncate the small terms beside a large one, and with one sign that adds up.
-        # And few terms do not average out the ulp by which fp16x3 misses some elements.
-        unfit |= risk >= SPARSE
-        route = tl.min(tl.where(unfit, UNSPLIT, tl.where(integers > 0, FP16X3, FP16X3 + INEXACT)))
-        tl.store(routes + tile, route)
-        refusals += (route == UNSPLIT).to(tl.int32)
-    if refusals == 0:
+    if _screen_tiles(a, b, routes, batch, order, tiles, block_m, block_n) == 0:
         return
 
-    tl.debug_barrier()  # one thread stored the routes
+    tl.debug_barrier()  # other threads stored the routes
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
-        if tl.load(routes + tile) == UNSPLIT:
+        route = tl.load(routes + tile)
+        if (route == UNSPLIT) | (route >= _UNSURE):
             matrix, row, col = tile_corner(tile, batch, order, block_m, block_n)
             rows, cols = _rows(a, row, block_m), _rows(b, col, block_n)
-            ceiling = tl.max(_statistic(a, batch, matrix, rows, CEILING))
-            ceiling *= tl.max(_statistic(b, batch, matrix, cols, CEILING))
-            fits = ceiling * a.source.sizes[1] < _LARGEST_SUM
-            if fits & ~_would_drift(a, b, batch, matrix, rows, cols):
-                tl.debug_barrier()  # all have read the route
-                tl.store(routes + tile, BF16X6)
-                tl.store(needs_bf16, 1)
-            else:
+            if route >= _UNSURE:
+                route = tl.where(
+                    _overlap(a, b, batch, matrix, rows, cols), route - _UNSURE, UNSPLIT
+                )
+            if route == UNSPLIT:
+                ceiling = tl.max(_statistic(a, batch, matrix, rows, CEILING))
+                ceiling *= tl.max(_statistic(b, batch, matrix, cols, CEILING))
+                fits = ceiling * a.source.sizes[1] < _LARGEST_SUM
+                route = tl.where(
+                    fits & ~_would_drift(a, b, batch, matrix, rows, cols), BF16X6, route
+                )
+            tl.debug_barrier()  # all have read the route
+            tl.store(routes + tile, route)
+            tl.store(needs_bf16, 1, route == BF16X6)
+            if route == UNSPLIT:
                 across: tl.constexpr = block_n // _PIECE
                 for piece in range(block_m // _PIECE * across):
                     corner = row + piece // across * _PIECE, col + piece % across * _PIECE
                     _multiply_unsplit(
                         a.source, b.source, out, epilogue_args, epilogue, batch, matrix, corner
                     )
+
+
+@triton.jit
+def _screen_tiles(
+    a: Rows, b: Rows, routes: tl.tensor, batch: tl.tuple, order: tl.tuple, tiles: tl.tensor,
+    block_m: tl.constexpr, block_n: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Stores a route for each of this program's tiles. Returns nonzero if any is not final.
+
+    A tile's test is a few short loads, so many tiles go at once and share the latency.
+    """
+    programs, unsettled = tl.num_programs(0), 0
+    for first in range(tl.program_id(0), tiles, programs * _TILES_AT_ONCE):
+        some = first + programs * tl.arange(0, _TILES_AT_ONCE)[:, None]
+        matrix, row, col = tile_corner(tl.minimum(some, tiles - 1), batch, order, block_m, block_n)
+        a_integer, a_risk, a_full = _worst_statistics(a, batch, matrix, row, block_m)
+        b_integer, b_risk, b_full = _worst_statistics(b, batch, matrix, col, block_n)
+        integers = a_integer * b_integer
+        # fp16x3 leaves out the product of the two low parts, which large integers need.
+        unfit = integers > _LARGEST_EXACT_PRODUCT
+        # Tensor cores truncate the small terms beside a large one, and with one sign that adds up.
+        # And few terms do not average out the ulp by which fp16x3 misses some elements.
+        unfit |= a_risk + b_risk >= SPARSE
+        # With more full samples than there are places, a row and a column must share the excess.
+        unsure = a_full + b_full - SAMPLES < _LEAST_OVERLAP
+        route = tl.where(integers > 0, FP16X3, FP16X3 + INEXACT) + tl.where(unsure, _UNSURE, 0)
+        tl.store(routes + some, tl.where(unfit, UNSPLIT, route), some < tiles)
+        unsettled += tl.sum((unfit | unsure).to(tl.int32))
+    return unsettled
+
+
+@triton.jit
+def _worst_statistics(
+    x: Rows, batch: tl.tuple, matrix: tl.tensor, first: tl.tensor, count: tl.constexpr
+) -> tl.tuple:
+    """Over the `count` rows from each of `first`."""
+    rows = tl.minimum(first + tl.arange(0, count)[None, :], x.statistics.sizes[0] - 1)
+    return (
+        tl.max(_statistic(x, batch, matrix, rows, LARGEST_INTEGER), 1, keep_dims=True),
+        tl.max(_statistic(x, batch, matrix, rows, DRIFT_RISK), 1, keep_dims=True),
+        tl.min(_statistic(x, batch, matrix, rows, FULL_SAMPLES), 1, keep_dims=True),
+    )
+
+
+@triton.jit
+def _overlap(
+    a: Rows, b: Rows, batch: tl.tuple, matrix: tl.tensor, rows: tl.tensor, cols: tl.tensor
+) -> tl.tensor:
+    """Where a row and a column are large at the same places, |a||b| dwarfs what fp16x3 loses."""
+    sample = tl.arange(0, SAMPLES)[None, :]
+    a_samples = tl.load(pointers_to(a.samples, batch, matrix, rows, sample))
+    b_samples = tl.load(pointers_to(b.samples, batch, matrix, cols, sample))
+    overlaps = tl.dot(a_samples, b_samples.T, out_dtype=tl.int32)
+    return tl.min(overlaps) >= _LEAST_OVERLAP * FULL_SAMPLE * FULL_SAMPLE
 
 
 @triton.jit

@@ -12,12 +12,18 @@ from triton_gemm.kernels.padded import float32_room
 _SIDE_UNIT = 128
 _MOST_PANELS = 512
 _LEAST_PANEL_SIDE = 1024  # or splitting again for each panel would take longer than multiplying
+# A layer's long operand is among a model's largest tensors, so scratch for all of it would show in
+# the peak of memory. Two panels cost little there, since only the short operand is split twice.
+_LARGE_SCRATCH, _LONG_SIDE, _LONG_OVER_SHORT = 128 * 2**20, 4096, 4
 
 
 def panel_sides(problem: Problem, scratch_bytes: Callable[[Problem], int]) -> list[int] | None:
     """A panel's extent along each batch dimension, M and N. None if K is too long for them."""
     whole, limit = _sides(problem), float32_room(problem)
     sides, origin = whole.copy(), [0] * len(whole)
+    is_long = max(whole[-2:]) >= max(_LONG_SIDE, _LONG_OVER_SHORT * min(whole[-2:]))
+    if is_long and (undivided := scratch_bytes(problem)) > _LARGE_SCRATCH:
+        limit = min(limit, undivided - 1)
     while scratch_bytes(_panel(problem, origin, sides)) > limit:
         # Batches go first: halving M or N means splitting the other operand twice.
         batch_dims = [dim for dim in range(len(problem.batch)) if sides[dim] > 1]

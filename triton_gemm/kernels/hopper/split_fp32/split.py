@@ -32,8 +32,8 @@ CEILING = tl.constexpr(0)  # a bound on its bf16 parts
 LARGEST_INTEGER, _SHORT = tl.constexpr(3), tl.constexpr(2.0**-20)
 # 1 if it has mostly one sign, or 2 if a few samples dominate too; plus `SPARSE` if few are nonzero.
 DRIFT_RISK, SPARSE, _FEW_NONZERO = tl.constexpr(4), tl.constexpr(3), tl.constexpr(16)
-NONZERO_SAMPLES = tl.constexpr(5)
-STATISTICS = 6
+NONZERO_SAMPLES, FULL_SAMPLES = tl.constexpr(5), tl.constexpr(6)
+STATISTICS = 7
 
 # With a larger element, the guard passes a row only where |a||b| is over 2^24 anyway.
 _INTEGER_LIMIT = tl.constexpr(2.0**34)
@@ -90,12 +90,15 @@ def split_operands(
     if phase == BF16X6:
         units *= tl.load(needs_bf16)
     for number in range(tl.program_id(0), units, tl.num_programs(0)):
-        # Measuring goes backward, so that L2 still has what the next phase starts on.
+        # The first pass over an operand goes backward, since L2 has the end of what the kernel
+        # before wrote. L2 is then left with what the next pass starts on.
         unit = units - 1 - number if phase == MEASURE else number
         if unit < first_units:
-            _split_unit(first, unit, first_block, phase)
+            own = unit if first_block.m_major else first_units - 1 - unit
+            _split_unit(first, own, first_block, phase)
         else:
-            _split_unit(second, unit - first_units, second_block, phase)
+            own = unit - first_units if second_block.m_major else units - 1 - unit
+            _split_unit(second, own, second_block, phase)
 
 
 @triton.jit
@@ -273,6 +276,7 @@ def _save_samples(
     risk += tl.where((nonzero > 0) & (nonzero < _FEW_NONZERO), SPARSE, 0)
     _save(x.statistics, x, matrix, rows, DRIFT_RISK, risk.to(tl.float32))
     _save(x.statistics, x, matrix, rows, NONZERO_SAMPLES, nonzero.to(tl.float32))
+    _save(x.statistics, x, matrix, rows, FULL_SAMPLES, full.to(tl.float32))
     return tl.where((fractions == 0) & (top == tl.floor(top)) & (top < _INTEGER_LIMIT), top, 0.0)
 
 
