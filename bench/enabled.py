@@ -12,6 +12,7 @@ from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -19,16 +20,15 @@ import triton_gemm as tg
 from bench import losses, recording, untuned
 from bench.programs import PROGRAMS, Program, Work
 from bench.targets import Target, as_table
-from triton_gemm.core.call import Call
 from triton_gemm.core.device import Device, current_gpu
-from triton_gemm.dispatch import planning
-from triton_gemm.ops import intercept
-from triton_gemm.override import operators
+from triton_gemm.core.problem import Problem
+from triton_gemm.dispatch import plans
 from triton_gemm.report.results import Run
+from triton_gemm.tuning import verdicts
 
 CONVERTED = {"Converted layers, training": False, "Converted layers, under autocast": True}
 _MOST_MEMORY, _CONVERTED_TARGET = 1.2, 0.97
-_LEAST_ROUNDS = 8
+_LEAST_ROUNDS = 16
 _CONTENDERS: tuple[Any, ...] = nullcontext, tg.enable
 
 Figures = dict[str, float]
@@ -51,6 +51,8 @@ def measure(program: Program, device: Device, seconds: float) -> Figures:
     summary = tg.summary()
 
     def step(who: int, number: int) -> float:
+        if work.inputs > 1:  # a server seldom meets a length twice, so its planning counts
+            plans.drop(lambda plan: min(plan.problem.m, plan.problem.n) > 1)
         with _CONTENDERS[who]():
             return _seconds(lambda: work.step(number))
 
@@ -64,17 +66,18 @@ def measure(program: Program, device: Device, seconds: float) -> Figures:
 
 def _compile(work: Work, device: Device) -> None:
     """On all cores. This also warms torch up, and makes the optimiser's state."""
-    problems = set()
+    problems, real_verdict = set(), verdicts.verdict
 
-    def note(product: Any, proceed: Callable[[], torch.Tensor]) -> torch.Tensor:
-        call = product.operands[0].is_cuda and operators.as_call(product)
-        if isinstance(call, Call) and not isinstance(lowered := planning.examine(call), str):
-            problems.add(lowered.problem)
-        return proceed()
+    def note(problem: Problem, *others: Any) -> verdicts.Verdict:
+        if not real_verdict(problem, *others).why_left:
+            problems.add(problem)
+        return verdicts.Verdict("it is not compiled yet")
 
-    work.step(0)
-    with intercept.handling(note):
-        work.step(0)
+    with mock.patch.object(verdicts, "verdict", note), tg.enable():
+        plans.drop()
+        for number in range(work.inputs):
+            work.step(number)
+    plans.drop()
     untuned.compile_choices(problems, device)
 
 

@@ -77,7 +77,8 @@ def _fit(rows: list[_Row]) -> Weights:
         start, loss="soft_l1", f_scale=0.05,
     ).x  # fmt: skip
     margin = _margin(estimates(logs) / predicted_us, ratios)
-    return Weights(*(float(f"{x:.3g}") for x in np.exp(logs)), math.ceil(100 * margin) / 100)
+    fitted = Weights(*(float(f"{x:.3g}") for x in np.exp(logs)))
+    return fitted._replace(margin=math.ceil(100 * margin) / 100)
 
 
 def _margin(expected: np.ndarray, measured: np.ndarray) -> float:

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable
 from functools import partial
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from bench import draws
 class Work(NamedTuple):
     step: Callable[[int], object]  # takes the round's number
     results: Callable[[], list[Tensor]]  # the same at each call, until the next step
+    inputs: int = 1  # of different sizes, which the rounds take in turn
 
 
 class Program(NamedTuple):
@@ -86,7 +88,10 @@ def _vit(batch: int, *, trains: bool, autocast: bool) -> Work:
 def _encoder_layer() -> Work:
     layer = nn.TransformerEncoderLayer(1024, 16, 4096, batch_first=True)
     x, y = torch.randn(2, 16, 512, 1024)
-    return _training(layer, lambda: nn.functional.mse_loss(layer(x), y))
+    work = _training(layer, lambda: nn.functional.mse_loss(layer(x), y))
+    # A last bit can flip ReLU's slope, so only the gradients of what follows it are continuous.
+    follows = [name.startswith(("linear2", "norm2")) for name, _ in layer.named_parameters()]
+    return work._replace(results=lambda: list(compress(work.results(), follows)))
 
 
 def _llama() -> Any:
@@ -98,11 +103,12 @@ def _llama() -> Any:
 
 
 def _generation() -> Work:
-    """Each round has a prompt of another length, so its products have yet to be planned."""
     model, text, new = _llama().eval(), torch.randint(128256, (1, 2048)), 32
+    draw = random.Random(0)
+    lengths = [draws.log_uniform(draw, 16, 2048) for _ in range(8)]
 
     def step(number: int) -> None:
-        prompt = text[:, : draws.log_uniform(random.Random(number), 16, 2048)]
+        prompt = text[:, : lengths[number % len(lengths)]]
         model.generate(
             prompt, attention_mask=torch.ones_like(prompt), do_sample=False, pad_token_id=0,
             min_new_tokens=new, max_new_tokens=new,
@@ -113,7 +119,7 @@ def _generation() -> Work:
         first = model(text[:, :300])
         return [first.logits, model(text[:, :1], past_key_values=first.past_key_values).logits]
 
-    return Work(step, logits)
+    return Work(step, logits, len(lengths))
 
 
 def _llama_training(*, compiled: bool) -> Work:

@@ -18,6 +18,11 @@ def reasons():
     return {row.why_left for row in tg.summary().rows}
 
 
+def is_cublass_fault(seen):
+    """torch accepted the call, but passed on strides that cuBLAS refuses. We compute it."""
+    return "CUBLAS_STATUS_INVALID_VALUE" in str(seen)
+
+
 def outcome(drawn):
     """All that a caller can see of a call: its result's values, and everything else."""
     tensors = [x for x in (*drawn.args, *drawn.kwargs.values()) if torch.is_tensor(x)]

@@ -42,9 +42,10 @@ class Draw(random.Random):
     def side(self, unit=1):
         return self.rarely(unit * self.randint(1, 24 // min(unit, 6)), 0, 1, 1, 8, 17)
 
-    def tensor(self, shape, dtype, layout=None):
+    def tensor(self, shape, dtype, layout=None, *, keeps_shape=False):
         dtype = self.rarely(dtype, *[dtype] * 4, torch.float32, torch.bfloat16, torch.int32)
-        shape = list(self.rarely(shape, *[shape] * 5, (*shape, 1), shape[1:], (2, *shape[1:])))
+        odd = self.rarely(shape, *[shape] * 5, (*shape, 1), shape[1:], (2, *shape[1:]))
+        shape = list(shape if keeps_shape else odd)
         layout = self.rarely(layout or self.choice("nt"), *"ntpsbo")
         transposed = layout == "t" and len(shape) > 1
         stored = [*shape[:-2], shape[-1], shape[-2]] if transposed else shape
@@ -113,11 +114,11 @@ class Draw(random.Random):
         return Drawn(operator, (a, b, *scales), kwargs)
 
     def grouped(self):
-        """Groups are whole multiples of 8, or torch's kernel would end the CUDA context."""
+        """torch's kernel ends the CUDA context unless groups are multiples of 8, and fit."""
         ends = torch.tensor([8, 8, 24, 32], dtype=self.rarely(torch.int32, torch.int64))
-        dtype, sides = self.choice([torch.bfloat16] * 2 + FLOATS), (self.side(8), self.side(8))
+        dtype, sides = self.choice([torch.bfloat16] * 2 + FLOATS), [self.side(8) or 8 for _ in "nk"]
         shapes = self.choice([((32, sides[0]), (4, *sides)), ((sides[0], 32), (32, sides[1]))])
-        tensors = [self.tensor(shape, dtype) for shape in shapes]
+        tensors = [self.tensor(shape, dtype, keeps_shape=True) for shape in shapes]
         return Drawn(aten._grouped_mm.default, (*tensors, ends.to(DEVICE)), {})
 
 

@@ -40,11 +40,14 @@ def repeat(layer: Plan, gradient: Any, x: Any, weight: Any) -> tuple[Any, Any] |
     if (tensors := _if_unobserved(layer, gradient, x, weight)) is None:
         return None
     now = x is None, weight is None, is_deterministic()
-    for state, matches, extents, of_input, of_weight in layer.backward:
-        if state == now and matches(*tensors) and dispatch.first_freed(tensors, extents) is None:
+    for known in layer.backward:
+        if known.state == now and known.matches(*tensors):
             break
     else:
         return None
+    if dispatch.first_freed(tensors, known.extents) is not None:
+        return None
+    of_input, of_weight = known.of_input, known.of_weight
     found: list[Any] = [None, None]
     try:
         if of_input:

@@ -16,7 +16,7 @@
 #include <cfloat>
 #include <cmath>
 #include <mutex>
-#include <string>
+#include <string_view>
 #include <unordered_map>
 #include <vector>
 
@@ -81,13 +81,22 @@ struct Operator {
   std::optional<c10::RegistrationHandleRAII> registration;
 };
 
+using Key = c10::SmallVector<int64_t, 48>;  // most need no allocation
+
+struct KeyHash {
+  size_t operator()(const Key& key) const noexcept {
+    auto bytes = reinterpret_cast<const char*>(key.data());
+    return std::hash<std::string_view>{}({bytes, key.size_in_bytes()});
+  }
+};
+
 constexpr size_t kMostEntries = 16384;
 constexpr char kName[] = "triton_gemm.enable";
 
 // Never destroyed: other threads may still multiply while the process exits.
 auto& mutex = *new std::mutex;
 auto& operators = *new std::unordered_map<c10::OperatorHandle, Operator>;
-auto& entries = *new std::unordered_map<std::string, std::shared_ptr<const Entry>>;
+auto& entries = *new std::unordered_map<Key, std::shared_ptr<const Entry>, KeyHash>;
 
 Driver driver;
 std::atomic<int64_t> settings;    // Python's, as one number; 0 is off
@@ -102,9 +111,10 @@ struct Span {
 };
 
 Span span_of(const at::Tensor& x) {
+  auto sizes = x.sizes(), strides = x.strides();
   int64_t elements = x.numel() > 0;
-  for (int64_t dim = 0; elements && dim < x.dim(); ++dim) {
-    elements += (x.size(dim) - 1) * x.stride(dim);
+  for (size_t dim = 0; elements && dim < sizes.size(); ++dim) {
+    elements += (sizes[dim] - 1) * strides[dim];
   }
   auto first = reinterpret_cast<uintptr_t>(x.storage().data()) + x.storage_offset() * x.itemsize();
   return {first, first + elements * x.itemsize()};
@@ -131,8 +141,8 @@ class Call {
   }
 
   // Everything that Python's answer depends on. Empty if a tensor has no memory to describe.
-  std::string key(int64_t current_settings) const {
-    c10::SmallVector<int64_t, 64> key = {
+  Key key(int64_t current_settings) const {
+    Key key = {
         current_settings,
         generation,
         static_cast<int64_t>(std::hash<c10::OperatorHandle>{}(op_)),
@@ -149,10 +159,12 @@ class Call {
         if (!x.defined() || !x.has_storage()) return {};
         Span span = spans.emplace_back(span_of(x));
         auto limit = reinterpret_cast<uintptr_t>(x.storage().data()) + x.storage().nbytes();
-        key.append({static_cast<int64_t>(x.key_set().raw_repr()), x.get_device(), x.dim(),
-                    static_cast<int64_t>(x.scalar_type()), span.first % 16 == 0, span.end > limit});
-        key.append(x.sizes().begin(), x.sizes().end());
-        key.append(x.strides().begin(), x.strides().end());
+        int64_t flags = (span.first % 16 == 0) | (span.end > limit) << 1;
+        key.push_back(x.key_set().raw_repr());
+        int64_t device = static_cast<uint8_t>(x.get_device());
+        key.push_back(x.dim() << 24 | device << 16 | static_cast<int>(x.scalar_type()) << 8 | flags);
+        for (int64_t size : x.sizes()) key.push_back(size);
+        for (int64_t stride : x.strides()) key.push_back(stride);
       } else if (op_.schema().arguments()[position].type()->kind() == c10::NumberType::Kind) {
         if (value.isComplexDouble()) return {};
         double x = value.toScalar().toDouble();  // alpha and beta are patched in, like addresses
@@ -167,7 +179,7 @@ class Call {
         key.push_back(x.first == out.first ? 2 : x.first < out.end && out.first < x.end);
       }
     }
-    return {reinterpret_cast<const char*>(key.data()), key.size() * sizeof(int64_t)};
+    return key;
   }
 
   // Returns false, with nothing written, in the rare cases that only Python handles.
@@ -247,7 +259,7 @@ void count(const Answer& answer) {
   answer.tally->our_ns += answer.our_ns;
 }
 
-std::shared_ptr<const Entry> find(const std::string& key) {
+std::shared_ptr<const Entry> find(const Key& key) {
   std::lock_guard lock(mutex);
   auto found = entries.find(key);
   return found == entries.end() ? nullptr : found->second;
@@ -264,7 +276,7 @@ std::shared_ptr<const c10::SafeKernelFunction> kernel_under_ours(const c10::Oper
 }
 
 // Returns whether Python computed the product.
-bool ask_python(const c10::OperatorHandle& op, Call& call, const std::string& key) {
+bool ask_python(const c10::OperatorHandle& op, Call& call, const Key& key) {
   Stack reply = call.arguments();
   const Operator& state = state_of(op);
   answered = nullptr;
@@ -286,7 +298,7 @@ bool serve(const c10::OperatorHandle& op, Stack& stack) {
   int64_t current = settings;
   if (!current || bypassed) return false;
   Call call(op, stack);
-  std::string key = call.key(current);
+  Key key = call.key(current);
   if (key.empty()) return false;
   auto entry = find(key);
   if (entry && (entry->steps.empty() || call.launch(*entry))) {

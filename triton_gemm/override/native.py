@@ -22,6 +22,7 @@ from triton_gemm.runtime.parameters import FIRST_ADDRESSES, WORD_BYTES
 
 _SOURCE = Path(__file__).with_name("kernel.cpp")
 _BINARY = "triton_gemm_override.so"
+_FLAGS = "-std=c++20", "-O2", "-DNDEBUG", "-shared", "-fPIC", "-fvisibility-inlines-hidden", "-w"
 _TORCH = Path(torch.__file__).parent
 
 NEW_RESULT = -4
@@ -51,7 +52,7 @@ class Answer(ctypes.Structure):
 @functools.cache
 def library() -> ctypes.PyDLL:
     """Its calls keep the GIL, so no other thread starts a product while a kernel is replaced."""
-    text = _SOURCE.read_text() + torch.__version__ + torch.version.git_version
+    text = str((_SOURCE.read_text(), _FLAGS, torch.__version__, torch.version.git_version))
     with compiler.writing_the_cache():
         cache = triton_internals.cache_folder(hashlib.sha256(text.encode()).hexdigest())
     if (path := cache.get_file(_BINARY)) is None:
@@ -63,7 +64,7 @@ def library() -> ctypes.PyDLL:
 
 def _build() -> bytes:
     command = [
-        os.environ.get("CXX", "c++"), str(_SOURCE), "-std=c++20", "-O1", "-shared", "-fPIC", "-w",
+        os.environ.get("CXX", "c++"), str(_SOURCE), *_FLAGS,
         f"-I{_TORCH / 'include'}", f"-L{_TORCH / 'lib'}", "-lc10", "-ltorch_cpu",
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
     ]  # fmt: skip

@@ -78,7 +78,8 @@ def _int8(call: Call, given: dict[str, Any], shape: tuple[int, ...]) -> bool:
     (m, k), n = a.shape, b.shape[1]
     has_room = call.out is None or (call.out.shape == shape and call.out.is_contiguous())
     is_aligned = a.is_contiguous() and _is_aligned(a) and _is_aligned(b) and _is_dense(b)
-    return m > 16 and k % 8 == n % 8 == 0 and has_room and is_aligned
+    has_kernel = m % 32 == 0 or not b.is_contiguous()  # in cuBLAS
+    return m > 16 and k % 8 == n % 8 == 0 and has_room and is_aligned and has_kernel
 
 
 def _scaled(call: Call, given: dict[str, Any], shape: tuple[int, ...]) -> bool:

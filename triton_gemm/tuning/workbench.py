@@ -58,16 +58,17 @@ class Workbench:
         precision = self.problem.precision
         if precision and (precision == "tf32") != (modes.default_precision() == "tf32"):
             return None
+        is_plain = baselines.is_plain(self._calls[0])
+
+        def run(tensors: Any, out: torch.Tensor, _: Any) -> object:
+            return program(*tensors, out=out) if is_plain else program(*tensors)
+
         try:
             program, stand_in = baselines.program(self._calls[0])
-            program(*self._calls[0].tensors)
+            run(*self._calls[0][:3])
         except RuntimeError:  # it refuses the layout, or has no room
             return None
-        if stand_in:
-            return None
-        if baselines.is_plain(self._calls[0]):
-            return self.call(lambda tensors, out, _: program(*tensors, out=out))
-        return self.call(lambda tensors, *_: program(*tensors))
+        return None if stand_in else self.call(run)
 
     def try_out(self, run: Runner) -> torch.Tensor:
         """Run once and return the sampled part, marked as spoilt if any of the output is."""
