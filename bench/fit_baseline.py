@@ -20,6 +20,7 @@ HELD_OUT_SEEDS = baseline_survey.SEEDS[-2:]
 
 _H100 = PRESETS["h100"]
 _MOST_LOSSES = 0.01  # as a share of the products that are taken
+_LEAST_LOSS_US = 0.25  # of the GPU's time; the host saves ten times that on each product
 _LEAST_MARGIN = 1.05
 _MARGIN_OF_ONE_TIMING = 2.0  # the fewer a kind's timings, the less they show of its worst cases
 _FEWEST_TIMINGS = 5
@@ -55,7 +56,7 @@ def _timings(*, held_out: bool) -> Iterator[Timing]:
 def fit_weights() -> dict[str, Weights]:
     rows = defaultdict(list)
     for _, case, ours_us, torch_us in _timings(held_out=False):
-        if not baseline_formula.is_small(problem := case.problem(), _H100):
+        if not baseline_formula.is_small_batch(problem := case.problem(), _H100):
             config = next(selection.choices(problem, _H100, Records())).config
             times = torch_us, torch_us / ours_us, verdicts.predicted_us(problem, _H100, config)
             row = _Row(*baseline_formula.rooflines_us(problem, _H100), *times)
@@ -76,15 +77,16 @@ def _fit(rows: list[_Row]) -> Weights:
         lambda logs: np.append(np.log(estimates(logs) / torch_us), 0.1 * (logs - start)),
         start, loss="soft_l1", f_scale=0.05,
     ).x  # fmt: skip
-    margin = _margin(estimates(logs) / predicted_us, ratios)
+    loses = (ratios < LOSS) & (torch_us / ratios - torch_us > _LEAST_LOSS_US)
+    margin = _margin(estimates(logs) / predicted_us, loses)
     fitted = Weights(*(float(f"{x:.3g}") for x in np.exp(logs)))
     return fitted._replace(margin=math.ceil(100 * margin) / 100)
 
 
-def _margin(expected: np.ndarray, measured: np.ndarray) -> float:
+def _margin(expected: np.ndarray, loses: np.ndarray) -> float:
     """The least expected ratio above which few enough products lose."""
     order = np.argsort(-expected)
-    losses = np.cumsum(measured[order] < LOSS)
+    losses = np.cumsum(loses[order])
     allowed = np.flatnonzero(losses <= np.rint(_MOST_LOSSES * np.arange(1, len(order) + 1)))
     lowest = expected[order[allowed[-1]]] if len(allowed) else 2 * expected.max()
     return max(lowest, _LEAST_MARGIN + _MARGIN_OF_ONE_TIMING / math.sqrt(len(order)))

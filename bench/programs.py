@@ -147,8 +147,8 @@ def _experts() -> Work:
     return _on_text(model, 2, 2048)
 
 
-def _tiny_products() -> Work:
-    a, b = torch.randn(2, 16, 16)
+def _tiny_products(*batch: int) -> Work:
+    a, b = torch.randn(2, *batch, 16, 16)
     return Work(lambda _: [a @ b for _ in range(1000)], lambda: [a @ b])
 
 
@@ -173,4 +173,5 @@ PROGRAMS = [
     Program("ViT-B, autocast inference, batch 1", partial(_VIT_16, 1, trains=False), 0.99, _BF16),
     Program("Qwen3-MoE, bf16 training", _experts, 0.99, _ROUTED),
     Program("A loop of 16x16 `a @ b`", _tiny_products, 0.95, _FLOAT32),
+    Program("A loop of 4x16x16 `a @ b`", partial(_tiny_products, 4), 0.95, _FLOAT32),
 ]  # fmt: skip

@@ -10,7 +10,7 @@ from triton_gemm.tuning import baseline_formula
 
 def take_all(replace=setattr):
     """As the interpreter does. On a GPU, small products would be left to torch."""
-    for name, answer in {"is_small": False, "is_measured": True, "wins": True}.items():
+    for name, answer in {"is_small_batch": False, "is_measured": True, "wins": True}.items():
         replace(baseline_formula, name, lambda *_, answer=answer: answer)
 
 

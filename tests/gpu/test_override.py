@@ -102,7 +102,7 @@ def test_a_compiled_program_in_cuda_graphs():
 
 @pytest.mark.usefixtures("may_enable")
 def test_what_is_left_has_torchs_bits_and_never_reaches_python_again(asked):
-    a = normal(16, 16, dtype=FP32)
+    a = normal(4, 16, 16, dtype=FP32)
     expected = a @ a
     with tg.enable():
         assert all(torch.equal(a @ a, expected) for _ in range(3))

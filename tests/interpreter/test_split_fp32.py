@@ -231,6 +231,18 @@ def test_panels_take_the_same_scratch_in_turn(monkeypatch):
     assert routes_of(a, b) == [[BF16X6], [FP16X3]]
 
 
+@pytest.mark.parametrize("layout", ["nn", "tt"])
+@pytest.mark.parametrize("long_side", ["m", "n"])
+def test_a_later_panel_keeps_the_other_operands_parts_and_may_need_more(
+    layout, long_side, monkeypatch
+):
+    limit_scratch(monkeypatch, 135_000)
+    long, short = floats(190, 64), floats(3, 64, seed=1)
+    long[-1, 0] = 1e9
+    a, b = (long, short.T) if long_side == "m" else (short, long.T)
+    assert routes_of(among_nans(a, layout[0]), among_nans(b, layout[1])) == [[FP16X3], [BF16X6]]
+
+
 def test_panels_of_a_batch(monkeypatch):
     limit_scratch(monkeypatch, 8000)
     a, b = floats(3, 2, 64), floats(3, 2, 64, seed=1).mT

@@ -2,6 +2,7 @@
 
 import ctypes
 from ctypes import CFUNCTYPE, POINTER, c_int, c_int32, c_int64, c_void_p
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -10,12 +11,16 @@ import torch
 import triton_gemm as tg
 from tests.driver import Driver, Kernel, tensor_map
 from tests.shadow import formats
-from tests.support import H100
+from tests.support import H100, record_for
 from triton_gemm import runtime
 from triton_gemm.core.operand import TensorSpec
 from triton_gemm.override import native, serving
 from triton_gemm.runtime import counters, direct
 from triton_gemm.runtime.arguments import in_order
+from triton_gemm.tuning import baseline_formula
+from triton_gemm.tuning.store import user_store
+
+IS_SMALL_BATCH = baseline_formula.is_small_batch  # which `taking_all` replaces
 
 pytestmark = [
     pytest.mark.usefixtures("taking_all"),
@@ -157,3 +162,44 @@ def test_the_drivers_error_is_raised(driver):
     driver.status = 700
     with pytest.raises(RuntimeError, match="CUDA error 700 from the driver: the cause"):
         a @ a
+
+
+@pytest.fixture
+def leaving_small_batches(taking_all, driver, monkeypatch):
+    monkeypatch.setattr(baseline_formula, "is_small_batch", IS_SMALL_BATCH)
+
+
+def is_taken(*tensors, multiply=torch.bmm):
+    before = tg.summary().taken
+    multiply(*tensors)
+    return tg.summary().taken > before
+
+
+@pytest.mark.usefixtures("leaving_small_batches")
+def test_one_answer_leaves_small_batches_of_every_size():
+    for length in range(2, 40):
+        q, keys, bias = empty(8, 1, 64), empty(8, length, 64), empty(8, 1, length)
+        assert not is_taken(q, keys.mT)
+        assert not is_taken(bias, q, keys.mT, multiply=torch.baddbmm)
+    assert (serving.serve.call_count, tg.summary().left) == (2, 76)
+
+
+@pytest.mark.usefixtures("leaving_small_batches")
+def test_but_none_that_python_would_take():
+    small = empty(8, 16, 64), empty(8, 64, 16)
+    assert not is_taken(*small)
+    assert is_taken(empty(64, 512, 64), empty(64, 64, 512))  # too many bytes
+    assert is_taken(empty(4096, 8, 8), empty(4096, 8, 8))
+    assert is_taken(small[0], small[1][:1].expand(8, 64, 16))  # one tall product
+    assert is_taken(small[0][:1], small[1][:1])
+    with tg.batch_invariant():
+        assert is_taken(*small)
+
+
+@pytest.mark.usefixtures("leaving_small_batches")
+def test_nor_one_that_was_tuned():
+    a, b = empty(8, 16, 64), empty(8, 64, 16)
+    record = record_for(a, b, tg.explain(tg.bmm, a, b).config)
+    user_store().save(replace(record, torch_us=2 * record.time_us))
+    assert not is_taken(empty(8, 16, 32), empty(8, 32, 16))
+    assert is_taken(a, b)

@@ -45,7 +45,7 @@ def test_float32_is_no_sure_win_without_the_split():
 
 
 @pytest.mark.parametrize("device", [H100, A100], ids=["h100", "a100"])
-@pytest.mark.parametrize("shape", ["3000x5003x768", "700x2048x2048", "16x16x16"])
+@pytest.mark.parametrize("shape", ["3000x5003x768", "700x2048x2048", "3x3x3"])
 @pytest.mark.parametrize(("ratio", "expected"), [(1.04, ""), (0.98, verdicts.TUNED_SLOWER)])
 def test_tuning_overrules_the_model(shape, device, ratio, expected):
     lowered = problem(shape)
@@ -65,8 +65,8 @@ def test_a_record_without_torchs_time_decides_nothing():
     assert why_left(lowered, A100, tuned(lowered, A100, None)) == verdicts.UNMEASURED
 
 
-def test_tiny_products_and_cuda_cores_are_left():
-    assert why_left(problem("16x16x16")) == verdicts.TOO_SMALL
+def test_small_batches_and_cuda_cores_are_left():
+    assert not why_left(problem("16x16x16"))
     assert why_left(problem("100x100x64", batch="12")) == verdicts.TOO_SMALL
     assert why_left(problem("3000x3072x768", dtype="ieee")) == verdicts.CUDA_CORES
 

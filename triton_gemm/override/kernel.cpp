@@ -16,6 +16,7 @@
 #include <cfloat>
 #include <cmath>
 #include <mutex>
+#include <optional>
 #include <string_view>
 #include <unordered_map>
 #include <vector>
@@ -55,6 +56,14 @@ struct Step {
   int64_t function, config, parameters;  // the last two are the words at which they start
 };
 
+struct Amounts {
+  double matrices, flops, bytes_moved;
+
+  bool is_under(const Amounts& limits) const {
+    return matrices < limits.matrices && flops < limits.flops && bytes_moved < limits.bytes_moved;
+  }
+};
+
 struct Answer {
   int64_t settings;  // under which Python decided
   Tally* tally;
@@ -63,6 +72,7 @@ struct Answer {
   int64_t dtype, rank, shape[3];
   int64_t scratch_bytes;
   int64_t counters, stream_id;  // split-K's counters belong to one stream
+  Amounts batch_limits;         // every batch under these is left too, whatever its sizes
 };
 
 // The answers ---------------------------------------------------------------------------------------
@@ -123,11 +133,7 @@ Span span_of(const at::Tensor& x) {
 class Call {
  public:
   Call(const c10::OperatorHandle& op, Stack& stack)
-      : op_(op), stack_(stack), count_(op.schema().arguments().size()) {
-    if (auto device = argument(0).toTensor().device(); device.is_cuda()) {
-      driver.current_stream(device.index(), &stream_);
-    }
-  }
+      : op_(op), stack_(stack), count_(op.schema().arguments().size()) {}
 
   const c10::IValue& argument(size_t position) const {
     return stack_[stack_.size() - count_ + position];
@@ -140,17 +146,40 @@ class Call {
     stack_.push_back(std::move(result));
   }
 
-  // Everything that Python's answer depends on. Empty if a tensor has no memory to describe.
-  Key key(int64_t current_settings) const {
-    Key key = {
+  // What Python's answer depends on, apart from the arguments' sizes, layouts and values.
+  Key kind(int64_t current_settings) const {
+    const auto& a = argument(first_operand()).toTensor();
+    return {
         current_settings,
         generation,
         static_cast<int64_t>(std::hash<c10::OperatorHandle>{}(op_)),
-        reinterpret_cast<int64_t>(stream_),
+        a.get_device(),
+        static_cast<int64_t>(a.scalar_type()),
         at::globalContext().deterministicAlgorithms(),
         static_cast<int64_t>(
             at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL)),
     };
+  }
+
+  // Upper bounds, for a batch whose operands are not broadcast. Lowering would fold such a batch.
+  std::optional<Amounts> batch() const {
+    size_t first = first_operand();
+    if (!argument(first + 1).isTensor()) return {};
+    const auto &a = argument(first).toTensor(), &b = argument(first + 1).toTensor();
+    if (a.dim() != 3 || b.dim() != 3 || a.size(0) < 2 || !a.stride(0) || !b.stride(0)) return {};
+    double matrices = a.size(0), m = a.size(1), k = a.size(2), n = b.size(2);
+    // An addend and a result may each be twice as wide as the operands.
+    return Amounts{matrices, 2 * matrices * m * n * k,
+                   matrices * (m * k + k * n + 4 * m * n) * a.itemsize()};
+  }
+
+  // Everything that Python's answer depends on. Empty if a tensor has no memory to describe.
+  Key key(int64_t current_settings) {
+    if (auto device = argument(0).toTensor().device(); device.is_cuda()) {
+      driver.current_stream(device.index(), &stream_);
+    }
+    Key key = kind(current_settings);
+    key.push_back(reinterpret_cast<int64_t>(stream_));
     c10::SmallVector<Span, 8> spans;
     for (size_t position = 0; position < count_; ++position) {
       const auto& value = argument(position);
@@ -231,6 +260,9 @@ class Call {
   }
 
  private:
+  // `baddbmm` has more arguments than any form of `bmm`, and starts with its addend.
+  size_t first_operand() const { return count_ > 4; }
+
   static int64_t bits_of(const c10::IValue& value) {
     if (value.isTensor()) return reinterpret_cast<int64_t>(value.toTensor().const_data_ptr());
     return c10::bit_cast<int64_t>(value.toScalar().toDouble());
@@ -287,6 +319,7 @@ bool ask_python(const c10::OperatorHandle& op, Call& call, const Key& key) {
     std::lock_guard lock(mutex);
     if (entries.size() >= kMostEntries) entries.clear();
     entries[key] = entry;
+    if (entry->batch_limits.matrices) entries[call.kind(entry->settings)] = entry;
   }
   if (reply[0].isNone()) return false;
   call.finish(std::move(reply[0]));
@@ -298,6 +331,13 @@ bool serve(const c10::OperatorHandle& op, Stack& stack) {
   int64_t current = settings;
   if (!current || bypassed) return false;
   Call call(op, stack);
+  // Attention's sizes change with each token, so asking about each would cost more than the product.
+  if (auto batch = call.batch()) {
+    if (auto left = find(call.kind(current)); left && batch->is_under(left->batch_limits)) {
+      count(*left);
+      return false;
+    }
+  }
   Key key = call.key(current);
   if (key.empty()) return false;
   auto entry = find(key);

@@ -46,6 +46,7 @@ class Answer(ctypes.Structure):
         *((name, c_int64) for name in ("torch_ns", "our_ns", "out", "dtype", "rank")),
         ("shape", c_int64 * 3),
         *((name, c_int64) for name in ("scratch_bytes", "counters", "stream_id")),
+        ("batch_limits", ctypes.c_double * 3),
     )
 
 

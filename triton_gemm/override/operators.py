@@ -92,7 +92,7 @@ def _scaled(call: Call, given: dict[str, Any], shape: tuple[int, ...]) -> bool:
     if bias and not bias[0].dtype == call.out_dtype != torch.float32:
         return False
     if of_a.numel() == of_b.numel() == 1:
-        return torch.float8_e4m3fn in (a.dtype, b.dtype)
+        return max(of_a.dim(), of_b.dim()) <= 2 and torch.float8_e4m3fn in (a.dtype, b.dtype)
     by_row = (of_a.shape, of_b.shape) == ((m, 1), (1, n))
     return by_row and b.dtype == torch.float8_e4m3fn and call.out_dtype == torch.bfloat16
 

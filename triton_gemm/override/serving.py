@@ -17,6 +17,7 @@ from triton_gemm.ops.torch_products import TorchProduct
 from triton_gemm.override import native, operators, tallies
 from triton_gemm.runtime import direct
 from triton_gemm.tuning import verdicts
+from triton_gemm.tuning.baseline_formula import Amounts, small_batch_limits
 from triton_gemm.tuning.verdicts import Verdict
 
 _NO_KERNELS = "our kernels cannot run them on this GPU"
@@ -28,6 +29,7 @@ class _Decision(NamedTuple):
     verdict: Verdict
     plan: Plan | None = None  # if we take the product
     is_final: bool = True  # not while autotuning waits for a capture to end
+    batch_limits: Amounts | None = None  # if every batch under these is left too
 
 
 @torch_internals.never_compiled
@@ -72,7 +74,11 @@ def _decide(call: Call) -> _Decision:
         return _Decision(Verdict(_NO_KERNELS))
     problem, device, where = lowered[:3]
     is_final = planning.tune_at_first_sight(problem, device, where, call.mode or 0)
-    verdict = verdicts.verdict(problem, device, planning.current_records())
+    verdict = verdicts.verdict(problem, device, records := planning.current_records())
+    if verdict.why_left == verdicts.TOO_SMALL:
+        may_be_tuned = modes.autotuning(call.mode or 0) or any(x.key.batch for x in records.all)
+        limits = None if may_be_tuned else small_batch_limits(problem, device)
+        return _Decision(verdict, None, is_final, limits)
     if verdict.why_left:
         return _Decision(verdict, None, is_final)
     plan = plans.find_by_layout(call) or planning.plan_for(call, lowered, is_final=is_final)
@@ -95,7 +101,8 @@ def _answer(product: TorchProduct, decision: _Decision, settings: modes.Settings
     tally = tallies.tally_for(name, verdict.why_left)
     our_us = verdict.torch_us if verdict.why_left else verdict.our_us
     times = round(1000 * verdict.torch_us), round(1000 * our_us)
-    return native.Answer(settings.number, ctypes.pointer(tally), *times)
+    limits = tuple(decision.batch_limits or ())
+    return native.Answer(settings.number, ctypes.pointer(tally), *times, batch_limits=limits)
 
 
 def _describe_launches(

@@ -7,6 +7,7 @@ product, so each kind has its own weights. `python -m bench.fit_baseline` fits t
 import functools
 import json
 import math
+import operator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,9 +18,10 @@ from triton_gemm.core.problem import Problem
 WEIGHTS = Path(__file__).parent / "tables" / "baseline.json"
 
 _SURE_WIN = 2.0
-# Under these rooflines a product cannot gain the millisecond that planning it takes, unless it is
-# called very often. The sizes of a batch, such as attention's, often change with every call.
-_SMALLEST_US, _SMALLEST_BATCH_US = 0.1, 10.0
+# The sizes of a batch, such as attention's, often change with every call. Under this roofline, it
+# would not repay the millisecond that planning it takes.
+_SMALLEST_BATCH_US = 10.0
+_MANY_MATRICES = 4096  # cuBLAS's time then grows with their number, however small they are
 
 
 class Weights(NamedTuple):
@@ -27,6 +29,12 @@ class Weights(NamedTuple):
     arithmetic: float = 1.5  # times the time at the GPU's peak
     memory: float = 1.2  # likewise
     margin: float = math.inf  # we win if the estimates' ratio is over this
+
+
+class Amounts(NamedTuple):
+    matrices: int
+    flops: int
+    bytes_moved: int
 
 
 def kind_of(problem: Problem) -> str:
@@ -40,8 +48,8 @@ def kind_of(problem: Problem) -> str:
 
 def rooflines_us(problem: Problem, device: Device) -> tuple[float, float]:
     """The arithmetic and the traffic, each at the GPU's peak."""
-    flops_per_us = device.flops_per_clock(problem.arithmetic) * device.sm_count * device.clock_mhz
-    return problem.flops / flops_per_us, problem.bytes_moved / (1000 * device.memory_gb_per_s)
+    flops_per_us, bytes_per_us = _peaks(problem, device)
+    return problem.flops / flops_per_us, problem.bytes_moved / bytes_per_us
 
 
 def estimate(weights: Weights, arithmetic_us: Any, memory_us: Any) -> Any:
@@ -54,9 +62,16 @@ def torch_us(problem: Problem, device: Device) -> float:
     return estimate(_weights_for(problem), *rooflines_us(problem, device))
 
 
-def is_small(problem: Problem, device: Device) -> bool:
-    is_batch = problem.matrices > 1 and not problem.groups
-    return max(rooflines_us(problem, device)) < (_SMALLEST_BATCH_US if is_batch else _SMALLEST_US)
+def small_batch_limits(problem: Problem, device: Device) -> Amounts:
+    """A batch with the problem's dtype and precision is small if it is under all three."""
+    return Amounts(_MANY_MATRICES, *(int(_SMALLEST_BATCH_US * x) for x in _peaks(problem, device)))
+
+
+def is_small_batch(problem: Problem, device: Device) -> bool:
+    if problem.matrices < 2 or problem.groups:
+        return False
+    amounts = problem.matrices, problem.flops, problem.bytes_moved
+    return all(map(operator.lt, amounts, small_batch_limits(problem, device)))
 
 
 def is_measured(device: Device) -> bool:
@@ -79,6 +94,12 @@ def surely_wins(problem: Problem, device: Device, our_us: float) -> bool:
 @functools.cache
 def fitted_weights() -> dict[str, Weights]:
     return {kind: Weights(**values) for kind, values in json.loads(WEIGHTS.read_text()).items()}
+
+
+def _peaks(problem: Problem, device: Device) -> tuple[float, float]:
+    """Flops and bytes in a microsecond."""
+    flops = device.flops_per_clock(problem.arithmetic) * device.sm_count * device.clock_mhz
+    return flops, 1000 * device.memory_gb_per_s
 
 
 def _weights_for(problem: Problem) -> Weights:

@@ -15,7 +15,7 @@ from triton_gemm.tuning.store import Records
 CUDA_CORES = 'the precision is "ieee", at which cuBLAS is faster'
 TUNED_SLOWER = "tuning found torch to be faster"
 NO_GAIN = "torch is expected to be about as fast, or faster"
-TOO_SMALL = "they are too small to repay a plan"
+TOO_SMALL = "they are batches too small to repay a plan"
 UNMEASURED = "this GPU was never measured; `triton-gemm tune` finds the products that gain"
 SLOW_LAUNCHER = "this Triton is too new for our fast launcher"
 
@@ -37,7 +37,7 @@ def verdict(problem: Problem, device: Device, records: Records) -> Verdict:
             return Verdict(SLOW_LAUNCHER, torch_us)
         # Choosing a config takes longer than many such products do.
         is_tuned = bool(records.all and records.serving(problem, device))
-        if baseline_formula.is_small(problem, device) and not is_tuned:
+        if baseline_formula.is_small_batch(problem, device) and not is_tuned:
             return Verdict(TOO_SMALL, torch_us)
 
     config, _, record = next(selection.choices(problem, device, records))

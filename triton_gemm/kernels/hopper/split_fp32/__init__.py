@@ -6,6 +6,7 @@ In config strings the family is called `planes`.
 """
 
 import functools
+import itertools
 from dataclasses import replace
 
 import torch
@@ -91,15 +92,24 @@ class SplitFamily(Family):
         panels = panels_of(problem, panel_sides(problem, _scratch_bytes) or [])
         if len(panels) > 1:  # the choice was made for the whole, and a panel may have few tiles
             config = config.with_option("stream", 1)
-        return [launch for panel in panels for launch in self._for(panel, device, config)]
+        return [
+            launch
+            for before, panel in zip([None, *panels], panels, strict=False)
+            for launch in self._for(panel, before, panels[0], device, config)
+        ]
 
-    def _for(self, problem: Problem, device: Device, config: Config) -> list[Launch]:
+    def _for(
+        self, problem: Problem, before: Problem | None, first_panel: Problem,
+        device: Device, config: Config,
+    ) -> list[Launch]:  # fmt: skip
+        """All panels use the layout of the first and largest, so parts can outlast a panel."""
         from triton_gemm.kernels.hopper.gluon.launches import launches
 
         a, b = _layouts(problem)
         tiling, pdl = Tiling.of(problem, config), uses_pdl(device)
-        a_rows, b_rows = a.argument(0), b.argument(a.bytes)
-        needs_bf16 = Pointer(SCRATCH, torch.int32, True, a.bytes + b.bytes)
+        b_start, end = itertools.accumulate(x.bytes for x in _layouts(first_panel))
+        a_rows, b_rows = a.argument(0), b.argument(b_start)
+        needs_bf16 = Pointer(SCRATCH, torch.int32, True, end)
         routes = replace(needs_bf16, offset=needs_bf16.offset + LINE_BYTES)
 
         # An operand that the measuring launch read is split first, while L2 still has some of it.
@@ -107,13 +117,16 @@ class SplitFamily(Family):
             ((a, a_rows), (b, b_rows)), key=lambda pair: not pair[0].block.m_major
         )
 
-        def split(phase: int, units: int, most_programs: int = MAX_COUNT) -> list[Launch]:
+        already_split = _layouts(before) if before else ()
+
+        def split(phase: int, most_programs: int = MAX_COUNT) -> list[Launch]:
+            first_units, second_units = (_units(x, phase, already_split) for x in (first, second))
             arguments: dict[str, Argument] = {
                 "first": first_rows,
                 "second": second_rows,
                 "needs_bf16": needs_bf16,
-                "first_units": first.units,
-                "units": units,
+                "first_units": first_units,
+                "units": (units := first_units + second_units),
                 "first_block": Constant(first.block),
                 "second_block": Constant(second.block),
                 "phase": Constant(phase),
@@ -130,18 +143,26 @@ class SplitFamily(Family):
             "needs_bf16": needs_bf16,
             "tiles": tiling.tiles,
         }
-        parts = replace(_one_part(problem), a=a.stack(0), b=b.stack(a.bytes).transposed())
-        parts = replace(parts, scratch_bytes=_scratch_bytes(problem))
+        parts = replace(_one_part(problem), a=a.stack(0), b=b.stack(b_start).transposed())
+        parts = replace(parts, scratch_bytes=_scratch_bytes(first_panel))
         statistics = SplitOperands(routes, a_rows.statistics, b_rows.statistics)
         products = launches(parts, device, config, label(problem, config, "fp32_split"), statistics)
         guards = min(tiling.tiles, device.sm_count)
         return [
-            *split(MEASURE.value, sum(x.units for x in (a, b) if x.block.m_major)),
-            *split(FP16X3.value, a.units + b.units),
+            *split(MEASURE.value),
+            *split(FP16X3.value),
             Launch(guard_tiles, guards, guard, _GUARD_WARPS, _GUARD_STAGES, pdl),
-            *split(BF16X6.value, a.units + b.units, _BF16X6_PROGRAMS * device.sm_count),
+            *split(BF16X6.value, _BF16X6_PROGRAMS * device.sm_count),
             *products,
         ]
+
+
+def _units(x: Layout, phase: int, already_split: tuple[Layout, ...]) -> int:
+    """An operand's work in one phase. The panel before may have needed no bf16 parts."""
+    if phase == BF16X6.value:
+        return x.units
+    is_needed = x not in already_split and (phase == FP16X3.value or x.block.m_major)
+    return x.units * is_needed
 
 
 def _passes(problem: Problem) -> list[Problem]:

@@ -13,7 +13,7 @@ _SIDE_UNIT = 128
 _MOST_PANELS = 512
 _LEAST_PANEL_SIDE = 1024  # or splitting again for each panel would take longer than multiplying
 # A layer's long operand is among a model's largest tensors, so scratch for all of it would show in
-# the peak of memory. Two panels cost little there, since only the short operand is split twice.
+# the peak of memory. Two panels cost little there, since the short operand is split only once.
 _LARGE_SCRATCH, _LONG_SIDE, _LONG_OVER_SHORT = 128 * 2**20, 4096, 4
 
 
