@@ -170,15 +170,16 @@ def leaving_small_batches(taking_all, driver, monkeypatch):
 
 
 def is_taken(*tensors, multiply=torch.bmm):
-    before = tg.summary().taken
+    """On a CPU, torch may compute a larger batch by `addmm`, which is then taken."""
+    before = tg.summary().left
     multiply(*tensors)
-    return tg.summary().taken > before
+    return tg.summary().left == before
 
 
 @pytest.mark.usefixtures("leaving_small_batches")
 def test_one_answer_leaves_small_batches_of_every_size():
     for length in range(2, 40):
-        q, keys, bias = empty(8, 1, 64), empty(8, length, 64), empty(8, 1, length)
+        q, keys, bias = empty(8, 1, 8), empty(8, length, 8), empty(8, 1, length)
         assert not is_taken(q, keys.mT)
         assert not is_taken(bias, q, keys.mT, multiply=torch.baddbmm)
     assert (serving.serve.call_count, tg.summary().left) == (2, 76)
