@@ -27,7 +27,7 @@ from triton_gemm.report.results import Run
 from triton_gemm.tuning import verdicts
 
 CONVERTED = {"Converted layers, training": False, "Converted layers, under autocast": True}
-_MOST_MEMORY, _CONVERTED_TARGET = 1.2, 0.97
+_MOST_MEMORY, CONVERTED_TARGET = 1.2, 0.97
 _LEAST_ROUNDS = 16
 _CONTENDERS: tuple[Any, ...] = nullcontext, tg.enable
 
@@ -137,7 +137,7 @@ def targets(figures: Figures) -> Iterator[Target]:
         yield Target("  peak memory", "<=", _MOST_MEMORY, figures.get(f"{name}: memory"))
         yield Target("  results differ by", "<=", tolerance, figures.get(f"{name}: difference"))
     for name in CONVERTED:
-        yield Target(name, ">=", _CONVERTED_TARGET, figures.get(f"{name}: ratio"))
+        yield Target(name, ">=", CONVERTED_TARGET, figures.get(f"{name}: ratio"))
     for name in losses.TRAININGS:
         if reordered := figures.get(f"{name}: torch's farthest"):
             yield Target(f"{name} differ by", "<=", reordered, figures[f"{name}: ours"])

@@ -29,9 +29,10 @@ _FEWEST_TIMINGS = 5
 class _Row(NamedTuple):
     arithmetic_us: float
     memory_us: float
+    matrices: int
     torch_us: float
     ratio: float
-    predicted_us: float  # ours
+    predicted_us: float  # ours; infinite if the product is left whatever the estimates
 
 
 class Score(NamedTuple):
@@ -56,21 +57,23 @@ def _timings(*, held_out: bool) -> Iterator[Timing]:
 def fit_weights() -> dict[str, Weights]:
     rows = defaultdict(list)
     for _, case, ours_us, torch_us in _timings(held_out=False):
-        if not baseline_formula.is_small_batch(problem := case.problem(), _H100):
-            config = next(selection.choices(problem, _H100, Records())).config
-            times = torch_us, torch_us / ours_us, verdicts.predicted_us(problem, _H100, config)
-            row = _Row(*baseline_formula.rooflines_us(problem, _H100), *times)
-            rows[baseline_formula.kind_of(problem)].append(row)
+        problem = case.problem()
+        config = next(selection.choices(problem, _H100, Records())).config
+        is_left = baseline_formula.is_small_batch(problem, _H100)  # but the summary estimates it
+        predicted_us = math.inf if is_left else verdicts.predicted_us(problem, _H100, config)
+        sizes = *baseline_formula.rooflines_us(problem, _H100), problem.matrices
+        row = _Row(*sizes, torch_us, torch_us / ours_us, predicted_us)
+        rows[baseline_formula.kind_of(problem)].append(row)
     return {kind: _fit(rows[kind]) for kind in sorted(rows) if len(rows[kind]) >= _FEWEST_TIMINGS}
 
 
 def _fit(rows: list[_Row]) -> Weights:
     from scipy.optimize import least_squares
 
-    arithmetic_us, memory_us, torch_us, ratios, predicted_us = np.array(rows).T
+    *sizes, torch_us, ratios, predicted_us = np.array(rows).T
 
     def estimates(logs: np.ndarray) -> np.ndarray:
-        return baseline_formula.estimate(Weights(*np.exp(logs)), arithmetic_us, memory_us)
+        return baseline_formula.estimate(Weights(*np.exp(logs)), *sizes)
 
     start = np.log(Weights()[:-1])
     logs = least_squares(
@@ -78,13 +81,16 @@ def _fit(rows: list[_Row]) -> Weights:
         start, loss="soft_l1", f_scale=0.05,
     ).x  # fmt: skip
     loses = (ratios < LOSS) & (torch_us / ratios - torch_us > _LEAST_LOSS_US)
-    margin = _margin(estimates(logs) / predicted_us, loses)
+    counts = np.isfinite(predicted_us)
+    margin = _margin((estimates(logs) / predicted_us)[counts], loses[counts])
     fitted = Weights(*(float(f"{x:.3g}") for x in np.exp(logs)))
-    return fitted._replace(margin=math.ceil(100 * margin) / 100)
+    return fitted._replace(margin=round(margin + 0.005, 2))
 
 
 def _margin(expected: np.ndarray, loses: np.ndarray) -> float:
     """The least expected ratio above which few enough products lose."""
+    if len(expected) < _FEWEST_TIMINGS:
+        return math.inf
     order = np.argsort(-expected)
     losses = np.cumsum(loses[order])
     allowed = np.flatnonzero(losses <= np.rint(_MOST_LOSSES * np.arange(1, len(order) + 1)))
@@ -102,7 +108,11 @@ def score() -> Score:
 
 
 def main() -> None:
-    fit.save(baseline_formula.WEIGHTS, {kind: x._asdict() for kind, x in fit_weights().items()})
+    entries = {
+        kind: {name: x for name, x in weights._asdict().items() if math.isfinite(x)}
+        for kind, weights in fit_weights().items()
+    }
+    fit.save(baseline_formula.WEIGHTS, entries)
     baseline_formula.fitted_weights.cache_clear()
     print(score())
 

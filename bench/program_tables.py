@@ -1,6 +1,7 @@
 """The manual's tables of a run of `bench.enabled`. Each row maps a heading to its cell."""
 
 from bench import losses
+from bench.enabled import CONVERTED, CONVERTED_TARGET
 from bench.programs import PROGRAMS, Program
 from triton_gemm.report import display
 from triton_gemm.report.results import Run
@@ -33,6 +34,16 @@ def programs(run: Run) -> list[Row]:
         return {"Program": program.name, **cells, "Target": f"{program.target:.2f}"}
 
     return [row(program) for program in PROGRAMS]
+
+
+def converted(run: Run) -> list[Row]:
+    columns = {
+        "torch, ms": ("torch ms", ".1f"),
+        "Ours, ms": ("ours ms", ".1f"),
+        "Ratio": ("ratio", ".2f"),
+    }
+    target = f"{CONVERTED_TARGET:.2f}"
+    return [{"Step": name, **_cells(run, name, columns), "Target": target} for name in CONVERTED]
 
 
 def trainings(run: Run) -> list[Row]:

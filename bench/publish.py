@@ -100,6 +100,7 @@ def publications(run: Run) -> dict[str, str]:
         "docs/performance.md": _fill(
             "docs/performance.md",
             programs=f"{_table(programs)}\n\n{_recorded_on(program_run)}",
+            converted=_table(program_tables.converted(program_run)),
             losses=_table(program_tables.trainings(program_run)),
             suites=_table(rows),
             models=_table([_model_row(each, model_run) for each in models.WORKLOADS]),

@@ -309,3 +309,10 @@ print((torch.ones(2, 3) @ torch.ones(3, 2)).sum().item())
 """
     said = run_python("-c", script, CXX=compiler, TRITON_CACHE_DIR=str(tmp_path)).stdout
     assert all(words in said for words in ("C++20 compiler", cause, "12.0"))
+
+
+def test_a_converted_layer_under_autocast_adds_nothing_to_the_summary():
+    layer = tg.nn.Linear(24, 8, device=DEVICE)
+    with tg.enable(), torch.autocast(DEVICE, torch.float16):
+        layer(A)
+    assert not tg.summary().rows

@@ -55,6 +55,17 @@ def test_an_error_shows_only_the_programs_frames(tmp_path):
     assert ours.stderr.startswith(theirs.stderr)
 
 
+@pytest.mark.parametrize(
+    ("source", "said"),
+    [("raise ValueError('mine')", "ValueError: mine"), ("", "there is no module 'app.__main__'")],
+)
+def test_a_packages_own_failure_is_no_usage_error(tmp_path, source, said):
+    (tmp_path / "app").mkdir()
+    (tmp_path / "app/__init__.py").write_text(source)
+    done = run(tmp_path, "-m", "app")
+    assert (done.returncode, said in done.stderr) == (1, True), done.stderr
+
+
 def test_a_process_that_it_spawns_has_it_too(tmp_path):
     spawns = "if __name__ == '__main__':\n    torch.multiprocessing.spawn(multiply)"
     (tmp_path / "spawns.py").write_text(MULTIPLIES + spawns)
@@ -79,7 +90,6 @@ def test_under_torchrun_the_ranks_share_a_recording_and_one_prints(tmp_path):
         ([], "name a script"),
         (["absent.py"], "there is no script 'absent.py'"),
         (["-m", "absent"], "there is no module 'absent'"),
-        (["-m", "json"], "there is no module 'json.__main__'"),
         (["--record", "absent/shapes.csv", __file__], "No such file or directory"),
     ],
 )

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from bench import fit_baseline
 from tests.support import H100, problem
 from triton_gemm import runtime
 from triton_gemm.core.device import PRESETS
@@ -74,3 +75,15 @@ def test_small_batches_and_cuda_cores_are_left():
 def test_all_is_left_under_a_triton_that_the_fast_launcher_does_not_know(monkeypatch):
     monkeypatch.setattr(runtime, "launcher_name", lambda: "public")
     assert why_left(problem("3000x5003x768")) == verdicts.SLOW_LAUNCHER
+
+
+def test_few_held_out_products_are_taken_and_then_lose():
+    score = fit_baseline.score()
+    assert len(score.taken) > len(score.ratios) / 3 > 300
+    assert sum(ratio < fit_baseline.LOSS for ratio in score.taken) <= 0.015 * len(score.taken)
+    assert min(score.taken) > 0.9
+
+
+def test_the_shipped_table_decides_its_own_shapes():
+    assert not why_left(problem("16384x3072x768"))
+    assert why_left(problem("2048x2048x2048", dtype="fp64", layout="nn")) == verdicts.TUNED_SLOWER

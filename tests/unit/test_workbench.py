@@ -6,6 +6,7 @@ import torch
 from tests.support import H100, problem
 from triton_gemm.core.call import Call
 from triton_gemm.core.fallback import eager, multiply
+from triton_gemm.tuning import baselines
 from triton_gemm.tuning.workbench import Workbench
 
 
@@ -58,3 +59,29 @@ def test_torchs_default_device_and_dtype_make_no_difference(op, dtype):
             assert [verdict.right for verdict in bench.judge([bench.try_out(run)])] == [True]
     finally:
         torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize(
+    ("op", "batch", "operators"),
+    [
+        ("mm", "1", ["aten::matmul"]),
+        ("linear+bias", "1", ["aten::select", "aten::addmm"]),
+        ("linear+residual", "1", ["aten::addmm"]),
+        ("linear+bias+relu", "1", ["aten::select", "aten::_addmm_activation"]),
+        ("bmm", "3", ["aten::matmul"]),
+    ],
+)
+def test_torch_is_timed_on_the_one_operator_that_a_program_would_call(op, batch, operators):
+    lowered = problem("33x17x64", dtype="fp32", op=op, batch=batch)
+    bench = Workbench(lowered, H100, torch.device("cpu"))
+    timed = bench.torchs_call()
+    with torch.autocast("cpu"), torch.profiler.profile() as profile:
+        timed(0)
+    assert [event.name for event in profile.events() if event.cpu_parent is None] == operators
+    assert bench.judge([bench.try_out(baselines.one_operator(bench._calls[0]))])[0].right
+
+
+@pytest.mark.parametrize("op", ["linear+bias+silu", "linear+bias+residual", "gated+silu"])
+def test_torch_is_not_timed_where_it_needs_several(op):
+    bench = Workbench(problem("33x17x64", dtype="fp32", op=op), H100, torch.device("cpu"))
+    assert bench.torchs_call() is None

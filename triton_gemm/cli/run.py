@@ -34,22 +34,24 @@ def run(args: argparse.Namespace) -> int:
     sys.argv = args.program[args.program[:1] == ["--"] :]
     if not sys.argv:
         args.refuse("name a script, or a module after -m")
+    if cause := _why_not_found(sys.argv[0], is_module=args.is_module):
+        args.refuse(cause)
     # The program goes on after its last line, until its threads and exit handlers have ended.
     ending = contextlib.ExitStack()
     atexit.register(ending.close)
     try:
         override.enable(precision=args.precision)
-        main = _module(sys.argv[0]) if args.is_module else _script(sys.argv[0])
         if args.record:
             ending.enter_context(record(args.record))
-    except (RuntimeError, OSError, ImportError, ValueError) as error:
+    except (RuntimeError, OSError, ValueError) as error:
         args.refuse(str(error))
     ending.callback(_print_summary, os.getpid())
     vars(multiprocessing.current_process())["_config"][__name__] = _Inherited(args.precision)
 
-    # `runpy` would put our `__main__` back, and the program's exit handlers could not pickle.
-    sys.modules["__main__"] = main
     try:
+        main = _module(sys.argv[0]) if args.is_module else _script(sys.argv[0])
+        # `runpy` would put our `__main__` back, and the program's exit handlers could not pickle.
+        sys.modules["__main__"] = main
         exec(_code_of(main), vars(main))
     except Exception as error:
         frames = error.__traceback__ and error.__traceback__.tb_next  # the program's alone
@@ -59,21 +61,27 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
+def _why_not_found(name: str, *, is_module: bool) -> str | None:
+    """It sets the path as Python would, and runs none of the program, not even its package."""
+    if not getattr(sys.flags, "safe_path", False):
+        sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(name))
+    if not is_module:
+        return None if os.path.isfile(name) else f"there is no script {name!r}"
+    package = name.partition(".")[0]
+    return None if package and importlib.util.find_spec(package) else f"there is no module {name!r}"
+
+
 def _script(path: str) -> ModuleType:
-    if not os.path.isfile(path):
-        raise OSError(f"there is no script {path!r}")
-    sys.path[0] = os.path.dirname(os.path.realpath(path))
     path = os.path.abspath(path)
     return _main(path, importlib.machinery.SourceFileLoader("__main__", path))
 
 
 def _module(name: str) -> ModuleType:
-    sys.path[0] = os.getcwd()
     spec = importlib.util.find_spec(name)
     if spec and spec.submodule_search_locations is not None:
         spec = importlib.util.find_spec(name := f"{name}.__main__")
     if not (spec and spec.origin):
-        raise ImportError(f"there is no module {name!r}")
+        raise SystemExit(f"triton-gemm run: there is no module {name!r}")
     sys.argv[0] = spec.origin
     return _main(spec.origin, spec.loader, __spec__=spec, __package__=spec.parent)
 

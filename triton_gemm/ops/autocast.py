@@ -3,11 +3,13 @@
 import threading
 import weakref
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from triton_gemm import modes
 from triton_gemm.core.call import SCALED, Call
 from triton_gemm.internals import torch_internals
 
@@ -77,11 +79,13 @@ def _new_casts(device: torch.device) -> _Casts:
 
     torch caches its cast of an empty weight, and that cast's autograd node then owns our cache.
     """
+    is_overridden = modes.for_torchs_products().is_overridden
     # No mode must see this product. Nor will a checkpoint, since an addend saves nothing.
     with (
         torch_internals.without_function_modes(),
         torch_internals.without_dispatch_modes(),
         torch.enable_grad(),
+        modes.bypassing_the_override() if is_overridden else nullcontext(),
     ):
         empty = torch.empty(0, 0, dtype=torch.float32, device=device)
         product: Any = torch.addmm(

@@ -28,6 +28,7 @@ class Weights(NamedTuple):
     fixed_us: float = 4.0
     arithmetic: float = 1.5  # times the time at the GPU's peak
     memory: float = 1.2  # likewise
+    matrix_us: float = 0.002  # each matrix of a batch takes a tile, however small it is
     margin: float = math.inf  # we win if the estimates' ratio is over this
 
 
@@ -52,14 +53,14 @@ def rooflines_us(problem: Problem, device: Device) -> tuple[float, float]:
     return problem.flops / flops_per_us, problem.bytes_moved / bytes_per_us
 
 
-def estimate(weights: Weights, arithmetic_us: Any, memory_us: Any) -> Any:
-    """For numbers or arrays. Neither limit hides the other wholly where they are about equal."""
+def estimate(weights: Weights, arithmetic_us: Any, memory_us: Any, matrices: Any) -> Any:
+    """For numbers or arrays. No limit hides another wholly where they are about equal."""
     limits = weights.arithmetic * arithmetic_us, weights.memory * memory_us
-    return weights.fixed_us + (limits[0] ** 2 + limits[1] ** 2) ** 0.5
+    return weights.fixed_us + sum(x**2 for x in (*limits, weights.matrix_us * matrices)) ** 0.5
 
 
 def torch_us(problem: Problem, device: Device) -> float:
-    return estimate(_weights_for(problem), *rooflines_us(problem, device))
+    return estimate(_weights_for(problem), *rooflines_us(problem, device), problem.matrices)
 
 
 def small_batch_limits(problem: Problem, device: Device) -> Amounts:

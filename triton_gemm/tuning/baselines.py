@@ -54,6 +54,43 @@ def program(call: Call) -> tuple[Callable[..., Tensor], str | None]:
     return layer, None
 
 
+def one_operator(call: Call) -> Callable[..., Tensor] | None:
+    """The operator that `tg.enable()` would leave the call to, or None if torch has none.
+
+    It takes the call's tensors, its `out` and its scalars. With `out`, autocast leaves it alone.
+    """
+    if call.op in (SCALED, GROUPED) or (is_plain(call) and not call.scalars):
+        multiply, stand_in = program(call)
+        if stand_in:
+            return None
+        if call.op in (SCALED, GROUPED):
+            return lambda tensors, *_: multiply(*tensors)
+        return lambda tensors, out, _: multiply(*tensors, out=out)
+
+    a, epilogue = call.tensors[0], call.epilogue
+    operators: dict[tuple[int, str | None], Any] = {
+        (2, None): torch.addmm,
+        (3, None): torch.baddbmm,
+        (2, "relu"): torch._addmm_activation,
+        (2, "gelu_tanh"): partial(torch._addmm_activation, use_gelu=True),
+    }
+    update = operators.get((a.dim(), epilogue.activation_name))
+    adds_one = epilogue.tensors in ((), ("addend",)) or (
+        epilogue.tensors == ("residual",) and not epilogue.activation_name
+    )
+    if update is None or not adds_one or call.out.dtype != a.dtype:
+        return None
+
+    def run(tensors: tuple[Tensor, ...], out: Tensor, scalars: tuple[float, ...]) -> Tensor:
+        (a, b, *addends), (alpha, beta) = tensors, scalars or (1, 1)
+        addend = addends[0] if addends else out
+        if addend.stride(0) == 0:  # cuBLAS fuses only a bias of one dimension
+            addend = addend[0]
+        return update(addend, a, b, alpha=alpha, beta=beta * len(addends), out=out)
+
+    return run
+
+
 def _runs(multiply: Callable[..., Tensor], *tensors: Tensor) -> bool:
     try:
         return tensors[0].is_cuda and multiply(*tensors) is not None

@@ -51,24 +51,19 @@ class Workbench:
         return lambda _: run(*next(self._in_turn))
 
     def torchs_call(self) -> timer.Call | None:
-        """None if torch has no kernel for the problem, or is set to another precision.
+        """None if no one operator of torch's computes it, or is set to another precision.
 
         That setting is the whole process's, so changing it would change other threads' results.
         """
         precision = self.problem.precision
         if precision and (precision == "tf32") != (modes.default_precision() == "tf32"):
             return None
-        is_plain = baselines.is_plain(self._calls[0])
-
-        def run(tensors: Any, out: torch.Tensor, _: Any) -> object:
-            return program(*tensors, out=out) if is_plain else program(*tensors)
-
         try:
-            program, stand_in = baselines.program(self._calls[0])
-            run(*self._calls[0][:3])
+            if run := baselines.one_operator(self._calls[0]):
+                run(*self._calls[0][:3])
         except RuntimeError:  # it refuses the layout, or has no room
             return None
-        return None if stand_in else self.call(run)
+        return self.call(run) if run else None
 
     def try_out(self, run: Runner) -> torch.Tensor:
         """Run once and return the sampled part, marked as spoilt if any of the output is."""
