@@ -25,7 +25,7 @@ namespace {
 
 using torch::jit::Stack;
 
-// Shared with Python --------------------------------------------------------------------------------
+// Shared with Python ------------------------------------------------------------------------------
 
 struct alignas(64) TensorMap {  // CUtensorMap
   char bytes[128];
@@ -75,7 +75,7 @@ struct Answer {
   Amounts batch_limits;         // every batch under these is left too, whatever its sizes
 };
 
-// The answers ---------------------------------------------------------------------------------------
+// The answers -------------------------------------------------------------------------------------
 
 struct Entry : Answer {
   std::vector<int64_t> words;
@@ -114,7 +114,7 @@ std::atomic<int64_t> generation;  // grows when the answers are forgotten
 thread_local bool bypassed;
 thread_local std::shared_ptr<const Entry> answered;
 
-// One call ------------------------------------------------------------------------------------------
+// One call ----------------------------------------------------------------------------------------
 
 struct Span {
   uintptr_t first, end;
@@ -191,7 +191,8 @@ class Call {
         int64_t flags = (span.first % 16 == 0) | (span.end > limit) << 1;
         key.push_back(x.key_set().raw_repr());
         int64_t device = static_cast<uint8_t>(x.get_device());
-        key.push_back(x.dim() << 24 | device << 16 | static_cast<int>(x.scalar_type()) << 8 | flags);
+        int64_t dtype = static_cast<int64_t>(x.scalar_type());
+        key.push_back(x.dim() << 24 | device << 16 | dtype << 8 | flags);
         for (int64_t size : x.sizes()) key.push_back(size);
         for (int64_t stride : x.strides()) key.push_back(stride);
       } else if (op_.schema().arguments()[position].type()->kind() == c10::NumberType::Kind) {
@@ -281,7 +282,7 @@ class Call {
   void* stream_ = nullptr;
 };
 
-// The kernel ----------------------------------------------------------------------------------------
+// The kernel --------------------------------------------------------------------------------------
 
 void register_kernel(const c10::OperatorHandle& op, Operator& state);
 
@@ -331,7 +332,7 @@ bool serve(const c10::OperatorHandle& op, Stack& stack) {
   int64_t current = settings;
   if (!current || bypassed) return false;
   Call call(op, stack);
-  // Attention's sizes change with each token, so asking about each would cost more than the product.
+  // Attention's sizes change with each token, and asking about each would take too long.
   if (auto batch = call.batch()) {
     if (auto left = find(call.kind(current)); left && batch->is_under(left->batch_limits)) {
       count(*left);
@@ -382,7 +383,7 @@ void register_kernel(const c10::OperatorHandle& op, Operator& state) {
 
 }  // namespace
 
-// What Python calls ---------------------------------------------------------------------------------
+// What Python calls -------------------------------------------------------------------------------
 
 extern "C" {
 
