@@ -18,6 +18,7 @@ import torch
 
 import triton_gemm as tg
 from bench import losses, recording, untuned
+from bench.models import wall_seconds
 from bench.programs import PROGRAMS, Program, Work
 from bench.targets import Target, as_table
 from triton_gemm.core.device import Device, current_gpu
@@ -54,7 +55,7 @@ def measure(program: Program, device: Device, seconds: float) -> Figures:
         if work.inputs > 1:  # a server seldom meets a length twice, so its planning counts
             plans.drop(lambda plan: min(plan.problem.m, plan.problem.n) > 1)
         with _CONTENDERS[who]():
-            return _seconds(lambda: work.step(number))
+            return wall_seconds(lambda: work.step(number))
 
     return _race(step, seconds) | {
         "memory": peaks[1] / peaks[0],
@@ -94,14 +95,6 @@ def _race(step: Callable[[int, int], float], seconds: float) -> Figures:
     return {"torch ms": theirs, "ours ms": ours, "ratio": ratio, "rounds": len(rounds)}
 
 
-def _seconds(work: Callable[[], object]) -> float:
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    work()
-    torch.cuda.synchronize()
-    return time.perf_counter() - start
-
-
 def _difference(work: Work) -> float:
     expected = work.results()
     with tg.enable():
@@ -128,7 +121,7 @@ def measure_converted(seconds: float, *, autocast: bool) -> Figures:
         model.zero_grad()
 
     train(models[1])  # compiles
-    return _race(lambda who, _: _seconds(partial(train, models[who])), seconds)
+    return _race(lambda who, _: wall_seconds(partial(train, models[who])), seconds)
 
 
 def targets(figures: Figures) -> Iterator[Target]:

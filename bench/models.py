@@ -96,7 +96,7 @@ def _tokens(workload: Workload, length: int, seed: int) -> torch.Tensor:
     return (workload.model.config["vocab_size"] ** uniform).long() - 1
 
 
-def _seconds(work: Callable[[], object]) -> float:
+def wall_seconds(work: Callable[[], object]) -> float:
     torch.cuda.synchronize()
     start = time.perf_counter()
     work()
@@ -118,7 +118,7 @@ def _training(model: Any, workload: Workload) -> Trial:
         return loss.detach()
 
     losses = [step(batch).item() for batch in batches]
-    return Trial(lambda: _seconds(lambda: step(batches[0])), logits, losses)
+    return Trial(lambda: wall_seconds(lambda: step(batches[0])), logits, losses)
 
 
 @torch.no_grad()
@@ -132,7 +132,7 @@ def _decoding(model: Any, workload: Workload) -> Trial:
 
     def timed() -> float:
         cache.crop(-workload.tokens)
-        return _seconds(decode) / workload.tokens
+        return wall_seconds(decode) / workload.tokens
 
     return Trial(timed, torch.cat(decode(), 1).float().cpu(), [])
 
@@ -161,7 +161,7 @@ def _decoding_in_a_graph(model: Any, workload: Workload) -> Trial:
 
     def timed(_weights: object = model) -> float:  # a graph does not keep its tensors alive
         rewind()
-        return _seconds(lambda: list(decode())) / workload.tokens
+        return wall_seconds(lambda: list(decode())) / workload.tokens
 
     rewind()
     return Trial(timed, torch.cat([each.float().cpu() for each in decode()], 1), [])
