@@ -11,7 +11,7 @@ import numpy as np
 from bench import baseline_survey, fit
 from bench.baseline_survey import Timing
 from triton_gemm.core.device import PRESETS
-from triton_gemm.tuning import baseline_formula, selection, verdicts
+from triton_gemm.tuning import baseline_formula, cost_model, selection, verdicts
 from triton_gemm.tuning.baseline_formula import Weights
 from triton_gemm.tuning.store import Records
 
@@ -60,7 +60,7 @@ def fit_weights() -> dict[str, Weights]:
         problem = case.problem()
         config = next(selection.choices(problem, _H100, Records())).config
         is_left = baseline_formula.is_small_batch(problem, _H100)  # but the summary estimates it
-        predicted_us = math.inf if is_left else verdicts.predicted_us(problem, _H100, config)
+        predicted_us = math.inf if is_left else cost_model.predicted_us(problem, _H100, config)
         sizes = *baseline_formula.rooflines_us(problem, _H100), problem.matrices
         row = _Row(*sizes, torch_us, torch_us / ours_us, predicted_us)
         rows[baseline_formula.kind_of(problem)].append(row)

@@ -40,7 +40,7 @@ def explain_problem(
     problem: Problem, device: Device, records: Records, requested: Config | None = None
 ) -> Explanation:
     config, source, record = next(selection.choices(problem, device, records, requested))
-    predicted_us = next(us for c, us in cost_model.predictions(problem, device) if c == config)
+    predicted_us = cost_model.predicted_us(problem, device, config)
     origin = f"{source}: {_SOURCES[source]}"
     if record is not None:
         origin += f" ({record.time_us} us at M {record.m} under Triton {record.triton})"

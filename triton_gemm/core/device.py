@@ -33,6 +33,10 @@ class Device:
     def memory_bytes_per_clock(self) -> float:
         return 1000 * self.memory_gb_per_s / self.clock_mhz
 
+    def flops_per_us(self, arithmetic: str) -> float:
+        """Of all SMs together, at the peak."""
+        return self.flops_per_clock(arithmetic) * self.sm_count * self.clock_mhz
+
     def flops_per_clock(self, arithmetic: str) -> int:
         """One SM's peak for a `Problem.arithmetic`."""
         if arithmetic in ("fp8", "int8"):

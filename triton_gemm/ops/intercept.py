@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from triton_gemm.internals import torch_internals
-from triton_gemm.ops.torch_products import PLAIN, SPECIAL, UPDATES, TorchProduct
+from triton_gemm.ops.torch_products import PLAIN, SPECIAL, UPDATES, TorchProduct, overloads_of
 
 _KEY = "BackendSelect"
 
@@ -50,11 +50,9 @@ def handling(handler: Handler) -> Iterator[None]:
 
 def _install() -> torch.library.Library:
     library = torch.library.Library("aten", "IMPL")
-    for name in (*PLAIN, *UPDATES, *SPECIAL):
-        packet = getattr(torch.ops.aten, name)
-        for operator in (getattr(packet, overload) for overload in packet.overloads()):
-            library.impl(operator, _kernel(operator), _KEY, with_keyset=True)
-            _recent_kernels.append(torch.library.get_kernel(operator, _KEY))
+    for operator in overloads_of((*PLAIN, *UPDATES, *SPECIAL)):
+        library.impl(operator, _kernel(operator), _KEY, with_keyset=True)
+        _recent_kernels.append(torch.library.get_kernel(operator, _KEY))
     return library
 
 

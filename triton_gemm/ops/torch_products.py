@@ -1,6 +1,7 @@
 """A call of one of torch's product operators, and the same call as ours."""
 
 import functools
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,11 @@ UPDATES = ("addmm", "addmm_", "_addmm_activation", "baddbmm", "baddbmm_", "addmv
 SPECIAL = ("_int_mm", "_scaled_mm", "_grouped_mm", "_scaled_mm_v2", "_scaled_grouped_mm")
 
 _defaults = functools.cache(torch_internals.argument_defaults)
+
+
+def overloads_of(names: Iterable[str]) -> Iterator[Any]:
+    for packet in (getattr(torch.ops.aten, name) for name in names):
+        yield from (getattr(packet, overload) for overload in packet.overloads())
 
 
 class TorchProduct(NamedTuple):

@@ -2,27 +2,19 @@
 
 import atexit
 import threading
-from typing import NamedTuple
 
 from triton_gemm import modes
 from triton_gemm.core import rules
 from triton_gemm.override import registration, tallies
 
-
-class _State(NamedTuple):
-    is_on: bool = False
-    precision: str | None = None
-
-
 _lock = threading.RLock()
-_state = _State()
 _open_blocks: list["Enabled"] = []
 
 
 class Enabled:
     """What `enable` returns. As a context manager, it restores the earlier state on leaving."""
 
-    def __init__(self, earlier: _State) -> None:
+    def __init__(self, earlier: modes.Settings) -> None:
         self._earlier = earlier
 
     def __enter__(self) -> None:
@@ -36,7 +28,7 @@ class Enabled:
             if place < len(_open_blocks):  # another thread's block began later, and is still open
                 _open_blocks[place]._earlier = self._earlier
             else:
-                _switch(self._earlier)
+                _switch(self._earlier.is_overridden, self._earlier.precision)
 
     def __repr__(self) -> str:
         return "<triton_gemm.enable()>"
@@ -50,8 +42,8 @@ def enable(*, precision: str | None = None) -> Enabled:
     """
     rules.check_precision(precision)
     with _lock:
-        block = Enabled(_state)
-        _switch(_State(True, precision))
+        block = Enabled(modes.for_torchs_products())
+        _switch(True, precision)
     return block
 
 
@@ -59,16 +51,14 @@ def enable(*, precision: str | None = None) -> Enabled:
 def disable() -> None:
     """Give all products back to torch."""
     with _lock:
-        _switch(_State())
+        _switch(False, None)
 
 
-def _switch(state: _State) -> None:
-    global _state
-    starts, stops = state.is_on > _state.is_on, state.is_on < _state.is_on
-    if starts and registration.has_a_device():
+def _switch(is_on: bool, precision: str | None) -> None:
+    was_on = modes.for_torchs_products().is_overridden
+    if is_on and not was_on and registration.has_a_device():
         registration.install()
         tallies.reset()
-    modes.set_override(*state)
-    if stops and registration.has_a_device():
+    modes.set_override(is_on, precision)
+    if was_on and not is_on and registration.has_a_device():
         registration.uninstall()
-    _state = state

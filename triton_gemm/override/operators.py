@@ -16,7 +16,7 @@ from triton_gemm.core.call import Call
 from triton_gemm.core.operand import VECTOR_BYTES, TensorSpec
 from triton_gemm.core.problem import FLOATS, FP8
 from triton_gemm.internals import torch_internals
-from triton_gemm.ops.torch_products import UPDATES, TorchProduct
+from triton_gemm.ops.torch_products import UPDATES, TorchProduct, overloads_of
 
 # `mv` has no kernel of its own: it calls `addmv_`.
 _NAMES = ("mm", "bmm", *UPDATES, "_int_mm", "_scaled_mm", "_grouped_mm")
@@ -29,10 +29,7 @@ EMPTY = "there is nothing to multiply"
 
 def overridden(key: str) -> Iterator[Any]:
     """Each overload that torch has a kernel for, at this dispatch key."""
-    for packet in (getattr(torch.ops.aten, name) for name in _NAMES):
-        for overload in (getattr(packet, name) for name in packet.overloads()):
-            if torch_internals.has_kernel(overload.name(), key):
-                yield overload
+    return (x for x in overloads_of(_NAMES) if torch_internals.has_kernel(x.name(), key))
 
 
 def as_call(product: TorchProduct) -> Call | str:

@@ -43,7 +43,7 @@ def _copy_gb_per_s(device: Device, where: torch.device) -> float:
 def _peak_tflops(dtype: str, device: Device, where: torch.device) -> float:
     """Time cuBLAS on zeros, which draw the least power and so keep the clock at its highest."""
     arithmetic = Case.parse_shape("1x1x1", dtype=dtype).problem().arithmetic
-    flops_per_us = device.flops_per_clock(arithmetic) * device.sm_count * device.clock_mhz
+    flops_per_us = device.flops_per_us(arithmetic)
     side = next((s for s in _SIDES if 2 * s**3 <= _LONGEST_US * flops_per_us), _SIDES[-1])
     case = Case.parse_shape(f"{side}x{side}x{side}", dtype=dtype)
     a, b, out = (torch.zeros(spec.shape, dtype=spec.dtype, device=where) for spec in case.specs())

@@ -99,8 +99,7 @@ def fitted_weights() -> dict[str, Weights]:
 
 def _peaks(problem: Problem, device: Device) -> tuple[float, float]:
     """Flops and bytes in a microsecond."""
-    flops = device.flops_per_clock(problem.arithmetic) * device.sm_count * device.clock_mhz
-    return flops, 1000 * device.memory_gb_per_s
+    return device.flops_per_us(problem.arithmetic), 1000 * device.memory_gb_per_s
 
 
 def _weights_for(problem: Problem) -> Weights:

@@ -7,6 +7,7 @@ new size costs one evaluation for all of them.
 
 import functools
 import json
+import math
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -65,6 +66,11 @@ def predictions(problem: Problem, device: Device) -> Iterator[tuple[Config, floa
     for row, time_us in zip(*_ranking(found, problem), strict=True):
         for config in found.designs[row]:
             yield config, float(time_us)
+
+
+def predicted_us(problem: Problem, device: Device, config: Config) -> float:
+    """Infinite if the config is not among the predictions."""
+    return next((us for each, us in predictions(problem, device) if each == config), math.inf)
 
 
 def _ranking(found: Table, problem: Problem) -> _Ranking:

@@ -4,8 +4,6 @@ A record is the result of one benchmark: at one M, among the configs of one rele
 fill the last wave differently, and a later release may have a kernel that was not in it.
 """
 
-import math
-
 from triton_gemm.core.device import Device
 from triton_gemm.core.problem import Problem
 from triton_gemm.kernels.config import Config
@@ -44,5 +42,4 @@ def _carries_over(record: Record, problem: Problem, device: Device) -> bool:
 def _against_untuned(config: Config, problem: Problem, device: Device) -> tuple[Config, float]:
     """The cost model's choice, and the predicted time of `config` over that of the choice."""
     untuned, best_us = next(cost_model.predictions(problem, device))
-    times = (us for each, us in cost_model.predictions(problem, device) if each == config)
-    return untuned, next(times, math.inf) / best_us if best_us else 1.0
+    return untuned, cost_model.predicted_us(problem, device, config) / best_us if best_us else 1.0

@@ -41,7 +41,7 @@ def verdict(problem: Problem, device: Device, records: Records) -> Verdict:
             return Verdict(TOO_SMALL, torch_us)
 
     config, _, record = next(selection.choices(problem, device, records))
-    our_us = predicted_us(problem, device, config)
+    our_us = cost_model.predicted_us(problem, device, config)
     if is_required:
         return Verdict("", torch_us, our_us)
     if record and record.torch_us:
@@ -51,10 +51,6 @@ def verdict(problem: Problem, device: Device, records: Records) -> Verdict:
         if max(ratio, 1 / ratio) > _OTHER_M_MARGIN:
             return Verdict(TUNED_SLOWER * (ratio <= 1), our_us * ratio, our_us, config)
     return Verdict(_why_left(problem, device, our_us), torch_us, our_us, config)
-
-
-def predicted_us(problem: Problem, device: Device, config: Config) -> float:
-    return next(us for each, us in cost_model.predictions(problem, device) if each == config)
 
 
 def _is_required(problem: Problem) -> bool:
