@@ -25,7 +25,7 @@ from triton_gemm.workloads.case import Case
 TIMINGS = survey.TIMINGS / "baseline.csv"
 SEEDS = range(200, 207)
 _PACE = timer.Pace(rounds=5, sample_ms=1, warm_ms=3)
-_SETS = 24  # fewer than leave L2 cold for the smallest products, but capturing takes long
+_SETS = 24  # too few to outgrow L2 for the smallest products, but more take long to capture
 
 
 class Timing(NamedTuple):

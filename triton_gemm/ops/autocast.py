@@ -15,7 +15,7 @@ from triton_gemm.internals import torch_internals
 
 
 class _Casts(dict[tuple[int, torch.dtype, bool], tuple[Tensor, int, Tensor]]):
-    """One region's: by a weight's id, the dtype and the grad mode, it with its version and cast.
+    """One region's. It maps (a weight's id, dtype, grad mode) to (the weight, its version, cast).
 
     The weight is held so that no other tensor gets its id.
     """

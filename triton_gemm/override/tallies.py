@@ -14,7 +14,7 @@ _GET_FLOAT32_BACK = (
     'and so forgo the float32 gain. tg.enable(precision="fp32") gives it back, with less error.'
 )
 
-# By dtype and the reason for leaving. None is ever dropped: `kernel.cpp` has their addresses.
+# By dtype and the reason for leaving. They are kept for good: `kernel.cpp` has their addresses.
 _tallies: dict[tuple[str, str], Tally] = {}
 
 

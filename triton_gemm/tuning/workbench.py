@@ -51,7 +51,7 @@ class Workbench:
         return lambda _: run(*next(self._in_turn))
 
     def torchs_call(self) -> timer.Call | None:
-        """None if no one operator of torch's computes it, or is set to another precision.
+        """None if torch needs several operators for the problem, or is set to another precision.
 
         That setting is the whole process's, so changing it would change other threads' results.
         """

@@ -25,7 +25,7 @@ def panel_sides(problem: Problem, scratch_bytes: Callable[[Problem], int]) -> li
     if is_long and (undivided := scratch_bytes(problem)) > _LARGE_SCRATCH:
         limit = min(limit, undivided - 1)
     while scratch_bytes(_panel(problem, origin, sides)) > limit:
-        # Batches go first: halving M or N means splitting the other operand twice.
+        # Batches go first: halving both M and N means splitting an operand twice.
         batch_dims = [dim for dim in range(len(problem.batch)) if sides[dim] > 1]
         dim = batch_dims[0] if batch_dims else max(-2, -1, key=sides.__getitem__)
         sides[dim] = round_up(-(-sides[dim] // 2), 1 if batch_dims else _SIDE_UNIT)
