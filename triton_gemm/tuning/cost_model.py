@@ -26,7 +26,7 @@ from triton_gemm.tuning import cluster_formula, formula
 from triton_gemm.tuning.features import Features, Sizes, rounded_rows, stacked
 
 WEIGHTS = Path(__file__).parent / "tables" / "weights.json"
-VARIANT = ": "  # separates a 16-bit path's name from the suffix of its 8-bit variant
+VARIANT = ": "  # separates a 16-bit path's name from that of a variant, such as 8-bit
 # A rarely used design costs a compile, so it must save this fraction of the time, or this many us.
 _NICHE_SHARE, _NICHE_US = 0.07, 10.0
 _MAX_TABLES = 512
@@ -162,6 +162,12 @@ def forget() -> None:
     _tables.clear()
 
 
+def _variant(route: Route) -> str:
+    if route.problem.a.dtype.itemsize == 1:
+        return "promoted" if route.problem.promotes else "8-bit"
+    return "float32" * (route.family is cluster.FAMILY and route.problem.out.dtype.itemsize == 4)
+
+
 def _build_table(routes: list[Route], device: Device) -> Table:
     designs: dict[str, list[Config]] = {}
     traits, weights, fitted = [], [], fitted_weights()
@@ -176,8 +182,7 @@ def _build_table(routes: list[Route], device: Device) -> Table:
                     usage = usage._replace(niche=1)
                 rows_of.setdefault(module := formula_of(usage.path), []).append(len(designs))
                 like_16_bits = fitted.get(usage.path, module.Weights())
-                if route.problem.a.dtype.itemsize == 1:
-                    variant = "promoted" if route.problem.promotes else "8-bit"
+                if variant := _variant(route):
                     usage = usage._replace(path=f"{usage.path}{VARIANT}{variant}")
                 weights.append(fitted.get(usage.path, like_16_bits))
                 traits.append(Features.of(route.problem, device, config, usage))

@@ -10,6 +10,7 @@ from triton_gemm.core.device import Device
 from triton_gemm.core.problem import Problem
 from triton_gemm.internals import triton_internals
 from triton_gemm.kernels import scales
+from triton_gemm.kernels.arithmetic import adds_in_one_order
 from triton_gemm.kernels.config import Config
 from triton_gemm.kernels.family import Family
 from triton_gemm.kernels.hopper import descriptors, gluon
@@ -31,8 +32,12 @@ class ClusterFamily(Family):
         return gluon.FAMILY.failure
 
     def refusal(self, problem: Problem, device: Device) -> str | None:
-        if problem.arithmetic not in ("fp16", "bf16", "fp8") or problem.out.dtype.itemsize != 2:
-            return "takes fp16, bf16 and FP8, with a 16-bit result"
+        if problem.arithmetic not in ("fp16", "bf16", "fp8", "tf32"):
+            return "takes fp16, bf16, FP8 and TF32"
+        if problem.arithmetic == "fp8" and not configs.stores_by_tma(problem):
+            return "gives FP8 products only a 16-bit result"
+        if problem.arithmetic == "tf32" and problem.a.layout + problem.b.layout != "nt":
+            return "needs both TF32 operands to be contiguous along K"
         if problem.has_block_scales:
             return "takes no scales for blocks"
         if cause := scales.why_unreadable(problem):
@@ -42,17 +47,21 @@ class ClusterFamily(Family):
         if problem.up or problem.outputs or problem.matrices_read:
             return "takes no epilogue that reads or writes a second matrix"
         cause = descriptors.why_unloadable(problem, device, 0, configs.SMALLEST_TILE)
-        cause = cause or descriptors.why_unstorable(problem.out)
+        if configs.stores_by_tma(problem):
+            cause = cause or descriptors.why_unstorable(problem.out)
+        elif problem.out.layout == "s":
+            cause = cause or "needs a result with contiguous rows or columns"
         if not (cause or self.space(problem, device)):
-            return "takes biases along one side only"
+            return "takes biases along one side only, which for float32 is the contiguous one"
         return cause or gluon.FAMILY.why_unavailable(device) or self.failure
 
     def space(self, problem: Problem, device: Device) -> list[Config]:
         return configs.space(problem, device)
 
     def invariant_space(self, problem: Problem, device: Device) -> list[Config]:
-        space = [] if problem.has_fixed_splits else self.space(problem, device)
-        return [config for config in space if not config.option("cluster_k")]
+        if problem.has_fixed_splits or not adds_in_one_order(problem, device):
+            return []
+        return [config for config in self.space(problem, device) if not config.option("cluster_k")]
 
     def shared_bytes(self, problem: Problem, device: Device, config: Config) -> int:
         return device.shared_bytes  # a launch takes as many stages as fit

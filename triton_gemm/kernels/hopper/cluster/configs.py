@@ -16,7 +16,7 @@ from triton_gemm.kernels.scheduler import in_each_order
 NAME = "cluster"
 ROW_BYTES = 128  # of a block in shared memory, and so a step along K: the widest swizzle
 MOST_STAGES = 16
-SMALLEST_TILE = [Config(NAME, 8, 8, ROW_BYTES // 2, 4, MOST_STAGES)]
+SMALLEST_TILE = [Config(NAME, 8, 8, ROW_BYTES // 4, 4, MOST_STAGES)]
 
 # A cluster's programs along (the rows, the width, K). Those along the rows share b's blocks.
 _Cluster = tuple[int, int, int]
@@ -40,7 +40,7 @@ class Work(IntEnum):
 
     @classmethod
     def of(cls, problem: Problem) -> "Work":
-        is_plain = problem.epilogue is PLAIN and problem.a.scales is None
+        is_plain = problem.epilogue is PLAIN and problem.a.scales is None and stores_by_tma(problem)
         return cls.PROMOTION if problem.promotes else cls.NOTHING if is_plain else cls.EPILOGUE
 
 
@@ -74,9 +74,16 @@ def space(problem: Problem, device: Device) -> list[Config]:
     """A bias waits in registers, which is cheap only if it runs along wgmma's rows."""
     forms = {x.form for x in problem.inputs}
     sides = "m" * (forms <= {"row"}) + "n" * (forms <= {"column"})
+    if not stores_by_tma(problem):  # the other side's lanes would each write half of a sector
+        sides = sides.replace("n" if problem.out.layout == "n" else "m", "")
     block_k = ROW_BYTES // problem.a.dtype.itemsize
     # Under an SM limit there may be no room for a cluster.
     return _space(sides, Work.of(problem), block_k, has_clusters=not device.limited)
+
+
+def stores_by_tma(problem: Problem) -> bool:
+    """A float32 result goes straight from the registers, and leaves all shared memory to stages."""
+    return problem.out.dtype.itemsize == 2
 
 
 def fits_m(config: Config) -> bool:

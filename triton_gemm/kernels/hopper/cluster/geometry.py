@@ -47,6 +47,7 @@ class Arrangement(NamedTuple):
     b_in_boxes: Any
     half_sms: Any
     half_shared: Any
+    stores_by_tma: Any
 
     @classmethod
     def of(cls, problem: Problem, config: Config) -> "Arrangement":
@@ -61,7 +62,7 @@ class Arrangement(NamedTuple):
         return cls(
             swapped, binary.rows, config.block_k, narrowest, widest, unit,
             binary.warps // WARPGROUP, down, across, splits, b_in_boxes,
-            config.option("half_sms"), config.option("half_shared"),
+            config.option("half_sms"), config.option("half_shared"), configs.stores_by_tma(problem),
         )  # fmt: skip
 
 
@@ -105,11 +106,11 @@ def fit(t: Arrangement, m: Any, n: Any, k: Any, device: Device) -> Geometry:
     # With a short K the stores take much of the time, and so get more buffers.
     stage_bytes = (t.rows + np.where(t.b_in_boxes, round_up(width, BOX), width)) * ROW_BYTES
     room = np.where(t.half_shared, half_of_shared(device), device.shared_bytes) - BARRIER_BYTES
-    each_buffer = t.consumers * BUFFER_BYTES
+    each_buffer = t.consumers * BUFFER_BYTES * t.stores_by_tma
     stages = (room - np.where(steps > _SHORT_K_STEPS, 2, 4) * each_buffer) // stage_bytes
     # Stages that are never used could keep the next kernel from starting on the same SM.
     stages = np.minimum(np.minimum(stages, configs.MOST_STAGES), waves * _count(steps, splits))
-    spare = (room - stages * stage_bytes) // each_buffer
+    spare = (room - stages * stage_bytes) // (t.consumers * BUFFER_BYTES)
     buffers = np.where((spare >= 8) & (t.consumers > 1), 8, np.where(spare >= 4, 4, 2))
 
     partials = round_up(t.rows // WGMMA_ROWS * _count(width, SUBTILE_N), splits) * (splits > 1)

@@ -41,6 +41,7 @@ def cluster_gemm(
     b: tma.tensor_descriptor,
     out: tma.tensor_descriptor,
     out_narrow: tma.tensor_descriptor,
+    out_pointers: gl.tuple,  # in place of those two descriptors, for a float32 result
     schedule: Schedule,
     loads: gl.tuple,
     scales: gl.tuple,
@@ -59,7 +60,7 @@ def cluster_gemm(
     # The first role runs on the launch's own warps, with the registers that the others leave.
     gl.warp_specialize(
         [
-            (_consume, (schedule, scales, epilogue_args, epilogue, loop, traits, name))
+            (_consume, (out_pointers, schedule, scales, epilogue_args, epilogue, loop, traits, name))
             if role
             else (_produce, (warp, start, loads, schedule, traits, name))
             for role in gl.tuple(traits.roles)
@@ -78,7 +79,7 @@ def _produce(
     if ptx.is_elected():
         if warp < 2:
             producer.produce(warp, start, loads, schedule, traits, name)
-        else:
+        elif traits.out_dtype != gl.float32:
             out = gl.where(warp == 2, ptx.descriptor(name, 2), ptx.descriptor(name, 3))
             ptx.prefetch_descriptor(out)
     ptx.exit_now()
@@ -86,8 +87,8 @@ def _produce(
 
 @gluon.jit
 def _consume(
-    schedule: Schedule, scales: gl.tuple, args: EpilogueArguments, epilogue: gl.constexpr,
-    loop: gl.constexpr, traits: gl.constexpr, name: gl.constexpr,
+    out: gl.tuple, schedule: Schedule, scales: gl.tuple, args: EpilogueArguments,
+    epilogue: gl.constexpr, loop: gl.constexpr, traits: gl.constexpr, name: gl.constexpr,
 ) -> None:  # fmt: skip
     ptx.sync_cluster()
     thread, member = subtiles.this_thread(), scheduler.this_member(schedule)
@@ -103,8 +104,10 @@ def _consume(
         totals = mainloop.multiply(units_done, thread, member, schedule, loop, traits)
         if traits.may_split and schedule.splits > 1:
             split_k.add_up_and_store(
-                totals, inputs, corner, thread, member, schedule, epilogue, traits, name
+                totals, inputs, out, corner, thread, member, schedule, epilogue, traits, name
             )
+        elif len(out) > 0:
+            stores.store_float32_tile(totals, inputs, out, corner, schedule, epilogue, traits)
         else:
             half = stores.store_tile(
                 totals, inputs, corner, half, thread, schedule, epilogue, traits, name

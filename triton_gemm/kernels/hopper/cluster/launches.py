@@ -2,9 +2,12 @@
 
 from dataclasses import replace
 
+from torch import float32
+
 from triton_gemm.core.device import Device
 from triton_gemm.core.operand import Operand
 from triton_gemm.core.problem import Problem
+from triton_gemm.kernels.addressing import strided
 from triton_gemm.kernels.arguments import label
 from triton_gemm.kernels.config import Config
 from triton_gemm.kernels.epilogue import epilogue_arguments
@@ -22,7 +25,7 @@ from triton_gemm.kernels.hopper.cluster.producer import Loads
 from triton_gemm.kernels.hopper.cluster.scheduler import Schedule
 from triton_gemm.kernels.hopper.cluster.traits import ClusterTraits
 from triton_gemm.kernels.hopper.gluon.traits import WARPGROUP
-from triton_gemm.kernels.launch import Argument, Constant, Descriptor, Launch
+from triton_gemm.kernels.launch import ABSENT, Argument, Constant, Descriptor, Launch
 from triton_gemm.kernels.resources import WGMMA_ROWS
 from triton_gemm.kernels.scales import scales_argument
 from triton_gemm.kernels.scheduler import MAX_COUNT, uses_pdl
@@ -97,13 +100,15 @@ def _operand(
     descriptor = descriptors.describe(operand, (), BOX, block_k)
     policy = _EVICT_FIRST if clusters == 1 else _EVICT_NORMAL
     loads = Loads(boxes * rows * ROW_BYTES, boxes, policy, clusters * sharing, _PREFETCHED_STEPS)
-    return replace(descriptor, box=(rows, block_k)), loads
+    return replace(descriptor, box=(rows, block_k), rounds_to_tf32=operand.dtype == float32), loads
 
 
 def _results(out: Operand, width: int, traits: ClusterTraits) -> dict[str, Argument]:
+    if out.dtype == float32:
+        return {"out": ABSENT, "out_narrow": ABSENT, "out_pointers": strided(out, wide=False)}
     whole = descriptors.describe(out, (), WGMMA_ROWS, SUBTILE_N)
     if traits.out_transposed:
         narrow = replace(whole, box=(width % SUBTILE_N or SUBTILE_N, WGMMA_ROWS))
     else:
         narrow = descriptors.describe(out, (), WGMMA_ROWS, SUBTILE_N // 2)
-    return {"out": whole, "out_narrow": narrow}
+    return {"out": whole, "out_narrow": narrow, "out_pointers": ()}

@@ -43,8 +43,9 @@ _FETCH = _each_quarter("ld.shared.v4.f32 {sums}, [$16+{offset}];", 0)
 
 @gluon.jit
 def add_up_and_store(
-    partials: gl.tuple, inputs: Inputs, corner: gl.tuple, thread: Thread, member: Member,
-    schedule: Schedule, epilogue: gl.constexpr, traits: gl.constexpr, name: gl.constexpr,
+    partials: gl.tuple, inputs: Inputs, out: gl.tuple, corner: gl.tuple, thread: Thread,
+    member: Member, schedule: Schedule, epilogue: gl.constexpr, traits: gl.constexpr,
+    name: gl.constexpr,
 ) -> None:  # fmt: skip
     gl.static_assert(traits.blocks == 1)
     # Subtile s of the whole tile belongs to split s % splits, in slot s // splits of its inbox.
@@ -63,13 +64,16 @@ def add_up_and_store(
             constraints: gl.constexpr = ptx.repeated("16f", "16r")
             total += gl.inline_asm_elementwise(_FETCH, constraints, place, gl.float32, False, 16)
             inbox += _PARTIAL_BYTES
-        subtiles.sync_consumer(thread)  # the result overwrites the first split's sums
         result = finish(total, 0, number, inputs, epilogue)
-        stores.to_shared(result, number, buffer, thread, schedule.width, traits)
-        hopper.fence_async_shared()
-        subtiles.sync_consumer(thread)
-        if thread.warp == 0:
-            stores.to_global(number, buffer, corner, schedule.width, traits, name)
+        if len(out) > 0:
+            stores.from_registers(result, out, corner, number, schedule.width)
+        else:
+            subtiles.sync_consumer(thread)  # the result overwrites the first split's sums
+            stores.to_shared(result, number, buffer, thread, schedule.width, traits)
+            hopper.fence_async_shared()
+            subtiles.sync_consumer(thread)
+            if thread.warp == 0:
+                stores.to_global(number, buffer, corner, schedule.width, traits, name)
 
 
 @gluon.jit

@@ -1,9 +1,11 @@
-"""Stores a consumer's subtiles by TMA, through buffers in shared memory."""
+"""Stores a consumer's subtiles: 16-bit ones by TMA, through buffers in shared memory."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
+from triton_gemm.kernels.addressing import Strided
+from triton_gemm.kernels.epilogue import Place, store
 from triton_gemm.kernels.hopper.cluster import memory, ptx, subtiles
 from triton_gemm.kernels.hopper.cluster.epilogue import Inputs, finish
 from triton_gemm.kernels.hopper.cluster.memory import BUFFER_BYTES
@@ -44,6 +46,28 @@ def store_tile(
                         to_global(mine, buffer, corner, width, traits, name)
                     half ^= 1
     return half
+
+
+@gluon.jit
+def store_float32_tile(
+    totals: gl.tuple, inputs: Inputs, out: Strided, corner: gl.tuple,
+    schedule: Schedule, epilogue: gl.constexpr, traits: gl.constexpr,
+) -> None:  # fmt: skip
+    width, row, col = compute_now(schedule.width), compute_now(corner[0]), compute_now(corner[1])
+    for j in gl.static_range(gl.constexpr(traits.across)):
+        if j * COLS < width:
+            for block in gl.static_range(gl.constexpr(traits.blocks)):
+                result = finish(totals[block * traits.across + j], block, j, inputs, epilogue)
+                from_registers(result, out, (row + block * ROWS, col), j, width)
+
+
+@gluon.jit
+def from_registers(
+    result: gl.tensor, out: Strided, corner: gl.tuple, j: gl.tensor, width: gl.tensor
+) -> None:
+    """wgmma's rows are contiguous in `out`, and eight lanes hold a whole sector of them."""
+    cols = j * COLS + gl.arange(0, COLS, gl.SliceLayout(0, result.type.layout))[None, :]
+    store(out, result, Place((), subtiles.rows_from(corner[0]), corner[1] + cols, cols < width))
 
 
 @gluon.jit

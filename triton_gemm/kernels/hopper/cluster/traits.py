@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch
 import triton.language as tl
 
 from triton_gemm.core.operand import round_up
@@ -19,6 +20,7 @@ from triton_gemm.kernels.scales import ScaleTraits
 _REGISTERS = {1: (128, 216), 2: (168, 240), 3: (128, 160)}
 # A partition's warps share one copy of the code, and their number is a power of two.
 _PARTITIONS = {1: (4,), 2: (8,), 3: (8, 4)}
+_IN_PTX = DTYPE_NAMES | {torch.float16: "f16", torch.float32: "tf32"}
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ class ClusterTraits:
         assert sum(partitions) == WARPGROUP * consumers
         (a, b, out), (starting, registers) = problem.operands, _REGISTERS[consumers]
         return cls(
-            operand_types=f"{DTYPE_NAMES[a.dtype]}.{DTYPE_NAMES[b.dtype]}".replace("fp16", "f16"),
+            operand_types=f"{_IN_PTX[a.dtype]}.{_IN_PTX[b.dtype]}",
             out_dtype=as_triton(out.dtype),
             scaling=ScaleTraits.of(problem),
             block_m=binary.rows,
