@@ -162,6 +162,8 @@ def fitting_cases() -> Iterator[Case]:
         _of_any_size(6),
         _as_models_have(),
         _ragged_fp8(),
+        _float32_layers(),
+        _long_batches(),
     )
     return (case for case in drawn if (case.m, case.n, case.k) not in held_out)
 
@@ -302,7 +304,7 @@ def _as_mixed() -> Iterator[Case]:
 
 def _as_models_have() -> Iterator[Case]:
     """The suites `layers` and `prefill`, on seeds that no record will take."""
-    for seed in range(100, 104):
+    for seed in (*range(100, 104), 111):
         yield from chain(layer_cases(seed), prefill_cases(seed))
 
 
@@ -313,6 +315,22 @@ def _ragged_fp8() -> Iterator[Case]:
         if case.layout == "nt":
             op = draw.choice(["scaled+row", "scaled+tensor", "scaled+row+fast"])
             yield replace(case, dtype="e4m3", op=op)
+
+
+def _float32_layers() -> Iterator[Case]:
+    forward = (
+        case for seed in (106, 107, 108) for case in layer_cases(seed) if case.layout == "nt"
+    )
+    yield from (replace(case, dtype="tf32") for case in forward)
+    yield from (replace(case, dtype="fp32") for seed in (109, 110) for case in layer_cases(seed))
+
+
+def _long_batches() -> Iterator[Case]:
+    """The gradients of small weights, which sum over many tokens."""
+    draw = random.Random(11)
+    for _ in range(50):
+        m, n = (draw.choice(_MODEL_WIDTHS[:12]) for _ in "mn")
+        yield Case(m, n, 8 * log_uniform(draw, 512, 8192), "bf16", "tn", 1, "mm", "")
 
 
 def _sides(draw: random.Random, most: int) -> list[int]:

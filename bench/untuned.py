@@ -19,6 +19,7 @@ from triton_gemm.tuning.store import Records
 def empty_store() -> Iterator[None]:
     with tempfile.TemporaryDirectory() as empty, mock.patch.dict(os.environ):
         os.environ["TRITON_GEMM_STORE"] = empty
+        os.environ["TRITON_GEMM_WORKERS"] = "0"  # they would take cores from what is timed
         os.environ.pop("TRITON_GEMM_AUTOTUNE", None)
         yield
 

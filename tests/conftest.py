@@ -10,6 +10,8 @@ pytest.register_assert_rewrite("tests.shadow")
 # Triton reads this when it is imported. With a GPU, the interpreter tier runs on that instead.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+# Tests meet thousands of kinds of product, whose other lengths none of them runs.
+os.environ["TRITON_GEMM_WORKERS"] = "0"
 
 
 def pytest_addoption(parser):

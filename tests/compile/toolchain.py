@@ -41,7 +41,7 @@ def _start():
 
 def _compile(problem, device, config):
     launches = kernels.launches(problem, device, config)
-    keys = [(compiler._variant(launch), device.capability) for launch in launches]
+    keys = [(compiler.variant_of(launch), device.capability) for launch in launches]
     for key, launch in zip(keys, launches, strict=True):
         if key not in _built:
             _built[key] = _build(launch, device)

@@ -92,7 +92,7 @@ def test_a_tile_is_as_narrow_as_its_waves_allow(shape, design, tiles):
 
 def test_twelve_binaries_serve_every_config_at_any_size():
     variants = {
-        compiler._variant(launch)
+        compiler.variant_of(launch)
         for lowered in map(problem, ["7x264x64", "1164x8192x2048"])
         for config in {c.unordered: c for c in cluster.FAMILY.space(lowered, H100)}.values()
         for launch in kernels.launches(lowered, H100, config)

@@ -25,6 +25,7 @@ def built(monkeypatch):
     launches = []
     monkeypatch.setattr(runtime, "INTERPRETING", False)
     monkeypatch.setattr(precompile, "current_gpu", lambda: H100)
+    monkeypatch.setattr(native, "binary_path", lambda: None)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     monkeypatch.setattr(compiler, "build", lambda launch, device: launches.append(launch))
     return launches
@@ -39,7 +40,7 @@ def test_it_loads_the_stored_config_and_falls_back_as_a_call_does(cli, built, st
             raise compiler.OutOfResources(2, 1, "shared memory")
 
     monkeypatch.setattr(runtime, "load", load)
-    assert "1 ready, 0 failed" in cli("precompile", SHAPE, SHAPE)
+    assert "1 ready, 0 failed" in cli("precompile", SHAPE, SHAPE, "--only-listed")
     best = cost_model.rank(problem(SHAPE), H100)[0]
     assert built == stored
     assert loaded == [stored, kernels.launches(problem(SHAPE), H100, best)]
@@ -64,8 +65,11 @@ def test_with_no_gpu_it_fills_the_cache_for_a_preset(tmp_path):
     lowered = problem("16x15x15")
     user_store().save(Record.measured(lowered, H100, Config.parse(SMALL_CONFIG), 1.0))
     command = ["-m", "triton_gemm", "precompile", "16x15x15", "9x15x15", "--gpu=h100"]
+    command += ["--only-listed"]
     variables = {"TRITON_CACHE_DIR": str(tmp_path / "cache"), "CUDA_VISIBLE_DEVICES": ""}
-    assert "2 ready, 0 failed" in run_python(*command, interpret=False, **variables).stdout
+    done = run_python(*command, interpret=False, CXX="no-such-compiler", **variables)
+    assert "2 ready, 0 failed" in done.stdout
+    assert "warning: tg.enable() builds a small extension" in done.stderr
     (ptx,) = (tmp_path / "cache").rglob("*.ptx")
     assert ".reqntid 32" in ptx.read_text()
 

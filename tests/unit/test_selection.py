@@ -112,7 +112,7 @@ def test_every_m_to_4096_needs_at_most_16_binaries(gpu, n_and_k):
     for m in range(1, 4097):
         lowered = problem(f"{m}x{n_and_k}")
         launches = kernels.launches(lowered, device, first_choice(lowered, device).config)
-        variants.update(map(compiler._variant, launches))
+        variants.update(map(compiler.variant_of, launches))
     assert len(variants) <= 16
 
 

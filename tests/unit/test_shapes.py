@@ -44,6 +44,22 @@ def test_version_2_still_opens():
     assert exact.problem().precision == "ieee"
 
 
+def test_version_3_still_opens():
+    layer, fused = read_shapes(SAMPLES / "shapes-v3.csv")
+    assert (layer.count, layer.variants) == (4800, {"plain", "bias", "addend+alpha"})
+    assert (str(fused), fused.variants) == (
+        "512x3072x768 fp16 nt linear+bias+gelu", {"bias+gelu+saved"},
+    )  # fmt: skip
+
+
+def test_variants_are_read_from_version_3_on(read):
+    rows = "m,n,k,variants\n8,8,8,bias+tall\n"
+    assert read(rows) == "8x8x8 bf16 nt mm\n"
+    assert "line 3: variants has 'tall'" in read(
+        f"# triton-gemm shapes version 3\n{rows}", status=2
+    )
+
+
 TABS = "m\tn\tk\tdtype\r\n4,096\t32,000\t512\r\n16\t1,024\t4,096\tfp16\r\n"
 SAVED = {
     "clean": "m,n,k,dtype\n4096,32000,512,bf16\n16,1024,4096,fp16",
@@ -139,7 +155,7 @@ def test_options_fill_the_cells_that_a_file_leaves_out(read):
         ("m,n,k\n4096.5,2,3\n", "line 2: m is '4096.5', but must be a whole number"),
         ("m,n,k,dtype\n1,2,3,fp4\n", "line 2: dtype is 'fp4'"),
         ('m,n,k,note\n1,2,3,"up\n1,2,x\n1,2,3\n', "line 3: k is 'x'"),
-        ("# triton-gemm shapes version 3;;\nm;n;k\n", "line 1: the format is version 3"),
+        ("# triton-gemm shapes version 4;;\nm;n;k\n", "line 1: the format is version 4"),
         (V2 + "m,n,k,count\n1,2,3,many\n", "line 3: count is 'many'"),
         (V2 + "m,n,k,Out Dtype\n1,2,3,fp64\n", "line 3: out_dtype is 'fp64'"),
         (V2 + "m,n,k,strides\n1,2,3,c=3x1\n", "line 3: strides is 'c=3x1'"),

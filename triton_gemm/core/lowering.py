@@ -89,7 +89,7 @@ def lower(call: Call) -> Problem:
         sizes, left, right, others[0],
         modes.allowed_precision(call.precision) if a.dtype == torch.float32 else None,
         epilogue, tuple(others[1:]), up,
-        split_length=_split_length(shape[-1], k) if invariant else 0,
+        split_length=split_length(shape[-1], k) if invariant else 0,
         fast_accum=call.fast_accum and a.dtype in FP8 and not left.format.scale_depth,
     )  # fmt: skip
 
@@ -116,7 +116,7 @@ def _grouped(
     return Problem(offsets.shape, *operands, None, split_length=split_length, groups=groups)
 
 
-def _split_length(n: int, k: int) -> int:
+def split_length(n: int, k: int) -> int:
     """`Problem.split_length`. With few rows and columns, an unsplit K leaves most SMs idle.
 
     Splits are long enough that their float32 partial sums take an eighth of a 16-bit a's bytes.

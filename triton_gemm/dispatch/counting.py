@@ -4,6 +4,7 @@ import threading
 from collections import Counter
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 
@@ -13,9 +14,13 @@ from triton_gemm.core.call import Call
 from triton_gemm.core.operand import VECTOR_BYTES, TensorSpec
 from triton_gemm.internals import torch_internals
 
-# A call of `TensorSpec`s, since lowering is slow and can wait until the recording ends. A string
-# names a kind of product that the kernels do not take.
-Seen = Call | str
+
+class Product(NamedTuple):
+    call: Call  # of `TensorSpec`s, since lowering is slow and can wait until the recording ends
+    is_torchs: bool
+
+
+Seen = Product | str  # a string names a kind of product that the kernels do not take
 
 
 class Tally:
@@ -70,14 +75,14 @@ def paused() -> Iterator[None]:
 
 
 @contextmanager
-def counted(call: Call, kind: str | None = None) -> Iterator[None]:
+def counted(call: Call, kind: str | None = None, *, is_torchs: bool = False) -> Iterator[None]:
     """Count the block as one product, however many it is made of, unless it raises."""
     # A compiler traces with fake tensors and benchmarks with real ones. Neither is the program.
     is_fake = isinstance(call.tensors[0], torch_internals.FakeTensor)
     seen = None
     if tallies and not (thread.paused or is_fake or torch_internals.compilers_context()):
         with torch_internals.without_function_modes():
-            seen = kind or _describe(call)
+            seen = kind or _describe(call, is_torchs)
     with paused():
         yield
     if seen is not None:
@@ -85,22 +90,23 @@ def counted(call: Call, kind: str | None = None) -> Iterator[None]:
             tally.add(seen)
 
 
-def _describe(call: Call) -> Seen:
+def _describe(call: Call, is_torchs: bool) -> Seen:
     """With no more than a shapes file holds, so that calls which it cannot tell apart are equal.
 
-    Of the scalars, only a beta of 0 matters: its addend is not read.
+    A scalar matters only by whether it is 1, and a beta by whether it is 0 too.
     """
     if not all(map(rules.is_dense, call.all_tensors)):
         return "sparse or nested tensors"
     if not rules.suits_the_kernels(call):
         return str(call.tensors[0].dtype)
-    return call.map(_spec)._replace(
+    described = call.map(_spec)._replace(
         out=None if call.out is None else _spec(call.out),
-        scalars=tuple(float(i == 0 or x != 0) for i, x in enumerate(call.scalars)),
-        mode=0,
+        scalars=tuple(0.0 if i and x == 0 else 1.0 + (x != 1) for i, x in enumerate(call.scalars)),
+        mode=(call.mode or 0) & modes.INVARIANT,
         precision=modes.allowed_precision(call.precision),
         config=None,
     )
+    return Product(described, is_torchs)
 
 
 def _spec(tensor: torch.Tensor) -> TensorSpec:

@@ -18,6 +18,7 @@ from triton_gemm.core.problem import Problem
 from triton_gemm.dispatch import plans
 from triton_gemm.dispatch.plans import Plan
 from triton_gemm.kernels.config import Config
+from triton_gemm.precompile import background
 from triton_gemm.tuning import relevance, selection
 from triton_gemm.tuning.search import TuningError, search
 from triton_gemm.tuning.store import Records, user_store
@@ -59,6 +60,8 @@ def new_plan(call: Call) -> Plan | None:
     """None if torch must compute the product. The plan is cached, unless tuning has yet to run."""
     if isinstance(lowered := examine(call), str):
         return None
+    if lowered.config is None:
+        background.note(call, lowered.problem, lowered.device)
     is_final = lowered.config is not None or tune_at_first_sight(*lowered[:3], call.mode or 0)
     return plan_for(call, lowered, is_final=is_final)
 

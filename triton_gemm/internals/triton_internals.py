@@ -27,6 +27,7 @@ NAMES = {
     "cache_folder": ["triton.runtime.cache:get_cache_manager"],
     "GPUTarget": ["triton.backends.compiler:GPUTarget"],
     "TENSOR_MAP_TYPES": ["triton.backends.nvidia.driver:TMA_DTYPE_DEVICE_TO_HOST"],
+    "Launcher": ["triton.backends.nvidia.driver:CudaLauncher"],
     "GluonASTSource": [f"{_GLUON}._runtime:GluonASTSource"],
     "GluonDescriptor": [f"{_GLUON}.nvidia.hopper:TensorDescriptor"],
     "SharedLayout": [f"{_GLUON}.language:NVMMASharedLayout"],
@@ -85,6 +86,12 @@ def needs_tritons_launcher(kernel: Any) -> bool:
     metadata = kernel.metadata
     scratch = metadata.global_scratch_size or metadata.profile_scratch_size
     return bool(scratch or metadata.launch_cooperative_grid or metadata.shared > 228 * 1024)
+
+
+def build_launcher(kernel: Any) -> None:
+    """Triton 3.6 compiles some C for each signature when it loads a kernel. It needs no GPU."""
+    if triton.__version__.startswith("3.6."):
+        __getattr__("Launcher")(kernel.src, kernel.metadata)
 
 
 @functools.cache

@@ -13,13 +13,17 @@ from triton_gemm.epilogues import builtin
 from triton_gemm.internals import torch_internals
 from triton_gemm.ops import layer_backward, library, routing
 from triton_gemm.ops.reductions import Shape, of_left, of_right
+from triton_gemm.precompile import background
 
 _LARGE_GRADIENT = 2**20  # elements
 
 
 def track(call: Call, compute: library.Compute, plan: Plan | None) -> library.Results:
     tensors = call.tensors if call.op in LAYERS else call.map(lambda x: x.mT, call.b_like).tensors
-    return _Derivatives.apply((call, compute, plan), *tensors)
+    if plan is not None:
+        return _Derivatives.apply((call, compute, plan), *tensors)
+    with background.tracking_gradients():
+        return _Derivatives.apply((call, compute, plan), *tensors)
 
 
 class _Derivatives(library.LeanFunction):

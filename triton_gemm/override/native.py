@@ -7,7 +7,7 @@ import os
 import subprocess
 import tempfile
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import c_int64, c_void_p
 from pathlib import Path
 
@@ -16,7 +16,8 @@ import torch
 from triton_gemm.core.operand import SCRATCH, VECTOR_BYTES
 from triton_gemm.internals import torch_internals, triton_internals
 from triton_gemm.kernels.launch import COUNTERS
-from triton_gemm.runtime import compiler, libcuda, tensor_maps
+from triton_gemm.precompile import background
+from triton_gemm.runtime import compiler, libcuda, progress, tensor_maps
 from triton_gemm.runtime.direct import DirectRunner
 from triton_gemm.runtime.parameters import FIRST_ADDRESSES, WORD_BYTES
 
@@ -53,14 +54,21 @@ class Answer(ctypes.Structure):
 @functools.cache
 def library() -> ctypes.PyDLL:
     """Its calls keep the GIL, so no other thread starts a product while a kernel is replaced."""
+    return ctypes.PyDLL(binary_path(on_a_miss=background.start))  # the kernels are missing too
+
+
+def binary_path(on_a_miss: Callable[[], object] = lambda: None) -> str:
+    """In Triton's cache, where it is built if it is missing."""
     text = str((_SOURCE.read_text(), _FLAGS, torch.__version__, torch.version.git_version))
     with compiler.writing_the_cache():
         cache = triton_internals.cache_folder(hashlib.sha256(text.encode()).hexdigest())
     if (path := cache.get_file(_BINARY)) is None:
-        binary = _build()
+        on_a_miss()
+        with progress.compiling("its extension of torch"):
+            binary = _build()
         with compiler.writing_the_cache():
             path = cache.put(binary, _BINARY)
-    return ctypes.PyDLL(path)
+    return path
 
 
 def _build() -> bytes:

@@ -15,6 +15,7 @@ from triton_gemm.dispatch.plans import Plan
 from triton_gemm.internals import torch_internals
 from triton_gemm.ops.torch_products import TorchProduct
 from triton_gemm.override import native, operators, tallies
+from triton_gemm.precompile import background
 from triton_gemm.runtime import direct
 from triton_gemm.tuning import verdicts
 from triton_gemm.tuning.baseline_formula import Amounts, small_batch_limits
@@ -73,6 +74,7 @@ def _decide(call: Call) -> _Decision:
     if isinstance(lowered, str):
         return _Decision(Verdict(_NO_KERNELS))
     problem, device, where = lowered[:3]
+    background.note(call, problem, device, may_be_left=True)
     is_final = planning.tune_at_first_sight(problem, device, where, call.mode or 0)
     verdict = verdicts.verdict(problem, device, records := planning.current_records())
     if verdict.why_left == verdicts.TOO_SMALL:

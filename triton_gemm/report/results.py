@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from datetime import datetime, timezone
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -193,7 +194,7 @@ class Run:
 
 
 def _line(result: Result) -> bytes:
-    return f"\n  {json.dumps(asdict(result))}".encode()
+    return f"\n  {json.dumps(asdict(result, dict_factory=_stored))}".encode()
 
 
 def environment(device: Device | None) -> dict[str, str]:
@@ -206,3 +207,8 @@ def environment(device: Device | None) -> dict[str, str]:
         "python": platform.python_version(),
         "launcher": runtime.launcher_name(),
     }
+
+
+def _stored(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A case's variants are for `precompile`, and none of them is measured."""
+    return {name: value for name, value in fields if name != "variants"}

@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 import warnings
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any, NamedTuple
 
@@ -33,12 +33,13 @@ from triton_gemm.kernels.launch import (
     Scalar,
     like,
 )
-from triton_gemm.runtime import dmma, libcuda
+from triton_gemm.runtime import dmma, libcuda, locks, progress
 from triton_gemm.runtime.arguments import in_order, shared_layout
 
 # A full disk or too little memory would stop any other kernel as well.
 NOT_THE_KERNELS_FAULT = (OSError, MemoryError, torch.OutOfMemoryError)
 _MOST_FAILURES = 2
+_PATIENCE_SECONDS = 10  # with another process's build, which may have been stopped or starved
 _JOINED = "joined.ptx"
 
 _Path = tuple[int, ...]
@@ -54,8 +55,11 @@ _TENSOR_MAP_TFLOAT32 = 11  # in CUDA's CUtensorMapDataType
 # Never evicted: dropping a kernel unloads it, and a CUDA graph may still hold it.
 _loaded: dict[Hashable, CompiledKernel] = {}
 _failures: dict[Hashable, tuple[str, ...]] = {}
-_load_lock = threading.Lock()
+_loading: dict[Hashable, threading.Lock] = {}  # so that a call waits for no other's binary
+_launcher_lock = threading.Lock()
 _hash_lock = threading.Lock()
+
+on_a_miss: list[Callable[[], object]] = []  # called when a call finds its binary not in the cache
 
 
 class _Variant(NamedTuple):
@@ -68,12 +72,16 @@ class _Variant(NamedTuple):
     options: tuple[tuple[str, int | None], ...]
 
 
+class _Missing(Exception):
+    pass
+
+
 def build(launch: Launch, device: Device) -> CompiledKernel:
     """Compile, or fetch from Triton's disk cache.
 
     After two failures a binary is not tried again, or each new shape would wait for it to fail.
     """
-    key = (variant := _variant(launch)), device.capability
+    key = (variant := variant_of(launch)), device.capability
     if len(failures := _failures.get(key, ())) >= _MOST_FAILURES:
         raise RuntimeError(failures[-1])
     try:
@@ -82,6 +90,42 @@ def build(launch: Launch, device: Device) -> CompiledKernel:
         if not isinstance(error, NOT_THE_KERNELS_FAULT):
             _failures[key] = (*failures, describe_failure(error))
         raise
+
+
+def cached(launch: Launch, device: Device) -> CompiledKernel | None:
+    with contextlib.suppress(_Missing):
+        return _compile(launch, variant_of(launch), device, may_build=False)
+    return None
+
+
+def build_for_a_call(launch: Launch, device: Device) -> CompiledKernel:
+    """If a worker or another rank has begun the binary, it waits for that. If not, it builds it."""
+    with contextlib.suppress(Exception):  # `build` meets any error again, and counts it
+        if kernel := cached(launch, device):
+            return kernel
+    for listener in on_a_miss:
+        listener()
+    with (
+        progress.compiling(launch.kernel.__name__),
+        locks.building(_identity(launch, device), _PATIENCE_SECONDS),
+    ):
+        return build(launch, device)
+
+
+def build_ahead(launch: Launch, device: Device) -> None:
+    """For a worker, which has no GPU. It leaves a binary that another process has begun."""
+    with locks.building(_identity(launch, device), patience_seconds=0) as is_free:
+        if is_free:
+            triton_internals.build_launcher(build(launch, device))
+
+
+def _identity(launch: Launch, device: Device) -> str:
+    """The same in every process that would write the same file."""
+    variant = variant_of(launch)
+    source = _source(launch, variant).hash()
+    return str(
+        (source, variant.options, device.capability, os.path.abspath(triton.knobs.cache.dir))
+    )
 
 
 def describe_failure(error: BaseException) -> str:
@@ -97,7 +141,7 @@ def can_target(device: Device) -> bool:
         return True
     try:
         with contextlib.redirect_stdout(io.StringIO()):  # Triton prints the PTX that failed
-            _compile(trial := Launch(_nothing, 1, {}, 1, 1), _variant(trial), device)
+            _compile(trial := Launch(_nothing, 1, {}, 1, 1), variant_of(trial), device)
     except PTXASError as error:
         warnings.warn(
             f"Triton {triton.__version__} cannot compile for {device.name} "
@@ -119,7 +163,7 @@ def build_in_parallel(launches: Iterable[Launch], device: Device) -> Iterator[tu
 
     Threads suffice: LLVM and ptxas, which take most of the time, run without the GIL.
     """
-    distinct = {_variant(launch): launch for launch in launches}.values()
+    distinct = {variant_of(launch): launch for launch in launches}.values()
     pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
     try:
         builds = [pool.submit(build, launch, device) for launch in distinct]
@@ -131,16 +175,16 @@ def build_in_parallel(launches: Iterable[Launch], device: Device) -> Iterator[tu
 
 def load(launch: Launch, device: Device, index: int) -> CompiledKernel:
     """The launch's kernel on GPU `index`. Raises `OutOfResources` if it does not fit."""
-    key = (_variant(launch), index)
+    key = (variant_of(launch), index)
     with contextlib.suppress(KeyError):
         return _loaded[key]
-    with _load_lock, torch.cuda.device(index):
+    with _loading.setdefault(key, threading.Lock()), torch.cuda.device(index):
         if key not in _loaded:
-            kernel = build(launch, device)
+            kernel = build_for_a_call(launch, device)
             if launch.shared_bytes and (taken := kernel.metadata.shared) > TRITONS_SHARED_BYTES:
                 raise OutOfResources(taken, TRITONS_SHARED_BYTES, "Triton's shared memory")
             _ask_tma_to_round(launch, kernel)
-            with writing_the_cache():
+            with _launcher_lock, writing_the_cache():
                 kernel[1, 1, 1]  # asking for a launcher builds it, and loads the binary
             if launch.shared_bytes:
                 libcuda.allow_shared_memory(kernel.function, device.shared_bytes)
@@ -188,16 +232,28 @@ def writing_the_cache() -> Iterator[None]:
         raise OSError(f"Triton cannot build in {folder} ({error}). {advice}") from error
 
 
-def _compile(launch: Launch, variant: _Variant, device: Device) -> CompiledKernel:
+def _source(launch: Launch, variant: _Variant) -> Any:
     with _hash_lock:
         _settle_cache_keys(gluon := triton_internals.is_gluon(launch.kernel))
     source_type = triton_internals.GluonASTSource if gluon else triton_internals.ASTSource
-    source = source_type(
+    return source_type(
         launch.kernel,
         signature=dict(zip(launch.kernel.arg_names, variant.types, strict=True)),
         constexprs=dict(variant.constants),
         attrs={path: [["tt.divisibility", factor]] for path, factor in variant.factors},
     )
+
+
+def _refuse_to_build(*arguments: object) -> None:
+    raise _Missing
+
+
+def _compile(
+    launch: Launch, variant: _Variant, device: Device, *, may_build: bool = True
+) -> CompiledKernel:
+    source = _source(launch, variant)
+    if not may_build:  # Triton asks for the IR only if its cache lacks the binary
+        source.make_ir = _refuse_to_build
     target = triton_internals.GPUTarget("cuda", device.capability, 32)
     with writing_the_cache():
         kernel = triton.compile(source, target, options := dict(variant.options))
@@ -210,7 +266,7 @@ def _compile(launch: Launch, variant: _Variant, device: Device) -> CompiledKerne
     return kernel
 
 
-def _variant(launch: Launch) -> _Variant:
+def variant_of(launch: Launch) -> _Variant:
     constants: list[tuple[_Path, object]] = []
     factors: list[tuple[_Path, int]] = []
     gluon = triton_internals.is_gluon(launch.kernel)

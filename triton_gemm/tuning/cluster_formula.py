@@ -173,7 +173,7 @@ def _sides(t: Features, s: Sizes, w: Weights, g: Geometry) -> tuple[_Side, _Side
     is_shifted = x.b_in_boxes * (length > g.width)
     off_line = np.maximum(b.off_line, is_shifted * (g.width % BOX > 0))
     off_sector = np.maximum(b.off_sector, is_shifted * (g.width % 16 > 0) / 2)
-    rows = np.where(x.b_in_boxes, g.stage_bytes / ROW_BYTES - x.rows, np.minimum(g.width, length))
+    rows = np.where(x.b_in_boxes, g.width, np.minimum(g.width, length))
     b_lines = rows * (1 + w.off_line * off_line + w.off_sector * off_sector)
     b_lines = b_lines + w.missing_line * np.maximum(rows - length, 0)
 

@@ -7,22 +7,26 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from triton_gemm import modes
 from triton_gemm.core import rules
-from triton_gemm.core.call import Call
+from triton_gemm.core.call import GROUPED, SCALED, Call
 from triton_gemm.core.lowering import lower
 from triton_gemm.dispatch import counting
+from triton_gemm.epilogues.builtin import PLAIN
 from triton_gemm.ops import intercept
 from triton_gemm.ops.torch_products import SPECIAL, TorchProduct
-from triton_gemm.workloads import shapes
+from triton_gemm.workloads import shapes, variants
 from triton_gemm.workloads.case import Case
 from triton_gemm.workloads.ranks import Rank
 
-_COLUMNS = ("op", "dtype", "layout", "batch", "m", "n", "k", "count", "out_dtype", "strides")
+_COLUMNS = (
+    "op", "dtype", "layout", "batch", "m", "n", "k", "count", "out_dtype", "strides", "variants",
+)  # fmt: skip
 _USERS_FRAME = 5  # past Dynamo's wrapper, `record` and contextlib
 _saving = threading.Lock()  # or a block could write an older tally over another's newer one
 
@@ -47,10 +51,10 @@ def record(path: str | os.PathLike[str]) -> Iterator[None]:
 
 
 def _count(product: TorchProduct, proceed: Callable[[], torch.Tensor]) -> torch.Tensor:
-    call = _special(product) if product.name in SPECIAL else product.bare()
-    kind = None if call else f"torch.{product.name}"
-    call = (call or product.bare())._replace(precision=modes.for_torchs_products().precision)
-    with counting.counted(call, kind):
+    call = _special(product) if product.name in SPECIAL else product.whole()
+    kind, settings = None if call else f"torch.{product.name}", modes.for_torchs_products()
+    call = (call or product.bare())._replace(precision=settings.precision, mode=settings.mode)
+    with counting.counted(call, kind, is_torchs=True):
         return proceed()
 
 
@@ -67,7 +71,10 @@ def _special(product: TorchProduct) -> Call | None:
 def _save(seen: Counter[counting.Seen], path: Path, rank: Rank) -> None:
     cases, left_out = _as_cases(seen)
     costliest = sorted(cases, key=lambda c: cases[c] * c.batch * c.m * c.n * c.k, reverse=True)
-    cells = ({**vars(case), "count": cases[case]} for case in costliest)
+    cells = (
+        vars(case) | {"count": cases[case], "variants": " ".join(sorted(case.variants))}
+        for case in costliest
+    )
     rows = [",".join(str(row[name]) for name in _COLUMNS) for row in cells]
     written = _write(path, rows, rank)
 
@@ -83,14 +90,25 @@ def _save(seen: Counter[counting.Seen], path: Path, rank: Rank) -> None:
 
 def _as_cases(seen: Counter[counting.Seen]) -> tuple[Counter[Case], Counter[str]]:
     """The calls of each case, and of each kind of product that no case describes."""
-    cases: Counter[Case] = Counter()
+    counts: Counter[Case] = Counter()
+    found: dict[Case, set[str]] = {}
     left_out: Counter[str] = Counter()
-    for call, count in seen.items():
-        if isinstance(call, str):
-            left_out[call] += count
-        elif (problem := lower(call)).flops:
-            cases[Case.of(problem)] += count
-    return cases, left_out
+    for product, count in seen.items():
+        if isinstance(product, str):
+            left_out[product] += count
+        elif (problem := lower(_for_a_row(product))).flops:
+            counts[case := Case.of(problem)] += count
+            found.setdefault(case, set()).add(variants.of(lower(product.call)))
+    cases = {replace(x, variants=frozenset(found[x])): count for x, count in counts.items()}
+    return Counter(cases), left_out
+
+
+def _for_a_row(product: counting.Product) -> Call:
+    """torch's `addmm` is a plain product there, since that is what the report races."""
+    call = product.call._replace(mode=0)
+    if product.is_torchs and call.op not in (SCALED, GROUPED):
+        return call._replace(tensors=call.tensors[:2], scalars=(), epilogue=PLAIN)
+    return call
 
 
 def _write(path: Path, rows: list[str], rank: Rank) -> int:

@@ -11,11 +11,11 @@ from itertools import islice, pairwise, takewhile
 from pathlib import Path
 
 from triton_gemm.core.files import printable
-from triton_gemm.workloads import columns, spreadsheet
+from triton_gemm.workloads import columns, spreadsheet, variants
 from triton_gemm.workloads.case import Case
 from triton_gemm.workloads.spreadsheet import DELIMITERS, Line, Numbers
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 VERSION_LINE = f"# triton-gemm shapes version {FORMAT_VERSION}"
 MAX_ROWS = 100_000
 RANK_COLUMN = "rank"
@@ -173,6 +173,8 @@ class _Reader:
     def _read_header(self, delimiter: str, cells: list[str]) -> None:
         header = [re.sub(r"[\s-]+", "_", cell) for cell in cells]
         self._meanings = columns.meanings(header)
+        if self._version > 2 and "variants" in header:
+            self._meanings[header.index("variants")] = "variants"
         has_ranks = self._version > 1 and {RANK_COLUMN, "count"} <= set(header)
         for name, meaning in zip(header, self._meanings, strict=True):
             if name and meaning is None and not (has_ranks and name == RANK_COLUMN):
@@ -200,7 +202,9 @@ class _Reader:
         self._ignored |= dict.fromkeys(unread)
         digits = self._numbers[self._delimiter].digits
         known |= {name: digits(name, known[name]) for name in _NUMBERS if name in known}
+        named = variants.parse(known.pop("variants", ""))
         case = Case.parse(**dict.fromkeys(_REQUIRED, "") | self._defaults | known)
+        case = replace(case, variants=named) if named else case
         if self._delimiter == "," and self._may_have_split_a_number(cells):
             self._warn("each comma is read as a cell's end; a number such as 4,096 needs quotes")
         if cells[0].lower() in ("total", "totals", "sum"):
@@ -268,6 +272,8 @@ class _Reader:
 def _add_up(cases: Sequence[Case]) -> list[Case]:
     """Merge the equal cases that several ranks recorded, adding their counts."""
     counts: Counter[Case] = Counter()
+    named: dict[Case, frozenset[str]] = {}
     for case in cases:
         counts[case] += 1 if case.count is None else case.count
-    return [replace(case, count=count) for case, count in counts.items()]
+        named[case] = named.get(case, frozenset()) | case.variants
+    return [replace(case, count=count, variants=named[case]) for case, count in counts.items()]

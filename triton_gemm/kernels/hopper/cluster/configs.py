@@ -21,7 +21,7 @@ SMALLEST_TILE = [Config(NAME, 8, 8, ROW_BYTES // 4, 4, MOST_STAGES)]
 # A cluster's programs along (the rows, the width, K). Those along the rows share b's blocks.
 _Cluster = tuple[int, int, int]
 _MULTICAST = [(1, 1, 1), (2, 1, 1), (1, 2, 1)]
-_WIDE_MULTICAST = [*_MULTICAST, (4, 1, 1)]
+_WIDE_MULTICAST = [*_MULTICAST, (4, 1, 1), (2, 2, 1)]
 _SPLITS = [(rows, width, splits) for rows, width, _ in _MULTICAST for splits in (2, 3, 4)]
 _MANY_SPLITS = [*_SPLITS, (1, 1, 6), (1, 1, 8)]
 

@@ -36,12 +36,13 @@ from triton_gemm.kernels.scheduler import wait_for_previous_kernel
 
 @gluon.jit(repr=lambda specialisation: specialisation.constants["name"])
 def cluster_gemm(
-    # `ptx.descriptor` finds these four by their position.
+    # `ptx.descriptor` finds these five by their position.
     a: tma.tensor_descriptor,
     b: tma.tensor_descriptor,
     out: tma.tensor_descriptor,
     out_narrow: tma.tensor_descriptor,
-    out_pointers: gl.tuple,  # in place of those two descriptors, for a float32 result
+    b_narrow: tma.tensor_descriptor,  # only if b comes in boxes
+    out_pointers: gl.tuple,  # in place of out's descriptors, for a float32 result
     schedule: Schedule,
     loads: gl.tuple,
     scales: gl.tuple,
@@ -60,7 +61,10 @@ def cluster_gemm(
     # The first role runs on the launch's own warps, with the registers that the others leave.
     gl.warp_specialize(
         [
-            (_consume, (out_pointers, schedule, scales, epilogue_args, epilogue, loop, traits, name))
+            (
+                _consume,
+                (out_pointers, schedule, scales, epilogue_args, epilogue, loop, traits, name),
+            )
             if role
             else (_produce, (warp, start, loads, schedule, traits, name))
             for role in gl.tuple(traits.roles)

@@ -43,10 +43,12 @@ def launches(problem: Problem, device: Device, config: Config) -> list[Launch]:
     a, b, out = oriented.a, oriented.b.transposed(), oriented.out
     a_descriptor, a_loads = _operand(a, t.rows, traits.a_in_boxes, g.units_across, t.cluster_width)
     b_descriptor, b_loads = _operand(b, g.width, traits.b_in_boxes, g.units_down, t.cluster_rows)
+    b_narrow = replace(b_descriptor, box=(config.block_k, g.width % BOX or BOX))
     shown = label(problem, configs.with_width(config, traits.widths[-1])).value
     arguments: dict[str, Argument] = {
         "a": a_descriptor,
         "b": b_descriptor,
+        "b_narrow": b_narrow if traits.b_in_boxes else ABSENT,
         **_results(out, g.width, traits),
         "loads": (a_loads, b_loads),
         "scales": scales_argument(oriented),
@@ -99,7 +101,13 @@ def _operand(
     block_k = ROW_BYTES // operand.dtype.itemsize
     descriptor = descriptors.describe(operand, (), BOX, block_k)
     policy = _EVICT_FIRST if clusters == 1 else _EVICT_NORMAL
-    loads = Loads(boxes * rows * ROW_BYTES, boxes, policy, clusters * sharing, _PREFETCHED_STEPS)
+    loads = Loads(
+        (side if in_boxes else rows) * ROW_BYTES,
+        boxes,
+        policy,
+        clusters * sharing,
+        _PREFETCHED_STEPS,
+    )
     return replace(descriptor, box=(rows, block_k), rounds_to_tf32=operand.dtype == float32), loads
 
 

@@ -13,7 +13,7 @@ from triton.experimental.gluon import language as gl
 
 from triton_gemm.kernels.hopper.cluster import geometry, memory, ptx, scheduler
 from triton_gemm.kernels.hopper.cluster.memory import BARRIER, DATA, EMPTY, FULL, ROW_BYTES
-from triton_gemm.kernels.hopper.cluster.scheduler import Schedule
+from triton_gemm.kernels.hopper.cluster.scheduler import Member, Schedule
 from triton_gemm.kernels.scheduler import wait_for_previous_kernel
 
 _BOX = gl.constexpr(geometry.BOX)
@@ -37,8 +37,10 @@ def prefetch(
 
     The previous kernel may still be running, but L2 is coherent, so nothing stale can be read.
     """
-    source, mine, in_boxes = _operand(warp, loads, traits, name)
-    ptx.prefetch_descriptor(source)
+    sources, mine, in_boxes = _operand(warp, loads, traits, name)
+    ptx.prefetch_descriptor(sources[0])
+    if traits.b_in_boxes:
+        ptx.prefetch_descriptor(sources[len(sources) - 1])
     member = scheduler.this_member(schedule)
     tile = scheduler.locate(scheduler.first_unit(schedule), member, schedule, traits)
     start = _start(warp, tile, schedule, traits)
@@ -48,7 +50,7 @@ def prefetch(
         x, y = _coordinates(start, (member.first_step + step) * traits.block_k, in_boxes)
         for box in gl.static_range(_most_boxes(traits)):
             if box == 0 or box < mine.boxes:
-                ptx.prefetch(source, x + _BOX * box, y)
+                ptx.prefetch(sources[box], x + _BOX * box, y)
         step += mine.readers
     return start
 
@@ -58,12 +60,9 @@ def produce(
     warp: gl.tensor, start: gl.tensor, loads: gl.tuple,
     schedule: Schedule, traits: gl.constexpr, name: gl.constexpr,
 ) -> None:  # fmt: skip
-    source, mine, in_boxes = _operand(warp, loads, traits, name)
+    sources, mine, in_boxes = _operand(warp, loads, traits, name)
     member, policy = scheduler.this_member(schedule), mine.policy.to(gl.int64) << 32
-    # Neighbours down the rows share b, and those along the width share a.
-    bits = gl.where(warp == 0, schedule.sharing_bits - schedule.row_bits, schedule.row_bits)
-    others = (1 << bits) - 1
-    ranks = ((2 << others) - 1) << scheduler.rank_of(0, member.split, schedule)
+    turn, others, ranks = _sharing(warp, member, schedule)
 
     first_full, end_full = memory.at(FULL), memory.at(FULL + BARRIER * schedule.stages)
     first_block = memory.at(DATA + warp * traits.block_m * ROW_BYTES)
@@ -75,14 +74,14 @@ def produce(
             ptx.keep_rolled()
             x, y = _coordinates(start, step * traits.block_k, in_boxes)
             ptx.wait(full + (EMPTY - FULL), phase)
-            if (step ^ member.neighbour) & others == 0:
+            if step & others == turn:
                 for box in gl.static_range(_most_boxes(traits)):
                     target, box_x = block + _BOX * ROW_BYTES * box, x + _BOX * box
                     if box == 0 or box < mine.boxes:
                         if others == 0:
-                            ptx.load(target, source, box_x, y, full, policy)
+                            ptx.load(target, sources[box], box_x, y, full, policy)
                         else:
-                            ptx.multicast(target, source, box_x, y, full, policy, ranks)
+                            ptx.multicast(target, sources[box], box_x, y, full, policy, ranks)
             ptx.arrive_expecting(full, mine.step_bytes)
             full, block = full + BARRIER, block + schedule.stage_bytes
             if full == end_full:
@@ -103,14 +102,35 @@ def produce(
 
 
 @gluon.jit
+def _sharing(warp: gl.tensor, member: Member, schedule: Schedule) -> gl.tuple:
+    """The program's place among those that share the operand, how many others do, and their mask.
+
+    Neighbours along the width share a, and those down the rows share b. At most two do the first.
+    """
+    down, across = scheduler.place_in_cluster(member, schedule)
+    height, width = 1 << schedule.row_bits, 1 << (schedule.sharing_bits - schedule.row_bits)
+    of_a = (1 | ((width - 1) << height)) << down
+    of_b = ((1 << height) - 1) << (across * height)
+    ranks = gl.where(warp == 0, of_a, of_b) << scheduler.rank_of(0, member.split, schedule)
+    return gl.where(warp == 0, across, down), gl.where(warp == 0, width, height) - 1, ranks
+
+
+@gluon.jit
 def _operand(
     warp: gl.tensor, loads: gl.tuple, traits: gl.constexpr, name: gl.constexpr
 ) -> gl.tuple:
-    """Warp 0 has a, and warp 1 has b."""
+    """Warp 0 has a, and warp 1 has b. There is a descriptor for each box of a step."""
     a, b = loads
     mine = Loads(*[gl.where(warp == 0, a[i], b[i]) for i in (0, 1, 2, 3, 4)])
     source = gl.where(warp == 0, ptx.descriptor(name, 0), ptx.descriptor(name, 1))
-    return source, mine, gl.where(warp == 0, traits.a_in_boxes, traits.b_in_boxes)
+    sources = ()
+    for box in gl.static_range(_most_boxes(traits)):
+        if traits.b_in_boxes:  # a whole last box would fetch up to 56 columns that no one uses
+            narrow = ptx.descriptor(name, 2 if traits.out_dtype == gl.float32 else 4)
+            sources += (gl.where(warp == 1 and box >= mine.boxes - 1, narrow, source),)
+        else:
+            sources += (source,)
+    return sources, mine, gl.where(warp == 0, traits.a_in_boxes, traits.b_in_boxes)
 
 
 @gluon.jit

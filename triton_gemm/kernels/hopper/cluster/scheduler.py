@@ -1,8 +1,8 @@
 """Which tiles and steps each program of a cluster takes.
 
-A cluster takes work units in turn. Its programs have neighbouring tiles, which share a block of
-one operand, or splits of one tile along K, or both. A rank's low bits number the neighbours, and
-the rest the split.
+A cluster takes work units in turn. Its programs have neighbouring tiles, which share the
+operands' blocks, or splits of one tile along K, or both. A rank's low bits number the neighbours,
+and the rest the split.
 """
 
 from typing import Any, NamedTuple
@@ -26,7 +26,7 @@ class Schedule(NamedTuple):
     last_row: Any  # edge tiles shift back to these, inside the result (`hopper/edges.py`)
     last_col: Any
     sharing_bits: Any  # log2 of the neighbours in a cluster
-    row_bits: Any  # the same if they lie down the rows, and 0 if along the width
+    row_bits: Any  # log2 of those that lie down the rows
     splits: Any
     split_steps: Any
     longer_splits: Any  # how many splits have one more step
@@ -59,6 +59,13 @@ def rank_of(neighbour: gl.tensor, split: gl.tensor, schedule: Schedule) -> gl.te
 
 
 @gluon.jit
+def place_in_cluster(member: Member, schedule: Schedule) -> gl.tuple:
+    """Neighbours are numbered down the rows, and then along the width."""
+    across = member.neighbour >> schedule.row_bits
+    return member.neighbour - (across << schedule.row_bits), across
+
+
+@gluon.jit
 def first_unit(schedule: Schedule) -> gl.tensor:
     return schedule.first_unit + ptx.read("%clusterid.x")
 
@@ -70,9 +77,9 @@ def locate(unit: gl.tensor, member: Member, schedule: Schedule, traits: gl.const
     _, first, second = locate_tile(unit.to(gl.uint32), order, False)
     # Rasterisation groups run down the result as it lies in memory.
     down, across = (second, first) if traits.out_transposed else (first, second)
-    down = (down.to(gl.int32) << schedule.row_bits) + member.neighbour * (schedule.row_bits > 0)
+    my_down, my_across = place_in_cluster(member, schedule)
     across = across.to(gl.int32) << (schedule.sharing_bits - schedule.row_bits)
-    return down, across + member.neighbour * (schedule.row_bits == 0)
+    return (down.to(gl.int32) << schedule.row_bits) + my_down, across + my_across
 
 
 @gluon.jit

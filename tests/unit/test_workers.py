@@ -1,0 +1,159 @@
+"""The compile server and its workers, as real processes (docs/internals/compiling.md)."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+
+import pytest
+
+from tests.support import ROOT, run_python
+from tests.workers import servers, wait_until
+from triton_gemm.precompile import resources, server
+from triton_gemm.runtime import locks
+
+needs_a_spare_core = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="one core")
+START = "import os, signal, time\nfrom tests.workers import *\n"
+
+
+@pytest.fixture
+def variables(tmp_path):
+    """With a temporary folder of its own, a program shares its cores with no other test's."""
+    cache = str(tmp_path / "cache")
+    return {"TRITON_CACHE_DIR": cache, "TRITON_GEMM_WORKERS": "1", "TMPDIR": str(tmp_path)}
+
+
+@needs_a_spare_core
+def test_workers_build_what_comes_next_and_their_deaths_cost_only_time(variables):
+    script = """
+multiply("16x16x16", requires_grad=True)
+assert is_built("16x16x16")
+(first,) = servers()
+os.kill(first, signal.SIGKILL)
+wait_until(lambda: not servers())
+
+multiply("1x16x16")  # the next miss starts another
+wait_until(lambda: len(servers()) == 2)
+worker = next(x for x in servers() if int(open(f"/proc/{x}/stat").read().split()[3]) in servers())
+os.kill(worker, signal.SIGKILL)
+wait_until(lambda: is_built("4096x16x16"))
+multiply("16x16x16")
+try:
+    os.wait()
+except ChildProcessError:
+    print("no children")
+"""
+    done = run_python("-c", START + script, interpret=False, **variables)
+    assert done.stdout == "no children\n"
+    wait_until(lambda: not servers(variables["TRITON_CACHE_DIR"]), seconds=20)
+
+    warm = 'multiply("4096x16x16", requires_grad=True); print(servers())'
+    assert run_python("-c", START + warm, interpret=False, **variables).stdout == "[]\n"
+
+
+@needs_a_spare_core
+def test_neither_ctrl_c_nor_a_forked_child_is_held_up(variables, tmp_path):
+    """The script has no `__main__` guard, and the child outlives the program."""
+    script = tmp_path / "script.py"
+    script.write_text(f"""{START}
+multiply("16x16x16")
+if (child := os.fork()) == 0:
+    os.setsid(), os.close(1), os.close(2), time.sleep(200), os._exit(0)
+wait_until(lambda: len(servers()) == 2)
+print(child, flush=True)
+time.sleep(200)
+""")
+    environment = os.environ | variables | {"TRITON_INTERPRET": "0", "PYTHONPATH": str(ROOT)}
+    program = subprocess.Popen(
+        [sys.executable, script], env=environment, text=True, start_new_session=True,
+        stdout=subprocess.PIPE, stderr=subprocess.PIPE,
+    )  # fmt: skip
+    child = int(program.stdout.readline())
+    try:
+        os.killpg(program.pid, signal.SIGINT)
+        printed, errors = program.communicate(timeout=20)  # which waits for the pipes to close
+        assert (printed, errors.count("KeyboardInterrupt")) == ("", 1)
+        wait_until(lambda: not servers(variables["TRITON_CACHE_DIR"]), seconds=20)
+        assert not list(tmp_path.glob("triton_gemm-*/"))
+    finally:
+        os.kill(child, signal.SIGKILL)
+
+
+@pytest.fixture
+def held(tmp_path, monkeypatch):
+    """Starts another process, which holds some locks until it is killed."""
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    locks._file.cache_clear()
+    with contextlib.ExitStack() as stack:
+
+        def hold(statement):
+            source = f"import runpy; globals().update(runpy.run_path({locks.__file__!r}))"
+            command = [sys.executable, "-c", f"{source}\n{statement}\nprint(flush=True); input()"]
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+            other = subprocess.Popen(command, env={"TMPDIR": str(tmp_path)}, **pipes)
+            stack.enter_context(other), stack.callback(other.kill)
+            assert other.stdout.readline()
+            return other
+
+        yield hold
+    locks._file.cache_clear()
+
+
+def test_a_call_waits_for_its_own_binary_alone_and_not_for_ever(held):
+    worker = held("block = building('mine', 0); block.__enter__()")
+    with locks.building("another", patience_seconds=60) as is_free:
+        assert is_free
+    start = time.monotonic()
+    with locks.building("mine", patience_seconds=0.2) as is_free:
+        assert not is_free
+    assert time.monotonic() - start >= 0.2
+    worker.kill()
+    with locks.building("mine", patience_seconds=60) as is_free:
+        assert is_free
+
+
+def test_a_call_builds_alone_if_there_are_no_locks(held, tmp_path):
+    (tmp_path / f"triton_gemm-{os.getuid()}.lock").symlink_to(tmp_path / "elsewhere")
+    with locks.building("mine", patience_seconds=60) as is_free:
+        assert is_free
+    assert not (tmp_path / "elsewhere").exists()
+
+
+def test_ranks_share_the_cores(held, monkeypatch):
+    monkeypatch.setattr(resources, "cores", lambda: [1, 2, 3])
+    rank, ours = held("acquire(1), acquire(3)"), server.Server(None)
+    assert ours._free_core() == 2
+    ours._workers[12345] = 2
+    assert ours._free_core() is None
+    rank.kill(), rank.wait()
+    assert ours._free_core() == 1
+
+
+@pytest.mark.parametrize(
+    ("setting", "files", "count"),
+    [
+        ("", {}, 16),
+        ("3", {"cpu.max": "max 100000", "memory.max": "max"}, 3),
+        ("0", {}, 0),
+        ("", {"cpu.max": "400000 100000"}, 3),
+        ("", {"cpu.max": "50000 100000"}, 0),
+        ("", {"memory.max": str(9 * 2**30)}, 4),
+    ],
+)
+def test_the_share_of_cores_and_memory(setting, files, count, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_GEMM_WORKERS", setting)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(64, 128)))
+    monkeypatch.setattr(os, "sysconf", lambda name: 2**20)
+    monkeypatch.setattr(resources, "_CONTROL_GROUP", tmp_path)
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    assert resources.cores() == list(range(65, 65 + count))
+
+
+def test_a_bad_number_of_workers_is_refused(monkeypatch):
+    monkeypatch.setenv("TRITON_GEMM_WORKERS", "many")
+    with pytest.raises(ValueError, match="TRITON_GEMM_WORKERS is 'many'"):
+        resources.cores()

@@ -1,0 +1,1 @@
+"""Builds binaries before a call needs them (docs/internals/compiling.md)."""
