@@ -94,7 +94,7 @@ def _encoder_layer() -> Work:
     return work._replace(results=lambda: list(compress(work.results(), follows)))
 
 
-def _llama() -> Any:
+def llama() -> Any:
     """Llama-3.2-1B."""
     return language_model(
         "llama", bfloat16, hidden_size=2048, intermediate_size=8192, num_hidden_layers=16,
@@ -103,7 +103,7 @@ def _llama() -> Any:
 
 
 def _generation() -> Work:
-    model, text, new = _llama().eval(), torch.randint(128256, (1, 2048)), 32
+    model, text, new = llama().eval(), torch.randint(128256, (1, 2048)), 32
     draw = random.Random(0)
     lengths = [draws.log_uniform(draw, 16, 2048) for _ in range(8)]
 
@@ -123,18 +123,22 @@ def _generation() -> Work:
 
 
 def _llama_training(*, compiled: bool) -> Work:
-    model = _llama()
+    model = llama()
     if compiled:
         for layer in model.model.layers:  # they share one graph, which is far quicker to compile
             layer.compile()
     return _on_text(model, 2, 2048)
 
 
-def _lora() -> Work:
+def llama_with_adapters() -> Any:
     from peft import LoraConfig, get_peft_model
 
     config = LoraConfig(r=16, target_modules="all-linear", init_lora_weights="gaussian")
-    return _on_text(get_peft_model(_llama(), config), 4, 512, autocast=True)
+    return get_peft_model(llama(), config)
+
+
+def _lora() -> Work:
+    return _on_text(llama_with_adapters(), 4, 512, autocast=True)
 
 
 def _experts() -> Work:

@@ -112,7 +112,9 @@ def test_an_sm_limit_rules_out_clusters(monkeypatch):
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"dtype": "tf32"}, "takes fp16, bf16 and FP8"),
+        ({"dtype": "fp32"}, "takes fp16, bf16, FP8 and TF32"),
+        ({"dtype": "tf32", "layout": "nn"}, "contiguous along K"),
+        ({"dtype": "e4m3", "op": "scaled+row", "out_dtype": "fp32"}, "only a 16-bit result"),
         ({"batch": "3"}, "takes one matrix"),
         ({"op": "linear+residual"}, "a second matrix"),
         ({"op": "gated+silu"}, "a second matrix"),

@@ -5,6 +5,7 @@ from tests.support import H100, SMALL_CONFIG, problem, run_python
 from triton_gemm import kernels, runtime
 from triton_gemm.cli import precompile
 from triton_gemm.kernels.config import Config
+from triton_gemm.override import native
 from triton_gemm.runtime import compiler
 from triton_gemm.tuning import cost_model
 from triton_gemm.tuning.store import Record, user_store
@@ -44,6 +45,13 @@ def test_it_loads_the_stored_config_and_falls_back_as_a_call_does(cli, built, st
     best = cost_model.rank(problem(SHAPE), H100)[0]
     assert built == stored
     assert loaded == [stored, kernels.launches(problem(SHAPE), H100, best)]
+
+
+def test_a_row_that_names_no_variants_may_have_a_bias_or_be_trained(cli, built):
+    cli("precompile", "8x64x64", "--gpu=a100")
+    assert {len(x.arguments["epilogue_args"].inputs) for x in built} == {0, 1}
+    cli("precompile", "8x64x64", "--op=linear+gelu", "--gpu=a100")
+    assert {len(x.arguments["epilogue_args"].outputs) for x in built} == {0, 1}
 
 
 def test_a_build_that_fails_is_reported(cli, built, monkeypatch):

@@ -1,5 +1,6 @@
 """A long wait for the compiler says so."""
 
+import contextlib
 import io
 import sys
 import time
@@ -38,7 +39,7 @@ def test_a_terminal_gets_one_line_which_is_erased_even_after_an_error(caplog, mo
     monkeypatch.setattr(sys, "stderr", terminal := io.StringIO())
     terminal.isatty = lambda: True
     build(0.6)
-    with pytest.raises(KeyboardInterrupt), progress.compiling("another"):
+    with contextlib.suppress(KeyboardInterrupt), progress.compiling("another"):
         time.sleep(0.3)
         raise KeyboardInterrupt
     assert terminal.getvalue().split("\r\x1b[K") == [

@@ -46,9 +46,9 @@ def test_version_2_still_opens():
 
 def test_version_3_still_opens():
     layer, fused = read_shapes(SAMPLES / "shapes-v3.csv")
-    assert (layer.count, layer.variants) == (4800, {"plain", "bias", "addend+alpha"})
+    assert (layer.count, layer.variants) == (4800, "addend+alpha bias plain")
     assert (str(fused), fused.variants) == (
-        "512x3072x768 fp16 nt linear+bias+gelu", {"bias+gelu+saved"},
+        "512x3072x768 fp16 nt linear+bias+gelu", "bias+gelu+saved",
     )  # fmt: skip
 
 

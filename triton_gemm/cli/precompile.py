@@ -90,10 +90,8 @@ def precompile_all(
 def _problems(case: Case, families: set[Hashable] | None) -> Iterator[Problem]:
     """The row's own, and every length of a family that is not yet among `families`."""
     stated = case.problem()
-    named = case.variants or (
-        {variants.of(stated)} if families is None else variants.likely(stated)
-    )
-    for variant in sorted(named):
+    unnamed = {variants.of(stated)} if families is None else variants.likely(stated)
+    for variant in case.variants.split() or sorted(unnamed):
         yield (problem := variants.problem_of(case.call(), variant))
         if families is not None and (family := lengths.family_of(problem)) not in families:
             families.add(family)

@@ -49,7 +49,7 @@ class Case:
     count: int | None = field(default=None, compare=False)  # calls in a recorded program
     out_dtype: str = ""  # where it is not the usual one
     strides: str = ""  # the text of a `Strides`, for tensors that are not dense
-    variants: frozenset[str] = field(default=frozenset(), compare=False)  # see `variants.py`
+    variants: str = field(default="", compare=False)  # see `variants.py`
 
     @classmethod
     def parse(

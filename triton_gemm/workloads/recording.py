@@ -71,10 +71,7 @@ def _special(product: TorchProduct) -> Call | None:
 def _save(seen: Counter[counting.Seen], path: Path, rank: Rank) -> None:
     cases, left_out = _as_cases(seen)
     costliest = sorted(cases, key=lambda c: cases[c] * c.batch * c.m * c.n * c.k, reverse=True)
-    cells = (
-        vars(case) | {"count": cases[case], "variants": " ".join(sorted(case.variants))}
-        for case in costliest
-    )
+    cells = ({**vars(case), "count": cases[case]} for case in costliest)
     rows = [",".join(str(row[name]) for name in _COLUMNS) for row in cells]
     written = _write(path, rows, rank)
 
@@ -99,7 +96,7 @@ def _as_cases(seen: Counter[counting.Seen]) -> tuple[Counter[Case], Counter[str]
         elif (problem := lower(_for_a_row(product))).flops:
             counts[case := Case.of(problem)] += count
             found.setdefault(case, set()).add(variants.of(lower(product.call)))
-    cases = {replace(x, variants=frozenset(found[x])): count for x, count in counts.items()}
+    cases = {replace(x, variants=variants.cell(found[x])): count for x, count in counts.items()}
     return Counter(cases), left_out
 
 

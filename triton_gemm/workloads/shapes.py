@@ -202,7 +202,7 @@ class _Reader:
         self._ignored |= dict.fromkeys(unread)
         digits = self._numbers[self._delimiter].digits
         known |= {name: digits(name, known[name]) for name in _NUMBERS if name in known}
-        named = variants.parse(known.pop("variants", ""))
+        named = variants.cell(known.pop("variants", "").split())
         case = Case.parse(**dict.fromkeys(_REQUIRED, "") | self._defaults | known)
         case = replace(case, variants=named) if named else case
         if self._delimiter == "," and self._may_have_split_a_number(cells):
@@ -272,8 +272,8 @@ class _Reader:
 def _add_up(cases: Sequence[Case]) -> list[Case]:
     """Merge the equal cases that several ranks recorded, adding their counts."""
     counts: Counter[Case] = Counter()
-    named: dict[Case, frozenset[str]] = {}
+    named: dict[Case, str] = {}
     for case in cases:
         counts[case] += 1 if case.count is None else case.count
-        named[case] = named.get(case, frozenset()) | case.variants
+        named[case] = variants.cell([named.get(case, ""), case.variants])
     return [replace(case, count=count, variants=named[case]) for case, count in counts.items()]

@@ -3,6 +3,8 @@
 Spaces separate a row's variants, and each is its words joined by `+`.
 """
 
+from collections.abc import Iterable
+
 import torch
 
 from triton_gemm import modes
@@ -24,11 +26,12 @@ WORDS = (
 _ANY_SCALAR = 2.0
 
 
-def parse(text: str) -> frozenset[str]:
-    variants = frozenset(text.lower().split())
-    if unknown := {word for variant in variants for word in variant.split("+")} - set(WORDS):
+def cell(variants: Iterable[str]) -> str:
+    """Raises `ValueError` for a word that it does not know."""
+    distinct = set(" ".join(variants).lower().split())
+    if unknown := {word for variant in distinct for word in variant.split("+")} - set(WORDS):
         raise ValueError(f"variants has {min(unknown)!r}, but its words are {', '.join(WORDS)}")
-    return variants
+    return " ".join(sorted(distinct))
 
 
 def of(problem: Problem) -> str:
