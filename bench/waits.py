@@ -142,7 +142,7 @@ def targets(figures: dict[str, float]) -> Iterator[Target]:
 
 
 def _new_run() -> Run | None:
-    return (device := current_gpu()) and recording.new_run(device)
+    return recording.new_run(device) if (device := current_gpu()) else None
 
 
 def main() -> int:

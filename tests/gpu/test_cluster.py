@@ -77,6 +77,35 @@ def test_a_bias_and_an_activation_in_every_design(sizes):
         assert torch.equal(tg.linear(x, weight, bias, activation="relu", config=config), expected)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "layout", "out_layout"),
+    [(torch.float32, "nt", "n"), (torch.float32, "nt", "t"), (torch.bfloat16, "tn", "n")],
+    ids=str,
+)
+def test_float32_results_in_every_design(dtype, layout, out_layout):
+    """They are stored by pointers, so their rows need no alignment."""
+    options = {"precision": "tf32"} if dtype == torch.float32 else {"out_dtype": torch.float32}
+    for m, n, k in [(8, 72, 200), (136, 8, 520), (328, 392, 1096), (2504, 2120, 136)]:
+        a = among_nans(integers(m, k, dtype=dtype), layout[0])
+        b = among_nans(integers(k, n, dtype=dtype), layout[1])
+        out = among_nans(nans(m, n, dtype=torch.float32), out_layout, pad=1, offset=1)
+        for config in designs(a, b, out=out, **options):
+            assert_exact(tg.matmul(a, b, out=out.fill_(torch.nan), config=config, **options), a, b)
+            assert_only_wrote(out)
+
+
+def test_tf32_with_a_bias_in_every_design():
+    x, weight, bias = (integers(*s).float() for s in ((301, 1096), (389, 1096), (389,)))
+    expected = (x.double() @ weight.double().T + bias).relu().float()
+    config_of("cluster", x, weight.T, precision="tf32")
+    options = {"activation": "relu", "precision": "tf32"}
+    found = tg.configs(tg.linear, x, weight, bias, **options)
+    found = {c.unordered: c for c in found if c.kernel == "cluster"}
+    assert found
+    for config in found.values():
+        assert torch.equal(tg.linear(x, weight, bias, config=config, **options), expected)
+
+
 def test_a_row_that_is_updated_in_place_is_added_once():
     x, weight, before = integers(1, 1096), integers(328, 1096).T, integers(1, 328)
     config_of("cluster", x, weight)

@@ -33,7 +33,7 @@ WORKLOADS = {
     "planes": lambda: (integers(2, 133, 262).float(), integers(2, 262, 77).float().triu()),
     "float64": lambda: (integers(35, 18).double(), integers(78, 18).double().T),
 }
-OTHERS = ["epilogues", "scaled", "grouped", "chunks", "clusters"]
+OTHERS = ["epilogues", "scaled", "grouped", "chunks", "clusters", "cluster_edges"]
 
 
 def sanitize(workload, tool="memcheck"):
@@ -160,6 +160,18 @@ def run_clusters():
         found = [c for c in found if each == "unordered" or c.option("cluster_n") == 2]
         for config in {getattr(c, each): c for c in found}.values():
             assert torch.equal(tg.matmul(a, b, config=config), expected)
+
+
+def run_cluster_edges():
+    """b's narrow last box, and float32 results, in each binary, with and without split-K."""
+    boxed = integers(584, 136).T, integers(584, 200)
+    for (a, b), options in [
+        (boxed, {}),
+        ((integers(133, 584).float(), integers(197, 584).float().T), {"precision": "tf32"}),
+    ]:
+        found = [c for c in tg.configs(tg.matmul, a, b, **options) if c.option("fit_m")]
+        for config in {(c.binary, c.option("cluster_k") > 0): c for c in found}.values():
+            assert_exact(tg.matmul(a, b, config=config, **options).cpu(), a.cpu(), b.cpu())
 
 
 def run_every_rung():

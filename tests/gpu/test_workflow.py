@@ -66,7 +66,8 @@ def test_from_a_recording_to_a_first_call_that_builds_nothing(
 
     monkeypatch.setenv("TRITON_GEMM_STORE", str(shipped))
     monkeypatch.setenv("TRITON_CACHE_DIR", str(cache))
-    assert "3 ready" in run_python("-m", "triton_gemm", "precompile", "--shapes", shapes).stdout
+    command = "-m", "triton_gemm", "precompile", "--shapes", shapes, "--only-listed"
+    assert "3 ready" in run_python(*command).stdout
     built = set(cache.rglob("*"))
     assert any(path.suffix == ".cubin" for path in built)
     run_python("-c", f"{PROGRAM}assert sources == ['store'] * 3")

@@ -132,7 +132,7 @@ def test_a_descriptor_that_refuses_float64_spares_other_products(monkeypatch):
             public.runner(launches[-1], {(launches[-1].programs, 1, 1): None})
             return launches[-1].kernel.__name__
 
-        lowered = problem("4096x4096x4096", dtype=dtype)
+        lowered = problem("4096x4096x4096", dtype=dtype, layout="nn")
         return selection.first_that_loads(lowered, H100, Records(), load)[1]
 
     monkeypatch.setattr(hopper, "TensorDescriptor", descriptor)

@@ -41,7 +41,8 @@ class Weights(NamedTuple):
     port_line: Any = 1.2
     l2_line: Any = 2.0  # when every SM is loading
     fairness: Any = 0.7  # the exponent by which that falls with fewer SMs
-    crowded: Any = 0.3
+    multicast: Any = 0.5  # the exponent by which it falls with the programs that share a block
+    b_line: Any = 1.3  # a factor on b's lines
     drift: Any = 0.2  # added after the first wave, when programs stop loading in step
     off_line: Any = 1.0  # these three are fractions of a line's cost
     off_sector: Any = 1.5
@@ -69,6 +70,7 @@ class Weights(NamedTuple):
     write: Any = 0.7
     copied_read: Any = 1.7  # for what passes between L2's halves
     few_lines: Any = 0.25  # the exponent by which that rises as a step has fewer distinct lines
+    copying_sms: Any = 0.5  # the exponent by which it falls with fewer SMs
     # Energy, as the clocks that each SM's share of the power limit needs to supply it.
     math_energy: Any = 1.2
     shared_energy: Any = 0.05
@@ -95,6 +97,10 @@ class _Side(NamedTuple):
         readers = np.maximum(np.ceil(tiles - 0.01) / sharing, 1)
         return cls(lines, lines / sharing, distinct, readers, straddles)
 
+    def relieved(self, w: Weights) -> Any:
+        """Multicast saves less than its share, since a GPC merges some equal requests anyway."""
+        return self.lines * (self.asked / self.lines) ** w.multicast
+
 
 def estimate(t: Features, s: Sizes, w: Weights, device: Device) -> Any:
     """In microseconds."""
@@ -106,9 +112,7 @@ def estimate(t: Features, s: Sizes, w: Weights, device: Device) -> Any:
 
     math = x.rows * g.width * ROW_BYTES / device.flops_per_clock("fp16")
     shared_lines = x.rows / WGMMA_ROWS * (WGMMA_ROWS + g.width) + x.rows + g.width
-    # Lines fall on L2's slices at random, each with all its readers. The busiest sets the pace.
-    uneven = np.sqrt((a.asked * a.readers + b.asked * b.readers) * busy)
-    l2 = w.l2_line * (a.asked + b.asked) * busy**w.fairness + w.crowded * uneven
+    l2 = w.l2_line * (a.relieved(w) + w.b_line * b.relieved(w)) * busy**w.fairness
     mainloop = steps * _overlapped(
         w.step_overlap,
         math * w.math * w.ping_pong**t.ping_pong * (1 + w.shallow / g.stages),
@@ -144,6 +148,7 @@ def estimate(t: Features, s: Sizes, w: Weights, device: Device) -> Any:
     # L2 has two halves. A line that SMs of both want is copied from one to the other.
     copied = sum(side.distinct * (1 - 1 / side.readers) for side in (a, b)) / distinct
     copied = w.copied_read * copied * s.read_bytes * (_SOME_LINES / distinct) ** w.few_lines
+    copied = copied * busy**w.copying_sms
     dram, copied = (count / device.memory_bytes_per_clock for count in (dram, copied))
     clocks = _overlapped(w.dram_overlap, on_chip, dram, copied) + epilogue + fix_up
 

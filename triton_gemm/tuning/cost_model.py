@@ -26,7 +26,7 @@ from triton_gemm.tuning import cluster_formula, formula
 from triton_gemm.tuning.features import Features, Sizes, rounded_rows, stacked
 
 WEIGHTS = Path(__file__).parent / "tables" / "weights.json"
-VARIANT = ": "  # separates a 16-bit path's name from that of a variant, such as 8-bit
+VARIANT = ": "  # separates a path's name from that of a variant, such as 8-bit
 # A rarely used design costs a compile, so it must save this fraction of the time, or this many us.
 _NICHE_SHARE, _NICHE_US = 0.07, 10.0
 _MAX_TABLES = 512
@@ -162,10 +162,18 @@ def forget() -> None:
     _tables.clear()
 
 
-def _variant(route: Route) -> str:
-    if route.problem.a.dtype.itemsize == 1:
-        return "promoted" if route.problem.promotes else "8-bit"
-    return "float32" * (route.family is cluster.FAMILY and route.problem.out.dtype.itemsize == 4)
+def _variant(route: Route, config: Config) -> str:
+    """What sets a design apart from the others of its path, enough to have weights of its own."""
+    problem = route.problem
+    if problem.a.dtype.itemsize == 1:
+        return "promoted" if problem.promotes else "8-bit"
+    if route.family is cluster.FAMILY:
+        return "float32" * (problem.out.dtype.itemsize == 4)
+    if problem.a.dtype.itemsize == 2 or problem.precision == "ieee":
+        return ""
+    if config.kernel == "gluon":
+        return "1 consumer" * (config.num_warps == 4)
+    return "split" * config.option("split")
 
 
 def _build_table(routes: list[Route], device: Device) -> Table:
@@ -181,10 +189,10 @@ def _build_table(routes: list[Route], device: Device) -> Table:
                 if route.repacks in covered and route.family is not cluster.FAMILY:
                     usage = usage._replace(niche=1)
                 rows_of.setdefault(module := formula_of(usage.path), []).append(len(designs))
-                like_16_bits = fitted.get(usage.path, module.Weights())
-                if variant := _variant(route):
+                of_the_path = fitted.get(usage.path, module.Weights())
+                if variant := _variant(route, config):
                     usage = usage._replace(path=f"{usage.path}{VARIANT}{variant}")
-                weights.append(fitted.get(usage.path, like_16_bits))
+                weights.append(fitted.get(usage.path, of_the_path))
                 traits.append(Features.of(route.problem, device, config, usage))
             designs.setdefault(config.unordered, []).append(config)
     parts = [

@@ -77,7 +77,10 @@ def _schedule(
         first, second, stacked = g.units_across, g.units_down, t.cluster_width
     else:
         first, second, stacked = g.units_down, g.units_across, t.cluster_rows
-    order = first, second, min(config.option("group") // stacked, first)
+    # Consecutive clusters tend to land in one GPC, which merges their requests for the same line.
+    # So in a single wave, they share the operand that multicast does not.
+    is_crosswise = g.waves == 1 and stacked == t.cluster_rows * t.cluster_width > 1
+    order = first, second, 1 if is_crosswise else min(config.option("group") // stacked, first)
 
     last_row = last_col = MAX_COUNT
     if edges.may_shift(problem):  # only the result's contiguous side needs to stay aligned

@@ -12,8 +12,8 @@ from triton_gemm.kernels.hopper.split_fp32.split import MOST_SPANS, PARTS, SAMPL
 from triton_gemm.kernels.launch import Multiple
 from triton_gemm.kernels.padded import Padded
 
-_BLOCK_ELEMENTS = 4096
-_DEPTHS = (256, 1024, 4096)
+_BLOCK_ELEMENTS = 2048
+_DEPTHS = (256, 1024, 2048)
 _M_MAJOR_ROWS = 64  # a cache line of a part
 
 
