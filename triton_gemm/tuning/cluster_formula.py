@@ -41,6 +41,7 @@ class Weights(NamedTuple):
     port_line: Any = 1.2
     l2_line: Any = 2.0  # when every SM is loading
     fairness: Any = 0.7  # the exponent by which that falls with fewer SMs
+    crowded: Any = 0.3
     multicast: Any = 0.5  # the exponent by which it falls with the programs that share a block
     b_line: Any = 1.3  # a factor on b's lines
     drift: Any = 0.2  # added after the first wave, when programs stop loading in step
@@ -113,6 +114,8 @@ def estimate(t: Features, s: Sizes, w: Weights, device: Device) -> Any:
     math = x.rows * g.width * ROW_BYTES / device.flops_per_clock("fp16")
     shared_lines = x.rows / WGMMA_ROWS * (WGMMA_ROWS + g.width) + x.rows + g.width
     l2 = w.l2_line * (a.relieved(w) + w.b_line * b.relieved(w)) * busy**w.fairness
+    # Lines fall on L2's slices at random, each with all its readers. The busiest sets the pace.
+    l2 = l2 + w.crowded * np.sqrt((a.asked * a.readers + b.asked * b.readers) * busy)
     mainloop = steps * _overlapped(
         w.step_overlap,
         math * w.math * w.ping_pong**t.ping_pong * (1 + w.shallow / g.stages),
@@ -174,11 +177,12 @@ def _sides(t: Features, s: Sizes, w: Weights, g: Geometry) -> tuple[_Side, _Side
     a_lines = x.rows * (1 + w.off_line * a.off_line + w.off_sector * a.off_sector)
     a_lines = a_lines + w.missing_line * np.maximum(x.rows - height, 0) * (1 - a.k_major)
 
-    # Boxes of b start where their tile does, which may be within a line.
+    # Boxes of b start where their tile does, which may be within a line. A narrow last one counts
+    # as whole, since it takes as many requests.
     is_shifted = x.b_in_boxes * (length > g.width)
     off_line = np.maximum(b.off_line, is_shifted * (g.width % BOX > 0))
     off_sector = np.maximum(b.off_sector, is_shifted * (g.width % 16 > 0) / 2)
-    rows = np.where(x.b_in_boxes, g.width, np.minimum(g.width, length))
+    rows = np.where(x.b_in_boxes, g.stage_bytes / ROW_BYTES - x.rows, np.minimum(g.width, length))
     b_lines = rows * (1 + w.off_line * off_line + w.off_sector * off_sector)
     b_lines = b_lines + w.missing_line * np.maximum(rows - length, 0)
 
