@@ -156,14 +156,16 @@ def main() -> int:
         return 0
     if (device := current_gpu()) is None:
         parser.error("this needs a GPU; --show bench/results/h100-programs.json needs none")
+    every, texts = _measurements(device, args.seconds), args.only or [""]
+    if not (names := [name for name in every if any(text in name for text in texts)]):
+        parser.error(f"--only matches none of: {'; '.join(every)}")
     run = recording.new_run(device)
     with untuned.empty_store():
-        for name, measurement in _measurements(device, args.seconds).items():
-            if any(text in name for text in args.only or [""]):
-                found = {figure: float(f"{x:.5g}") for figure, x in measurement().items()}
-                print(name, found, flush=True)
-                run.figures |= {f"{name}: {figure}": x for figure, x in found.items()}
-                run.save(args.out)
+        for name in names:
+            found = {figure: float(f"{x:.5g}") for figure, x in every[name]().items()}
+            print(name, found, flush=True)
+            run.figures |= {f"{name}: {figure}": x for figure, x in found.items()}
+            run.save(args.out)
     print(as_table(found_targets := list(targets(run.figures))))
     return int(any(target.status == "MISSED" for target in found_targets))
 

@@ -59,7 +59,9 @@ def test_a_build_that_fails_is_reported(cli, built, monkeypatch):
         raise RuntimeError("ptxas crashed")
 
     monkeypatch.setattr(compiler, "build", build)
-    assert "(ptxas crashed)" in cli("precompile", SHAPE, "--gpu=a100", status=1)
+    printed = cli("precompile", SHAPE, "9x16x16", "--gpu=a100", "--only-listed", status=1)
+    assert "(ptxas crashed)" in printed
+    assert "0 ready, 2 failed" in printed
 
 
 def test_it_says_what_it_needs(cli, built, monkeypatch):
@@ -102,6 +104,6 @@ for name in sys.argv[1:]:
 
 
 def test_fp8_is_skipped_for_a_gpu_without_it(cli, built):
-    printed = cli("precompile", "--suite=fp8", "--suite=int8", "--gpu=a100")
+    printed = cli("precompile", "--suite=fp8", "--suite=int8", "--gpu=a100", "--only-listed")
     assert printed.count("skipped: FP8 needs") == 9
     assert "4 ready, 0 failed" in printed

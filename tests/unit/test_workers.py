@@ -9,10 +9,12 @@ import tempfile
 import time
 
 import pytest
+import torch
 
-from tests.support import ROOT, run_python
+from tests.support import H100, ROOT, problem, run_python
 from tests.workers import servers, wait_until
-from triton_gemm.precompile import resources, server
+from triton_gemm.core.call import Call
+from triton_gemm.precompile import background, resources, server
 from triton_gemm.runtime import locks
 
 needs_a_spare_core = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="one core")
@@ -56,7 +58,9 @@ except ChildProcessError:
 
 @needs_a_spare_core
 def test_neither_ctrl_c_nor_a_forked_child_is_held_up(variables, tmp_path):
-    """The script has no `__main__` guard, and the child outlives the program."""
+    """The script has no `__main__` guard, runs beside a bad module, and leaves a child."""
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    (elsewhere / "random.py").write_text("raise SystemExit")
     script = tmp_path / "script.py"
     script.write_text(f"""{START}
 multiply("16x16x16")
@@ -68,7 +72,7 @@ time.sleep(200)
 """)
     environment = os.environ | variables | {"TRITON_INTERPRET": "0", "PYTHONPATH": str(ROOT)}
     program = subprocess.Popen(
-        [sys.executable, script], env=environment, text=True, start_new_session=True,
+        [sys.executable, script], env=environment, cwd=elsewhere, text=True, start_new_session=True,
         stdout=subprocess.PIPE, stderr=subprocess.PIPE,
     )  # fmt: skip
     child = int(program.stdout.readline())
@@ -122,14 +126,14 @@ def test_a_call_builds_alone_if_there_are_no_locks(held, tmp_path):
     assert not (tmp_path / "elsewhere").exists()
 
 
-def test_ranks_share_the_cores(held, monkeypatch):
-    monkeypatch.setattr(resources, "cores", lambda: [1, 2, 3])
-    rank, ours = held("acquire(1), acquire(3)"), server.Server(None)
-    assert ours._free_core() == 2
-    ours._workers[12345] = 2
-    assert ours._free_core() is None
+def test_ranks_share_the_workers(held, monkeypatch):
+    monkeypatch.setattr(resources, "most_workers", lambda: 3)
+    rank, ours = held("acquire(0), acquire(2)"), server.Server(None)
+    assert ours._free_slot() == 1
+    ours._workers[12345] = 1
+    assert ours._free_slot() is None
     rank.kill(), rank.wait()
-    assert ours._free_core() == 1
+    assert ours._free_slot() == 0
 
 
 @pytest.mark.parametrize(
@@ -150,10 +154,35 @@ def test_the_share_of_cores_and_memory(setting, files, count, tmp_path, monkeypa
     monkeypatch.setattr(resources, "_CONTROL_GROUP", tmp_path)
     for name, text in files.items():
         (tmp_path / name).write_text(text)
-    assert resources.cores() == list(range(65, 65 + count))
+    assert resources.most_workers() == count
 
 
-def test_a_bad_number_of_workers_is_refused(monkeypatch):
+@pytest.fixture
+def starts(monkeypatch):
+    """Counts the servers that would be started. Each ends at once."""
+    started = []
+    monkeypatch.setattr(background, "INTERPRETING", False)
+    monkeypatch.setattr(background, "_connection", background._Connection())
+    monkeypatch.setattr(background, "_start_server", lambda: started.append(1))
+    monkeypatch.setattr(background, "_families", set())
+    monkeypatch.setattr(background, "_requests", [])
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
+    monkeypatch.setenv("TRITON_GEMM_WORKERS", "1")
+    return started
+
+
+@pytest.mark.parametrize(("executable", "count"), [("/bin/python3", 10), ("/app", 0), (None, 0)])
+def test_only_python_is_started_and_not_for_ever(executable, count, starts, monkeypatch):
+    monkeypatch.setattr(sys, "executable", executable)
+    for _ in range(20):
+        background.start()
+    assert len(starts) == count
+
+
+def test_a_bad_number_of_workers_is_refused_each_time(starts, monkeypatch):
     monkeypatch.setenv("TRITON_GEMM_WORKERS", "many")
-    with pytest.raises(ValueError, match="TRITON_GEMM_WORKERS is 'many'"):
-        resources.cores()
+    for _ in range(2):
+        with pytest.raises(ValueError, match="TRITON_GEMM_WORKERS is 'many'"):
+            background.note(Call((torch.empty(0),) * 2), problem("8x8x8"), H100)
+        background.start()
+    assert not starts

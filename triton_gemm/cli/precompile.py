@@ -62,19 +62,21 @@ def precompile_all(
     cases = [case for case in cases if not case.unsupported_on(device)]
     records, progress = planning.current_records(), Progress(f"{device.name}:")
 
-    needed: dict[Hashable, tuple[Launch, Problem, Case]] = {}  # with the first to need each binary
+    needed: dict[Hashable, Launch] = {}
+    examples: dict[Hashable, tuple[Case, Problem]] = {}  # one for each binary of each row
     families: set[Hashable] | None = None if only_listed else set()
     for done, case in enumerate(cases):
         progress.show(Step("choosing", done, len(cases)))
         for problem in _problems(case, families):
             for launch in selection.first_that_loads(problem, device, records, list)[1]:
-                needed.setdefault(compiler.variant_of(launch), (launch, problem, case))
-    for done, total in compiler.build_in_parallel((x for x, _, _ in needed.values()), device):
+                needed.setdefault(binary := compiler.variant_of(launch), launch)
+                examples.setdefault((case, binary), (case, problem))
+    for done, total in compiler.build_in_parallel(needed.values(), device):
         progress.show(Step("compiling", done, total))
 
     failed: set[Case] = set()
-    for done, (_, problem, case) in enumerate(needed.values()):
-        progress.show(Step("checking", done, len(needed)))
+    for done, (case, problem) in enumerate(checks := dict.fromkeys(examples.values())):
+        progress.show(Step("checking", done, len(checks)))
         try:
             if case not in failed:
                 selection.first_that_loads(problem, device, records, finish)

@@ -20,14 +20,22 @@ import triton
 from triton_gemm.core.call import Call
 from triton_gemm.core.device import Device
 from triton_gemm.core.problem import Problem
+from triton_gemm.epilogues.builtin import GATED, PLAIN
 from triton_gemm.precompile import lengths, resources
 from triton_gemm.runtime import INTERPRETING, compiler
 
 MOST_FAMILIES = 256  # more are no model's layers, and their binaries would seldom be used again
+_MOST_STARTS = 10  # a server that always fails must not cost an import of torch at every miss
 
 # The shell leaves at once, so the server is no child that the program might wait for. It would
 # give a background job an empty input, so the socket goes by way of descriptor 3.
-_DETACHED = 'exec 3<&0; "$0" -m triton_gemm.precompile.server <&3 3<&- &'
+_DETACHED = 'exec 3<&0; "$0" -c "$1" <&3 3<&- &'
+_SERVE = """
+import sys
+sys.path[:] = filter(None, sys.path)  # without the current folder, unless the program has it too
+import triton_gemm.precompile.server
+triton_gemm.precompile.server.main()
+"""
 _SERVERS_VARIABLES = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
 
 
@@ -47,13 +55,14 @@ class _Connection:
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.server: socket.socket | None = None
-        self.sent = 0  # of the requests
+        self.sent, self.starts = 0, 0
 
     def send(self, *, may_start: bool) -> None:
         with self.lock, suppress(OSError, subprocess.SubprocessError):
             if self.server and _has_ended(self.server):
                 self.close()
-            if may_start and not self.server:
+            if may_start and not self.server and self.starts < _MOST_STARTS:
+                self.starts += 1
                 self.server = _start_server()
             while self.server and self.sent < len(_requests):
                 # With a full buffer it raises, and the rest go the next time.
@@ -75,13 +84,14 @@ _thread = _ThreadState()
 
 def note(call: Call, problem: Problem, device: Device, *, may_be_left: bool = False) -> None:
     """Before the call's own binary is built."""
-    if device.interpreted or not problem.flops or len(_requests) >= MOST_FAMILIES:
+    is_built_in = problem.epilogue.name in (PLAIN.name, GATED.name)  # the server knows no others
+    if device.interpreted or not (problem.flops and is_built_in) or len(_requests) >= MOST_FAMILIES:
         return
     is_tracked, (a, b) = _thread.is_tracking or torch.is_grad_enabled(), call.tensors[:2]
     gradients = is_tracked and a.requires_grad, is_tracked and b.requires_grad
     if (family := (lengths.family_of(problem), device, gradients, may_be_left)) not in _families:
+        resources.most_workers()  # refuses a bad setting here, where it is not a failed build
         _families.add(family)
-        resources.cores()  # refuses a bad setting here, where it cannot pass for a failed build
         cache = os.path.abspath(triton.knobs.cache.dir)
         _requests.append(Request(problem, device, gradients, may_be_left, cache))
         _connection.send(may_start=False)
@@ -98,8 +108,10 @@ def tracking_gradients() -> Iterator[None]:
 
 
 def start() -> None:
-    if not INTERPRETING and resources.cores():
-        _connection.send(may_start=True)
+    is_python = "python" in os.path.basename(sys.executable or "")  # and no frozen application
+    with suppress(ValueError):  # `note` reports it
+        if is_python and not INTERPRETING and resources.most_workers():
+            _connection.send(may_start=True)
 
 
 def _start_server() -> socket.socket:
@@ -108,7 +120,7 @@ def _start_server() -> socket.socket:
     with theirs:
         # In a session of its own Ctrl-C passes it by. It holds none of the program's pipes open.
         subprocess.run(
-            ["/bin/sh", "-c", _DETACHED, sys.executable],
+            ["/bin/sh", "-c", _DETACHED, sys.executable, _SERVE],
             stdin=theirs.fileno(), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL,
             env=os.environ | _SERVERS_VARIABLES | {"PYTHONPATH": path},
             start_new_session=True, check=True,

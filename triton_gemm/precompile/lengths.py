@@ -8,55 +8,61 @@ import functools
 import math
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
+from itertools import combinations
 
 from triton_gemm import modes
-from triton_gemm.core.call import Call
+from triton_gemm.core.call import GROUPED, Call
 from triton_gemm.core.lowering import lower, split_length
 from triton_gemm.core.operand import Operand, TensorSpec
 from triton_gemm.core.problem import Problem
 from triton_gemm.tuning.features import rounded_rows
 
-EVERY_LENGTH_TO, _LONGEST = 2**14, 2**20
-_LONGEST_IN_A_BATCH = 2**12
+_EVERY_LENGTH, _EVERY_LENGTH_IN_A_BATCH = 2**14, 2**12
 _MISALIGNMENTS = (0, 1, 2, 4, 8, 16, 32)  # a contiguous side's factors are compiled in
 
 
-def varying_sides(problem: Problem) -> str:
-    """Which of m, n and k count tokens, judged by the layout."""
+def varying_sides(problem: Problem) -> tuple[str, ...]:
+    """Which of m, n and k count tokens, judged by the layout. Equal sides allow several answers."""
     if problem.groups:
-        return problem.groups.side
+        return (problem.groups.side,)
     if not problem.batch:
-        return "k" if problem.a.layout + problem.b.layout == "tn" and problem.m > 1 else "m"
+        return ("k" if problem.a.layout + problem.b.layout == "tn" and problem.m > 1 else "m",)
     if problem.m == 1:  # one query, and all the keys so far
-        return "n" if problem.b.layout == "t" else "k"
-    return "mn" if problem.m == problem.n else "mk" if problem.m == problem.k else "m"
+        return ("n" if problem.b.layout == "t" else "k",)
+    equal = (x + y for x, y in combinations("mnk", 2) if getattr(problem, x) == getattr(problem, y))
+    return tuple(equal) or ("m",)
 
 
 def family_of(problem: Problem) -> Hashable:
     """Shared by most problems that differ only in their tokens."""
-    sides = varying_sides(problem)
-    return problem.kind, sides, *(getattr(problem, side) for side in "mnk" if side not in sides)
+    answers = varying_sides(problem)
+    fixed = [getattr(problem, x) for x in "mnk" if not all(x in sides for sides in answers)]
+    return problem.kind, problem.batch, problem.groups, answers, *fixed
 
 
 def at_every_length(problem: Problem) -> Iterator[Problem]:
     """The first few are spread widely, and so lead to most of the binaries."""
-    sides = varying_sides(problem)
     is_batch = problem.matrices > 1 and not problem.groups
-    extents = {"m": problem.a.layout == "t", "n": True, "k": problem.a.layout != "t"}
-    is_contiguous = any(extents[side] for side in sides)
-    for i, length in enumerate(_lengths(_LONGEST_IN_A_BATCH if is_batch else _LONGEST)):
-        yield resized(problem, **dict.fromkeys(sides, length))
-        if is_contiguous and length > max(_MISALIGNMENTS):
-            length -= _MISALIGNMENTS[i % len(_MISALIGNMENTS)]
-            yield resized(problem, **dict.fromkeys(sides, length))
+    for length in _lengths(_EVERY_LENGTH_IN_A_BATCH if is_batch else _EVERY_LENGTH):
+        for sides in varying_sides(problem):
+            for short in _MISALIGNMENTS if _is_contiguous(problem, sides) else [0]:
+                if length > short:
+                    yield resized(problem, **dict.fromkeys(sides, length - short))
+
+
+def _is_contiguous(problem: Problem, sides: str) -> bool:
+    """Whether some tensor is contiguous along one of the sides."""
+    down = (problem.a, problem.out, *problem.inputs)
+    along_m = problem.n == 1 or any(x.row_stride == 1 for x in down)
+    along = {"m": along_m, "n": True, "k": problem.a.layout + problem.b.layout != "tn"}
+    return any(along[side] for side in sides)
 
 
 @functools.cache
-def _lengths(longest: int) -> list[int]:
-    """One of each that the cost model tells apart, and fewer past `EVERY_LENGTH_TO`."""
-    lengths = {rounded_rows(m) for m in range(1, min(longest, EVERY_LENGTH_TO) + 1)}
-    lengths |= set(range(EVERY_LENGTH_TO, min(longest, 8 * EVERY_LENGTH_TO), EVERY_LENGTH_TO // 16))
-    lengths |= {2**power for power in range(longest.bit_length())}
+def _lengths(every: int) -> list[int]:
+    """Up to `every`, one of each that the cost model tells apart. Past it, some."""
+    lengths = {rounded_rows(m) for m in range(1, every + 1)}
+    lengths |= {*range(every, 8 * every, every // 16), *(every << power for power in range(7))}
     return sorted(lengths, key=lambda m: (m // (m & -m), m))  # by their odd parts
 
 
@@ -97,16 +103,23 @@ def _resized(x: Operand, batch: tuple[int, ...], rows: int, cols: int) -> Operan
     )  # fmt: skip
 
 
-def backward(problem: Problem, of_a: bool, of_b: bool) -> Iterator[Problem]:
-    """The products that give these operands' gradients. Each lies as its operand does."""
-    if problem.groups or problem.a.dtype.itemsize == 1:
+def backward(problem: Problem, of_a: bool, of_b: bool, *, by_torch: bool) -> Iterator[Problem]:
+    """The products that give these operands' gradients."""
+    if problem.a.dtype.itemsize == 1 or (problem.groups and problem.groups.side == "k"):
         return
     a, b, out = problem.specs()
     gradient = TensorSpec.contiguous(out.shape, a.dtype)
-    for_b = (_mt(gradient), a) if problem.b.layout == "t" else (_mt(a), gradient)
+    # A gradient lies as its operand does, except in torch's batches.
+    is_transposed = problem.b.layout == "t" and not (by_torch and len(a.shape) > 2)
+    for_b = (_mt(gradient), a) if is_transposed else (_mt(a), gradient)
+    calls = [Call((gradient, _mt(b)))] * of_a + [Call(for_b)] * of_b
+    if of_a and problem.up:  # the second weight's share is added to the first's
+        calls.append(Call.fused(gradient, _mt(b), TensorSpec.contiguous(a.shape, a.dtype)))
     mode = modes.INVARIANT * bool(problem.split_length)
-    for operands in [(gradient, _mt(b))] * of_a + [for_b] * of_b:
-        yield lower(Call(operands, mode=mode, precision=problem.precision))
+    for call in calls:
+        if problem.groups:
+            call = Call((*call.tensors, problem.call().named["offs"]), op=GROUPED)
+        yield lower(call._replace(mode=mode, precision=problem.precision))
 
 
 def _mt(x: TensorSpec) -> TensorSpec:

@@ -8,8 +8,8 @@ _MEMORY_FOR_EACH = 2 * 2**30  # a worker takes about a tenth of this
 _CONTROL_GROUP = Path("/sys/fs/cgroup")
 
 
-def cores() -> list[int]:
-    """Each may have one worker, among all the ranks. The first is left to the program."""
+def most_workers() -> int:
+    """Among all the ranks. One core is left to the program."""
     text = os.environ.get("TRITON_GEMM_WORKERS", "").strip() or str(_MOST_WORKERS)
     if not text.isdecimal():
         raise ValueError(f"TRITON_GEMM_WORKERS is {text!r}, but must be a whole number, or 0")
@@ -18,7 +18,7 @@ def cores() -> list[int]:
         most.append(memory[0] // _MEMORY_FOR_EACH)
     if quota := _containers_limit("cpu.max"):  # microseconds that may be used, and their period
         most.append(max(quota[0] // quota[1] - 1, 0))
-    return sorted(os.sched_getaffinity(0))[1:][: min(most)]
+    return min(*most, len(os.sched_getaffinity(0)) - 1)
 
 
 def _containers_limit(name: str) -> list[int]:

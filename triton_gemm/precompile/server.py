@@ -43,19 +43,19 @@ class _Job(NamedTuple):
 
 class Server:
     def __init__(self, program: socket.socket) -> None:
-        self._program, self._cores = program, resources.cores()
+        self._program, self._slots = program, range(resources.most_workers())
         # Each takes a turn for one length, so all the families get their likeliest binaries first.
         self._searches: deque[tuple[Request, Iterator[Problem]]] = deque()
         self._jobs: deque[_Job] = deque()
         self._seen: set[Hashable] = set()
-        self._workers: dict[int, int] = {}  # the core of each process
+        self._workers: dict[int, int] = {}  # the slot of each process
 
     def run(self) -> None:
         """Until the program ends, or has long had nothing to compile."""
         while True:
             self._reap()
-            while self._jobs and (core := self._free_core()) is not None:
-                self._workers[_fork(self._jobs.popleft())] = core
+            while self._jobs and (slot := self._free_slot()) is not None:
+                self._workers[_fork(self._jobs.popleft())] = slot
             is_busy = bool(self._searches or self._jobs or self._workers)
             timeout = 0 if self._searches else _POLL_SECONDS if is_busy else _IDLE_SECONDS
             if select.select([self._program], [], [], timeout)[0]:
@@ -69,9 +69,11 @@ class Server:
 
     def _accept(self, request: Request) -> None:
         """The product that the program is running goes first, and its gradients next."""
-        problems = [request.problem, *lengths.backward(request.problem, *request.gradients)]
+        problem, by_torch = request.problem, request.may_be_left
+        problems = [problem, *lengths.backward(problem, *request.gradients, by_torch=by_torch)]
+        urgent = [job for problem in problems for job in self._new_jobs(request, problem)]
+        self._jobs.extendleft(reversed(urgent))
         for problem in problems:
-            self._queue(request, problem)
             if (family := (lengths.family_of(problem), *request[1:])) not in self._seen:
                 self._seen.add(family)
                 self._searches.appendleft((request, lengths.at_every_length(problem)))
@@ -79,20 +81,20 @@ class Server:
     def _search(self) -> None:
         request, problems = self._searches.popleft()
         if problem := next(problems, None):
-            self._queue(request, problem)
+            self._jobs.extend(self._new_jobs(request, problem))
             self._searches.append((request, problems))
 
-    def _queue(self, request: Request, problem: Problem) -> None:
+    def _new_jobs(self, request: Request, problem: Problem) -> Iterator[_Job]:
         for launch in _launches(request, problem):
             if (key := (compiler.variant_of(launch), request.device, request.cache)) in self._seen:
                 continue
             self._seen.add(key)
             triton.knobs.cache.dir = request.cache
             if not compiler.cached(launch, request.device):
-                self._jobs.append(_Job(launch, request.device, request.cache))
+                yield _Job(launch, request.device, request.cache)
 
-    def _free_core(self) -> int | None:
-        others = (core for core in self._cores if core not in self._workers.values())
+    def _free_slot(self) -> int | None:
+        others = (slot for slot in self._slots if slot not in self._workers.values())
         return next(filter(locks.acquire, others), None)
 
     def _reap(self) -> None:
@@ -137,7 +139,3 @@ def main() -> None:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         os.killpg(0, signal.SIGTERM)
         shutil.rmtree(tempfile.tempdir, ignore_errors=True)
-
-
-if __name__ == "__main__":
-    main()

@@ -1,4 +1,4 @@
-"""Locks that all of a user's processes on one machine share: one for each core, and each binary.
+"""Locks that all of a user's processes on one machine share: one for each worker and each binary.
 
 They are POSIX locks on the bytes of one empty file. A process that dies releases its own, and a
 forked child inherits none. They only save work, so a process that cannot have one goes on.
@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-_FIRST_BINARY = 2**20  # the bytes before it are the cores'
+_FIRST_BINARY = 2**20  # the bytes before it are the workers' slots
 _POLL_SECONDS = 0.01
 
 

@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 SILENT_SECONDS = 2.0
 _GAP_SECONDS = 1.0  # builds that follow each other this closely are one wait
@@ -21,7 +21,7 @@ class _Wait:
         self.builds, self.is_shown, self.is_logged = 0, False, False
 
     def show(self, what: str) -> None:
-        if sys.stderr and sys.stderr.isatty():
+        if getattr(sys.stderr, "isatty", bool)():  # a program may have put anything there
             self.is_shown = True
             line = f"triton_gemm: compiling {what} ({self.builds - 1} done)"
             print(_ERASE_LINE, line, sep="", end="", file=sys.stderr, flush=True)
@@ -32,7 +32,8 @@ class _Wait:
     def erase(self) -> None:
         if self.is_shown:
             self.is_shown = False
-            print(_ERASE_LINE, end="", file=sys.stderr, flush=True)
+            with suppress(OSError, ValueError):  # the terminal has gone
+                print(_ERASE_LINE, end="", file=sys.stderr, flush=True)
 
 
 _wait: _Wait | None = None

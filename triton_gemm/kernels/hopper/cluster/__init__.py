@@ -19,8 +19,6 @@ from triton_gemm.kernels.hopper.cluster.geometry import Arrangement, Geometry
 from triton_gemm.kernels.launch import Launch
 from triton_gemm.kernels.resources import ResourceUsage
 
-_NICHE = 0.25  # each of its binaries serves many sizes
-
 
 class ClusterFamily(Family):
     name = configs.NAME
@@ -70,7 +68,7 @@ class ClusterFamily(Family):
         """Its formula counts a step's work from the arrangement, once the tile is fitted."""
         return ResourceUsage(
             self.name, resident=1, prefetched=0, feed=0, loads=0, stores=0,
-            niche=_NICHE * configs.is_niche(config), arrangement=Arrangement.of(problem, config),
+            niche=configs.niche(config), arrangement=Arrangement.of(problem, config),
         )  # fmt: skip
 
     def fitted(self, problem: Problem, device: Device, config: Config) -> Config:

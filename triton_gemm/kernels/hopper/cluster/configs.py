@@ -102,8 +102,11 @@ def binary_of(config: Config) -> Binary:
     return next(x for x in alike if x.narrowest <= width <= max(x.widest))
 
 
-def is_niche(config: Config) -> bool:
-    return config.num_warps == 12 or not fits_m(config)
+def niche(config: Config) -> float:
+    """`ResourceUsage.niche`. On models' shapes, those with 1 gain under 0.1% on average."""
+    if config.num_warps == 12 or (not fits_m(config) and config.block_m == 256):
+        return 1
+    return 0 if fits_m(config) else 0.25
 
 
 @functools.cache
