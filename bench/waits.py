@@ -1,21 +1,20 @@
 """Measures how long programs wait for the compiler under `tg.enable()`: the time added to torch's.
 
-Each run is a new process. The extension of torch is built once, and timed apart.
+Each run is a new process. With `--cores`, programs run side by side, each on cores of its own.
 """
 
 import argparse
 import multiprocessing
 import os
 import random
-import shutil
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 
@@ -24,10 +23,9 @@ from bench import draws, programs, recording
 from bench.models import wall_seconds
 from bench.targets import Target, as_table
 from triton_gemm.core.device import current_gpu
-from triton_gemm.override import native, serving
+from triton_gemm.override import extension, serving
 from triton_gemm.report.results import Run
 
-EXTENSION = "seconds to build the extension"
 WARM_TARGET, _STALL_TARGET_MS = 0.7, 50
 
 Step = Callable[[int], object]  # takes a number of tokens
@@ -82,23 +80,32 @@ PROGRAMS = [
 ]  # fmt: skip
 
 
-def _run(number: int, cores: list[int], folder: Path | None) -> tuple[float, float]:
-    """The seconds in all, and the milliseconds of the longest late call. No folder means torch."""
+def _use(folder: Path) -> None:
+    """As if the machine were the program's own: the workers' locks are in the temporary folder."""
+    names = "TRITON_CACHE_DIR", "TRITON_GEMM_STORE", "TMPDIR"
+    for name in names:
+        (folder / name).mkdir(parents=True, exist_ok=True)
+        os.environ[name] = str(folder / name)
+    tempfile.tempdir = None
+
+
+def _run(number: int, cores: list[int], folder: Path, is_enabled: bool) -> tuple[float, float]:
+    """The seconds in all, and the milliseconds of the longest late call."""
     os.sched_setaffinity(0, cores)
+    _use(folder)
     torch.set_default_device("cuda")
     program, draw, calls, serve = PROGRAMS[number], random.Random(0), [], serving.serve
     step = program.build()
 
-    def timed_serve(product: Any) -> Any:
+    def timed_serve(*arguments: Any) -> Any:
         start = time.perf_counter()
-        result = serve(product)
+        result = serve(*arguments)
         calls.append(1000 * (time.perf_counter() - start))
         return result
 
     def whole() -> None:
-        if folder:
-            os.environ.update(TRITON_CACHE_DIR=str(folder), TRITON_GEMM_STORE=str(folder / "store"))
-            serving.serve = timed_serve
+        if is_enabled:
+            mock.patch.object(serving, "serve", timed_serve).start()
             tg.enable()
         for done in range(program.steps):
             if done == program.settled:
@@ -108,33 +115,45 @@ def _run(number: int, cores: list[int], folder: Path | None) -> tuple[float, flo
     return wall_seconds(whole), max(calls, default=0)
 
 
-def _build_the_extension(folder: Path) -> float:
-    os.environ["TRITON_CACHE_DIR"] = str(folder)
-    start = time.perf_counter()
-    native.binary_path()
-    return time.perf_counter() - start
+def _wait_for_the_extension(folder: Path) -> None:
+    _use(folder)
+    extension.Build().result()
 
 
-def _in_a_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
+def _in_new_processes(function: Callable[..., Any], jobs: list[tuple[Any, ...]]) -> list[Any]:
     """A fork has the imports, which torch's run needs too. This process has not started CUDA."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
-        return process.submit(function, *arguments).result()
+    with multiprocessing.get_context("fork").Pool(len(jobs), maxtasksperchild=1) as pool:
+        return pool.starmap(function, jobs, chunksize=1)
 
 
-def measure(number: int, cores: list[int], with_the_extension: Path) -> dict[str, float]:
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as parent:
-        folder = shutil.copytree(with_the_extension, Path(parent, "cache"))
-        (cold, stall), (warm, _), (theirs, _) = (
-            _in_a_new_process(_run, number, cores, each) for each in (folder, folder, None)
-        )
-    return {"torch s": theirs, "cold s": cold - theirs, "warm s": warm - theirs, "stall ms": stall}
+def measure(cores_each: int, parent: Path) -> dict[str, float]:
+    cores, numbers = sorted(os.sched_getaffinity(0)), range(len(PROGRAMS))
+    folders, at_once = [parent / str(number) for number in numbers], len(cores) // cores_each
+
+    def run_all(is_enabled: bool) -> Iterator[tuple[float, float]]:
+        jobs = [
+            (x, cores[x % at_once * cores_each :][:cores_each], folders[x], is_enabled)
+            for x in numbers
+        ]
+        for first in numbers[::at_once]:
+            yield from _in_new_processes(_run, jobs[first : first + at_once])
+
+    _in_new_processes(_run, [(x, cores, folders[x], False) for x in numbers])  # reads torch's files
+    torchs, colds = list(run_all(False)), list(run_all(True))
+    _in_new_processes(_wait_for_the_extension, [(folder,) for folder in folders])
+    figures: dict[str, float] = {}
+    for program, (theirs, _), (cold, stall), (warm, _) in zip(
+        PROGRAMS, torchs, colds, run_all(True), strict=True
+    ):
+        found = {"torch s": theirs, "cold s": cold - theirs, "warm s": warm - theirs}
+        found["stall ms"] = stall
+        figures |= {f"{program.name}: {name}": round(x, 2) for name, x in found.items()}
+    return figures
 
 
 def targets(figures: dict[str, float]) -> Iterator[Target]:
-    """From an empty cache, a program also waits for the extension."""
     for name, _, _, most, settled in PROGRAMS:
-        cold = figures.get(f"{name}: cold s")
-        yield Target(f"{name}, seconds", "<=", most, cold and cold + figures[EXTENSION])
+        yield Target(f"{name}, seconds", "<=", most, figures.get(f"{name}: cold s"))
         yield Target("  with the cache kept", "<=", WARM_TARGET, figures.get(f"{name}: warm s"))
         if settled:
             stall = figures.get(f"{name}: stall ms")
@@ -147,23 +166,22 @@ def _new_run() -> Run | None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.waits", description=__doc__)
-    parser.add_argument("--cores", type=int, help="hold each program to so many; default: all")
+    every = len(os.sched_getaffinity(0))
+    parser.add_argument(
+        "--cores", type=int, choices=range(1, every + 1), default=every, metavar="N",
+        help="hold each program to so many; default: all",
+    )  # fmt: skip
     parser.add_argument("--out", type=Path, default=Path("bench-results/waits.json"))
     args = parser.parse_args()
-    if (run := _in_a_new_process(_new_run)) is None:
+    if (run := _in_new_processes(_new_run, [()])[0]) is None:
         parser.error("this needs a GPU")
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or these imports would start CUDA
     from peft import LoraConfig  # noqa: F401
     from transformers import LlamaForCausalLM  # noqa: F401
 
-    cores = sorted(os.sched_getaffinity(0))[: args.cores]
-    with tempfile.TemporaryDirectory() as folder:
-        seconds = _in_a_new_process(_build_the_extension, Path(folder))
-        run.figures |= {"cores": len(cores), EXTENSION: round(seconds, 2)}
-        for number, program in enumerate(PROGRAMS):
-            print(program.name, found := measure(number, cores, Path(folder)), flush=True)
-            run.figures |= {f"{program.name}: {name}": round(x, 2) for name, x in found.items()}
-            run.save(args.out)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        run.figures |= {"cores": args.cores} | measure(args.cores, Path(folder))
+    run.save(args.out)
     print(as_table(found_targets := list(targets(run.figures))))
     return int(any(target.status == "MISSED" for target in found_targets))
 

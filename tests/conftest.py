@@ -1,4 +1,5 @@
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -84,6 +85,18 @@ def may_enable():
     plans.drop()
     yield
     tg.disable()
+
+
+@pytest.fixture(params=["extension", "stand-in"])
+def each_override(request, monkeypatch):
+    """With `kernel.cpp`, and as if it were still being built."""
+    from triton_gemm.override import extension
+    from triton_gemm.precompile import background, resources
+
+    if request.param == "stand-in":
+        monkeypatch.setattr(extension, "build", lambda: mock.Mock(is_running=lambda: True))
+        monkeypatch.setattr(resources, "most_workers", lambda: 1)
+        monkeypatch.setattr(background, "_connection", mock.Mock())
 
 
 @pytest.fixture

@@ -22,7 +22,7 @@ active = 0
 _open_blocks: Counter[int] = Counter()
 _lock = threading.Lock()
 
-listeners: list[Callable[[], object]] = []  # called after any change, by the thread that made it
+_listeners: list[Callable[[], object]] = []
 
 
 class Settings(NamedTuple):
@@ -43,6 +43,7 @@ class _ThreadState(threading.local):
 
 
 thread = _ThreadState()
+_bypasses = 0  # of all the threads
 _override = Settings()
 _numbers: dict[Settings, int] = {}
 _unused_numbers = itertools.count(1)
@@ -102,18 +103,33 @@ def for_torchs_products() -> Settings:
 def bypassing_the_override() -> Iterator[None]:
     """In this thread torch runs its own kernels, by which the tuner checks and times ours."""
     try:
-        with _lock:
-            thread.bypasses += 1
-            _announce()
+        _count_bypasses(1)
         yield
     finally:
-        with _lock:
-            thread.bypasses -= 1
-            _announce()
+        _count_bypasses(-1)
+
+
+def _count_bypasses(change: int) -> None:
+    global _bypasses
+    with _lock:
+        thread.bypasses += change
+        _bypasses += change
+        _announce()
+
+
+def is_any_thread_bypassing() -> bool:
+    return _bypasses > 0
+
+
+def listen(listener: Callable[[], object]) -> None:
+    """It is called now, and after any change, by the thread that made it."""
+    with _lock:
+        _listeners.append(listener)
+        listener()
 
 
 def _announce() -> None:
-    for listener in listeners:
+    for listener in _listeners:
         listener()
 
 

@@ -15,6 +15,7 @@ KINDS = {
     "epilogue": {"op": "linear+bias+gelu"},
     "promoted": {"dtype": "e5m2*e4m3", "op": "scaled+row+bias"},
     "fast": {"dtype": "e4m3", "op": "scaled+row+fast"},
+    "float32": {"dtype": "tf32", "layout": "nt"},
 }
 # These have the fewest registers to spare, and between them every branch of the source.
 SAMPLE = {
@@ -22,6 +23,7 @@ SAMPLE = {
     ("in boxes", "192x192-fit_n1"),
     ("epilogue", "128x64-fit_m1"),
     ("promoted", "192x128-fit_m1"),
+    ("float32", "128x64-fit_m1"),
 }
 
 
@@ -53,4 +55,4 @@ def test_a_binary(build, lowered, config):
     # The kernel names its descriptors by their places among the parameters.
     declared = re.findall(r"\.param \.align \d+ \.b8 (\w+)\[128\]", binary.ptx)
     assert set(re.findall(r"mov\.u64 %\w+, (\w+_param_\d+); cvta", binary.ptx)) == set(declared)
-    assert len(declared) == 4
+    assert len(declared) == 2 + traits.b_in_boxes + 2 * (lowered.out.dtype.itemsize == 2)

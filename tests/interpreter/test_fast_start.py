@@ -64,7 +64,7 @@ def layers_gradients(seed, *, frozen=None, gradient=None, **options):
 @pytest.mark.parametrize("frozen", [None, 0, 1])
 def test_a_layers_backward_comes_to_look_for_no_plans(frozen, monkeypatch):
     for seed in range(5):
-        monkeypatch.setattr(plans, "_key", lookups := mock.Mock(wraps=plans._key))
+        monkeypatch.setattr(plans, "key_of", lookups := mock.Mock(wraps=plans.key_of))
         torch.testing.assert_close(*layers_gradients(seed, frozen=frozen), rtol=0, atol=0)
     assert lookups.call_count == 1  # forward's
 
@@ -85,7 +85,7 @@ def test_so_does_each_kind_of_layer_that_shares_a_plan(autocast, monkeypatch):
 
     expected, converted = gradients(plain), tg.convert(plain)
     for _ in range(4):
-        monkeypatch.setattr(plans, "_key", lookups := mock.Mock(wraps=plans._key))
+        monkeypatch.setattr(plans, "key_of", lookups := mock.Mock(wraps=plans.key_of))
         torch.testing.assert_close(gradients(converted), expected, rtol=0, atol=0)
     assert lookups.call_count == 4  # forward's
 

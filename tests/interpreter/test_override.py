@@ -18,7 +18,7 @@ from triton_gemm.override import operators
 from triton_gemm.tuning import verdicts
 from triton_gemm.workloads.shapes import read_shapes
 
-pytestmark = pytest.mark.usefixtures("taking_all")
+pytestmark = pytest.mark.usefixtures("each_override", "taking_all")
 
 KEY = DEVICE.upper()
 A, B = integers(16, 24), integers(24, 8)

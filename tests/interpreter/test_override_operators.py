@@ -12,7 +12,7 @@ from triton_gemm.core.call import Call
 from triton_gemm.ops.torch_products import TorchProduct
 from triton_gemm.override import operators
 
-pytestmark = pytest.mark.usefixtures("taking_all")
+pytestmark = pytest.mark.usefixtures("each_override", "taking_all")
 
 ON_GPU = DEVICE == "cuda"
 # The rules for these are those of torch's CUDA kernels, and its CPU kernels have others.

@@ -13,7 +13,7 @@ from triton_gemm import runtime
 from triton_gemm.core.lowering import lower
 from triton_gemm.core.operand import TensorSpec
 from triton_gemm.dispatch import planning
-from triton_gemm.override import native
+from triton_gemm.override import extension
 from triton_gemm.runtime import compiler
 from triton_gemm.tuning import selection
 from triton_gemm.tuning.store import Records
@@ -63,7 +63,8 @@ def test_it_is_complete(program, cli, tmp_path, monkeypatch, may_enable):
         program(tokens)
 
     monkeypatch.setattr(runtime, "INTERPRETING", False)
-    monkeypatch.setattr(native, "binary_path", lambda: built.add("extension"))
+    monkeypatch.setattr(extension.Build, "_start", lambda _: None)
+    monkeypatch.setattr(extension.Build, "result", lambda _: built.add("extension"))
     monkeypatch.setattr(compiler, "build", lambda launch, _: built.add(compiler.variant_of(launch)))
     cli("precompile", "--shapes", shapes, "--gpu=h100", "--only-listed")
     assert built == first | {"extension"}

@@ -114,7 +114,7 @@ def test_a_warm_call_does_what_a_cold_one_would(monkeypatch, dtype):
 
 
 def key_of(call):
-    return plans._key(call), [*map(plans.layout_of, call.all_tensors)]
+    return plans.key_of(call), [*map(plans.layout_of, call.all_tensors)]
 
 
 def test_every_field_of_a_call_is_in_its_key():

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 
@@ -5,7 +7,7 @@ from tests.support import H100, SMALL_CONFIG, problem, run_python
 from triton_gemm import kernels, runtime
 from triton_gemm.cli import precompile
 from triton_gemm.kernels.config import Config
-from triton_gemm.override import native
+from triton_gemm.override import extension
 from triton_gemm.runtime import compiler
 from triton_gemm.tuning import cost_model
 from triton_gemm.tuning.store import Record, user_store
@@ -26,7 +28,7 @@ def built(monkeypatch):
     launches = []
     monkeypatch.setattr(runtime, "INTERPRETING", False)
     monkeypatch.setattr(precompile, "current_gpu", lambda: H100)
-    monkeypatch.setattr(native, "binary_path", lambda: None)
+    monkeypatch.setattr(extension, "Build", mock.Mock())
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     monkeypatch.setattr(compiler, "build", lambda launch, device: launches.append(launch))
     return launches

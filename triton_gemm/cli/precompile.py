@@ -15,7 +15,7 @@ from triton_gemm.core.device import PRESETS, Device, current_gpu
 from triton_gemm.core.problem import Problem
 from triton_gemm.dispatch import planning
 from triton_gemm.kernels.launch import Launch
-from triton_gemm.override import native
+from triton_gemm.override import extension
 from triton_gemm.precompile import lengths
 from triton_gemm.runtime import compiler
 from triton_gemm.tuning import selection
@@ -47,9 +47,9 @@ def run(args: argparse.Namespace) -> int:
     else:  # loading also builds Triton's driver module and, in 3.6, each launcher
         device, finish = gpu, partial(runtime.load, device=gpu, index=torch.cuda.current_device())
     with ThreadPoolExecutor(1) as beside:
-        extension = beside.submit(native.binary_path)
+        built = beside.submit(lambda: extension.Build().result())
         status = precompile_all(cases, device, finish, only_listed=args.only_listed)
-        if error := extension.exception():
+        if error := built.exception():
             print(f"triton-gemm: warning: {error}", file=sys.stderr)
     return status
 

@@ -59,7 +59,7 @@ def find(call: Call) -> Plan | None:
     """By the guards. It takes any call: finding a plan proves that its tensors are plain."""
     tensors = call.tensors if call.out is None else (*call.tensors, call.out)
     if suit_a_guard(tensors):
-        for plan in _plans.get(_key(call), ()):
+        for plan in _plans.get(key_of(call), ()):
             for matches in plan.guards:
                 if matches(*tensors):
                     return plan
@@ -81,7 +81,7 @@ def find_by_layout(call: Call) -> Plan | None:
     """For a call on plain tensors that no guard matched."""
     tensors = call.all_tensors
     wanted = tuple(map(layout_of, tensors))
-    for plan in _plans.get(_key(call), ()):
+    for plan in _plans.get(key_of(call), ()):
         if plan.layouts == wanted:
             if len(plan.guards) < _MAX_GUARDS and all(layout[-1] for layout in wanted):
                 plan.guards = torch_internals.guards_for(tensors) + plan.guards
@@ -97,7 +97,7 @@ def extents_of(specs: Iterable[TensorSpec]) -> Extents:
     return tuple((place, x.dtype.itemsize, x.span_bytes) for place, x in enumerate(specs))
 
 
-def _key(call: Call) -> Hashable:
+def key_of(call: Call) -> Hashable:
     """Sizes are slow to read and hash, so it leaves most of them to the layouts."""
     a, b = call.tensors[0], call.tensors[1]
     return (
@@ -108,7 +108,7 @@ def _key(call: Call) -> Hashable:
 
 
 def add(call: Call, plan: Plan) -> None:
-    key = _key(call)
+    key = key_of(call)
     with lock:
         if key not in _plans and len(_plans) >= MAX_KEYS:
             del _plans[next(iter(_plans))]  # the oldest: a hit then needs no bookkeeping

@@ -51,6 +51,7 @@ _TRACING_MODES = [
 _dispatch_mode = find("torch._C:_get_dispatch_mode")
 without_function_modes = find("torch._C:DisableTorchFunction")
 without_dispatch_modes = find("torch._C:_DisableTorchDispatch")
+with_no_modes_stacked = find("torch.utils._python_dispatch:_disable_current_modes")
 # The modes of selective checkpointing's forward pass and of its recompute.
 checkpoint_modes = (
     find("torch.utils.checkpoint:_CachingTorchDispatchMode", None),
@@ -85,6 +86,7 @@ compiled_autograd_key = find("torch.autograd:Function._compiled_autograd_key")
 # The dispatcher and the compiler.
 keys_after = find("torch._C:_dispatch_keyset_full_after")
 has_kernel = find("torch._C:_dispatch_has_computed_kernel_for_dispatch_key")
+_library = find("torch._C:_dispatch_library")
 remove_kernels = find("torch.library:Library._destroy")
 disable_dynamo = find("torch:_disable_dynamo", torch.compiler.disable)  # this imports no Dynamo
 compilers_context = find("torch._guards:TracingContext.try_get")
@@ -106,6 +108,13 @@ def in_dual_level() -> Iterator[None]:
         yield
     finally:
         forward_ad._current_level = -1
+
+
+@contextmanager
+def without_modes() -> Iterator[None]:
+    """No mode and no subclass sees the operators that run meanwhile."""
+    with without_function_modes(), without_dispatch_modes():
+        yield
 
 
 def is_watched() -> bool:
@@ -132,6 +141,13 @@ def guards_for(tensors: tuple[torch.Tensor, ...]) -> tuple[Callable[..., bool], 
         return ()
     sizes, strides = [list(x.shape) for x in tensors], [list(x.stride()) for x in tensors]
     return (_TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check,)
+
+
+def override(operator: Any, key: str, kernel: Callable[..., Any], name: str) -> Callable[[], None]:
+    """Returns what undoes it. After `Library.impl`, torch would refuse the next library's."""
+    library = _library("IMPL", operator.namespace, key, name, 0)
+    library.impl(operator.name(), key, kernel, True)
+    return library.reset
 
 
 def schema_of(operator: Any) -> str:

@@ -100,11 +100,15 @@ def tensor_map_type(compiled: int) -> int:
     return __getattr__("TENSOR_MAP_TYPES")[compiled]
 
 
+def start_the_driver() -> None:
+    _ = triton.runtime.driver.active
+
+
 @functools.cache
 def tensor_map_encoder() -> _Function:
     """Looking it up needs a GPU."""
     utils = "triton.runtime:driver.active.utils"
-    _ = triton.runtime.driver.active  # an error here is not a missing name
+    start_the_driver()  # an error here is not a missing name
     return find([f"{utils}.fill_tma_descriptor_tiled", f"{utils}.fill_tma_descriptor"])
 
 

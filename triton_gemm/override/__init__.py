@@ -1,13 +1,11 @@
 """`tg.enable()`: torch's own products run our kernels (docs/internals/override.md)."""
 
 import atexit
-import threading
 
 from triton_gemm import modes
 from triton_gemm.core import rules
 from triton_gemm.override import registration, tallies
 
-_lock = threading.RLock()
 _open_blocks: list["Enabled"] = []
 
 
@@ -18,11 +16,11 @@ class Enabled:
         self._earlier = earlier
 
     def __enter__(self) -> None:
-        with _lock:
+        with registration.lock:
             _open_blocks.append(self)
 
     def __exit__(self, *exception: object) -> None:
-        with _lock:
+        with registration.lock:
             place = _open_blocks.index(self)
             del _open_blocks[place]
             if place < len(_open_blocks):  # another thread's block began later, and is still open
@@ -41,7 +39,7 @@ def enable(*, precision: str | None = None) -> Enabled:
         precision: For float32 products, as in `matmul`. None follows torch's settings.
     """
     rules.check_precision(precision)
-    with _lock:
+    with registration.lock:
         block = Enabled(modes.for_torchs_products())
         _switch(True, precision)
     return block
@@ -50,7 +48,7 @@ def enable(*, precision: str | None = None) -> Enabled:
 @atexit.register  # Python's part of the kernels is about to go
 def disable() -> None:
     """Give all products back to torch."""
-    with _lock:
+    with registration.lock:
         _switch(False, None)
 
 

@@ -4,7 +4,7 @@
 // it on. So Python is asked once for each kind of call, and its answer is kept here: either "leave
 // it to torch", or a plan's launches with the places where the addresses go.
 //
-// `native.py` builds this file, and declares the structures that it shares with it.
+// `extension.py` builds this file, and `native.py` declares the structures that it shares with it.
 
 #include <ATen/Context.h>
 #include <ATen/core/Tensor.h>
@@ -381,6 +381,10 @@ void register_kernel(const c10::OperatorHandle& op, Operator& state) {
       std::nullopt, nullptr, kName);
 }
 
+bool is_last(const c10::OperatorHandle& op, const Operator& state) {
+  return op.getComputedKernelForDispatchKey(state.key).debug() == kName;
+}
+
 }  // namespace
 
 // What Python calls -------------------------------------------------------------------------------
@@ -406,7 +410,14 @@ void install(const char* name, const char* overload, const char* python_name, co
 void uninstall() {
   std::lock_guard lock(mutex);
   for (auto& [op, state] : operators) {
-    if (op.getComputedKernelForDispatchKey(state.key).debug() == kName) state.registration.reset();
+    if (is_last(op, state)) state.registration.reset();
+  }
+}
+
+void find_torchs_kernels_again() {
+  std::lock_guard lock(mutex);
+  for (auto& [op, state] : operators) {
+    if (is_last(op, state)) register_kernel(op, state);
   }
 }
 

@@ -1,30 +1,20 @@
-"""Builds and loads `kernel.cpp`, and describes plans to it."""
+"""Loads `kernel.cpp`'s binary, and describes plans to it."""
 
 import ctypes
 import functools
-import hashlib
-import os
-import subprocess
-import tempfile
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from ctypes import c_int64, c_void_p
-from pathlib import Path
 
 import torch
 
 from triton_gemm.core.operand import SCRATCH, VECTOR_BYTES
-from triton_gemm.internals import torch_internals, triton_internals
+from triton_gemm.internals import torch_internals
 from triton_gemm.kernels.launch import COUNTERS
-from triton_gemm.precompile import background
-from triton_gemm.runtime import compiler, libcuda, progress, tensor_maps
+from triton_gemm.override import extension
+from triton_gemm.runtime import libcuda, tensor_maps
 from triton_gemm.runtime.direct import DirectRunner
 from triton_gemm.runtime.parameters import FIRST_ADDRESSES, WORD_BYTES
-
-_SOURCE = Path(__file__).with_name("kernel.cpp")
-_BINARY = "triton_gemm_override.so"
-_FLAGS = "-std=c++20", "-O2", "-DNDEBUG", "-shared", "-fPIC", "-fvisibility-inlines-hidden", "-w"
-_TORCH = Path(torch.__file__).parent
 
 NEW_RESULT = -4
 _SOURCES = {"stream": -1, SCRATCH: -2, COUNTERS: -3, "out": NEW_RESULT}  # `Source`
@@ -50,47 +40,22 @@ class Answer(ctypes.Structure):
         ("batch_limits", ctypes.c_double * 3),
     )
 
+    def count(self) -> None:
+        """Only while `kernel.cpp` does not count too: it does so without the GIL."""
+        tally = self.tally.contents
+        tally.calls += 1
+        tally.torch_ns += self.torch_ns
+        tally.our_ns += self.our_ns
+
 
 @functools.cache
 def library() -> ctypes.PyDLL:
     """Its calls keep the GIL, so no other thread starts a product while a kernel is replaced."""
-    return ctypes.PyDLL(binary_path(on_a_miss=background.start))  # the kernels are missing too
-
-
-def binary_path(on_a_miss: Callable[[], object] = lambda: None) -> str:
-    """In Triton's cache, where it is built if it is missing."""
-    text = str((_SOURCE.read_text(), _FLAGS, torch.__version__, torch.version.git_version))
-    with compiler.writing_the_cache():
-        cache = triton_internals.cache_folder(hashlib.sha256(text.encode()).hexdigest())
-    if (path := cache.get_file(_BINARY)) is None:
-        on_a_miss()
-        with progress.compiling("its extension of torch"):
-            binary = _build()
-        with compiler.writing_the_cache():
-            path = cache.put(binary, _BINARY)
-    return path
-
-
-def _build() -> bytes:
-    command = [
-        os.environ.get("CXX", "c++"), str(_SOURCE), *_FLAGS,
-        f"-I{_TORCH / 'include'}", f"-L{_TORCH / 'lib'}", "-lc10", "-ltorch_cpu",
-        f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
-    ]  # fmt: skip
-    needs = "tg.enable() builds a small extension of torch, and needs a C++20 compiler such as g++"
-    with tempfile.TemporaryDirectory() as folder:
-        binary = Path(folder, _BINARY)
-        try:
-            subprocess.run([*command, "-o", binary], check=True, capture_output=True, text=True)
-        except OSError as error:
-            raise RuntimeError(f"{needs}. Install one, or set CXX ({error})") from None
-        except subprocess.CalledProcessError as error:
-            raise RuntimeError(f"{needs}. {command[0]} failed:\n{error.stderr[:2000]}") from None
-        return binary.read_bytes()
+    return ctypes.PyDLL(str(extension.build().result()))
 
 
 def use_the_driver() -> None:
-    torch_cuda = ctypes.CDLL(str(_TORCH / "lib" / "libtorch_cuda.so"))
+    torch_cuda = ctypes.CDLL(str(extension.TORCH / "lib" / "libtorch_cuda.so"))
     functions = [getattr(libcuda.library(), name) for name in _DRIVER]
     functions.insert(0, torch_cuda.aoti_torch_get_current_cuda_stream)
     library().use_driver(

@@ -1,8 +1,15 @@
-"""Puts `kernel.cpp` in the place of torch's kernels, and takes it out again."""
+"""Puts `kernel.cpp` in the place of torch's kernels, and takes it out again.
+
+While it is being built, a kernel in Python stands in for it (docs/internals/override.md).
+"""
 
 import ctypes
 import functools
+import math
 import re
+import threading
+import time
+import warnings
 from typing import Any
 
 import torch
@@ -12,9 +19,16 @@ from triton_gemm.dispatch import plans
 from triton_gemm.internals import torch_internals
 from triton_gemm.ops.library import LIBRARY
 from triton_gemm.ops.torch_products import TorchProduct
-from triton_gemm.override import native, operators, serving
+from triton_gemm.override import extension, native, operators, serving
+from triton_gemm.override.stand_in import StandIn
+from triton_gemm.precompile import background, resources
 
 _KEY = "CPU" if runtime.INTERPRETING else "CUDA"
+_POLL_SECONDS = 0.1  # the cache may be on a slow file system
+
+lock = threading.RLock()
+_stand_ins: dict[Any, StandIn] = {}  # by operator
+_next_poll = math.inf  # unless the stand-ins are serving, and the build is running
 
 
 def has_a_device() -> bool:
@@ -22,24 +36,75 @@ def has_a_device() -> bool:
     return runtime.INTERPRETING or bool(torch.version.cuda and torch.cuda.device_count())
 
 
+def install() -> None:
+    """With `lock` held."""
+    global _next_poll
+    if extension.build().is_running():
+        background.start()  # the kernels are likely to be missing too
+        if resources.most_workers():
+            _next_poll = 0
+            for operator in operators.overridden(_KEY):
+                if operator not in _stand_ins:
+                    _stand_ins[operator] = StandIn(operator, _KEY, _hand_over_if_built)
+            return
+    _install_the_extension()
+
+
+def uninstall() -> None:
+    """With `lock` held."""
+    global _next_poll
+    _next_poll = math.inf
+    if _prepared.cache_info().currsize:
+        native.library().uninstall()
+    for operator, stand_in in list(_stand_ins.items()):
+        if stand_in.is_last():
+            _stand_ins.pop(operator).remove()
+
+
+def _hand_over_if_built() -> None:
+    global _next_poll
+    if time.monotonic() < _next_poll:
+        return
+    with lock:
+        if time.monotonic() < _next_poll:
+            return
+        _next_poll = time.monotonic() + _POLL_SECONDS
+        try:
+            if extension.build().is_running():
+                return
+            _prepared()
+        except (RuntimeError, OSError) as error:
+            _next_poll = math.inf
+            message = f"triton_gemm: each product now takes the host longer than torch's. {error}"
+            warnings.warn(message, stacklevel=2)
+            return
+        if not modes.is_any_thread_bypassing():  # the extension would not know of that thread
+            _next_poll = math.inf
+            _install_the_extension()
+
+
+def _install_the_extension() -> None:
+    """It goes over the stand-ins before they leave, or torch would get other threads' products."""
+    leaving = [operator for operator, stand_in in _stand_ins.items() if stand_in.is_last()]
+    for arguments in _prepared():
+        native.library().install(*arguments)
+    for operator in leaving:
+        _stand_ins.pop(operator).remove()
+    for stand_in in _stand_ins.values():
+        stand_in.only_passes_on = True
+    if leaving:
+        native.library().find_torchs_kernels_again()
+
+
 @functools.cache
-def prepare() -> list[tuple[bytes, ...]]:
+def _prepared() -> list[tuple[bytes, ...]]:
     """Does all that can fail or take long. Returns the arguments for each operator's `install`."""
     library = native.library()
     if not runtime.INTERPRETING:
         native.use_the_driver()
-    modes.listeners.append(_pass_on_the_settings)
+    modes.listen(_pass_on_the_settings)
     plans.listeners.append(library.forget)
     return [_define_the_way_to_python(operator) for operator in operators.overridden(_KEY)]
-
-
-def install() -> None:
-    for arguments in prepare():
-        native.library().install(*arguments)
-
-
-def uninstall() -> None:
-    native.library().uninstall()
 
 
 def _pass_on_the_settings() -> None:
@@ -57,7 +122,7 @@ def _define_the_way_to_python(operator: Any) -> tuple[bytes, ...]:
 
     @torch_internals.never_compiled
     def ask(*arguments: Any) -> torch.Tensor | None:
-        return serving.serve(TorchProduct.of(operator, arguments, {}))
+        return serving.answer(TorchProduct.of(operator, arguments, {}))
 
     LIBRARY.impl(ours, ask, _KEY)
     return tuple(x.encode() for x in (name, overload, f"{LIBRARY.ns}::{ours}", _KEY))

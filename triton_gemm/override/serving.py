@@ -1,6 +1,7 @@
-"""Answers `kernel.cpp` about a call that it has not met: decides who computes it, and runs ours."""
+"""Decides who computes one of torch's calls, runs it if we do, and tells `kernel.cpp`."""
 
 import ctypes
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -26,37 +27,47 @@ _DOES_NOT_BUILD = "the kernel that would win does not build or load under this T
 _OVERLAPS = "`out` overlaps an input"
 
 
-class _Decision(NamedTuple):
+class Decision(NamedTuple):
     verdict: Verdict
     plan: Plan | None = None  # if we take the product
     is_final: bool = True  # not while autotuning waits for a capture to end
     batch_limits: Amounts | None = None  # if every batch under these is left too
 
 
-@torch_internals.never_compiled
-def serve(product: TorchProduct) -> Tensor | None:
-    """The result, or None to leave the product to torch."""
-    with torch_internals.without_function_modes(), torch_internals.without_dispatch_modes():
-        settings = modes.for_torchs_products()
-        call = operators.as_call(product)
-        if isinstance(call, str):
-            decision = _Decision(Verdict(call))
+class Served(NamedTuple):
+    result: Tensor | None  # None to leave the product to torch
+    call: Call | str
+    decision: Decision
+    answer: native.Answer  # without the launches
+
+
+def answer(product: TorchProduct) -> Tensor | None:
+    """For `kernel.cpp`, about a call that it has not met."""
+    result, call, decision, answer = serve(product, decide)
+    if decision.is_final and isinstance(call, Call) and decision.plan and result is not None:
+        with torch_internals.without_modes(), torch.cuda.device(result.get_device()):
+            _describe_launches(answer, product, call, decision.plan, result)
+    elif decision.is_final:
+        native.answer_left(answer)
+    native.library().count_one(ctypes.byref(answer))
+    return result
+
+
+def serve(product: TorchProduct, decide: Callable[[Call], Decision]) -> Served:
+    with torch_internals.without_modes():
+        settings, result = modes.for_torchs_products(), None
+        if isinstance(call := operators.as_call(product), str):
+            decision = Decision(Verdict(call))
         else:
             call = _in_effect(call, product.name, settings)
             if call.out is not None and not call.out.numel():  # as torch would, whoever computes it
                 call.out.resize_(rules.result_of(call).shape)
-            decision = _decide(call)
-        answer = _answer(product, decision, settings)
-        result = None
-        if isinstance(call, Call) and decision.plan:
-            with torch.cuda.device(call.tensors[0].get_device()):
-                result = _run(call, decision.plan)
-                if decision.is_final:
-                    _describe_launches(answer, product, call, decision.plan, result)
-        elif decision.is_final:
-            native.answer_left(answer)
-        native.library().count_one(ctypes.byref(answer))
-        return result
+            plan = (decision := decide(call)).plan
+            if plan and call.out is not None and dispatch.overlaps_an_input(call, plan):
+                decision = Decision(decision.verdict._replace(why_left=_OVERLAPS))
+            elif plan:
+                result = _run(call, plan)
+        return Served(result, call, decision, _answer(product, decision, settings))
 
 
 def _in_effect(call: Call, name: str, settings: modes.Settings) -> Call:
@@ -66,13 +77,13 @@ def _in_effect(call: Call, name: str, settings: modes.Settings) -> Call:
     return call._replace(mode=settings.mode, precision=precision)
 
 
-def _decide(call: Call) -> _Decision:
+def decide(call: Call) -> Decision:
     try:
         lowered = planning.examine(call)
     except RuntimeError:  # the GPU lacks the dtype
         lowered = _NO_KERNELS
     if isinstance(lowered, str):
-        return _Decision(Verdict(_NO_KERNELS))
+        return Decision(Verdict(_NO_KERNELS))
     problem, device, where = lowered[:3]
     background.note(call, problem, device, may_be_left=True)
     is_final = planning.tune_at_first_sight(problem, device, where, call.mode or 0)
@@ -80,24 +91,23 @@ def _decide(call: Call) -> _Decision:
     if verdict.why_left == verdicts.TOO_SMALL:
         may_be_tuned = modes.autotuning(call.mode or 0) or any(x.key.batch for x in records.all)
         limits = None if may_be_tuned else small_batch_limits(problem, device)
-        return _Decision(verdict, None, is_final, limits)
+        return Decision(verdict, None, is_final, limits)
     if verdict.why_left:
-        return _Decision(verdict, None, is_final)
+        return Decision(verdict, None, is_final)
     plan = plans.find_by_layout(call) or planning.plan_for(call, lowered, is_final=is_final)
     if plan.config is None or verdict.config not in (None, plan.config):
-        return _Decision(verdict._replace(why_left=_DOES_NOT_BUILD))
-    if call.out is not None and dispatch.overlaps_an_input(call, plan):
-        return _Decision(verdict._replace(why_left=_OVERLAPS))
-    return _Decision(verdict, plan, is_final)
+        return Decision(verdict._replace(why_left=_DOES_NOT_BUILD))
+    return Decision(verdict, plan, is_final)
 
 
 def _run(call: Call, plan: Plan) -> Tensor:
-    out = plan.allocate() if call.out is None else call.out
-    dispatch.run(call, plan, out)
+    with torch.cuda.device(call.tensors[0].get_device()):
+        out = plan.allocate() if call.out is None else call.out
+        dispatch.run(call, plan, out)
     return out
 
 
-def _answer(product: TorchProduct, decision: _Decision, settings: modes.Settings) -> native.Answer:
+def _answer(product: TorchProduct, decision: Decision, settings: modes.Settings) -> native.Answer:
     verdict, dtype = decision.verdict, product.operands[0].dtype
     name = DTYPE_NAMES.get(dtype, str(dtype).removeprefix("torch."))
     tally = tallies.tally_for(name, verdict.why_left)

@@ -180,7 +180,8 @@ def load(launch: Launch, device: Device, index: int) -> CompiledKernel:
         return _loaded[key]
     with _loading.setdefault(key, threading.Lock()), torch.cuda.device(index):
         if key not in _loaded:
-            kernel = build_for_a_call(launch, device)
+            with _building_tritons_driver():
+                kernel = build_for_a_call(launch, device)
             if launch.shared_bytes and (taken := kernel.metadata.shared) > TRITONS_SHARED_BYTES:
                 raise OutOfResources(taken, TRITONS_SHARED_BYTES, "Triton's shared memory")
             _ask_tma_to_round(launch, kernel)
@@ -190,6 +191,25 @@ def load(launch: Launch, device: Device, index: int) -> CompiledKernel:
                 libcuda.allow_shared_memory(kernel.function, device.shared_bytes)
             _loaded[key] = kernel
     return _loaded[key]
+
+
+@contextlib.contextmanager
+def _building_tritons_driver() -> Iterator[None]:
+    """It is some C, which another core can compile while this one compiles the first kernel."""
+
+    def build_it() -> None:
+        with _launcher_lock, contextlib.suppress(Exception), writing_the_cache():
+            triton_internals.start_the_driver()  # `load` meets any error again
+
+    thread = threading.Thread(target=build_it, daemon=True)
+    if not _loaded:
+        with contextlib.suppress(RuntimeError):  # no thread can start in an exit handler
+            thread.start()
+    try:
+        yield
+    finally:
+        if thread.is_alive():
+            thread.join()
 
 
 def _ask_tma_to_round(launch: Launch, kernel: CompiledKernel) -> None:
