@@ -11,10 +11,11 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 
@@ -23,7 +24,7 @@ from bench import draws, programs, recording
 from bench.models import wall_seconds
 from bench.targets import Target, as_table
 from triton_gemm.core.device import current_gpu
-from triton_gemm.override import extension, serving
+from triton_gemm.override import extension, registration, serving
 from triton_gemm.report.results import Run
 
 WARM_TARGET, _STALL_TARGET_MS = 0.7, 50
@@ -94,25 +95,33 @@ def _run(number: int, cores: list[int], folder: Path, is_enabled: bool) -> tuple
     os.sched_setaffinity(0, cores)
     _use(folder)
     torch.set_default_device("cuda")
-    program, draw, calls, serve = PROGRAMS[number], random.Random(0), [], serving.serve
+    program, draw, calls = PROGRAMS[number], random.Random(0), []
     step = program.build()
 
-    def timed_serve(*arguments: Any) -> Any:
-        start = time.perf_counter()
-        result = serve(*arguments)
-        calls.append(1000 * (time.perf_counter() - start))
-        return result
+    def time_the_calls_of(owner: Any, name: str) -> None:
+        function = getattr(owner, name)
+
+        def timed(*arguments: Any) -> Any:
+            start = time.perf_counter()
+            result = function(*arguments)
+            calls.append(1000 * (time.perf_counter() - start))
+            return result
+
+        setattr(owner, name, timed)
 
     def whole() -> None:
         if is_enabled:
-            mock.patch.object(serving, "serve", timed_serve).start()
+            time_the_calls_of(serving, "serve")  # only a call that reaches Python can wait
+            time_the_calls_of(registration, "_hand_over_if_built")
             tg.enable()
         for done in range(program.steps):
             if done == program.settled:
                 calls.clear()
             step(draws.log_uniform(draw, 16, 2048))
 
-    return wall_seconds(whole), max(calls, default=0)
+    seconds, stall = wall_seconds(whole), max(calls, default=0)
+    print(f"{program.name}, {'ours' if is_enabled else 'torch'}: {seconds:.2f} s", flush=True)
+    return seconds, stall
 
 
 def _wait_for_the_extension(folder: Path) -> None:
@@ -122,8 +131,12 @@ def _wait_for_the_extension(folder: Path) -> None:
 
 def _in_new_processes(function: Callable[..., Any], jobs: list[tuple[Any, ...]]) -> list[Any]:
     """A fork has the imports, which torch's run needs too. This process has not started CUDA."""
-    with multiprocessing.get_context("fork").Pool(len(jobs), maxtasksperchild=1) as pool:
-        return pool.starmap(function, jobs, chunksize=1)
+    with ExitStack() as stack:
+        fork = multiprocessing.get_context("fork")
+        runs = [
+            stack.enter_context(ProcessPoolExecutor(1, fork)).submit(function, *x) for x in jobs
+        ]
+        return [run.result() for run in runs]
 
 
 def measure(cores_each: int, parent: Path) -> dict[str, float]:
@@ -138,7 +151,9 @@ def measure(cores_each: int, parent: Path) -> dict[str, float]:
         for first in numbers[::at_once]:
             yield from _in_new_processes(_run, jobs[first : first + at_once])
 
-    _in_new_processes(_run, [(x, cores, folders[x], False) for x in numbers])  # reads torch's files
+    _in_new_processes(
+        _run, [(x, cores, folders[x], False) for x in numbers]
+    )  # fills the file cache
     torchs, colds = list(run_all(False)), list(run_all(True))
     _in_new_processes(_wait_for_the_extension, [(folder,) for folder in folders])
     figures: dict[str, float] = {}

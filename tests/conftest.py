@@ -94,7 +94,8 @@ def each_override(request, monkeypatch):
     from triton_gemm.precompile import background, resources
 
     if request.param == "stand-in":
-        monkeypatch.setattr(extension, "build", lambda: mock.Mock(is_running=lambda: True))
+        running = mock.Mock(has_succeeded=lambda: False, is_running=lambda: True)
+        monkeypatch.setattr(extension, "build", lambda: running)
         monkeypatch.setattr(resources, "most_workers", lambda: 1)
         monkeypatch.setattr(background, "_connection", mock.Mock())
 

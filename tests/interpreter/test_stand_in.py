@@ -30,10 +30,6 @@ folder = pathlib.Path(os.environ["TMPDIR"])
 
 def is_in_python():
     return "in Python" in kernels()[0]
-
-def finish_the_build():
-    (folder / "go").touch()
-    wait_until(lambda: is_taken() and "triton_gemm.enable ::" in kernels()[0], seconds=60)
 """
 
 
@@ -104,6 +100,9 @@ with warnings.catch_warnings(record=True) as caught:
     time.sleep(0.2)
     assert is_taken()
 assert ["no such header" in str(x.message) for x in caught] == [True]
+tg.disable()
+with tg.enable():
+    assert is_taken()
 """)
     assert not list((tmp_path / "cache").glob("triton_gemm-*"))
 
@@ -117,9 +116,10 @@ with ThreadPoolExecutor(1) as pool, tg.modes.bypassing_the_override():
     time.sleep(0.2)
     assert pool.submit(is_taken).result() and not is_taken()
 with another_librarys_override() as calls:
-    finish_the_build()
+    wait_until(lambda: is_taken() and "in Python" not in kernels()[-1], seconds=60)
+    calls.clear()
     left_to_torch()
-    assert tg.summary().left == 1 and calls[-1] == torch.complex64
+    assert is_taken() and tg.summary().left == 1 and calls == [torch.complex64, A.dtype]
     tg.disable()
     assert not is_taken()
 """)
@@ -139,14 +139,21 @@ class Subclass(torch.Tensor):
 
 
 @pytest.mark.usefixtures("each_override", "taking_all")
-def test_an_earlier_override_in_python_still_gets_modes_and_subclasses():
-    from tests.interpreter.test_override import another_librarys_override
+@pytest.mark.filterwarnings("ignore:Warning only once")
+@pytest.mark.parametrize("with_keyset", [False, True])
+def test_an_earlier_override_in_python_still_gets_modes_and_subclasses(with_keyset):
+    z, calls = torch.eye(2, dtype=torch.complex64, device=DEVICE), []
 
-    z = torch.eye(2, dtype=torch.complex64, device=DEVICE)
-    with another_librarys_override() as calls:
+    def kernel(*args, out):
+        calls.append(len(args))
+        return out.copy_(z)
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("mm.out", kernel, DEVICE.upper(), with_keyset=with_keyset)
         for switch in (tg.enable, tg.disable):
             switch()
             with Plain(), torch._C._DisableTorchDispatch():
-                assert torch.equal(z @ z, z)
-            assert torch.equal(z.as_subclass(Subclass) @ z, z)
-    assert len(calls) == 4
+                assert torch.equal(torch.mm(z, z, out=0 * z), z)
+            assert torch.equal(torch.mm(z.as_subclass(Subclass), z, out=0 * z), z)
+            assert torch.equal(torch.mm(z, z, out=(0 * z).as_subclass(Subclass)), z)
+    assert calls == [2 + with_keyset] * 6

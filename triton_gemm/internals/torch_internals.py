@@ -144,9 +144,9 @@ def guards_for(tensors: tuple[torch.Tensor, ...]) -> tuple[Callable[..., bool], 
 
 
 def override(operator: Any, key: str, kernel: Callable[..., Any], name: str) -> Callable[[], None]:
-    """Returns what undoes it. After `Library.impl`, torch would refuse the next library's."""
+    """Returns what undoes it. `Library.impl` would make torch refuse any later override."""
     library = _library("IMPL", operator.namespace, key, name, 0)
-    library.impl(operator.name(), key, kernel, True)
+    library.impl(operator.name(), key, kernel, False)
     return library.reset
 
 

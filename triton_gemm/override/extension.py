@@ -44,11 +44,14 @@ class Build:
         self._binary = Path(triton.knobs.cache.dir, name).absolute()
         log = f"triton_gemm-{os.getuid()}-{zlib.crc32(bytes(self._binary)):08x}.log"
         self._log = Path(tempfile.gettempdir(), log)
-        if not self._binary.exists():
+        if not self.has_succeeded():
             self._start()
 
+    def has_succeeded(self) -> bool:
+        return self._binary.exists()
+
     def is_running(self) -> bool:
-        if self._binary.exists():
+        if self.has_succeeded():
             return False
         with self._open_log() as log:
             return not _lock(log, fcntl.LOCK_SH)
@@ -59,11 +62,12 @@ class Build:
             with progress.compiling("its extension of torch"):
                 while self.is_running():
                     time.sleep(_POLL_SECONDS)
-        if self._binary.exists():
+        if self.has_succeeded():
             return self._binary
         with self._open_log() as log:
             log.seek(0)
-            raise RuntimeError(f"{_NEEDS}. {_compiler()} failed:\n{log.read(2000)}")
+            said = log.read(2000) or "It said nothing, and may have been killed"
+        raise RuntimeError(f"{_NEEDS}. {_compiler()} failed:\n{said}")
 
     def _start(self) -> None:
         if not shutil.which(_compiler()):

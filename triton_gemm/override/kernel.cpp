@@ -1,4 +1,4 @@
-// The kernel that stands in for torch's own, for each of its products.
+// The kernel that replaces torch's own, for each of its products.
 //
 // A call into Python costs the host as much as a third of a cuBLAS call, even if Python only passes
 // it on. So Python is asked once for each kind of call, and its answer is kept here: either "leave
@@ -381,10 +381,6 @@ void register_kernel(const c10::OperatorHandle& op, Operator& state) {
       std::nullopt, nullptr, kName);
 }
 
-bool is_last(const c10::OperatorHandle& op, const Operator& state) {
-  return op.getComputedKernelForDispatchKey(state.key).debug() == kName;
-}
-
 }  // namespace
 
 // What Python calls -------------------------------------------------------------------------------
@@ -410,14 +406,7 @@ void install(const char* name, const char* overload, const char* python_name, co
 void uninstall() {
   std::lock_guard lock(mutex);
   for (auto& [op, state] : operators) {
-    if (is_last(op, state)) state.registration.reset();
-  }
-}
-
-void find_torchs_kernels_again() {
-  std::lock_guard lock(mutex);
-  for (auto& [op, state] : operators) {
-    if (is_last(op, state)) register_kernel(op, state);
+    if (op.getComputedKernelForDispatchKey(state.key).debug() == kName) state.registration.reset();
   }
 }
 

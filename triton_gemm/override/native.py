@@ -40,18 +40,25 @@ class Answer(ctypes.Structure):
         ("batch_limits", ctypes.c_double * 3),
     )
 
-    def count(self) -> None:
-        """Only while `kernel.cpp` does not count too: it does so without the GIL."""
-        tally = self.tally.contents
-        tally.calls += 1
-        tally.torch_ns += self.torch_ns
-        tally.our_ns += self.our_ns
-
 
 @functools.cache
 def library() -> ctypes.PyDLL:
     """Its calls keep the GIL, so no other thread starts a product while a kernel is replaced."""
     return ctypes.PyDLL(str(extension.build().result()))
+
+
+def is_loaded() -> bool:
+    return library.cache_info().currsize > 0
+
+
+def count(answer: Answer) -> None:
+    if is_loaded():  # it counts without the GIL, so only it can count atomically
+        library().count_one(ctypes.byref(answer))
+    else:
+        tally = answer.tally.contents
+        tally.calls += 1
+        tally.torch_ns += answer.torch_ns
+        tally.our_ns += answer.our_ns
 
 
 def use_the_driver() -> None:

@@ -1,11 +1,12 @@
 """Puts `kernel.cpp` in the place of torch's kernels, and takes it out again.
 
-While it is being built, a kernel in Python stands in for it (docs/internals/override.md).
+While it is being built, `stand_in.py` does its work (docs/internals/override.md).
 """
 
 import ctypes
 import functools
 import math
+import os
 import re
 import threading
 import time
@@ -25,10 +26,13 @@ from triton_gemm.precompile import background, resources
 
 _KEY = "CPU" if runtime.INTERPRETING else "CUDA"
 _POLL_SECONDS = 0.1  # the cache may be on a slow file system
+_PAUSE_US = 5000
 
 lock = threading.RLock()
+os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+
 _stand_ins: dict[Any, StandIn] = {}  # by operator
-_next_poll = math.inf  # unless the stand-ins are serving, and the build is running
+_next_poll = math.inf  # infinite unless the stand-ins are waiting for the build
 
 
 def has_a_device() -> bool:
@@ -39,26 +43,23 @@ def has_a_device() -> bool:
 def install() -> None:
     """With `lock` held."""
     global _next_poll
-    if extension.build().is_running():
+    if not extension.build().has_succeeded() and resources.most_workers():
         background.start()  # the kernels are likely to be missing too
-        if resources.most_workers():
-            _next_poll = 0
-            for operator in operators.overridden(_KEY):
-                if operator not in _stand_ins:
-                    _stand_ins[operator] = StandIn(operator, _KEY, _hand_over_if_built)
-            return
-    _install_the_extension()
+        _next_poll = 0
+        for operator in operators.overridden(_KEY):
+            if operator not in _stand_ins:
+                _stand_ins[operator] = StandIn(operator, _KEY, lock, _hand_over_if_built)
+    else:
+        _install_the_extension()
 
 
 def uninstall() -> None:
     """With `lock` held."""
     global _next_poll
     _next_poll = math.inf
-    if _prepared.cache_info().currsize:
+    if native.is_loaded():
         native.library().uninstall()
-    for operator, stand_in in list(_stand_ins.items()):
-        if stand_in.is_last():
-            _stand_ins.pop(operator).remove()
+    _run_with_the_gil(_removals())
 
 
 def _hand_over_if_built() -> None:
@@ -84,27 +85,37 @@ def _hand_over_if_built() -> None:
 
 
 def _install_the_extension() -> None:
-    """It goes over the stand-ins before they leave, or torch would get other threads' products."""
+    arguments, steps = _prepared(), _removals()
+    for operator in arguments.keys() - _stand_ins.keys():  # a stand-in that stays goes on serving
+        steps.append(functools.partial(native.library().install, *arguments[operator]))
+    _run_with_the_gil(steps)
+
+
+def _removals() -> list[Any]:
+    """The steps that remove each stand-in that may go.
+
+    torch does not change its kernels atomically. So the first step pauses, until any thread that
+    is on its way to a product has reached a stand-in, where it waits for the GIL.
+    """
     leaving = [operator for operator, stand_in in _stand_ins.items() if stand_in.is_last()]
-    for arguments in _prepared():
-        native.library().install(*arguments)
-    for operator in leaving:
-        _stand_ins.pop(operator).remove()
-    for stand_in in _stand_ins.values():
-        stand_in.only_passes_on = True
-    if leaving:
-        native.library().find_torchs_kernels_again()
+    steps = [functools.partial(_stand_ins.pop(operator).remove) for operator in leaving]
+    return steps and [functools.partial(ctypes.PyDLL(None).usleep, _PAUSE_US), *steps]
+
+
+def _run_with_the_gil(steps: list[Any]) -> None:
+    """They are all in C. A loop in Python could give up the GIL between them."""
+    list(map(functools.partial.__call__, steps))
 
 
 @functools.cache
-def _prepared() -> list[tuple[bytes, ...]]:
+def _prepared() -> dict[Any, tuple[bytes, ...]]:
     """Does all that can fail or take long. Returns the arguments for each operator's `install`."""
     library = native.library()
     if not runtime.INTERPRETING:
         native.use_the_driver()
     modes.listen(_pass_on_the_settings)
     plans.listeners.append(library.forget)
-    return [_define_the_way_to_python(operator) for operator in operators.overridden(_KEY)]
+    return {x: _define_the_way_to_python(x) for x in operators.overridden(_KEY)}
 
 
 def _pass_on_the_settings() -> None:

@@ -49,7 +49,6 @@ def answer(product: TorchProduct) -> Tensor | None:
             _describe_launches(answer, product, call, decision.plan, result)
     elif decision.is_final:
         native.answer_left(answer)
-    native.library().count_one(ctypes.byref(answer))
     return result
 
 
@@ -67,7 +66,8 @@ def serve(product: TorchProduct, decide: Callable[[Call], Decision]) -> Served:
                 decision = Decision(decision.verdict._replace(why_left=_OVERLAPS))
             elif plan:
                 result = _run(call, plan)
-        return Served(result, call, decision, _answer(product, decision, settings))
+        native.count(answer := _answer(product, decision, settings))
+        return Served(result, call, decision, answer)
 
 
 def _in_effect(call: Call, name: str, settings: modes.Settings) -> Call:

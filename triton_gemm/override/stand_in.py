@@ -4,9 +4,9 @@ It makes the same decisions and the same launches, so no result depends on which
 It takes the host several times as long.
 """
 
+import threading
 import warnings
 from collections.abc import Callable, Hashable
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -18,57 +18,72 @@ from triton_gemm.internals import torch_internals
 from triton_gemm.ops.torch_products import TorchProduct
 from triton_gemm.override import serving
 
-_NAME = "triton_gemm.enable, in Python"
 _INVALIDATED = "SafeKernelFunction has been invalidated"
 
 _decisions: dict[Hashable, serving.Decision] = {}
-_kept: list[object] = []  # torch frees a kernel on removing it, even if a thread is running it
+_kept_alive: list[object] = []  # or torch would free a removed kernel while a thread is running it
 
 
 class StandIn:
-    """For one operator. Making one registers it."""
+    """For one operator. Making one registers it. `lock` guards every change of torch's kernels."""
 
-    def __init__(self, operator: Any, key: str, before_a_call: Callable[[], None]) -> None:
-        self.only_passes_on = False
-        self._operator, self._key, self._before_a_call = operator, key, before_a_call
+    def __init__(
+        self, operator: Any, key: str, lock: threading.RLock, before_a_call: Callable[[], None]
+    ) -> None:
+        self._operator, self._key = operator, key
+        self._lock, self._before_a_call = lock, before_a_call
+        self._name = f"triton_gemm.enable, in Python ({id(self)})"
+        self._thread = threading.local()
         self._register()
 
     def _register(self) -> None:
-        self._torchs = torch.library.get_kernel(self._operator, self._key)
+        operator, key = self._operator, self._key
+        self._torchs = torch.library.get_kernel(operator, key)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # torch warns of any override
-            self.remove = torch_internals.override(self._operator, self._key, self._kernel, _NAME)
-        _kept.append(torch.library.get_kernel(self._operator, self._key))
+            self.remove = torch_internals.override(operator, key, self._kernel, self._name)
+        _kept_alive.append(torch.library.get_kernel(operator, key))
 
     def is_last(self) -> bool:
         """If not, a later override may pass its calls on to this one, which must then stay."""
-        return _NAME in repr(torch.library.get_kernel(self._operator, self._key))
+        return self._name in repr(torch.library.get_kernel(self._operator, self._key))
 
     @torch_internals.never_compiled
-    def _kernel(self, keys: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
-        is_on = modes.for_torchs_products().is_overridden and not modes.thread.bypasses
-        if is_on and not self.only_passes_on:
+    def _kernel(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if isinstance(args[0], torch.DispatchKeySet):  # it was called in another kernel's place
+            args = args[1:]
+        if modes.for_torchs_products().is_overridden and not modes.thread.bypasses:
             self._before_a_call()
-            served = serving.serve(TorchProduct.of(self._operator, args, kwargs), _remembered)
-            served.answer.count()
-            if served.result is not None:
-                return served.result
+            product = TorchProduct.of(self._operator, args, kwargs)
+            if (result := serving.serve(product, _remembered).result) is not None:
+                return result
         try:
-            return self._pass_on(keys, args, kwargs)
+            return self._pass_on(args, kwargs)
         except RuntimeError as error:
-            # The kernel under ours was another library's, which has removed it. Find the next one.
-            if not (str(error).startswith(_INVALIDATED) and self.is_last()):
+            if not str(error).startswith(_INVALIDATED):
                 raise
-        self.remove()
-        self._register()
-        return self._pass_on(keys, args, kwargs)
+        # The kernel under ours was another library's, which has removed it. Find the next one.
+        with self._lock:
+            if self.is_last():
+                self.remove()
+                self._register()
+        return self._pass_on(args, kwargs)
 
-    def _pass_on(self, keys: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
-        # Under a mode or for a subclass, torch runs an operator's newest Python kernel in the place
-        # of any other. An earlier one, as torch's own `bmm` is, would lead back here without end.
-        has_modes = torch_internals.count_dispatch_modes()
-        with torch_internals.with_no_modes_stacked() if has_modes else nullcontext():
-            return self._torchs.call_boxed(keys, *map(_without_its_subclass, args), **kwargs)
+    def _pass_on(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
+        """Under a mode or for a subclass, torch calls an operator's newest Python kernel in the
+        place of any older one, even after removing it. So if the kernel under ours is in Python,
+        as torch's own `bmm` may be, the call comes back here. It then goes on without those.
+        """
+        keys = torch.DispatchKeySet(getattr(torch.DispatchKey, self._key))
+        if getattr(self._thread, "is_passing_on", False):
+            plain = {name: _without_its_subclass(x) for name, x in kwargs.items()}
+            with torch_internals.with_no_modes_stacked():
+                return self._torchs.call_boxed(keys, *map(_without_its_subclass, args), **plain)
+        self._thread.is_passing_on = True
+        try:
+            return self._torchs.call_boxed(keys, *args, **kwargs)
+        finally:
+            self._thread.is_passing_on = False
 
 
 def _without_its_subclass(x: Any) -> Any:

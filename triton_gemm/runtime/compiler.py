@@ -195,7 +195,7 @@ def load(launch: Launch, device: Device, index: int) -> CompiledKernel:
 
 @contextlib.contextmanager
 def _building_tritons_driver() -> Iterator[None]:
-    """It is some C, which another core can compile while this one compiles the first kernel."""
+    """It is a C module, which another core can compile while this one compiles a kernel."""
 
     def build_it() -> None:
         with _launcher_lock, contextlib.suppress(Exception), writing_the_cache():
