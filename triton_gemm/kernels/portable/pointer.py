@@ -47,7 +47,7 @@ class PointerFamily(Family):
     def space(self, problem: Problem, device: Device) -> list[Config]:
         wide = _REGISTERS_WIDE_ON_HOPPER if device.architecture.has_wgmma else _REGISTERS_WIDE
         registers = _REGISTERS_HALF if problem.a.dtype.itemsize <= 2 else wide
-        configs = _space(_Widths.of(problem, device), registers)
+        configs = _space(_Widths.of(problem, device), registers, bool(problem.batch))
         if problem.promotes:
             return [config for config in configs if config.block_k == BLOCK]
         if problem.groups:
@@ -170,10 +170,10 @@ class _Widths(NamedTuple):
 
 
 @functools.cache
-def _space(widths: _Widths, max_registers: int) -> list[Config]:
-    configs = in_each_order("pointer", pointer_configs.TILES[widths.arithmetic].whole)
-    split = in_each_order("pointer", pointer_configs.TILES[widths.arithmetic].split)
-    configs += [config.with_option("split", 1) for config in split]
+def _space(widths: _Widths, max_registers: int, is_batch: bool) -> list[Config]:
+    tiles = pointer_configs.TILES[widths.arithmetic]
+    configs = in_each_order("pointer", [*tiles.whole, *(tiles.batched if is_batch else ())])
+    configs += [config.with_option("split", 1) for config in in_each_order("pointer", tiles.split)]
     return [config for config in configs if widths.registers(config) <= max_registers]
 
 

@@ -1,5 +1,6 @@
 """The pointer kernel's tiles, for each kind of arithmetic."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 FP32_IN_FP64 = "fp32 in fp64"
@@ -28,11 +29,10 @@ _HALF_TILES = [
     (16, 64, 64, 4, 3),
     (16, 32, 256, 4, 5),
     (16, 16, 256, 4, 5),
-    (128, 16, 32, 4, 2),  # this and the next two are for batches of thin matrices
-    (32, 16, 16, 1, 2),
-    (16, 64, 16, 1, 2),
     (16, 16, 16, 1, 2),
 ]
+# In a batch of thin matrices, a wider tile would be mostly padding.
+_THIN_TILES = [(128, 16, 32, 4, 2), (32, 16, 16, 1, 2), (16, 64, 16, 1, 2)]
 _FP32_TILES = [
     (128, 128, 32, 8, 3),
     *((128, 128, 16, 8, stages) for stages in (1, 2, 3, 4)),  # the tile of the CUDA ladder's rung 9
@@ -107,13 +107,14 @@ class Tiles(NamedTuple):
     split: list[Tile]  # the tiles that may use split-K
     # Batch-invariant mode's one tile. Outside 8- and 16-bit wgmma, tiles may sum in other orders.
     invariant: Tile = (64, 64, 32, 4, 3)
+    batched: Sequence[Tile] = ()  # more whole ones, for batches only
 
 
 TILES = {
     "fp8": Tiles(_BYTE_TILES, _BYTE_SPLIT_TILES, (32, 32, 128, 4, 4)),
     "int8": Tiles([*_BYTE_TILES, (128, 64, 64, 4, 3)], _BYTE_SPLIT_TILES, (32, 32, 128, 4, 4)),
-    "fp16": Tiles(_HALF_TILES, _HALF_SPLIT_TILES),
-    "bf16": Tiles(_HALF_TILES, _HALF_SPLIT_TILES),
+    "fp16": Tiles(_HALF_TILES, _HALF_SPLIT_TILES, batched=_THIN_TILES),
+    "bf16": Tiles(_HALF_TILES, _HALF_SPLIT_TILES, batched=_THIN_TILES),
     "fp32": Tiles(_FP32_TILES, _WIDE_SPLIT_TILES),
     FP32_IN_FP64: Tiles(_FP32_IN_FP64_TILES, _FP32_IN_FP64_SPLIT_TILES),
     # With fewer than 64 rows, TF32 takes the same instruction in every layout.
