@@ -95,6 +95,7 @@ def _run(number: int, cores: list[int], folder: Path, is_enabled: bool) -> tuple
     os.sched_setaffinity(0, cores)
     _use(folder)
     torch.set_default_device("cuda")
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans each new length for longer than we do
     program, draw, calls = PROGRAMS[number], random.Random(0), []
     step = program.build()
 

@@ -72,6 +72,12 @@ def test_small_batches_and_cuda_cores_are_left():
     assert why_left(problem("3000x3072x768", dtype="ieee")) == verdicts.CUDA_CORES
 
 
+def test_an_outer_product_is_left_unless_tuning_found_a_gain():
+    lowered = problem("32x963x1", dtype="fp32", layout="tn")
+    assert why_left(lowered) == verdicts.OUTER_PRODUCT
+    assert not why_left(lowered, H100, tuned(lowered, H100, 1.5))
+
+
 def test_all_is_left_under_a_triton_that_the_fast_launcher_does_not_know(monkeypatch):
     monkeypatch.setattr(runtime, "launcher_name", lambda: "public")
     assert why_left(problem("3000x5003x768")) == verdicts.SLOW_LAUNCHER

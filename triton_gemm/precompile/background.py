@@ -88,7 +88,9 @@ def note(call: Call, problem: Problem, device: Device, *, may_be_left: bool = Fa
     if device.interpreted or not (problem.flops and is_built_in) or len(_requests) >= MOST_FAMILIES:
         return
     is_tracked, (a, b) = _thread.is_tracking or torch.is_grad_enabled(), call.tensors[:2]
-    gradients = is_tracked and a.requires_grad, is_tracked and b.requires_grad
+    # A first layer's input needs no gradient, but later layers share its plan, and theirs do.
+    of_b = is_tracked and b.requires_grad
+    gradients = of_b or (is_tracked and a.requires_grad), of_b
     if (family := (lengths.family_of(problem), device, gradients, may_be_left)) not in _families:
         resources.most_workers()  # refuses a bad setting here, where it is not a failed build
         _families.add(family)

@@ -16,6 +16,7 @@ CUDA_CORES = 'the precision is "ieee", at which cuBLAS is faster'
 TUNED_SLOWER = "tuning found torch to be faster"
 NO_GAIN = "torch is expected to be about as fast, or faster"
 TOO_SMALL = "they are batches too small to repay a plan"
+OUTER_PRODUCT = "they have a K of 1, and would not repay compiling a kernel"
 UNMEASURED = "this GPU was never measured; `triton-gemm tune` finds the products that gain"
 SLOW_LAUNCHER = "this Triton is too new for our fast launcher"
 
@@ -39,6 +40,8 @@ def verdict(problem: Problem, device: Device, records: Records) -> Verdict:
         is_tuned = bool(records.all and records.serving(problem, device))
         if baseline_formula.is_small_batch(problem, device) and not is_tuned:
             return Verdict(TOO_SMALL, torch_us)
+        if problem.k == 1 and not is_tuned:  # as in every rotary embedding
+            return Verdict(OUTER_PRODUCT, torch_us)
 
     config, _, record = next(selection.choices(problem, device, records))
     our_us = cost_model.predicted_us(problem, device, config)
