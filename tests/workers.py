@@ -21,11 +21,11 @@ def launches(shape, **fields):
     return selection.first_that_loads(problem(shape, **fields), DEVICE, Records(), list)[1]
 
 
-def multiply(shape, requires_grad=False):
+def multiply(shape, requires_grad=False, **fields):
     """What a first call does, short of loading its kernel."""
     operands = torch.empty(0, requires_grad=requires_grad), torch.empty(0)
-    background.note(Call(operands), problem(shape), DEVICE)
-    for launch in launches(shape):
+    background.note(Call(operands), problem(shape, **fields), DEVICE)
+    for launch in launches(shape, **fields):
         compiler.build_for_a_call(launch, DEVICE)
 
 

@@ -129,3 +129,13 @@ def test_tuning_while_it_is_on_times_torchs_own_kernel_and_decides_the_next_call
     ((record,), (row,)) = user_store().records().all, tg.summary().rows
     assert row.torch_us == pytest.approx(record.torch_us)
     assert bool(row.why_left) == (record.torch_us <= record.time_us)
+
+
+@pytest.mark.usefixtures("may_enable")
+def test_a_rotary_embedding_compiles_nothing(monkeypatch):
+    monkeypatch.setattr(serving.background, "note", note := mock.Mock())
+    frequencies, positions = normal(1, 32, 1, dtype=FP32), normal(1, 1, 963, dtype=FP32)
+    with tg.enable():
+        frequencies @ positions
+    assert reasons() == {verdicts.OUTER_PRODUCT}
+    assert not note.called

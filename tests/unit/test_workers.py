@@ -33,11 +33,10 @@ def test_workers_build_what_comes_next_and_their_deaths_cost_only_time(variables
     script = """
 multiply("16x16x16", requires_grad=True)
 assert is_built("16x16x16")
-(first,) = servers()
-os.kill(first, signal.SIGKILL)
+os.killpg(os.getpgid(min(servers())), signal.SIGKILL)  # with any worker
 wait_until(lambda: not servers())
 
-multiply("1x16x16")  # the next miss starts another
+multiply("16x16x16", dtype="fp16")  # the next miss starts another
 wait_until(lambda: len(servers()) == 2)
 worker = next(x for x in servers() if int(open(f"/proc/{x}/stat").read().split()[3]) in servers())
 os.kill(worker, signal.SIGKILL)
@@ -186,3 +185,17 @@ def test_a_bad_number_of_workers_is_refused_each_time(starts, monkeypatch):
             background.note(Call((torch.empty(0),) * 2), problem("8x8x8"), H100)
         background.start()
     assert not starts
+
+
+@pytest.mark.parametrize(
+    ("needed", "asked"),
+    [
+        ((False, False), (False, False)),
+        ((True, False), (True, False)),
+        ((False, True), (True, True)),
+    ],
+)
+def test_a_trained_weight_leads_to_both_gradients(needed, asked, starts):
+    operands = tuple(torch.empty(0, requires_grad=x) for x in needed)
+    background.note(Call(operands), problem("8x8x8"), H100)
+    assert [request.gradients for request in background._requests] == [asked]
