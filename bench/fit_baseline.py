@@ -59,7 +59,7 @@ def fit_weights() -> dict[str, Weights]:
     for _, case, ours_us, torch_us in _timings(held_out=False):
         problem = case.problem()
         config = next(selection.choices(problem, _H100, Records())).config
-        is_left = baseline_formula.is_small_batch(problem, _H100)  # but the summary estimates it
+        is_left = verdicts.why_not_planned(problem, _H100)  # but the summary estimates it
         predicted_us = math.inf if is_left else cost_model.predicted_us(problem, _H100, config)
         sizes = *baseline_formula.rooflines_us(problem, _H100), problem.matrices
         row = _Row(*sizes, torch_us, torch_us / ours_us, predicted_us)

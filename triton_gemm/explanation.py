@@ -39,7 +39,7 @@ class Explanation:
 def explain_problem(
     problem: Problem, device: Device, records: Records, requested: Config | None = None
 ) -> Explanation:
-    config, source, record = next(selection.choices(problem, device, records, requested))
+    config, source, record, _ = next(selection.choices(problem, device, records, requested))
     predicted_us = cost_model.predicted_us(problem, device, config)
     origin = f"{source}: {_SOURCES[source]}"
     if record is not None:

@@ -78,6 +78,19 @@ def test_an_outer_product_is_left_unless_tuning_found_a_gain():
     assert not why_left(lowered, H100, tuned(lowered, H100, 1.5))
 
 
+@pytest.mark.parametrize(
+    ("shape", "layout"),
+    [("963x16x2048", "nt"), ("963x2048x16", "nn"), ("16x2048x963", "tn"), ("2048x16x963", "tn")],
+)
+def test_an_adapters_short_products_are_left(shape, layout):
+    assert why_left(problem(shape, layout=layout)) == verdicts.ADAPTER
+
+
+@pytest.mark.parametrize("shape", ["16x2048x2048", "1x8192x2048", "32768x16x4096"])
+def test_decoding_and_an_adapters_long_products_are_judged_by_the_model(shape):
+    assert why_left(problem(shape)) in ("", verdicts.NO_GAIN)
+
+
 def test_all_is_left_under_a_triton_that_the_fast_launcher_does_not_know(monkeypatch):
     monkeypatch.setattr(runtime, "launcher_name", lambda: "public")
     assert why_left(problem("3000x5003x768")) == verdicts.SLOW_LAUNCHER

@@ -18,6 +18,7 @@ from triton_gemm.core.problem import Problem
 from triton_gemm.tuning.features import rounded_rows
 
 _EVERY_LENGTH, _EVERY_LENGTH_IN_A_BATCH = 2**14, 2**12
+_USUAL_LENGTH = 2**11  # longer ones can wait: a step with them takes the GPU longer too
 _MISALIGNMENTS = (0, 1, 2, 4, 8, 16, 32)  # a contiguous side's factors are compiled in
 
 
@@ -63,7 +64,7 @@ def _lengths(every: int) -> list[int]:
     """Up to `every`, one of each that the cost model tells apart. Past it, some."""
     lengths = {rounded_rows(m) for m in range(1, every + 1)}
     lengths |= {*range(every, 8 * every, every // 16), *(every << power for power in range(7))}
-    return sorted(lengths, key=lambda m: (m // (m & -m), m))  # by their odd parts
+    return sorted(lengths, key=lambda m: (m > _USUAL_LENGTH, m // (m & -m), m))  # by odd parts
 
 
 def resized(problem: Problem, **sides: int) -> Problem:

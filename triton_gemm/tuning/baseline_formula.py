@@ -22,6 +22,8 @@ _SURE_WIN = 2.0
 # would not repay the millisecond that planning it takes.
 _SMALLEST_BATCH_US = 10.0
 _MANY_MATRICES = 4096  # cuBLAS's time then grows with their number, however small they are
+# An adapter adds some twenty short products to a model, and each new length needs plans for all.
+_HIGHEST_RANK, _NARROWEST_LAYER, _SHORT_ADAPTER_US = 64, 256, 15.0
 
 
 class Weights(NamedTuple):
@@ -73,6 +75,14 @@ def is_small_batch(problem: Problem, device: Device) -> bool:
         return False
     amounts = problem.matrices, problem.flops, problem.bytes_moved
     return all(map(operator.lt, amounts, small_batch_limits(problem, device)))
+
+
+def is_short_adapter(problem: Problem, device: Device) -> bool:
+    """A product with a thin weight, such as LoRA's, or one that gives that weight's gradient."""
+    is_gradient = problem.a.layout + problem.b.layout == "tn"
+    rank, width = sorted((problem.m if is_gradient else problem.k, problem.n))
+    is_thin = rank <= _HIGHEST_RANK and width >= _NARROWEST_LAYER and not problem.batch
+    return is_thin and torch_us(problem, device) < _SHORT_ADAPTER_US
 
 
 def is_measured(device: Device) -> bool:

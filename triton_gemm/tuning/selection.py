@@ -33,6 +33,7 @@ class Choice(NamedTuple):
     config: Config
     source: str  # "config", "store", "table" or "model"
     record: Record | None = None
+    predicted_us: float | None = None  # if it is the model's
 
 
 @functools.cache
@@ -81,9 +82,9 @@ def _untuned_choices(problem: Problem, device: Device) -> Iterator[Choice]:
     for record in legal_records(problem, device, shipped_records()):
         if record.m == problem.m and relevance.applies(record, problem, device):
             yield Choice(record.config, "table", record)
-    for config, _ in cost_model.predictions(problem, device):
+    for config, time_us in cost_model.predictions(problem, device):
         if not (config.option("repack") and repack.only_on_request(problem)):
-            yield Choice(config, "model")
+            yield Choice(config, "model", predicted_us=time_us)
 
 
 def first_that_loads(
@@ -102,7 +103,7 @@ def first_that_loads(
     """
     failures: dict[str, str] = {}
     unlaunchable: set[str] = set()
-    for config, source, _ in choices(problem, device, records, requested):
+    for config, source, *_ in choices(problem, device, records, requested):
         if config.kernel in failures or config.kernel in unlaunchable:
             continue
         try:

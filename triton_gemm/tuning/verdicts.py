@@ -16,6 +16,7 @@ CUDA_CORES = 'the precision is "ieee", at which cuBLAS is faster'
 TUNED_SLOWER = "tuning found torch to be faster"
 NO_GAIN = "torch is expected to be about as fast, or faster"
 TOO_SMALL = "they are batches too small to repay a plan"
+ADAPTER = "their weight is thin, as an adapter's is, and they are too short to repay a plan"
 OUTER_PRODUCT = "they have a K of 1, and would not repay compiling a kernel"
 UNMEASURED = "this GPU was never measured; `triton-gemm tune` finds the products that gain"
 SLOW_LAUNCHER = "this Triton is too new for our fast launcher"
@@ -36,15 +37,12 @@ def verdict(problem: Problem, device: Device, records: Records) -> Verdict:
     if not (is_required or device.interpreted):
         if runtime.launcher_name() != "direct":
             return Verdict(SLOW_LAUNCHER, torch_us)
-        # Choosing a config takes longer than many such products do.
         is_tuned = bool(records.all and records.serving(problem, device))
-        if baseline_formula.is_small_batch(problem, device) and not is_tuned:
-            return Verdict(TOO_SMALL, torch_us)
-        if problem.k == 1 and not is_tuned:  # as in every rotary embedding
-            return Verdict(OUTER_PRODUCT, torch_us)
+        if not is_tuned and (why_left := why_not_planned(problem, device)):
+            return Verdict(why_left, torch_us)
 
-    config, _, record = next(selection.choices(problem, device, records))
-    our_us = cost_model.predicted_us(problem, device, config)
+    config, _, record, our_us = next(selection.choices(problem, device, records))
+    our_us = our_us or cost_model.predicted_us(problem, device, config)
     if is_required:
         return Verdict("", torch_us, our_us)
     if record and record.torch_us:
@@ -54,6 +52,15 @@ def verdict(problem: Problem, device: Device, records: Records) -> Verdict:
         if max(ratio, 1 / ratio) > _OTHER_M_MARGIN:
             return Verdict(TUNED_SLOWER * (ratio <= 1), our_us * ratio, our_us, config)
     return Verdict(_why_left(problem, device, our_us), torch_us, our_us, config)
+
+
+def why_not_planned(problem: Problem, device: Device) -> str:
+    """Choosing a config takes a millisecond, which is longer than many such products do."""
+    if baseline_formula.is_small_batch(problem, device):
+        return TOO_SMALL
+    if problem.k == 1:  # as in every rotary embedding
+        return OUTER_PRODUCT
+    return ADAPTER if baseline_formula.is_short_adapter(problem, device) else ""
 
 
 def _is_required(problem: Problem) -> bool:
