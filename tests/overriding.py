@@ -10,7 +10,8 @@ from triton_gemm.tuning import baseline_formula
 
 def take_all(replace=setattr):
     """As the interpreter does. On a GPU, small products would be left to torch."""
-    for name, answer in {"is_small_batch": False, "is_measured": True, "wins": True}.items():
+    answers = dict.fromkeys(["is_small_batch", "is_outer_product", "is_short_adapter"], False)
+    for name, answer in (answers | {"is_measured": True, "wins": True}).items():
         replace(baseline_formula, name, lambda *_, answer=answer: answer)
 
 

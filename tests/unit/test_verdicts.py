@@ -86,7 +86,7 @@ def test_an_adapters_short_products_are_left(shape, layout):
     assert why_left(problem(shape, layout=layout)) == verdicts.ADAPTER
 
 
-@pytest.mark.parametrize("shape", ["16x2048x2048", "1x8192x2048", "32768x16x4096"])
+@pytest.mark.parametrize("shape", ["16x2048x2048", "2048x1x2048", "32768x16x4096"])
 def test_decoding_and_an_adapters_long_products_are_judged_by_the_model(shape):
     assert why_left(problem(shape)) in ("", verdicts.NO_GAIN)
 

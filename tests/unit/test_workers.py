@@ -34,7 +34,7 @@ def test_workers_build_what_comes_next_and_their_deaths_cost_only_time(variables
 multiply("16x16x16", requires_grad=True)
 assert is_built("16x16x16")
 os.killpg(os.getpgid(min(servers())), signal.SIGKILL)  # with any worker
-wait_until(lambda: not servers())
+wait_until(lambda: background._has_ended(background._connection.server))
 
 multiply("16x16x16", dtype="fp16")  # the next miss starts another
 wait_until(lambda: len(servers()) == 2)

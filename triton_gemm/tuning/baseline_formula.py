@@ -77,11 +77,16 @@ def is_small_batch(problem: Problem, device: Device) -> bool:
     return all(map(operator.lt, amounts, small_batch_limits(problem, device)))
 
 
+def is_outer_product(problem: Problem) -> bool:
+    """Every rotary embedding has one, whose length would need a binary for each alignment."""
+    return problem.k == 1
+
+
 def is_short_adapter(problem: Problem, device: Device) -> bool:
     """A product with a thin weight, such as LoRA's, or one that gives that weight's gradient."""
     is_gradient = problem.a.layout + problem.b.layout == "tn"
     rank, width = sorted((problem.m if is_gradient else problem.k, problem.n))
-    is_thin = rank <= _HIGHEST_RANK and width >= _NARROWEST_LAYER and not problem.batch
+    is_thin = 1 < rank <= _HIGHEST_RANK and width >= _NARROWEST_LAYER and not problem.batch
     return is_thin and torch_us(problem, device) < _SHORT_ADAPTER_US
 
 

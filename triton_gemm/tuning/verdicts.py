@@ -58,7 +58,7 @@ def why_not_planned(problem: Problem, device: Device) -> str:
     """Choosing a config takes a millisecond, which is longer than many such products do."""
     if baseline_formula.is_small_batch(problem, device):
         return TOO_SMALL
-    if problem.k == 1:  # as in every rotary embedding
+    if baseline_formula.is_outer_product(problem):
         return OUTER_PRODUCT
     return ADAPTER if baseline_formula.is_short_adapter(problem, device) else ""
 
