@@ -85,6 +85,9 @@ table: $(SETUP)
 record: $(SETUP) $(VENV)/triton-oldest
 	$(RUN) -m bench.models --out $(RECORDED:.json=-models.json); status=$$?; \
 		$(RUN) -m bench.enabled --out $(RECORDED:.json=-programs.json); status=$$(($$? | status)); \
+		$(RUN) -m bench.waits --out $(RECORDED:.json=-waits.json); status=$$(($$? | status)); \
+		$(RUN) -m bench.waits --cores 2 --out $(RECORDED:.json=-waits-two-cores.json); \
+		status=$$(($$? | status)); \
 		for suite in mixed layers prefill; do \
 			$(RUN) -m bench.mixed --suite $$suite --out $(RECORDED:.json=)-$$suite.json; \
 			status=$$(($$? | status)); \
