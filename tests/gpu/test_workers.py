@@ -11,7 +11,7 @@ from triton_gemm.core.call import Call
 from triton_gemm.dispatch import planning
 from triton_gemm.runtime import compiler
 
-x, weight = integers(4096, 512).requires_grad_(), integers(1024, 512).requires_grad_()
+x, weight = integers(1024, 512).requires_grad_(), integers(1024, 512).requires_grad_()
 graph = torch.cuda.CUDAGraph()
 with torch.no_grad(), torch.cuda.graph(graph):  # the first miss, which starts the server
     captured = tg.linear(x[:40], weight)
@@ -24,7 +24,7 @@ def is_built(a, b):
     return all(compiler.cached(each, device) for each in kernels.launches(problem, device, config))
 
 tg.linear(x[:40], weight)
-gradient = integers(4096, 1024)
+gradient = integers(1024, 1024)
 later = (x, weight.T), (gradient, weight), (gradient.T, x)
 wait_until(lambda: all(is_built(a.detach(), b.detach()) for a, b in later))
 compiler.on_a_miss[:] = [lambda: os._exit(3)]

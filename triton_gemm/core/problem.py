@@ -94,6 +94,11 @@ class Problem:
         return (self.m * count, self.n) if self.up_is_left else (self.m, self.n * count)
 
     @property
+    def is_weight_gradient(self) -> bool:
+        """Whether it has the layout of one, in which K counts the tokens."""
+        return self.a.layout + self.b.layout == "tn"
+
+    @property
     def has_fixed_splits(self) -> bool:
         return 0 < self.split_length < self.k
 

@@ -87,8 +87,7 @@ def decide(call: Call) -> Decision:
     problem, device, where = lowered[:3]
     is_final = planning.tune_at_first_sight(problem, device, where, call.mode or 0)
     verdict = verdicts.verdict(problem, device, records := planning.current_records())
-    if verdict.why_left != verdicts.OUTER_PRODUCT:  # its K would be taken for a number of tokens
-        background.note(call, problem, device, may_be_left=True)
+    background.note(call, problem, device, may_be_left=True)
     if verdict.why_left == verdicts.TOO_SMALL:
         may_be_tuned = modes.autotuning(call.mode or 0) or any(x.key.batch for x in records.all)
         limits = None if may_be_tuned else small_batch_limits(problem, device)

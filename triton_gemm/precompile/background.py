@@ -85,7 +85,8 @@ _thread = _ThreadState()
 def note(call: Call, problem: Problem, device: Device, *, may_be_left: bool = False) -> None:
     """Before the call's own binary is built."""
     is_built_in = problem.epilogue.name in (PLAIN.name, GATED.name)  # the server knows no others
-    if device.interpreted or not (problem.flops and is_built_in) or len(_requests) >= MOST_FAMILIES:
+    is_foreseeable = problem.flops and is_built_in and lengths.varying_sides(problem)
+    if device.interpreted or not is_foreseeable or len(_requests) >= MOST_FAMILIES:
         return
     is_tracked, (a, b) = _thread.is_tracking or torch.is_grad_enabled(), call.tensors[:2]
     # A first layer's input needs no gradient, but later layers share its plan, and theirs do.

@@ -26,8 +26,10 @@ def varying_sides(problem: Problem) -> tuple[str, ...]:
     """Which of m, n and k count tokens, judged by the layout. Equal sides allow several answers."""
     if problem.groups:
         return (problem.groups.side,)
+    if problem.k == 1:  # an outer product has no layout to judge by
+        return ()
     if not problem.batch:
-        return ("k" if problem.a.layout + problem.b.layout == "tn" and problem.m > 1 else "m",)
+        return ("k" if problem.is_weight_gradient and problem.m > 1 else "m",)
     if problem.m == 1:  # one query, and all the keys so far
         return ("n" if problem.b.layout == "t" else "k",)
     equal = (x + y for x, y in combinations("mnk", 2) if getattr(problem, x) == getattr(problem, y))
@@ -55,7 +57,7 @@ def _is_contiguous(problem: Problem, sides: str) -> bool:
     """Whether some tensor is contiguous along one of the sides."""
     down = (problem.a, problem.out, *problem.inputs)
     along_m = problem.n == 1 or any(x.row_stride == 1 for x in down)
-    along = {"m": along_m, "n": True, "k": problem.a.layout + problem.b.layout != "tn"}
+    along = {"m": along_m, "n": True, "k": not problem.is_weight_gradient}
     return any(along[side] for side in sides)
 
 

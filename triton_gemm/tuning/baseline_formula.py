@@ -84,8 +84,7 @@ def is_outer_product(problem: Problem) -> bool:
 
 def is_short_adapter(problem: Problem, device: Device) -> bool:
     """A product with a thin weight, such as LoRA's, or one that gives that weight's gradient."""
-    is_gradient = problem.a.layout + problem.b.layout == "tn"
-    rank, width = sorted((problem.m if is_gradient else problem.k, problem.n))
+    rank, width = sorted((problem.m if problem.is_weight_gradient else problem.k, problem.n))
     is_thin = 1 < rank <= _HIGHEST_RANK and width >= _NARROWEST_LAYER and not problem.batch
     return is_thin and torch_us(problem, device) < _SHORT_ADAPTER_US
 
