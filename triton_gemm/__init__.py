@@ -22,10 +22,15 @@ from triton_gemm.modes import autotune, batch_invariant
 from triton_gemm.nn import convert
 from triton_gemm.override import disable, enable
 from triton_gemm.override.tallies import summary
+from triton_gemm.quantized.checkpoints import load_quantized
+from triton_gemm.quantized.models import quantize_
+from triton_gemm.quantized.rounding import quantize
+from triton_gemm.quantized.tensor import QuantizedTensor
 from triton_gemm.version import __version__ as __version__
 from triton_gemm.workloads.recording import record
 
 __all__ = [
+    "QuantizedTensor",
     "addmm",
     "autotune",
     "baddbmm",
@@ -39,9 +44,12 @@ __all__ = [
     "gated_linear",
     "grouped_mm",
     "linear",
+    "load_quantized",
     "matmul",
     "mm",
     "nn",
+    "quantize",
+    "quantize_",
     "record",
     "scaled_mm",
     "summary",

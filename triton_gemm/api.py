@@ -8,13 +8,16 @@ import torch
 
 from triton_gemm import modes
 from triton_gemm.core import rules
-from triton_gemm.core.call import SCALED, Call
+from triton_gemm.core.call import LAYERS, SCALED, Call
 from triton_gemm.dispatch import counting, planning
 from triton_gemm.epilogues.builtin import PLAIN, select
 from triton_gemm.explanation import Explanation, explain_fallback, explain_problem
 from triton_gemm.kernels.config import Config
 from triton_gemm.ops import autocast, foreign
 from triton_gemm.ops.routing import check_options, multiply
+from triton_gemm.quantized import products
+from triton_gemm.quantized import tensor as quantized
+from triton_gemm.quantized.tensor import QuantizedTensor
 from triton_gemm.tuning import cost_model
 
 
@@ -117,11 +120,13 @@ def linear(
     """`activation(F.linear(x, weight, bias)) + residual`, in one kernel and rounded once.
 
     Args:
+        weight: Dense, or a `QuantizedTensor`.
         activation: `"relu"`, `"gelu"`, `"gelu_tanh"` or `"silu"`.
         residual: Any shape that broadcasts to the result's. A float32 one makes the result
             float32, as adding it would.
     """
-    return multiply(_linear("linear", x, weight, bias, activation, residual, precision, config))
+    call = _linear("linear", x, weight, bias, activation, residual, precision, config)
+    return quantized.multiply(call) if type(weight) is QuantizedTensor else multiply(call)
 
 
 def gated_linear(
@@ -140,7 +145,9 @@ def gated_linear(
     The result is rounded once. The options are those of `linear`.
     """
     tensors = x, gate_weight, up_weight, gate_bias, up_bias
-    return multiply(_gated("gated_linear", *tensors, activation, precision, config))
+    call = _gated("gated_linear", *tensors, activation, precision, config)
+    is_quantized = type(gate_weight) is QuantizedTensor or type(up_weight) is QuantizedTensor
+    return quantized.multiply(call) if is_quantized else multiply(call)
 
 
 def scaled_mm(
@@ -184,7 +191,7 @@ def grouped_mm(
 
 
 def _plain(op: str, a: Any, b: Any, out: Any, dtype: Any, precision: Any, config: Any) -> Call:
-    fields = (a, b), out, (), op, PLAIN, modes.active, dtype, precision, config, False
+    fields = (a, b), out, (), op, PLAIN, modes.active, dtype, precision, config, False, None
     return tuple.__new__(Call, fields)
 
 
@@ -196,7 +203,7 @@ def _linear(op: str, x: Any, weight: Any, bias: Any, *options: Any) -> Call:
         Call,
         (
             tensors if residual is None else (*tensors, residual),
-            None, (), op, epilogue, modes.active, None, precision, config, False,
+            None, (), op, epilogue, modes.active, None, precision, config, False, None,
         ),
     )  # fmt: skip
 
@@ -290,6 +297,8 @@ def _examine(op: Callable[..., torch.Tensor], args: Any, kwargs: Any) -> plannin
     call = _CALLS[op](op.__name__, *bound.arguments.values())
     check_options(call)
     rules.check_types(call)
+    if call.op in LAYERS and any(type(call.named[x]) is QuantizedTensor for x in call.b_like):
+        call = products.as_the_kernels_see_it(quantized.with_storages(call))
     if not all(map(rules.is_dense, call.all_tensors)):
         return "the kernels take dense tensors only"
     return foreign.why_left_to_torch(call) or planning.examine(autocast.cast(call))

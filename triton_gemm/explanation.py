@@ -60,7 +60,7 @@ def explain_problem(
         details.append(("guarded", "tiles that fp16x3 might get wrong take longer"))
     usable = {route.family for route in kernels.routes(problem, device)}
     details += [
-        ("not used", f"the {name} kernel {family.refusal(problem, device)}")
+        ("not used", f"the {name} kernel {family.why_not(problem, device)}")
         for name, family in kernels.FAMILIES.items()
         if family not in usable
     ]

@@ -10,10 +10,12 @@ from triton_gemm.epilogues import builtin
 from triton_gemm.epilogues.description import Epilogue
 from triton_gemm.formats import scaled
 from triton_gemm.formats.description import Format
+from triton_gemm.formats.packed import PackedShape
 
 UPDATES = ("addmm", "baddbmm")
 LAYERS = ("linear", "gated_linear")  # their b is a weight, of shape (N, K)
 SCALED, GROUPED = "scaled_mm", "grouped_mm"
+PACKED = "packed_linear"  # a layer whose weights are the blocks that `Call.packed` describes
 
 _OPERANDS = {SCALED: ("a", "b", "scale_a", "scale_b"), GROUPED: ("a", "b", "offs")}
 
@@ -34,6 +36,7 @@ class Call(NamedTuple):
     precision: str | None = None
     config: Any = None  # a `Config`, its string or None
     fast_accum: bool = False
+    packed: PackedShape | None = None
 
     @classmethod
     def fused(
@@ -92,6 +95,17 @@ class Call(NamedTuple):
         if self.op not in LAYERS:
             return self
         return self.map(lambda weight: weight.t(), self.b_like)._replace(op="matmul")
+
+    def as_layer(self, weight_for: Callable[[Any], Any]) -> "Call":
+        """A call with packed weights as a dense layer's, given what stands for each weight."""
+        op = LAYERS[len(self.epilogue.weights)]
+        return self.map(weight_for, self.b_like)._replace(op=op, packed=None)
+
+    def dequantized(self) -> "Call":
+        """With dense weights in place of any packed ones."""
+        if (packed := self.packed) is None:
+            return self
+        return self.as_layer(lambda blocks: packed.decode(blocks, self.tensors[0].dtype))
 
     def formats(self) -> tuple[Format, Format]:
         """Of a and b. Raises if the scales' shapes fit no format."""

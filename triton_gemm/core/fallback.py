@@ -17,6 +17,7 @@ def multiply(call: Call) -> torch.Tensor:
         rules.check_dtypes(call)
     else:
         rules.check(call)
+    call = call.dequantized()
     (a, b), out_dtype = call.tensors[:2], call.out_dtype
     if a.is_cuda and a.dtype == (out_dtype or a.dtype) == torch.int8 and a.numel() * b.numel():
         raise NotImplementedError(

@@ -9,11 +9,12 @@ import torch
 from triton_gemm import modes
 from triton_gemm.core import rules
 from triton_gemm.core.call import GROUPED, SCALED, Call
-from triton_gemm.core.operand import Operand, TensorSpec
+from triton_gemm.core.operand import Operand, TensorSpec, round_up
 from triton_gemm.core.problem import FP8, Groups, Problem
 from triton_gemm.epilogues import builtin
 from triton_gemm.formats import scaled
 from triton_gemm.formats.description import Format
+from triton_gemm.formats.packed import DEPTH, PackedShape
 
 # Many problems have the same b, and what is known of it need then be worked out only once.
 _shared_operand = functools.lru_cache(maxsize=256)(Operand)
@@ -26,6 +27,25 @@ _LEAST_SPLIT, _SPLIT_PER_COLUMN, _FEWEST_SPLITS, _MOST_SPLITS = 1024, 16, 4, 64
 
 def lower(call: Call) -> Problem:
     """For a call of `TensorSpec`s that passed `rules.check`."""
+    if call.packed:
+        return _packed(call, call.packed)
+    return _dense(call, may_widen=True)
+
+
+def _packed(call: Call, packed: PackedShape) -> Problem:
+    """The weight counts as K-major and aligned. No kernel splits K in batch-invariant mode."""
+    (packing, n, k), dtype = packed, call.tensors[0].dtype
+    pitch = round_up(k, DEPTH)
+    problem = _dense(
+        call.as_layer(lambda _: TensorSpec((n, k), (pitch, 1), dtype)), may_widen=False
+    )
+    format = Format(dtype, packing=packing)
+    b = replace(problem.b, format=format, row_stride=1, col_stride=pitch, zero_padded=True)
+    up, split_length = problem.up and replace(b, tensor="up"), problem.split_length and max(k, 1)
+    return replace(problem, b=b, up=up, split_length=split_length)
+
+
+def _dense(call: Call, *, may_widen: bool) -> Problem:
     result, invariant = rules.result_of(call), bool((call.mode or 0) & modes.INVARIANT)
     out = call.out if call.out is not None and call.out.shape == result.shape else result
     call = call.as_matmul()
@@ -60,7 +80,7 @@ def lower(call: Call) -> Problem:
         shares_a, shares_b = axis[1] == 0, not any(axis[2 : 2 + len(rights)])
         if shares_b and (taller := _merge(axis, rows) or _merge(rows, axis)):
             rows = taller
-        elif shares_a and (wider := _merge(axis, cols) or _merge(cols, axis)):
+        elif may_widen and shares_a and (wider := _merge(axis, cols) or _merge(cols, axis)):
             cols = wider
         else:
             continue

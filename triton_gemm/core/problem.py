@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 import torch
 
-from triton_gemm.core.call import GROUPED, SCALED, Call
+from triton_gemm.core.call import GROUPED, PACKED, SCALED, Call
 from triton_gemm.core.operand import Operand, TensorSpec
 from triton_gemm.epilogues.builtin import PLAIN
 from triton_gemm.epilogues.description import Epilogue
+from triton_gemm.formats.packed import PackedShape, Packing
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -94,6 +95,11 @@ class Problem:
         return (self.m * count, self.n) if self.up_is_left else (self.m, self.n * count)
 
     @property
+    def packing(self) -> Packing | None:
+        """Of a quantised weight."""
+        return self.b.format.packing or self.a.format.packing
+
+    @property
     def is_weight_gradient(self) -> bool:
         """Whether it has the layout of one, in which K counts the tokens."""
         return self.a.layout + self.b.layout == "tn"
@@ -116,6 +122,8 @@ class Problem:
     @property
     def dtype_name(self) -> str:
         """As stores and shapes files have it, such as `bf16`, or `e5m2*e4m3` if a and b differ."""
+        if self.packing:
+            return f"{self.arithmetic}*{self.packing.name(self.a.dtype)}"
         return "*".join(dict.fromkeys(DTYPE_NAMES[x.dtype] for x in (self.a, self.b)))
 
     @property
@@ -139,7 +147,8 @@ class Problem:
         """All that sets it apart from a plain product, such as `scaled`, `row`, `bias`."""
         epilogue, named = self.epilogue, zip(self.epilogue.inputs, self.inputs, strict=True)
         added = [name if x.form == "matrix" else "bias" for name, x in named if name != "residual"]
-        words = self._variant + [epilogue.name] * (epilogue.name != PLAIN.name)
+        words = [self.packing.name(self.a.dtype)] if self.packing else self._variant
+        words += [epilogue.name] * (epilogue.name != PLAIN.name)
         words += ["scaled"] * bool(epilogue.scalars) + list(dict.fromkeys(added))
         words += filter(None, [epilogue.activation_name])
         return words + ["residual"] * ("residual" in epilogue.inputs)
@@ -187,6 +196,9 @@ class Problem:
         """The least traffic: each distinct element read or written once."""
         total = 0
         for x in filter(None, (*self.operands, self.up, *self.inputs)):
+            if x.format.packing:
+                total += math.prod(PackedShape(x.format.packing, self.n, self.k).stored)
+                continue
             axes = zip((*self.batch, x.rows, x.cols), x.strides, strict=True)
             total += x.dtype.itemsize * math.prod([n if step else min(n, 1) for n, step in axes])
         return total
@@ -224,6 +236,8 @@ class Problem:
         tensors += [x.spec(self.batch) for x in (self.up, *self.inputs, *self.outputs) if x]
         scalars = tuple(0.5 - 2.5 * i for i in range(len(self.epilogue.scalars)))
         call = Call(tuple(tensors), out, scalars, op, self.epilogue)
+        if self.packing:
+            return with_packed_weights(call, PackedShape(self.packing, self.n, self.k))
         return call._replace(precision=self.precision, fast_accum=self.fast_accum)
 
     def __str__(self) -> str:
@@ -231,3 +245,9 @@ class Problem:
         words += [f"batch={'x'.join(map(str, self.batch))}"] * bool(self.batch)
         words += ["+".join(self.words)] * bool(self.words)
         return " ".join(words + ["batch-invariant"] * bool(self.split_length))
+
+
+def with_packed_weights(specs: Call, packed: PackedShape) -> Call:
+    """A call of `TensorSpec`s, with blocks in place of b and of any second weight."""
+    blocks = TensorSpec.contiguous(packed.stored, torch.uint8)
+    return specs.map(lambda _: blocks, specs.b_like)._replace(op=PACKED, packed=packed)

@@ -46,7 +46,7 @@ def judge(
     entries = [*results] if torch_result is None else [*results, torch_result]
     if not entries[0].is_floating_point():
         return _judge_exactly(call, results)
-    call = call.as_matmul()
+    call = call.dequantized().as_matmul()
     a, k = call.tensors[0], call.tensors[0].shape[-1]
     output = torch.finfo(entries[0].dtype)
     output_rounding = output.eps / 2

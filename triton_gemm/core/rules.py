@@ -9,6 +9,7 @@ import torch
 from triton_gemm.core.call import GROUPED, LAYERS, SCALED, UPDATES, Call
 from triton_gemm.core.operand import TensorSpec
 from triton_gemm.core.problem import FLOATS, FP8, PRECISIONS
+from triton_gemm.formats.packed import PackedShape
 from triton_gemm.internals.symbolic import may_equal, surely
 
 _RANKS = {"mm": 2, "bmm": 3, "addmm": 2, "baddbmm": 3, SCALED: 2}
@@ -47,6 +48,8 @@ def result_of(call: Call) -> TensorSpec:
 
 def _shape(call: Call) -> tuple[int, ...]:
     a, b = call.tensors[:2]
+    if call.packed:
+        return result_shape("linear", a.shape, call.packed[1:])
     shape = result_shape(call.op, a.shape, b.shape)
     if call.op != GROUPED:
         return shape
@@ -154,6 +157,8 @@ def accumulates(c: object, a: object, out: object) -> bool:
 
 def check(call: Call) -> tuple[tuple[int, ...], torch.dtype]:
     """Raise where torch would; otherwise return the result's shape and dtype."""
+    if call.packed:
+        call = _checked_as_a_layer(call, call.packed)
     op, out, (a, b) = call.op, call.out, call.tensors[:2]
     if op == GROUPED and b.dim() == 3 and not may_equal(call.tensors[2].shape, b.shape[:1]):
         raise RuntimeError(
@@ -188,6 +193,26 @@ def check(call: Call) -> tuple[tuple[int, ...], torch.dtype]:
                 "several of its elements share one memory location"
             )
     return shape, dtype
+
+
+def _checked_as_a_layer(call: Call, packed: PackedShape) -> Call:
+    dtype = call.tensors[0].dtype
+    if dtype not in _HALVES:
+        raise RuntimeError(f"a packed weight needs x to be {_either(_HALVES)}, but got {dtype}")
+
+    def weight_for(blocks: torch.Tensor) -> torch.Tensor:
+        check_blocks(blocks, packed)
+        return blocks.new_empty((), dtype=dtype).expand(packed.n, packed.k)
+
+    return call.as_layer(weight_for)
+
+
+def check_blocks(blocks: torch.Tensor, packed: PackedShape) -> None:
+    if blocks.dtype != torch.uint8 or not may_equal(blocks.shape, packed.stored):
+        raise RuntimeError(
+            f"a {packed.packing.codes} weight of shape {packed[1:]} is stored as {torch.uint8} of "
+            f"shape {packed.stored}, but got {blocks.dtype} of shape {tuple(blocks.shape)}"
+        )
 
 
 def check_grouped_ranks(a: torch.Tensor, b: torch.Tensor) -> None:

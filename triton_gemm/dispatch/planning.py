@@ -49,11 +49,18 @@ def examine(call: Call) -> Lowered | str:
     fits = call.out is not None and call.out.shape == result.shape
     out = TensorSpec.of(call.out) if fits else None
     specs = Call(tuple(map(TensorSpec.of, call.tensors)), out, *call[2:])
+    if call.packed and not all(_is_as_allocated(specs.named[x]) for x in call.b_like):
+        raise RuntimeError("a packed weight must be contiguous and start on 16 bytes; clone it")
     problem = lower(specs)
     if lack := kernels.what_is_lacking(problem, device):
         raise RuntimeError(lack)
     config = None if call.config is None else Config.parse(call.config)
     return Lowered(problem, device, where, config, specs, result)
+
+
+def _is_as_allocated(x: TensorSpec) -> bool:
+    dense = TensorSpec.contiguous(x.shape, x.dtype)
+    return x.base_aligned and all(x.stride(d) == dense.stride(d) for d in range(-len(x.shape), 0))
 
 
 def new_plan(call: Call) -> Plan | None:

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import torch
 
+from triton_gemm.formats.packed import Packing
+
 
 class Format(NamedTuple):
     """A value is a stored element, times a scale if the format has any.
@@ -16,10 +18,12 @@ class Format(NamedTuple):
     # The block of elements that share one scale. 0 means the whole side.
     scale_rows: int = 0
     scale_depth: int = 0
+    # A quantised weight's. `dtype` is then what it is unpacked to, and its strides are nominal.
+    packing: Packing | None = None
 
     @property
     def bits(self) -> int:
-        return 8 * self.dtype.itemsize
+        return self.packing.bits if self.packing else 8 * self.dtype.itemsize
 
     def scale_shape(self, rows: int, depth: int) -> tuple[int, int]:
         down = (rows + self.scale_rows - 1) // self.scale_rows if self.scale_rows else 1

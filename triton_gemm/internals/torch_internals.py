@@ -67,6 +67,11 @@ no_torch_function = find("torch._C:_disabled_torch_function_impl", None)
 FakeTensor = find("torch._subclasses:FakeTensor", ())  # for isinstance
 _TensorGuards = find("torch._C:_dynamo.guards.TensorGuards", None)
 
+# Tensor subclasses.
+make_wrapper_subclass = find("torch:Tensor._make_wrapper_subclass")
+without_subclass_functions = find("torch._C:DisableTorchFunctionSubclass")
+tree_map_only = find("torch.utils._pytree:tree_map_only")
+
 # Autograd.
 any_requires_grad = find(
     "torch._C:_any_requires_grad",
@@ -172,3 +177,11 @@ def never_compiled(function: _Function) -> _Function:
     action, strategy, set_strategy = _frames
     set_strategy(function.__code__, strategy(action.SKIP, action.SKIP))
     return function
+
+
+def written_by(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Any]:
+    """The tensors that this call of an operator updates in place."""
+    for place, parameter in enumerate(operator._schema.arguments):
+        if parameter.alias_info and parameter.alias_info.is_write:
+            given = args[place] if place < len(args) else kwargs.get(parameter.name)
+            yield from given if isinstance(given, (list, tuple)) else [given]

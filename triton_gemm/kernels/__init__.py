@@ -54,7 +54,7 @@ def routes(problem: Problem, device: Device) -> list[Route]:
         Route(family, form, repacks)
         for form, repacks in forms
         for family in FAMILIES.values()
-        if family.refusal(form, device) is None
+        if family.why_not(form, device) is None
     ]
 
 
@@ -77,7 +77,7 @@ def why_illegal(problem: Problem, device: Device, config: Config) -> str | None:
                 f"feed under {repack.USES_FOR_A_COPY} results an element, so none is repacked"
             )
         problem, config = padded, config.with_option("repack", 0)
-    if refusal := family.refusal(problem, device):
+    if refusal := family.why_not(problem, device):
         return f"the {family.name} kernel {refusal}"
     if config not in family.space_in_mode(problem, device):
         if config in family.space(problem, device):

@@ -3,6 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 
@@ -32,8 +33,9 @@ def strided(operand: Operand, *, wide: bool = True) -> Strided:
         size = round_up(size, factor) if operand.zero_padded else size
         return Multiple(size, math.gcd(size, factor))
 
+    stored = torch.uint8 if operand.format.packing else operand.dtype
     return Strided(
-        Pointer(operand.tensor, operand.dtype, wide and operand.base_aligned, operand.offset),
+        Pointer(operand.tensor, stored, wide and operand.base_aligned, operand.offset),
         (side(operand.rows, operand.row_stride), side(operand.cols, operand.col_stride)),
         tuple(Constant(1) if step == 1 else Multiple(step, vector) for step in operand.strides),
     )

@@ -14,11 +14,17 @@ class Family(ABC):
     """Only `refusal`, `fitted` and `launches` see sizes. The rest is cached by `Problem.kind`."""
 
     name: str
+    unpacks = False  # it takes a quantised weight
 
     @property
     def failure(self) -> str | None:
         """Why this Triton cannot run the family at all."""
         return None
+
+    def why_not(self, problem: Problem, device: Device) -> str | None:
+        if problem.packing and not self.unpacks:
+            return "takes no quantised weight"
+        return self.refusal(problem, device)
 
     @abstractmethod
     def refusal(self, problem: Problem, device: Device) -> str | None:

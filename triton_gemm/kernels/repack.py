@@ -160,7 +160,7 @@ def _needing_a_transpose(problem: Problem) -> tuple[str, ...]:
     # Tensor cores read bytes only K-major. TMA can end a group at any row, but not within one.
     if problem.a.dtype.itemsize == 1:
         return ("a",) * (not a_is_k_major) + ("b",) * (not b_is_k_major)
-    if problem.groups and problem.groups.side == "m":
+    if problem.packing or (problem.groups and problem.groups.side == "m"):
         return ("a",) * (not a_is_k_major)
     if problem.groups:
         return ("a",) * a_is_k_major + ("b",) * b_is_k_major

@@ -8,7 +8,7 @@ import torch
 from torch.utils.checkpoint import CheckpointPolicy
 
 from triton_gemm.internals import torch_internals
-from triton_gemm.ops import grouped, library, product, scaled  # noqa: F401 (they define operators)
+from triton_gemm.ops import grouped, library, packed, product, scaled  # noqa: F401 (they define operators)
 
 _SAVING = (True, CheckpointPolicy.MUST_SAVE, CheckpointPolicy.PREFER_SAVE)
 _counterparts = {x.overload: x.counterpart for x in library.OPERATORS.values()}

@@ -11,7 +11,7 @@ from triton_gemm.core.call import LAYERS, Call
 from triton_gemm.dispatch.plans import Plan
 from triton_gemm.epilogues import builtin
 from triton_gemm.internals import torch_internals
-from triton_gemm.ops import layer_backward, library, routing
+from triton_gemm.ops import layer_backward, library, routing, unpacking
 from triton_gemm.ops.reductions import Shape, of_left, of_right
 from triton_gemm.precompile import background
 
@@ -19,7 +19,8 @@ _LARGE_GRADIENT = 2**20  # elements
 
 
 def track(call: Call, compute: library.Compute, plan: Plan | None) -> library.Results:
-    tensors = call.tensors if call.op in LAYERS else call.map(lambda x: x.mT, call.b_like).tensors
+    is_layer = call.op in LAYERS or call.packed
+    tensors = call.tensors if is_layer else call.map(lambda x: x.mT, call.b_like).tensors
     if plan is not None:
         return _Derivatives.apply((call, compute, plan), *tensors)
     with background.tracking_gradients():
@@ -59,6 +60,7 @@ class _Derivatives(library.LeanFunction):
         if precision is None and a.dtype is torch.float32 and not torch_internals.is_traced():
             precision = modes.default_precision()  # backward follows the settings of forward
         ctx.settings = epilogue, call.scalars or (1, 1), call.mode, precision, a.dtype
+        ctx.packed = call.packed
         if plan is not None and call.op == "linear" and for_backward is None:
             ctx.layer = plan  # whose layouts have the shapes
         else:
@@ -74,6 +76,7 @@ class _Derivatives(library.LeanFunction):
             return None, *found, *[of_result] * (len(needs) - 3)
         epilogue, (alpha, beta), mode, precision, dtype = ctx.settings
         a_shape, b_shape, up_shape = layer_backward.shapes(layer) if layer else ctx.shapes
+        b, up = _dense(ctx, b, up)
 
         of_x, of_factor = of_result, None  # x is the pre-activation, and the factor is up's
         if of_result is not None and saved is not None:
@@ -111,6 +114,14 @@ class _Derivatives(library.LeanFunction):
             return _tangents(ctx, library.primals(ctx.saved_tensors), tangents)
 
 
+def _dense(ctx: Any, *weights: Any) -> Any:
+    """A derivative sums along N, for which packed weights are not laid out. So it unpacks them."""
+    if ctx.packed is None:
+        return weights
+    dtype = ctx.settings[-1]
+    return [x if x is None else unpacking.unpack(x, ctx.packed, dtype) for x in weights]
+
+
 def _activate(
     ctx: Any, call: Call, compute: library.Compute, has_tangents: bool
 ) -> tuple[Any, ...]:
@@ -134,6 +145,7 @@ def _tangents(ctx: Any, primals: list[Any], tangents: tuple[Any, ...]) -> Any:
     (a, b, up, saved), dtype = primals, ctx.result_dtype
     epilogue, (alpha, beta), mode, precision, operand_dtype = ctx.settings
     d = dict(zip(("a", "b", *epilogue.tensors), tangents, strict=False))
+    b, up = _dense(ctx, b, up)
 
     def of_product(weight: Tensor, d_weight: Tensor | None, total: Any) -> Tensor:
         for x, y in ((d["a"], weight), (a, d_weight)):

@@ -12,7 +12,7 @@ from triton_gemm.epilogues import builtin
 from triton_gemm.ops import gradients, library
 
 
-class _Product(library.Operator):
+class Product(library.Operator):
     # With `keep`, the second result stacks the pre-activations; otherwise it stacks nothing.
     schema = """product(
         Tensor a, Tensor b, Tensor? addend, Tensor? residual, Tensor? up, Tensor? up_addend,
@@ -55,4 +55,4 @@ class _Product(library.Operator):
         return (plain.default, a, b) if addend is None else (update.default, addend, a, b)
 
 
-PRODUCT = _Product().overload
+PRODUCT = Product().overload

@@ -50,12 +50,13 @@ def line_up(case: Case, calls: Sequence[Call], device: Device, *, cuda: bool) ->
     def legal() -> list[Config]:
         return cost_model.rank(case.problem(precision), device)
 
-    program, note = baselines.program(calls[0])
-    if baselines.is_plain(calls[0]):
-        baseline = Contender(BASELINE, _in_turn(calls, lambda a, b, out: program(a, b, out=out)))
+    dense = as_dense(calls)
+    program, note = baselines.program(dense[0])
+    if baselines.is_plain(dense[0]):
+        baseline = Contender(BASELINE, _in_turn(dense, lambda a, b, out: program(a, b, out=out)))
     else:
-        baseline = _allocating(BASELINE, program, calls)
-    found = [baseline._replace(config=note)]
+        baseline = _allocating(BASELINE, program, dense)
+    found = [baseline._replace(config="with 16-bit weights" if calls[0].packed else note)]
     if device.interpreted:  # nothing is timed, so show each kernel's error
         best = {config.kernel: config for config in reversed(legal())}.values()
         return found + [ours(OURS, calls, precision, config) for config in best]
@@ -68,6 +69,11 @@ def line_up(case: Case, calls: Sequence[Call], device: Device, *, cuda: bool) ->
         configs = sorted(_STAGES.keys() & map(str, legal()))
         found += [ours(_STAGES[config], calls, precision, config) for config in configs]
     return found
+
+
+def as_dense(calls: Sequence[Call]) -> Sequence[Call]:
+    """What a quantised weight is raced against: the same values in the activations' dtype."""
+    return [call.dequantized().as_matmul() for call in calls] if calls[0].packed else calls
 
 
 def route(name: str, case: Case, calls: Sequence[Call]) -> Contender:
@@ -99,6 +105,7 @@ def compile_inductor(calls: Sequence[Call]) -> Contender:
     options = _inductor.list_mode_options("max-autotune-no-cudagraphs") | {
         name: quiet[name] for name in quiet.keys() & _inductor.list_options()
     }
+    calls = as_dense(calls)
     program, _ = baselines.program(calls[0])
     compiled = torch.compile(program, fullgraph=True, dynamic=False, options=options)
     return _allocating(INDUCTOR, compiled, calls)

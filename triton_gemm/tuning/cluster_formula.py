@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from triton_gemm.core.device import Device
-from triton_gemm.kernels.hopper.cluster import geometry
+from triton_gemm.kernels.hopper.cluster import configs, geometry
 from triton_gemm.kernels.hopper.cluster.geometry import BOX, ROW_BYTES, SUBTILE_N, Geometry
 from triton_gemm.kernels.resources import WGMMA_ROWS
 from triton_gemm.tuning import formula
@@ -116,7 +116,7 @@ def estimate(t: Features, s: Sizes, w: Weights, device: Device) -> Any:
     l2 = w.l2_line * (a.relieved(w) + w.b_line * b.relieved(w)) * busy**w.fairness
     # Lines fall on L2's slices at random, each with all its readers. The busiest sets the pace.
     l2 = l2 + w.crowded * np.sqrt((a.asked * a.readers + b.asked * b.readers) * busy)
-    mainloop = steps * _overlapped(
+    mainloop = steps * overlapped(
         w.step_overlap,
         math * w.math * w.ping_pong**t.ping_pong * (1 + w.shallow / g.stages),
         w.shared_line * shared_lines,
@@ -131,14 +131,14 @@ def estimate(t: Features, s: Sizes, w: Weights, device: Device) -> Any:
     slowed = 1 + w.off_line_store * t.out_off_line + w.untransposed * (x.unit > 8)
     storing = w.stored_line * out_lines * slowed * busy / g.splits
     computing = subtiles * (w.subtile + w.few_buffers / g.buffers) + t.finish * x.rows * g.width
-    epilogue = _overlapped(w.store_overlap, computing / g.splits, storing)
+    epilogue = overlapped(w.store_overlap, computing / g.splits, storing)
     tile = mainloop + w.tile + epilogue
-    in_turn = _overlapped(w.dram_overlap, mainloop, tile / 2, storing) + w.hidden * epilogue
+    in_turn = overlapped(w.dram_overlap, mainloop, tile / 2, storing) + w.hidden * epilogue
     on_chip = (g.waves - 1) * np.where(t.ping_pong, in_turn, tile) + mainloop
     sent, added = 2 * out_lines * (1 - 1 / g.splits), np.ceil(subtiles / g.splits) * (g.splits + 2)
     fix_up = (g.splits > 1) * (w.fix_up + w.sent_line * sent + w.added_subtile * added)
 
-    shares_an_sm = (x.consumers == 1) & (g.shared_bytes <= geometry.half_of_shared(device))
+    shares_an_sm = (x.consumers == 1) & (g.shared_bytes <= configs.share_of_shared(device, 2))
     distinct, units = a.distinct + b.distinct, g.units_down * g.units_across
     useful = busy * g.tiles / (units * sharing)  # a neighbour with no tile of its own is idle
     again = np.maximum(g.waves * distinct * s.k * t.element_bytes - s.read_bytes, 0)
@@ -153,7 +153,7 @@ def estimate(t: Features, s: Sizes, w: Weights, device: Device) -> Any:
     copied = w.copied_read * copied * s.read_bytes * (_SOME_LINES / distinct) ** w.few_lines
     copied = copied * busy**w.copying_sms
     dram, copied = (count / device.memory_bytes_per_clock for count in (dram, copied))
-    clocks = _overlapped(w.dram_overlap, on_chip, dram, copied) + epilogue + fix_up
+    clocks = overlapped(w.dram_overlap, on_chip, dram, copied) + epilogue + fix_up
 
     launch_us = (
         w.launch_us + w.consumer_us * cooperating + w.late_us * ((busy > 0.5) & ~shares_an_sm)
@@ -165,7 +165,7 @@ def estimate(t: Features, s: Sizes, w: Weights, device: Device) -> Any:
     step = w.math_energy * math + w.shared_energy * shared_lines + w.l2_energy * (a.asked + b.asked)
     tiles_each = units * sharing / device.sm_count
     energy = (step * g.steps + w.store_energy * out_lines) * tiles_each + w.dram_energy * dram
-    us = _overlapped(w.energy_overlap, us, energy / device.clock_mhz)
+    us = overlapped(w.energy_overlap, us, energy / device.clock_mhz)
     return us + formula.repacking_us(t, s, w, device)
 
 
@@ -197,7 +197,7 @@ def _sides(t: Features, s: Sizes, w: Weights, g: Geometry) -> tuple[_Side, _Side
     )
 
 
-def _overlapped(exponent: Any, *times: Any) -> Any:
+def overlapped(exponent: Any, *times: Any) -> Any:
     longest = functools.reduce(np.maximum, times)
     return longest * sum((time / longest) ** exponent for time in times) ** (1 / exponent)
 

@@ -1,6 +1,6 @@
 """Ranks a problem's configs by predicted time, on any device.
 
-`cluster_formula` estimates that family's designs, and `formula` all others.
+`cluster_formula` and `packed_formula` estimate that family's designs, and `formula` all others.
 What depends only on a problem's kind is kept as arrays with a row for each design, so that a
 new size costs one evaluation for all of them.
 """
@@ -22,13 +22,14 @@ from triton_gemm.core.problem import Problem
 from triton_gemm.kernels import Route
 from triton_gemm.kernels.config import Config
 from triton_gemm.kernels.hopper import cluster
-from triton_gemm.tuning import cluster_formula, formula
+from triton_gemm.tuning import cluster_formula, formula, packed_formula
 from triton_gemm.tuning.features import Features, Sizes, rounded_rows, stacked
 
 WEIGHTS = Path(__file__).parent / "tables" / "weights.json"
 VARIANT = ": "  # separates a path's name from that of a variant, such as 8-bit
 # A rarely used design costs a compile, so it must save this fraction of the time, or this many us.
 _NICHE_SHARE, _NICHE_US = 0.07, 10.0
+_FORMULAS = {cluster.FAMILY.name: cluster_formula, cluster.PACKED_PATH: packed_formula}
 _MAX_TABLES = 512
 _MAX_RANKINGS = 4096
 _NARROWEST_SPAN, _WIDEST_SPAN = 32, 1024
@@ -146,7 +147,7 @@ def table(problem: Problem, device: Device) -> Table:
 
 def formula_of(path: str) -> ModuleType:
     """A module with `Weights` and `estimate`."""
-    return cluster_formula if path.partition(VARIANT)[0] == cluster.FAMILY.name else formula
+    return _FORMULAS.get(path.partition(VARIANT)[0], formula)
 
 
 @functools.cache
@@ -165,6 +166,8 @@ def forget() -> None:
 def _variant(route: Route, config: Config) -> str:
     """What sets a design apart from the others of its path, enough to have weights of its own."""
     problem = route.problem
+    if problem.packing:
+        return problem.packing.codes * (problem.packing.bits == 8)
     if problem.a.dtype.itemsize == 1:
         return "promoted" if problem.promotes else "8-bit"
     if route.family is cluster.FAMILY:

@@ -14,6 +14,7 @@ from triton_gemm.core.device import Device
 from triton_gemm.core.operand import TensorSpec
 from triton_gemm.core.problem import FLOATS, Problem
 from triton_gemm.epilogues.builtin import PLAIN
+from triton_gemm.formats.packed import CODE_DTYPES, PackedShape
 from triton_gemm.runtime import Runner
 from triton_gemm.tuning import baselines, timer
 
@@ -22,7 +23,7 @@ _CHECKED_LINES = 1024
 _CHECKED_ELEMENTS = 2**21
 _SET_ALIGNMENT = 256  # elements; as torch's allocator gives
 # Standard deviations that use most of a format's range, as quantisers do.
-_SPREADS = {torch.int8: 32, torch.float8_e4m3fn: 64, torch.float8_e5m2: 64}
+_SPREADS = {torch.uint8: 2, torch.int8: 32, torch.float8_e4m3fn: 64, torch.float8_e5m2: 64}
 
 
 class Workbench:
@@ -34,9 +35,10 @@ class Workbench:
         most_sets: int = timer.MAX_INPUT_SETS,
     ) -> None:
         self.problem, self.device, self.where = problem, device, where
-        set_bytes = sum(x.span_bytes for x in problem.specs())
+        call = problem.call()
+        set_bytes = sum(x.span_bytes for x in (*call.tensors[:2], call.out))
         self.sets = min(timer.input_sets(set_bytes, device), most_sets)
-        self._calls = random_calls(problem.call(), self.sets, where)
+        self._calls = random_calls(call, self.sets, where)
         self._in_turn = itertools.cycle([call[:3] for call in self._calls])
         self.names = self._calls[0].names + problem.epilogue.scalars  # for `runtime.prepare`
 
@@ -58,6 +60,8 @@ class Workbench:
         precision = self.problem.precision
         if precision and (precision == "tf32") != (modes.default_precision() == "tf32"):
             return None
+        if self.problem.packing:
+            return None
         try:
             if run := baselines.one_operator(self._calls[0]):
                 run(*self._calls[0][:3])
@@ -75,7 +79,7 @@ class Workbench:
     def judge(self, results: Sequence[torch.Tensor]) -> list[reference.Verdict]:
         """Check results of `try_out` against the error rule."""
         problem, call, rows, cols = self.problem, self._calls[0], self._rows, self._cols
-        depth = torch.arange(problem.k, device=rows.device)
+        depth, call = torch.arange(problem.k, device=rows.device), call.dequantized().as_matmul()
         call = call.map(lambda x: self._pick(x, rows, depth), ("a",))
         call = call.map(lambda x: self._pick(x, depth, cols), call.b_like)
         call = call.map(lambda x: self._pick(x, rows, cols), call.epilogue.inputs)
@@ -113,11 +117,28 @@ def random_calls(specs: Call, sets: int, where: torch.device, seed: int = 0) -> 
         if name.startswith("scale_"):  # scales that bring the results to about 1
             spread = _SPREADS.get(a.dtype, 1) * a.shape[-1] ** 0.25
             _all_sets(drawn[name][0]).div_(4).exp_().div_(spread)
-    if specs.op != SCALED and specs.epilogue is not PLAIN:  # keep the epilogue's input near 1
+    if specs.packed:
+        for name in specs.b_like:
+            drawn[name] = _random_blocks(specs.packed, sets, generator)
+    elif specs.op != SCALED and specs.epilogue is not PLAIN:  # keep the epilogue's input near 1
         for name in specs.b_like:
             _all_sets(drawn[name][0]).mul_(a.shape[-1] ** -0.5)
     each_set = zip(*drawn.values(), strict=True)
     return [specs._replace(tensors=x, out=out) for x, out in zip(each_set, outs, strict=True)]
+
+
+def _random_blocks(packed: PackedShape, sets: int, generator: torch.Generator) -> Sequence[Any]:
+    """Bell-shaped codes, as a real weight has, with scales that bring the results to about 1."""
+    packing, n, k = packed
+    dtype, where = CODE_DTYPES[packing.codes], generator.device
+    groups = n, -(-k // packing.group_size)
+    codes = _random(TensorSpec.contiguous((n, k), dtype), 1, generator)[0]
+    scales = torch.rand(groups, device=where, generator=generator).add_(0.5)
+    zeros = None
+    if packing.codes == "int4":
+        zeros = torch.randint(7, 10, groups, dtype=dtype, device=where, generator=generator)
+    blocks = packed.pack(codes, scales / (_SPREADS[dtype] * max(k, 1) ** 0.5), zeros)
+    return blocks.repeat(sets, 1, 1).chunk(sets)
 
 
 def _random_offsets(spec: TensorSpec, size: int, where: torch.device, seed: int) -> torch.Tensor:
@@ -135,7 +156,8 @@ def _random(spec: TensorSpec, sets: int, generator: torch.Generator) -> Sequence
     drawn = spec.dtype if spec.dtype in FLOATS else torch.float16
     memory = torch.randn(sets * pitch, dtype=drawn, device=where, generator=generator)
     if spec.dtype not in FLOATS:
-        memory = memory.clamp_(-3.9, 3.9).mul_(_SPREADS.get(spec.dtype, 1)).to(spec.dtype)
+        memory = memory.clamp_(-3.9, 3.9).mul_(_SPREADS.get(spec.dtype, 1))
+        memory = (memory.add_(8) if spec.dtype == torch.uint8 else memory).to(spec.dtype)
     return memory.as_strided((sets, *spec.shape), (pitch, *spec.strides), offset).unbind()
 
 

@@ -11,9 +11,10 @@ from triton_gemm.core.call import GROUPED, Call
 from triton_gemm.core.device import Device
 from triton_gemm.core.lowering import lower
 from triton_gemm.core.operand import TensorSpec
-from triton_gemm.core.problem import DTYPE_NAMES, PRECISIONS, Problem
+from triton_gemm.core.problem import DTYPE_NAMES, PRECISIONS, Problem, with_packed_weights
 from triton_gemm.epilogues.activations import ACTIVATIONS
 from triton_gemm.formats import scaled
+from triton_gemm.formats.packed import PACKINGS, PackedShape
 from triton_gemm.workloads.strides import Strides
 
 LAYOUTS = ("nn", "nt", "tn", "tt")
@@ -32,6 +33,12 @@ _FUSED_OPS = {"linear": ("bias", "residual"), "gated": ("bias",)}  # and any one
 _SCALED_OP = re.compile(rf"scaled(\+({'|'.join(scaled.SCALINGS)}))?(\+bias|\+fast)*")
 _GROUPED_OPS = ("grouped", "grouped+k")
 _DTYPES = ("fp16", "bf16", "fp32", "fp64", "ieee", "tf32", *_FP8, "int8")
+# x's dtype, then the quantised weight's format, as in `bf16*int4`.
+_PACKED = {
+    f"{x}*{packing.name(_TORCH_DTYPES[x])}": packing
+    for x in ("bf16", "fp16")
+    for packing in PACKINGS
+}
 _OPS = (*_PLAIN_OPS, *_FUSED_OPS, "scaled", "grouped")
 _MAX_SIZE = 2**40
 
@@ -73,8 +80,11 @@ class Case:
             ("layout", layout, LAYOUTS),
             ("op", op.partition("+")[0] if not op.startswith(_PLAIN_OPS) else op, _OPS),
         ):
-            if value not in allowed:
-                raise ValueError(f"{name} is {value!r}, but must be one of {', '.join(allowed)}")
+            if value not in allowed and not (name == "dtype" and value in _PACKED):
+                others = ", or a quantised weight's, such as bf16*int4" * (name == "dtype")
+                raise ValueError(
+                    f"{name} is {value!r}, but must be one of {', '.join(allowed)}{others}"
+                )
         matrices = _size("batch", batch)
         op = "bmm" if op == "mm" and matrices > 1 else op
         sizes = _size("m", m), _size("n", n), _size("k", k)
@@ -115,6 +125,8 @@ class Case:
     def unsupported(self) -> str | None:
         product, *words = self.op.split("+")
         is_narrow = self.dtype in (*_FP8, "int8")
+        if self.dtype in _PACKED and (self.layout[1] != "t" or product in ("scaled", "grouped")):
+            return f"dtype {self.dtype} takes the layouts nt and tt, and a layer's ops"
         if product == "scaled":
             if not _SCALED_OP.fullmatch(self.op):
                 return f"op scaled adds {' or '.join(scaled.SCALINGS)}, and then only bias and fast"
@@ -140,7 +152,7 @@ class Case:
         return self.dtype if self.dtype in PRECISIONS else "fp32"
 
     def specs(self) -> tuple[TensorSpec, TensorSpec, TensorSpec]:
-        """The tensors a, b and out."""
+        """The tensors a, b and out. A quantised b counts as dense here."""
         stated = Strides.parse(self.strides, self.batch)
         batched = self.op in ("bmm", *_GROUPED_OPS) or self.batch > 1
         sizes = stated.batch or ((self.batch,) if batched else ())
@@ -153,9 +165,10 @@ class Case:
                 dense = dense._replace(strides=(*dense.strides[:-2], 1, rows))
             return stated.apply(name, dense)
 
+        of_a, of_b = self.dtype.partition("*")[0], self.dtype.rpartition("*")[2]
         return (
-            spec("a", self.m, self.k, self.layout[0], self.dtype.partition("*")[0]),
-            spec("b", self.k, self.n, self.layout[1], self.dtype.rpartition("*")[2]),
+            spec("a", self.m, self.k, self.layout[0], of_a),
+            spec("b", self.k, self.n, self.layout[1], of_a if self.dtype in _PACKED else of_b),
             spec(
                 "out", self.m, self.n, "n", self.out_dtype or _usual_out_dtype(self.op, self.dtype)
             ),
@@ -181,7 +194,10 @@ class Case:
         residual = TensorSpec.contiguous(out.shape, out.dtype) if "residual" in words else None
         up, up_bias = (b, bias) if product == "gated" else (None, None)
         activation = next(filter(ACTIVATIONS.get, words), None)
-        return Call.fused(a, b, bias, residual, up, up_bias, activation, **settings)
+        call = Call.fused(a, b, bias, residual, up, up_bias, activation, **settings)
+        if packing := _PACKED.get(self.dtype):
+            return with_packed_weights(call, PackedShape(packing, self.n, self.k))
+        return call
 
     def _scales(self, scaling: str) -> list[TensorSpec]:
         """Those of blocks are column-major, as torch wants them."""
@@ -221,6 +237,8 @@ def dtype_name(text: str) -> str:
 def _usual_out_dtype(op: str, dtype: str) -> str:
     if op.startswith("scaled") or dtype in _FP8:
         return "bf16"
+    if dtype in _PACKED:
+        return dtype.partition("*")[0]
     return "int32" if dtype == "int8" else "fp32" if dtype in PRECISIONS else dtype
 
 
@@ -229,7 +247,9 @@ def _unusual_out_dtype(op: str, dtype: str, out_dtype: str) -> str:
     if out_dtype in (dtype, _usual_out_dtype(op, dtype)):
         return ""
     is_scaled = op.startswith("scaled") and dtype in (*_FP8, "int8")
-    others = ("fp16", "fp32") if is_scaled else ("fp32",) if dtype in ("fp16", "bf16") else ()
+    others = (
+        ("fp16", "fp32") if is_scaled else ("fp32",) if dtype in ("fp16", "bf16", *_PACKED) else ()
+    )
     if out_dtype not in others:
         raise ValueError(f"out_dtype is {out_dtype!r}, which {dtype} operands cannot give")
     return out_dtype

@@ -20,6 +20,7 @@ from triton_gemm.kernels.arithmetic import (
 from triton_gemm.kernels.config import Config
 from triton_gemm.kernels.family import Family
 from triton_gemm.kernels.launch import Constant, Launch
+from triton_gemm.kernels.packed import PackingTraits
 from triton_gemm.kernels.portable import pointer_configs
 from triton_gemm.kernels.portable.pointer_kernel import pointer_gemm
 from triton_gemm.kernels.resources import ResourceUsage
@@ -39,7 +40,7 @@ _OTHER_REGISTERS = 48
 
 
 class PointerFamily(Family):
-    name = "pointer"
+    name, unpacks = "pointer", True
 
     def refusal(self, problem: Problem, device: Device) -> None:
         return None
@@ -62,7 +63,7 @@ class PointerFamily(Family):
                 for c in self.space(problem, device)
                 if c.block_m >= resources.WGMMA_ROWS and c.option("split") == splits
             ]
-        tile = pointer_configs.TILES[problem.arithmetic].invariant
+        tile = pointer_configs.TILES[_tiles_for(problem)].invariant
         return [config.with_option("split", splits) for config in in_each_order("pointer", [tile])]
 
     def shared_bytes(self, problem: Problem, device: Device, config: Config) -> int:
@@ -77,6 +78,8 @@ class PointerFamily(Family):
         # Afterwards the same memory converts the tile's layout, so that its stores are wide.
         tile_bytes = config.block_m * config.block_n * resources.regrouped_bytes(problem)
         pipeline_bytes = buffers * resources.stage_bytes(problem, config)
+        if problem.packing:  # the unpacked block changes its layout there, as words
+            pipeline_bytes += 4 * config.block_n * config.block_k
         return max(pipeline_bytes, tile_bytes) + resources.BARRIER_BYTES
 
     def usage(self, problem: Problem, device: Device, config: Config) -> ResourceUsage:
@@ -121,6 +124,9 @@ class PointerFamily(Family):
             "many_tiles": Constant(tiling.tiles > MAX_COUNT),
             "acc_type": Constant(as_triton(dtype)),
             "scaling": Constant(ScaleTraits.of(problem)),
+            "packing": Constant(
+                problem.packing and PackingTraits.of(problem.packing, problem.a.dtype)
+            ),
             "grouped": Constant(problem.groups.side if problem.groups else ""),
         }
         memory = workspace.scratch_bytes, workspace.counters
@@ -154,7 +160,7 @@ class _Widths(NamedTuple):
             b_vector = b_vector if b.col_stride == 1 else 1
         beside = problem.promotes * (1 if a.scales else 2)  # the totals; unscaled ones are int64
         accumulator = 2 if a.dtype == torch.float64 else 1 + beside
-        arithmetic = pointer_configs.FP32_IN_FP64 if widened else problem.arithmetic
+        arithmetic = pointer_configs.FP32_IN_FP64 if widened else _tiles_for(problem)
         return cls(arithmetic, a_vector, b_vector, narrow_stores, accumulator)
 
     def loads(self, config: Config) -> float:
@@ -177,8 +183,12 @@ def _space(widths: _Widths, max_registers: int, is_batch: bool) -> list[Config]:
     return [config for config in configs if widths.registers(config) <= max_registers]
 
 
+def _tiles_for(problem: Problem) -> str:
+    return pointer_configs.PACKED if problem.packing else problem.arithmetic
+
+
 def _math_path(problem: Problem, config: Config, arithmetic: str) -> str:
-    if problem.a.dtype.itemsize <= 2:
+    if problem.a.dtype.itemsize <= 2 and not problem.packing:
         instruction = "wgmma" if config.block_m >= resources.WGMMA_ROWS else "mma"
         narrowest = min(problem.a.vector, problem.b.vector) * problem.a.dtype.itemsize
         is_k_major = problem.a.layout + problem.b.layout == "nt"

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-FP32_IN_FP64 = "fp32 in fp64"
+FP32_IN_FP64, PACKED = "fp32 in fp64", "packed"
 
 Tile = tuple[int, int, int, int, int]  # block_m, block_n, block_k, num_warps, num_stages
 _HALF_TILES = [
@@ -83,6 +83,13 @@ _BYTE_TILES = [
     (16, 64, 128, 4, 4),
     (16, 16, 128, 4, 3),
 ]
+# A step is one block of a quantised weight.
+_PACKED_TILES = [
+    (128, 64, 128, 8, 2),
+    (64, 64, 128, 4, 3),
+    (16, 64, 128, 4, 3),
+    (16, 32, 128, 4, 3),
+]
 _HALF_SPLIT_TILES = [
     (64, 64, 64, 4, 3),
     (64, 16, 128, 4, 3),
@@ -115,6 +122,7 @@ TILES = {
     "int8": Tiles([*_BYTE_TILES, (128, 64, 64, 4, 3)], _BYTE_SPLIT_TILES, (32, 32, 128, 4, 4)),
     "fp16": Tiles(_HALF_TILES, _HALF_SPLIT_TILES, batched=_THIN_TILES),
     "bf16": Tiles(_HALF_TILES, _HALF_SPLIT_TILES, batched=_THIN_TILES),
+    PACKED: Tiles(_PACKED_TILES, _PACKED_TILES[1:3], _PACKED_TILES[1]),
     "fp32": Tiles(_FP32_TILES, _WIDE_SPLIT_TILES),
     FP32_IN_FP64: Tiles(_FP32_IN_FP64_TILES, _FP32_IN_FP64_SPLIT_TILES),
     # With fewer than 64 rows, TF32 takes the same instruction in every layout.

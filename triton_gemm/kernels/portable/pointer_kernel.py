@@ -12,6 +12,7 @@ from triton_gemm.kernels.addressing import Strided, pointers_to, unravel
 from triton_gemm.kernels.arguments import labelled
 from triton_gemm.kernels.arithmetic import multiply_add
 from triton_gemm.kernels.epilogue import EpilogueArguments, Place, run_epilogue, store
+from triton_gemm.kernels.packed import load_weights
 from triton_gemm.kernels.scales import apply_scale, load_scales, promote
 from triton_gemm.kernels.scheduler import locate_tile, wait_for_previous_kernel
 from triton_gemm.kernels.stream_k import StreamK, locate_unit
@@ -39,6 +40,7 @@ def pointer_gemm(
     tf32: tl.constexpr,
     acc_type: tl.constexpr,
     scaling: tl.constexpr,
+    packing: tl.constexpr,
     grouped: tl.constexpr,
     pdl: tl.constexpr,
     epilogue: tl.constexpr,
@@ -91,7 +93,10 @@ def pointer_gemm(
         # Past K both blocks must read as zero: zero times a stray NaN would still be NaN.
         done = tl.cast(step, a_k.dtype) * block_k
         a_block = tl.load(a_pointers, (rows < m) & (depth < a_k - done)[None, :], 0.0)
-        b_block = _load(b_pointers, (b_k, b.sizes[1]), done, depth, cols)
+        if packing is None:
+            b_block = _load(b_pointers, (b_k, b.sizes[1]), done, depth, cols)
+        else:
+            b_block = _unpack(b, col + tl.arange(0, width), step, packing)
         if scaling.promotes:
             zeros = tl.zeros(acc.shape, tl.int32 if a_block.dtype == tl.int8 else tl.float32)
             scale = _scale_of(scales, rows, cols, step, scaling) if is_blockwise else 1.0
@@ -101,7 +106,10 @@ def pointer_gemm(
         a_pointers += a_step
         b_pointers += b_step
         if up is not None:
-            up_block = _load(up_pointers, up.sizes, done, depth, cols)
+            if packing is None:
+                up_block = _load(up_pointers, up.sizes, done, depth, cols)
+            else:
+                up_block = _unpack(up, col + tl.arange(0, width), step, packing)
             up_acc = multiply_add(a_block, up_block, up_acc, tf32)
             up_pointers += tl.cast(up.strides[len(batch)], tl.int64) * block_k
 
@@ -126,6 +134,11 @@ def _load(
 ) -> tl.tensor:
     k, n = sizes
     return tl.load(pointers, (depth < k - done)[:, None] & (cols < n), 0.0)
+
+
+@triton.jit
+def _unpack(b: Strided, cols: tl.tensor, step: tl.tensor, packing: tl.constexpr) -> tl.tensor:
+    return load_weights(b.pointer, cols, step, b.sizes[1], b.sizes[0], packing).T
 
 
 @triton.jit

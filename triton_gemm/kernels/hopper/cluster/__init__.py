@@ -19,9 +19,11 @@ from triton_gemm.kernels.hopper.cluster.geometry import Arrangement, Geometry
 from triton_gemm.kernels.launch import Launch
 from triton_gemm.kernels.resources import ResourceUsage
 
+PACKED_PATH = f"{configs.NAME}, packed"
+
 
 class ClusterFamily(Family):
-    name = configs.NAME
+    name, unpacks = configs.NAME, True
 
     @property
     def failure(self) -> str | None:
@@ -42,10 +44,13 @@ class ClusterFamily(Family):
             return cause
         if problem.batch or problem.groups:
             return "takes one matrix"
-        if problem.up or problem.outputs or problem.matrices_read:
+        if problem.packing:
+            if problem.a.layout + problem.out.layout != "nn":
+                return "needs contiguous rows of x and of the result, with a quantised weight"
+        elif problem.up or problem.outputs or problem.matrices_read:
             return "takes no epilogue that reads or writes a second matrix"
         cause = descriptors.why_unloadable(problem, device, 0, configs.SMALLEST_TILE)
-        if configs.stores_by_tma(problem):
+        if configs.stores_by_tma(problem) and not problem.packing:
             cause = cause or descriptors.why_unstorable(problem.out)
         elif problem.out.layout == "s":
             cause = cause or "needs a result with contiguous rows or columns"
@@ -67,7 +72,8 @@ class ClusterFamily(Family):
     def usage(self, problem: Problem, device: Device, config: Config) -> ResourceUsage:
         """Its formula counts a step's work from the arrangement, once the tile is fitted."""
         return ResourceUsage(
-            self.name, resident=1, prefetched=0, feed=0, loads=0, stores=0,
+            PACKED_PATH if problem.packing else self.name,
+            resident=1, prefetched=0, feed=0, loads=0, stores=0,
             niche=configs.niche(config), arrangement=Arrangement.of(problem, config),
         )  # fmt: skip
 

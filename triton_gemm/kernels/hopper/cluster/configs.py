@@ -5,17 +5,23 @@ from collections.abc import Iterator
 from dataclasses import replace
 from enum import IntEnum
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from triton_gemm.core.device import Device
+from triton_gemm.core.operand import round_up
 from triton_gemm.core.problem import Problem
 from triton_gemm.epilogues.builtin import PLAIN
+from triton_gemm.formats.packed import DEPTH, PANEL
 from triton_gemm.kernels.config import Config
+from triton_gemm.kernels.hopper.descriptors import why_unstorable
+from triton_gemm.kernels.resources import BARRIER_BYTES, WGMMA_ROWS
 from triton_gemm.kernels.scheduler import in_each_order
 
 NAME = "cluster"
 ROW_BYTES = 128  # of a block in shared memory, and so a step along K: the widest swizzle
 MOST_STAGES = 16
+SUBTILE_N = 32  # the epilogue takes 64 rows by this many columns at a time
+BUFFER_BYTES, PARTIAL_BYTES = (WGMMA_ROWS * SUBTILE_N * size for size in (2, 4))
 SMALLEST_TILE = [Config(NAME, 8, 8, ROW_BYTES // 4, 4, MOST_STAGES)]
 
 # A cluster's programs along (the rows, the width, K). Those along the rows share b's blocks.
@@ -54,6 +60,7 @@ class Binary(NamedTuple):
     widest: tuple[int, int, int]  # for each kind of `Work`; 0 if no width has the registers
     clusters: list[_Cluster]
     lower_limits: tuple[int, ...] = ()  # on the width; they can give more waves, but fuller ones
+    resident: int = 1  # the programs that an SM has registers and shared memory for
 
     @property
     def may_split(self) -> bool:
@@ -70,8 +77,25 @@ _BINARIES = [
 ]
 
 
+# For a quantised weight. Unpacking takes a warp longer than a narrow wgmma does, so those binaries
+# have several programs on an SM. The weight is too small to be worth a multicast.
+_SHARING_TOKENS = [(1, 1, 1), (2, 1, 1)]
+_PACKED_SPLITS = [(rows, 1, splits) for rows in (1, 2) for splits in (2, 3, 4)]
+_NARROW = [*_SHARING_TOKENS, *_PACKED_SPLITS, (1, 1, 5), (1, 1, 6), (1, 1, 7), (1, 1, 8)]
+_PACKED_BINARIES = [
+    Binary(64, 4, False, 8, (64, 64, 0), _NARROW, resident=3),
+    Binary(128, 8, False, 8, (64, 64, 0), _NARROW, resident=2),
+    Binary(128, 8, False, 8, (128, 128, 0), [*_NARROW, (4, 1, 1)]),
+    Binary(128, 8, False, 136, (256, 256, 0), _SHARING_TOKENS + _PACKED_SPLITS),
+    Binary(192, 12, False, 24, (192, 192, 0), _SHARING_TOKENS + _PACKED_SPLITS),
+]
+_FEWEST_PACKED_STAGES = 3
+
+
 def space(problem: Problem, device: Device) -> list[Config]:
     """A bias waits in registers, which is cheap only if it runs along wgmma's rows."""
+    if problem.packing:
+        return _packed_space(problem, device)
     forms = {x.form for x in problem.inputs}
     sides = "m" * (forms <= {"row"}) + "n" * (forms <= {"column"})
     if not stores_by_tma(problem):  # the other side's lanes would each write half of a sector
@@ -86,6 +110,26 @@ def stores_by_tma(problem: Problem) -> bool:
     return problem.out.dtype.itemsize == 2
 
 
+def binary_stores_by_tma(problem: Problem, binary: Binary) -> bool:
+    """A quantised weight's results skip it too if they are few, or if TMA could not store them."""
+    if not problem.packing:
+        return stores_by_tma(problem)
+    is_storable = stores_by_tma(problem) and not (problem.up or why_unstorable(problem.out))
+    return is_storable and binary.resident == 1
+
+
+def a_bytes(problem: Problem, binary: Binary) -> int:
+    """Its part of a stage. b's part must start where the swizzle does, on 8 rows."""
+    if not problem.packing:
+        return binary.rows * ROW_BYTES
+    return round_up(binary.rows // PANEL * problem.packing.block_bytes, 8 * ROW_BYTES)
+
+
+def share_of_shared(device: Device, programs: Any) -> Any:
+    """The most that each of so many programs on an SM can have. The driver keeps 1 KiB for each."""
+    return (device.shared_bytes + 1024) // programs - 1024
+
+
 def fits_m(config: Config) -> bool:
     """Whether M is the side that is fitted. The operands are then swapped."""
     return config.option("fit_m") > 0
@@ -98,12 +142,15 @@ def with_width(config: Config, width: int) -> Config:
 def binary_of(config: Config) -> Binary:
     sides = config.block_m, config.block_n
     width, rows = sides if fits_m(config) else sides[::-1]
-    alike = (x for x in _BINARIES if x[:3] == (rows, config.num_warps, config.ping_pong))
+    binaries = _PACKED_BINARIES if config.option("packed") else _BINARIES
+    alike = (x for x in binaries if x[:3] == (rows, config.num_warps, config.ping_pong))
     return next(x for x in alike if x.narrowest <= width <= max(x.widest))
 
 
 def niche(config: Config) -> float:
     """`ResourceUsage.niche`. On models' shapes, those with 1 gain under 0.1% on average."""
+    if config.option("packed"):
+        return 0
     if config.num_warps == 12 or (not fits_m(config) and config.block_m == 256):
         return 1
     return 0 if fits_m(config) else 0.25
@@ -124,6 +171,29 @@ def _space(sides: str, work: Work, block_k: int, *, has_clusters: bool) -> list[
         designs = each(_BINARIES[0], limit, _CLUSTERS_FOR_HALVES)
         found += [ordered[0].with_option(option, 1) for ordered in designs]
     return found
+
+
+def _packed_space(problem: Problem, device: Device) -> list[Config]:
+    """A step is a whole block, so a binary may lack the shared memory for its greatest width."""
+    found: list[Config] = []
+    for number, binary in enumerate(_PACKED_BINARIES):
+        if not problem.up or binary.rows == 2 * PANEL:
+            buffers = binary.warps // 2 * BUFFER_BYTES * binary_stores_by_tma(problem, binary)
+            room = share_of_shared(device, binary.resident) - BARRIER_BYTES - buffers
+            for_b = room // _FEWEST_PACKED_STAGES - a_bytes(problem, binary)
+            limit = min(binary.widest[0], for_b // (2 * DEPTH) // 8 * 8)
+            found += _packed_configs(number, limit, not device.limited)
+    return found
+
+
+@functools.cache
+def _packed_configs(number: int, limit: int, has_clusters: bool) -> list[Config]:
+    binary = _PACKED_BINARIES[number]
+    return [
+        config.with_option("packed", 1)
+        for cluster in (binary.clusters if has_clusters else binary.clusters[:1])
+        for config in _in_each_order("m", binary, (limit, DEPTH), cluster)
+    ]
 
 
 def _in_each_order(

@@ -5,35 +5,40 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from triton_gemm.kernels.epilogue import Place, evaluate, load_input
-from triton_gemm.kernels.hopper.cluster import subtiles
+from triton_gemm.kernels.epilogue import Place, evaluate, load_input, store_outputs
+from triton_gemm.kernels.hopper.cluster import ptx, subtiles
 from triton_gemm.kernels.hopper.cluster.subtiles import COLS, ROWS, Thread
+from triton_gemm.kernels.hopper.gluon.blocks import compute_now
 from triton_gemm.kernels.scales import apply_scale, load_scales
 
 _FROM_LANE = gl.constexpr("shfl.sync.idx.b32 $0, $1, $2, 31, 0xffffffff;")
+# A thread's four accumulators of 8 columns are two of a row, and two of the row eight below.
+_BOTH_ROWS = gl.constexpr("".join(f"mov.f32 ${i}, ${8 + i // 4 * 2 + i % 2};" for i in range(8)))
+_FLOATS = gl.constexpr((gl.float32, gl.float32))
 
 
 class Inputs(NamedTuple):
     """What a tile's epilogue reads."""
 
     args: Any  # `EpilogueArguments`
-    biases: Any  # for each block of rows, the values of the epilogue's inputs
+    corner: Any  # of the consumer's part of the tile
+    width: Any
+    biases: Any  # for each block of rows, the values of the inputs that run along wgmma's rows
     row_scales: Any  # for each block of rows
     col_scales: Any  # for each 32 columns; a lane holds one, which takes an eighth of the registers
 
 
 @gluon.jit
 def prefetch(
-    corner: gl.tuple, thread: Thread, scales: gl.tuple,
+    corner: gl.tuple, width: gl.tensor, thread: Thread, scales: gl.tuple,
     args: gl.tuple, epilogue: gl.constexpr, traits: gl.constexpr,
 ) -> Inputs:  # fmt: skip
     biases, row_scales, col_scales = (), (), ()
     for block in gl.static_range(gl.constexpr(traits.blocks)):
-        rows, values = subtiles.rows_from(corner[0] + block * ROWS), ()
+        rows, values = _rows(corner[0] + block * ROWS, epilogue), ()
         for i in gl.static_range(len(args.inputs)):
-            values += (
-                load_input(args, i, epilogue, Place((), rows, corner[1], gl.to_tensor(True))),
-            )
+            place = Place((), rows, corner[1], gl.to_tensor(True))
+            values += (load_input(args, i, epilogue, place) if _is_bias(epilogue, i) else 0,)
         biases += (values,)
         if len(scales) > 0:
             row_scales += (load_scales(scales[0], rows, traits.scaling.a_rows, 0),)
@@ -41,7 +46,14 @@ def prefetch(
         for j in gl.static_range(gl.constexpr(traits.across)):
             col = corner[1] + j * COLS + thread.lane
             col_scales += (load_scales(scales[1], col, traits.scaling.b_rows, 0),)
-    return Inputs(args, biases, row_scales, col_scales)
+    return Inputs(args, corner, width, biases, row_scales, col_scales)
+
+
+@gluon.jit
+def after_the_mainloop(inputs: Inputs) -> Inputs:
+    """Or addresses would be computed before the main loop, which has no registers for them."""
+    corner, width = [compute_now(x) for x in inputs.corner], compute_now(inputs.width)
+    return Inputs(inputs.args, corner, width, inputs.biases, inputs.row_scales, inputs.col_scales)
 
 
 @gluon.jit
@@ -58,4 +70,45 @@ def finish(
             _FROM_LANE, "=f,f,r", (held, lanes), held.dtype, False, 1
         )
         total = apply_scale(total, inputs.row_scales[block] * of_cols[None, :])
-    return evaluate((total,), inputs.biases[block], inputs.args, epilogue)[0]
+    totals = (total,)
+    if epilogue.products == 2:
+        constraints: gl.constexpr = ptx.repeated("8f", "4f")
+        totals = gl.inline_asm_elementwise(_BOTH_ROWS, constraints, totals, _FLOATS, True, 4)
+    place, values = place_of(block, j, inputs, epilogue), ()
+    for i in gl.static_range(len(inputs.args.inputs)):
+        if _is_bias(epilogue, i):
+            values += (inputs.biases[block][i],)
+        else:
+            values += (load_input(inputs.args, i, epilogue, place),)
+    results = evaluate(totals, values, inputs.args, epilogue)
+    store_outputs(results, inputs.args, place)
+    return results[0]
+
+
+@gluon.jit
+def place_of(block: gl.constexpr, j: gl.tensor, inputs: Inputs, epilogue: gl.constexpr) -> Place:
+    like = subtiles.filled_with(inputs.width)
+    cols = j * COLS + gl.arange(0, COLS, gl.SliceLayout(0, like.type.layout))[None, :]
+    mask = cols < inputs.width
+    if epilogue.products == 2:  # both of a thread's rows have the same results
+        mask = mask & (subtiles.rows_from(gl.to_tensor(0)) & 8 == 0)
+    rows = _rows(inputs.corner[0] + block * ROWS, epilogue)
+    return Place((), rows, inputs.corner[1] + cols, mask)
+
+
+@gluon.jit
+def _rows(first: gl.tensor, epilogue: gl.constexpr) -> gl.tensor:
+    """Of the result. With a gate, a warp's 16 rows are 8 of one weight and the same 8 of the other.
+
+    Both products of a result are then in one thread.
+    """
+    if epilogue.products == 2:
+        own = subtiles.rows_from(gl.to_tensor(0))
+        return (first >> 1) + (own >> 4 << 3) + (own & 7)
+    else:
+        return subtiles.rows_from(first)
+
+
+@gluon.constexpr_function
+def _is_bias(epilogue: gl.constexpr, i: int) -> bool:
+    return epilogue.forms[i] == "column"

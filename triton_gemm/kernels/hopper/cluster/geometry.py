@@ -22,8 +22,11 @@ from triton_gemm.kernels.resources import BARRIER_BYTES, WGMMA_ROWS
 
 ROW_BYTES = configs.ROW_BYTES
 BOX = 64  # an operand that is not K-major comes in square boxes of this side
-SUBTILE_N = 32  # the epilogue takes 64 rows by this many columns at a time
-BUFFER_BYTES, PARTIAL_BYTES = (WGMMA_ROWS * SUBTILE_N * size for size in (2, 4))
+SUBTILE_N, BUFFER_BYTES, PARTIAL_BYTES = (
+    configs.SUBTILE_N,
+    configs.BUFFER_BYTES,
+    configs.PARTIAL_BYTES,
+)
 
 _SHORT_K_STEPS = 16
 # A cluster lies within one group of SMs (GPC), and leaves some of each group idle. By the size of
@@ -48,6 +51,9 @@ class Arrangement(NamedTuple):
     half_sms: Any
     half_shared: Any
     stores_by_tma: Any
+    resident: Any
+    a_bytes: Any  # of a stage
+    row_bytes: Any  # that each of b's rows has in a stage
 
     @classmethod
     def of(cls, problem: Problem, config: Config) -> "Arrangement":
@@ -62,7 +68,9 @@ class Arrangement(NamedTuple):
         return cls(
             swapped, binary.rows, config.block_k, narrowest, widest, unit,
             binary.warps // WARPGROUP, down, across, splits, b_in_boxes,
-            config.option("half_sms"), config.option("half_shared"), configs.stores_by_tma(problem),
+            config.option("half_sms"), config.option("half_shared"),
+            configs.binary_stores_by_tma(problem, binary), binary.resident,
+            configs.a_bytes(problem, binary), config.block_k * problem.a.dtype.itemsize,
         )  # fmt: skip
 
 
@@ -82,7 +90,7 @@ class Geometry(NamedTuple):
 
     @classmethod
     def of(cls, t: Arrangement, problem: Problem, device: Device) -> "Geometry":
-        return cls._make(map(int, fit(t, problem.m, problem.n, problem.k, device)))
+        return cls._make(map(int, fit(t, *problem.sides, problem.k, device)))
 
 
 def fit(t: Arrangement, m: Any, n: Any, k: Any, device: Device) -> Geometry:
@@ -92,22 +100,26 @@ def fit(t: Arrangement, m: Any, n: Any, k: Any, device: Device) -> Geometry:
 
     # K is split only if all the tiles then run at once, and each split has a step.
     sharing, sms = t.cluster_rows * t.cluster_width, device.sm_count // (1 + t.half_sms)
+    sms = sms * t.resident
     may_split = (fewest <= _clusters_at_once(sharing * t.splits, sms)) & (steps >= t.splits)
     splits: Any = np.where(may_split, t.splits, 1)
     at_once = _clusters_at_once(sharing * splits, sms)
 
     # The narrowest tiles that take no more waves than the widest would.
     most_across = _count(fewest, at_once) * at_once // down * t.cluster_width
+    # Programs that share an SM gain nothing by it, and each would unpack the weight again.
+    most_across = np.where(t.resident > 1, _count(length, t.widest), most_across)
     width = np.maximum(round_up(_count(length, most_across), t.unit), t.narrowest)
     across = _count(length, width * t.cluster_width)
     waves = _count(down * across, at_once)
     clusters = _count(down * across, waves)  # equal work keeps them in step in L2
 
     # With a short K the stores take much of the time, and so get more buffers.
-    stage_bytes = (t.rows + np.where(t.b_in_boxes, round_up(width, BOX), width)) * ROW_BYTES
-    room = np.where(t.half_shared, half_of_shared(device), device.shared_bytes) - BARRIER_BYTES
+    stage_bytes = t.a_bytes + np.where(t.b_in_boxes, round_up(width, BOX), width) * t.row_bytes
+    room = configs.share_of_shared(device, t.resident + t.half_shared) - BARRIER_BYTES
     each_buffer = t.consumers * BUFFER_BYTES * t.stores_by_tma
-    stages = (room - np.where(steps > _SHORT_K_STEPS, 2, 4) * each_buffer) // stage_bytes
+    is_short = (steps <= _SHORT_K_STEPS) & (t.row_bytes == ROW_BYTES)  # longer steps leave no room
+    stages = (room - np.where(is_short, 4, 2) * each_buffer) // stage_bytes
     # Stages that are never used could keep the next kernel from starting on the same SM.
     stages = np.minimum(np.minimum(stages, configs.MOST_STAGES), waves * _count(steps, splits))
     spare = (room - stages * stage_bytes) // (t.consumers * BUFFER_BYTES)
@@ -119,11 +131,6 @@ def fit(t: Arrangement, m: Any, n: Any, k: Any, device: Device) -> Geometry:
         width, _count(height, t.rows) * _count(length, width), down, across, splits, clusters,
         waves, steps, stage_bytes, stages, buffers, BARRIER_BYTES + data_bytes,
     )  # fmt: skip
-
-
-def half_of_shared(device: Device) -> int:
-    """The most that each of two programs on an SM can have. The driver keeps 1 KiB for each."""
-    return (device.shared_bytes - 1024) // 2
 
 
 def _clusters_at_once(size: Any, sms: Any) -> Any:

@@ -7,6 +7,7 @@ clusters, because a launch passes their sizes:
     memory.py      the stages and their barriers
     producer.py    loads, with multicast to the programs that share a block
     mainloop.py    wgmma, at the launch's width
+    packed_*.py    the copies and the unpacking of a quantised weight
     epilogue.py    scales, biases and activations
     stores.py      the results' way out
     split_k.py     the sum of a split tile, through the cluster's shared memory
@@ -37,12 +38,13 @@ from triton_gemm.kernels.scheduler import wait_for_previous_kernel
 @gluon.jit(repr=lambda specialisation: specialisation.constants["name"])
 def cluster_gemm(
     # `ptx.descriptor` finds these five by their position.
-    a: tma.tensor_descriptor,
+    a: tma.tensor_descriptor,  # unless it is a quantised weight
     b: tma.tensor_descriptor,
     out: tma.tensor_descriptor,
     out_narrow: tma.tensor_descriptor,
     b_narrow: tma.tensor_descriptor,  # only if b comes in boxes
-    out_pointers: gl.tuple,  # in place of out's descriptors, for a float32 result
+    out_pointers: gl.tuple,  # in place of out's descriptors, if TMA does not store it
+    weights: gl.tuple,  # in place of a's descriptor, for a quantised weight
     schedule: Schedule,
     loads: gl.tuple,
     scales: gl.tuple,
@@ -55,7 +57,7 @@ def cluster_gemm(
     warp, start = ptx.warp(), 0
     if ptx.is_elected():
         if warp < 2:
-            start = producer.prefetch(warp, loads, schedule, traits, name)
+            start = producer.prefetch(warp, loads, weights, schedule, traits, name)
         else:
             memory.init_barriers(warp, schedule, traits)
     # The first role runs on the launch's own warps, with the registers that the others leave.
@@ -66,7 +68,7 @@ def cluster_gemm(
                 (out_pointers, schedule, scales, epilogue_args, epilogue, loop, traits, name),
             )
             if role
-            else (_produce, (warp, start, loads, schedule, traits, name))
+            else (_produce, (warp, start, loads, weights, schedule, traits, name))
             for role in gl.tuple(traits.roles)
         ],
         traits.partitions,
@@ -76,16 +78,15 @@ def cluster_gemm(
 
 @gluon.jit
 def _produce(
-    warp: gl.tensor, start: gl.tensor, loads: gl.tuple,
+    warp: gl.tensor, start: gl.tensor, loads: gl.tuple, weights: gl.tuple,
     schedule: Schedule, traits: gl.constexpr, name: gl.constexpr,
 ) -> None:  # fmt: skip
     ptx.sync_cluster()  # no barrier may be signalled before its program has made it
     if ptx.is_elected():
         if warp < 2:
-            producer.produce(warp, start, loads, schedule, traits, name)
-        elif traits.out_dtype != gl.float32:
-            out = gl.where(warp == 2, ptx.descriptor(name, 2), ptx.descriptor(name, 3))
-            ptx.prefetch_descriptor(out)
+            producer.produce(warp, start, loads, weights, schedule, traits, name)
+        elif traits.stores_by_tma:
+            ptx.prefetch_descriptor(stores.descriptor(warp == 3, traits, name))
     ptx.exit_now()
 
 
@@ -104,14 +105,14 @@ def _consume(
         tile = scheduler.locate(unit, member, schedule, traits)
         row, col = scheduler.corner(tile, schedule, traits)
         corner = (row + mainloop.first_row(thread, traits), col)
-        inputs = prefetch(corner, thread, scales, args, epilogue, traits)
+        inputs = prefetch(corner, schedule.width, thread, scales, args, epilogue, traits)
         totals = mainloop.multiply(units_done, thread, member, schedule, loop, traits)
         if traits.may_split and schedule.splits > 1:
             split_k.add_up_and_store(
                 totals, inputs, out, corner, thread, member, schedule, epilogue, traits, name
             )
         elif len(out) > 0:
-            stores.store_float32_tile(totals, inputs, out, corner, schedule, epilogue, traits)
+            stores.store_tile_from_registers(totals, inputs, out, epilogue, traits)
         else:
             half = stores.store_tile(
                 totals, inputs, corner, half, thread, schedule, epilogue, traits, name

@@ -7,6 +7,7 @@ from torch import float32
 from triton_gemm.core.device import Device
 from triton_gemm.core.operand import Operand
 from triton_gemm.core.problem import Problem
+from triton_gemm.formats.packed import PANEL, Packing
 from triton_gemm.kernels.addressing import strided
 from triton_gemm.kernels.arguments import label
 from triton_gemm.kernels.config import Config
@@ -21,6 +22,7 @@ from triton_gemm.kernels.hopper.cluster.geometry import (
     Geometry,
 )
 from triton_gemm.kernels.hopper.cluster.kernel import cluster_gemm
+from triton_gemm.kernels.hopper.cluster.packed_loads import Weights
 from triton_gemm.kernels.hopper.cluster.producer import Loads
 from triton_gemm.kernels.hopper.cluster.scheduler import Schedule
 from triton_gemm.kernels.hopper.cluster.traits import ClusterTraits
@@ -32,6 +34,7 @@ from triton_gemm.kernels.scheduler import MAX_COUNT, uses_pdl
 
 _EVICT_NORMAL, _EVICT_FIRST = 0x10000000, 0x12F00000  # the high halves of createpolicy's results
 _PREFETCHED_STEPS = 6
+_PREFETCHED_SHARE = 0.15  # of L2, for a quantised weight
 
 
 def launches(problem: Problem, device: Device, config: Config) -> list[Launch]:
@@ -41,12 +44,18 @@ def launches(problem: Problem, device: Device, config: Config) -> list[Launch]:
     oriented = problem.transposed() if t.swapped else problem
     traits = ClusterTraits.of(oriented, config, t)
     a, b, out = oriented.a, oriented.b.transposed(), oriented.out
-    a_descriptor, a_loads = _operand(a, t.rows, traits.a_in_boxes, g.units_across, t.cluster_width)
     b_descriptor, b_loads = _operand(b, g.width, traits.b_in_boxes, g.units_down, t.cluster_rows)
+    of_a: dict[str, Argument]
+    if problem.packing:
+        of_a, a_loads = _packed_weights(problem, problem.packing, device, t, g)
+        b_loads = b_loads._replace(step_bytes=2 * b_loads.step_bytes)
+    else:
+        whole, a_loads = _operand(a, t.rows, traits.a_in_boxes, g.units_across, t.cluster_width)
+        of_a = {"a": whole, "weights": ()}
     b_narrow = replace(b_descriptor, box=(config.block_k, g.width % BOX or BOX))
     shown = label(problem, configs.with_width(config, traits.widths[-1])).value
     arguments: dict[str, Argument] = {
-        "a": a_descriptor,
+        **of_a,
         "b": b_descriptor,
         "b_narrow": b_narrow if traits.b_in_boxes else ABSENT,
         **_results(out, g.width, traits),
@@ -83,7 +92,8 @@ def _schedule(
     order = first, second, 1 if is_crosswise else min(config.option("group") // stacked, first)
 
     last_row = last_col = MAX_COUNT
-    if edges.may_shift(problem):  # only the result's contiguous side needs to stay aligned
+    if edges.may_shift(problem) and not problem.packing:  # a block's rows cannot be shifted
+        # Only the result's contiguous side needs to stay aligned
         down, across = (edges.UNIT.value, 1) if traits.out_transposed else (1, edges.UNIT.value)
         last_row = edges.last_start(problem.a, t.rows, down).value
         last_col = edges.last_start(problem.b.transposed(), g.width, across).value
@@ -114,8 +124,21 @@ def _operand(
     return replace(descriptor, box=(rows, block_k), rounds_to_tf32=operand.dtype == float32), loads
 
 
+def _packed_weights(
+    problem: Problem, packing: Packing, device: Device, t: Arrangement, g: Geometry
+) -> tuple[dict[str, Argument], Loads]:
+    """While the previous kernel ends, the first wave prefetches as much as L2 is sure to keep."""
+    pointers = tuple(strided(x).pointer for x in (problem.b, problem.up) if x)
+    weights = Weights(pointers, (problem.n - 1) // PANEL, g.steps)
+    step_bytes = t.rows // PANEL * packing.block_bytes
+    readers = max(g.clusters * t.cluster_rows * g.splits // g.units_across, 1)
+    steps = int(_PREFETCHED_SHARE * device.l2_bytes) // (readers * step_bytes)
+    policy = _EVICT_FIRST if g.units_across == 1 else _EVICT_NORMAL
+    return {"a": ABSENT, "weights": weights}, Loads(step_bytes, 1, policy, g.units_across, steps)
+
+
 def _results(out: Operand, width: int, traits: ClusterTraits) -> dict[str, Argument]:
-    if out.dtype == float32:
+    if not traits.stores_by_tma:
         return {"out": ABSENT, "out_narrow": ABSENT, "out_pointers": strided(out, wide=False)}
     whole = descriptors.describe(out, (), WGMMA_ROWS, SUBTILE_N)
     if traits.out_transposed:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from triton_gemm.kernels.hopper.cluster import geometry, memory, ptx, scheduler
+from triton_gemm.kernels.hopper.cluster import geometry, memory, packed_loads, ptx, scheduler
 from triton_gemm.kernels.hopper.cluster.memory import BARRIER, DATA, EMPTY, FULL, ROW_BYTES
 from triton_gemm.kernels.hopper.cluster.scheduler import Member, Schedule
 from triton_gemm.kernels.scheduler import wait_for_previous_kernel
@@ -31,8 +31,9 @@ class Loads(NamedTuple):
 
 @gluon.jit
 def prefetch(
-    warp: gl.tensor, loads: gl.tuple, schedule: Schedule, traits: gl.constexpr, name: gl.constexpr
-) -> gl.tensor:
+    warp: gl.tensor, loads: gl.tuple, weights: gl.tuple,
+    schedule: Schedule, traits: gl.constexpr, name: gl.constexpr,
+) -> gl.tensor:  # fmt: skip
     """Start the first blocks on their way to L2, and return where the first tile's begin.
 
     The previous kernel may still be running, but L2 is coherent, so nothing stale can be read.
@@ -44,20 +45,23 @@ def prefetch(
     member = scheduler.this_member(schedule)
     tile = scheduler.locate(scheduler.first_unit(schedule), member, schedule, traits)
     start = _start(warp, tile, schedule, traits)
-    # A block's readers take a step each.
-    step = gl.where(warp == 0, tile[1], tile[0])
-    while step < gl.minimum(mine.prefetched_steps, member.steps):
-        x, y = _coordinates(start, (member.first_step + step) * traits.block_k, in_boxes)
-        for box in gl.static_range(_most_boxes(traits)):
-            if box == 0 or box < mine.boxes:
-                ptx.prefetch(sources[box], x + _BOX * box, y)
-        step += mine.readers
+    if len(weights) > 0:  # the tokens come from the previous kernel, and so are in L2 already
+        if warp == 0 and tile[1] == 0 and mine.prefetched_steps > 0:
+            packed_loads.prefetch(weights, start, member, mine.prefetched_steps, traits)
+    else:
+        step = gl.where(warp == 0, tile[1], tile[0])  # a block's readers take a step each
+        while step < gl.minimum(mine.prefetched_steps, member.steps):
+            x, y = _coordinates(start, (member.first_step + step) * traits.block_k, in_boxes)
+            for box in gl.static_range(_most_boxes(traits)):
+                if box == 0 or box < mine.boxes:
+                    ptx.prefetch(sources[box], x + _BOX * box, y)
+            step += mine.readers
     return start
 
 
 @gluon.jit
 def produce(
-    warp: gl.tensor, start: gl.tensor, loads: gl.tuple,
+    warp: gl.tensor, start: gl.tensor, loads: gl.tuple, weights: gl.tuple,
     schedule: Schedule, traits: gl.constexpr, name: gl.constexpr,
 ) -> None:  # fmt: skip
     sources, mine, in_boxes = _operand(warp, loads, traits, name)
@@ -65,7 +69,7 @@ def produce(
     turn, others, ranks = _sharing(warp, member, schedule)
 
     first_full, end_full = memory.at(FULL), memory.at(FULL + BARRIER * schedule.stages)
-    first_block = memory.at(DATA + warp * traits.block_m * ROW_BYTES)
+    first_block = memory.at(DATA + warp * traits.a_bytes)
     full, block, phase = first_full, first_block, 1  # a stage's first use waits for nothing
     unit = scheduler.first_unit(schedule)
     wait_for_previous_kernel(True)
@@ -75,13 +79,19 @@ def produce(
             x, y = _coordinates(start, step * traits.block_k, in_boxes)
             ptx.wait(full + (EMPTY - FULL), phase)
             if step & others == turn:
-                for box in gl.static_range(_most_boxes(traits)):
-                    target, box_x = block + _BOX * ROW_BYTES * box, x + _BOX * box
-                    if box == 0 or box < mine.boxes:
-                        if others == 0:
-                            ptx.load(target, sources[box], box_x, y, full, policy)
-                        else:
-                            ptx.multicast(target, sources[box], box_x, y, full, policy, ranks)
+                if len(weights) == 0:
+                    for box in gl.static_range(_most_boxes(traits)):
+                        target, box_x = block + _BOX * ROW_BYTES * box, x + _BOX * box
+                        if box == 0 or box < mine.boxes:
+                            ptx.load_for_all(
+                                target, sources[box], box_x, y, full, policy, others, ranks
+                            )
+                elif warp == 0:
+                    packed_loads.load_weights(weights, start, step, block, full, policy, traits)
+                else:
+                    packed_loads.load_tokens(
+                        sources[0], start, step, block, full, policy, others, ranks, schedule.width
+                    )
             ptx.arrive_expecting(full, mine.step_bytes)
             full, block = full + BARRIER, block + schedule.stage_bytes
             if full == end_full:
@@ -122,11 +132,11 @@ def _operand(
     """Warp 0 has a, and warp 1 has b. There is a descriptor for each box of a step."""
     a, b = loads
     mine = Loads(*[gl.where(warp == 0, a[i], b[i]) for i in (0, 1, 2, 3, 4)])
-    source = gl.where(warp == 0, ptx.descriptor(name, 0), ptx.descriptor(name, 1))
+    source = gl.where(warp == 0, ptx.descriptor(name, 0), ptx.descriptor(name, traits.b_place))
     sources = ()
     for box in gl.static_range(_most_boxes(traits)):
         if traits.b_in_boxes:  # a whole last box would fetch up to 56 columns that no one uses
-            narrow = ptx.descriptor(name, 2 if traits.out_dtype == gl.float32 else 4)
+            narrow = ptx.descriptor(name, 4 if traits.stores_by_tma else 2)
             sources += (gl.where(warp == 1 and box >= mine.boxes - 1, narrow, source),)
         else:
             sources += (source,)

@@ -119,24 +119,39 @@ def prefetch_descriptor(descriptor: gl.tensor) -> None:
 
 
 @gluon.jit
-def load(
+def load_for_all(
     block: gl.tensor, source: gl.tensor, x: gl.tensor, y: gl.tensor,
-    barrier: gl.tensor, policy: gl.tensor,
+    barrier: gl.tensor, policy: gl.tensor, others: gl.tensor, ranks: gl.tensor,
 ) -> None:  # fmt: skip
-    asm: gl.constexpr = _LOAD + ".L2::cache_hint [$1], [$2, {$3, $4}], [$5], $6;"
-    run(asm, ",r,l,r,r,r,l", (block, source, x, y, barrier, policy))
+    """One read of L2 fills `block`, and signals `barrier`, in each program of the mask `ranks`.
+
+    It is a multicast only if there are `others`.
+    """
+    if others == 0:
+        alone: gl.constexpr = _LOAD + ".L2::cache_hint [$1], [$2, {$3, $4}], [$5], $6;"
+        run(alone, ",r,l,r,r,r,l", (block, source, x, y, barrier, policy))
+    else:
+        asm: gl.constexpr = (
+            _LOAD + ".multicast::cluster.L2::cache_hint [$1], [$2, {$3, $4}], [$5], $7, $6;"
+        )
+        run(asm, ",r,l,r,r,r,l,h", (block, source, x, y, barrier, policy, ranks.to(gl.int16)))
 
 
 @gluon.jit
-def multicast(
-    block: gl.tensor, source: gl.tensor, x: gl.tensor, y: gl.tensor,
-    barrier: gl.tensor, policy: gl.tensor, ranks: gl.tensor,
-) -> None:  # fmt: skip
-    """One read of L2 fills `block`, and signals `barrier`, in each program of the mask `ranks`."""
+def load_bytes(
+    block: gl.tensor, address: gl.tensor, size: gl.tensor, barrier: gl.tensor, policy: gl.tensor
+) -> None:
+    """A bulk copy, which needs no descriptor."""
     asm: gl.constexpr = (
-        _LOAD + ".multicast::cluster.L2::cache_hint [$1], [$2, {$3, $4}], [$5], $7, $6;"
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [$1], [$2], $3, [$4], $5;"
     )
-    run(asm, ",r,l,r,r,r,l,h", (block, source, x, y, barrier, policy, ranks.to(gl.int16)))
+    run(asm, ",r,l,r,r,l", (block, address, size, barrier, policy))
+
+
+@gluon.jit
+def prefetch_bytes(address: gl.tensor, size: gl.tensor) -> None:
+    run("cp.async.bulk.prefetch.L2.global [$1], $2;", ",l,r", (address, size))
 
 
 @gluon.jit

@@ -11,8 +11,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
+from triton_gemm.kernels.epilogue import store
 from triton_gemm.kernels.hopper.cluster import geometry, memory, ptx, scheduler, stores, subtiles
-from triton_gemm.kernels.hopper.cluster.epilogue import Inputs, finish
+from triton_gemm.kernels.hopper.cluster.epilogue import Inputs, finish, place_of
 from triton_gemm.kernels.hopper.cluster.scheduler import Member, Schedule
 from triton_gemm.kernels.hopper.cluster.subtiles import COLS, PER_THREAD, Thread, filled_with
 
@@ -66,7 +67,7 @@ def add_up_and_store(
             inbox += _PARTIAL_BYTES
         result = finish(total, 0, number, inputs, epilogue)
         if len(out) > 0:
-            stores.from_registers(result, out, corner, number, schedule.width)
+            store(out, result, place_of(0, number, inputs, epilogue))
         else:
             subtiles.sync_consumer(thread)  # the result overwrites the first split's sums
             stores.to_shared(result, number, buffer, thread, schedule.width, traits)

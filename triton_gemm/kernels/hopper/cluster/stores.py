@@ -5,9 +5,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
 from triton_gemm.kernels.addressing import Strided
-from triton_gemm.kernels.epilogue import Place, store
+from triton_gemm.kernels.epilogue import store
 from triton_gemm.kernels.hopper.cluster import memory, ptx, subtiles
-from triton_gemm.kernels.hopper.cluster.epilogue import Inputs, finish
+from triton_gemm.kernels.hopper.cluster.epilogue import Inputs, after_the_mainloop, finish, place_of
 from triton_gemm.kernels.hopper.cluster.memory import BUFFER_BYTES
 from triton_gemm.kernels.hopper.cluster.scheduler import Schedule
 from triton_gemm.kernels.hopper.cluster.subtiles import COLS, PER_THREAD, ROWS, Thread, filled_with
@@ -24,7 +24,8 @@ def store_tile(
     Each buffer of a half is stored by another warp, so that no warp holds up the rest for long.
     """
     # Or what follows from these would be computed before the main loop, which has no registers.
-    batch, width = compute_now(schedule.buffers >> 1), compute_now(schedule.width)
+    batch, inputs = compute_now(schedule.buffers >> 1), after_the_mainloop(inputs)
+    width = inputs.width
     thread = Thread(thread.consumer, thread.warp, compute_now(thread.lane))
     count = (width + (COLS - 1)) // COLS * traits.blocks
     after_stages = memory.at(memory.DATA + schedule.stages * schedule.stage_bytes)
@@ -49,25 +50,16 @@ def store_tile(
 
 
 @gluon.jit
-def store_float32_tile(
-    totals: gl.tuple, inputs: Inputs, out: Strided, corner: gl.tuple,
-    schedule: Schedule, epilogue: gl.constexpr, traits: gl.constexpr,
-) -> None:  # fmt: skip
-    width, row, col = compute_now(schedule.width), compute_now(corner[0]), compute_now(corner[1])
+def store_tile_from_registers(
+    totals: gl.tuple, inputs: Inputs, out: Strided, epilogue: gl.constexpr, traits: gl.constexpr
+) -> None:
+    """wgmma's rows are contiguous in `out`, so eight lanes write 16 or 32 bytes side by side."""
+    inputs = after_the_mainloop(inputs)
     for j in gl.static_range(gl.constexpr(traits.across)):
-        if j * COLS < width:
+        if j * COLS < inputs.width:
             for block in gl.static_range(gl.constexpr(traits.blocks)):
                 result = finish(totals[block * traits.across + j], block, j, inputs, epilogue)
-                from_registers(result, out, (row + block * ROWS, col), j, width)
-
-
-@gluon.jit
-def from_registers(
-    result: gl.tensor, out: Strided, corner: gl.tuple, j: gl.tensor, width: gl.tensor
-) -> None:
-    """wgmma's rows are contiguous in `out`, and eight lanes hold a whole sector of them."""
-    cols = j * COLS + gl.arange(0, COLS, gl.SliceLayout(0, result.type.layout))[None, :]
-    store(out, result, Place((), subtiles.rows_from(corner[0]), corner[1] + cols, cols < width))
+                store(out, result, place_of(block, j, inputs, epilogue))
 
 
 @gluon.jit
@@ -102,14 +94,19 @@ def to_global(
 ) -> None:  # fmt: skip
     """For a whole warp. A narrow last subtile has its own descriptor, which ends with the tile."""
     if ptx.is_elected():
-        is_narrow = _is_narrow(number, width, traits)
-        out = gl.where(is_narrow, ptx.descriptor(name, 3), ptx.descriptor(name, 2))
+        out = descriptor(_is_narrow(number, width, traits), traits, name)
         row = corner[0] + (number & (traits.blocks - 1)) * ROWS
         col = corner[1] + _first_col(number, traits)
         if traits.out_transposed:
             ptx.store(out, row, col, buffer)
         else:
             ptx.store(out, col, row, buffer)
+
+
+@gluon.jit
+def descriptor(is_narrow: gl.tensor, traits: gl.constexpr, name: gl.constexpr) -> gl.tensor:
+    whole = ptx.descriptor(name, traits.b_place + 1)
+    return gl.where(is_narrow, ptx.descriptor(name, traits.b_place + 2), whole)
 
 
 @gluon.jit

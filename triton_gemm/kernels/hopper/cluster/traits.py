@@ -12,12 +12,18 @@ from triton_gemm.kernels.config import Config
 from triton_gemm.kernels.hopper.cluster import configs
 from triton_gemm.kernels.hopper.cluster.geometry import SUBTILE_N, Arrangement
 from triton_gemm.kernels.hopper.gluon.traits import WARPGROUP
+from triton_gemm.kernels.packed import PackingTraits
 from triton_gemm.kernels.resources import WGMMA_ROWS
 from triton_gemm.kernels.scales import ScaleTraits
 
-# By the number of consumers: the registers that each thread starts with, and those that a
-# consumer's take over from the producers'. With one, the next kernel can start on the same SM.
-_REGISTERS = {1: (128, 216), 2: (168, 240), 3: (128, 160)}
+# By the number of consumers, and of programs on an SM: the registers that each thread starts with,
+# and those that a consumer's take over from the producers'. With (1, 1), the next kernel can start
+# on the same SM.
+_REGISTERS = {
+    (1, 1): (128, 216), (2, 1): (168, 240), (3, 1): (128, 160),
+    (1, 3): (80, 120), (2, 2): (80, 104),
+}  # fmt: skip
+_ROOMY = 80  # registers, beside the accumulators, for chunks of four wgmmas
 # A partition's warps share one copy of the code, and their number is a power of two.
 _PARTITIONS = {1: (4,), 2: (8,), 3: (8, 4)}
 _IN_PTX = DTYPE_NAMES | {torch.float16: "f16", torch.float32: "tf32"}
@@ -27,7 +33,14 @@ _IN_PTX = DTYPE_NAMES | {torch.float16: "f16", torch.float32: "tf32"}
 class ClusterTraits:
     operand_types: str  # as wgmma names them
     out_dtype: tl.dtype
+    stores_by_tma: bool
     scaling: ScaleTraits
+    packing: PackingTraits | None  # if a is a quantised weight
+    chunk: int  # the wgmmas that it is unpacked for at a time
+    has_gate: bool
+    a_bytes: int  # of a stage
+    row_bytes: int  # that each of b's rows has in a stage
+    b_place: int  # among the kernel's descriptors
     block_m: int
     block_k: int
     widths: range
@@ -48,14 +61,25 @@ class ClusterTraits:
     def of(cls, problem: Problem, config: Config, arrangement: Arrangement) -> "ClusterTraits":
         """Any swap of `problem`'s operands has been made already."""
         binary, consumers = configs.binary_of(config), arrangement.consumers
-        widest = binary.widest[configs.Work.of(problem)]
+        packing = problem.packing
+        widest = arrangement.widest if packing else binary.widest[configs.Work.of(problem)]
         cooperating, partitions = 1 if binary.ping_pong else consumers, _PARTITIONS[consumers]
         assert sum(partitions) == WARPGROUP * consumers
-        (a, b, out), (starting, registers) = problem.operands, _REGISTERS[consumers]
+        (a, b, out), (starting, registers) = (
+            problem.operands,
+            _REGISTERS[consumers, binary.resident],
+        )
         return cls(
             operand_types=f"{_IN_PTX[a.dtype]}.{_IN_PTX[b.dtype]}",
             out_dtype=as_triton(out.dtype),
+            stores_by_tma=arrangement.stores_by_tma,
             scaling=ScaleTraits.of(problem),
+            packing=packing and PackingTraits.of(packing, a.dtype),
+            chunk=4 if registers - widest // 2 >= _ROOMY else 2,
+            has_gate=problem.up is not None,
+            a_bytes=arrangement.a_bytes,
+            row_bytes=arrangement.row_bytes,
+            b_place=0 if packing else 1,
             block_m=binary.rows,
             block_k=config.block_k,
             widths=range(arrangement.narrowest, widest + 1, arrangement.unit),

@@ -1,0 +1,1 @@
+"""Quantised weights: the tensor, its products, and making one from a weight or a checkpoint."""

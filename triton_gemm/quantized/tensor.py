@@ -1,0 +1,202 @@
+"""`tg.QuantizedTensor`: a weight that looks dense to PyTorch, and multiplies as its codes."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from triton_gemm import modes
+from triton_gemm.core.call import Call
+from triton_gemm.formats.packed import SCALE_DTYPES
+from triton_gemm.internals import torch_internals
+from triton_gemm.quantized import products, storage
+from triton_gemm.quantized.storage import Header, Storage
+
+FORMAT_VERSION = 1
+_TENSORS = Storage._fields[1:]
+aten = torch.ops.aten
+
+
+class QuantizedTensor(Tensor):
+    """A frozen weight of shape (N, K), from `tg.quantize`. Its `dtype` is that of its values.
+
+    `F.linear`, `tg.linear` and `tg.gated_linear` multiply it as it is stored. `.to()`, `.clone()`
+    and `.detach()` keep it quantised. Any other operator reads a dequantised copy.
+    """
+
+    header: Header
+    codes: Tensor
+    scales: Tensor | None
+    order: Tensor | None
+
+    @staticmethod
+    def __new__(cls: Any, stored: Storage) -> "QuantizedTensor":
+        header = stored.header
+        return torch_internals.make_wrapper_subclass(
+            cls, (header.n, header.k), dtype=header.dtype, device=stored.codes.device
+        )
+
+    def __init__(self, stored: Storage) -> None:
+        self.header, self.codes, self.scales, self.order = stored
+
+    @classmethod
+    def from_codes(
+        cls, codes: Tensor, scales: Tensor, zeros: Tensor | None = None, *,
+        group_size: int | None = None, order: Tensor | None = None, activations: str | None = None,
+    ) -> "QuantizedTensor":  # fmt: skip
+        """The weight `(codes - zeros) * scales`, in the dtype of `scales`.
+
+        Args:
+            codes: (N, K): uint8 from 0 to 15 for int4, or int8, or float8_e4m3fn.
+            scales: A column for each group along K, or one column if `group_size` is None.
+            zeros: int4's zero points, as uint8 of the shape of `scales`. None means 8.
+            order: Column j of `codes` is column `order[j]` of the weight.
+        """
+        options: dict[str, Any] = {
+            "order": order,
+            "activations": activations,
+            "dtype": scales.dtype,
+        }
+        return cls(storage.from_codes(codes, scales, zeros, group_size=group_size, **options))
+
+    @property
+    def format(self) -> str:
+        return self.header.format
+
+    @property
+    def group_size(self) -> int | None:
+        return self.header.group_size
+
+    @property
+    def activations(self) -> str | None:
+        return self.header.activations
+
+    @property
+    def nbytes(self) -> int:  # type: ignore[override]
+        """As it is stored."""
+        return sum(x.nbytes for x in storage_of(self)[1:] if x is not None)
+
+    def dequantize(self) -> Tensor:
+        return storage_of(self).dequantize()
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        words = [repr(self.format), f"shape={tuple(self.shape)}", f"group_size={self.group_size}"]
+        words += [f"activations={self.activations!r}"] * bool(self.activations)
+        words += [f"dtype={self.dtype}", f"device='{self.device}'"]
+        return f"QuantizedTensor({', '.join(words)})"
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        fields = {name: getattr(self, name) for name in _TENSORS} | self.header._asdict()
+        is_parameter = isinstance(self, torch.nn.Parameter)
+        return restore, ({"version": FORMAT_VERSION, "is_parameter": is_parameter, **fields},)
+
+    def __tensor_flatten__(self) -> tuple[list[str], Header]:
+        return [name for name in _TENSORS if getattr(self, name) is not None], self.header
+
+    @staticmethod
+    def __tensor_unflatten__(tensors: dict[str, Tensor], header: Header, *_: Any) -> Tensor:
+        return QuantizedTensor(Storage(header, **tensors))
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is functional.linear:
+            return _linear(*args, **kwargs or {})
+        with torch_internals.without_subclass_functions():
+            return func(*args, **kwargs or {})
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        if func in (aten.detach.default, aten.alias.default, aten.clone.default):
+            return cls(storage_of(args[0]).map(func))
+        if func is aten._to_copy.default:
+            return _moved(args[0], **kwargs)
+        if func is aten.copy_.default and isinstance(args[0], cls):
+            return _copy(*args[:2])
+        if func in (aten.to.dtype, aten.to.device, aten.to.dtype_layout):  # in inference mode
+            return func.decompose(*args, **kwargs)
+        if any(isinstance(x, cls) for x in torch_internals.written_by(func, args, kwargs)):
+            raise RuntimeError(
+                f"a QuantizedTensor is frozen, so {func} cannot write to it. {_HINT}"
+            )
+        args, kwargs = torch_internals.tree_map_only(cls, cls.dequantize, (args, kwargs))
+        return func(*args, **kwargs)
+
+
+_HINT = "Change the result of .dequantize(), and quantise that"
+
+
+def storage_of(weight: QuantizedTensor) -> Storage:
+    """Dynamo would not trace it as a method."""
+    return Storage(weight.header, weight.codes, weight.scales, weight.order)
+
+
+def multiply(call: Call) -> Tensor:
+    """For a layer's call of which a weight is quantised."""
+    return products.multiply(with_storages(call))
+
+
+def with_storages(call: Call) -> Call:
+    x, weight, *others = call.tensors
+    if call.epilogue.weights and isinstance(others[0], QuantizedTensor):
+        others[0] = storage_of(others[0])
+    weight = storage_of(weight) if isinstance(weight, QuantizedTensor) else weight
+    return tuple.__new__(Call, ((x, weight, *others), *call[1:]))
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if isinstance(input, QuantizedTensor):
+        input = input.dequantize()
+    if not isinstance(weight, QuantizedTensor):
+        return functional.linear(input, weight, bias)
+    return multiply(Call.fused(input, weight, bias, op="linear", mode=modes.active))
+
+
+def _moved(
+    weight: QuantizedTensor, dtype: torch.dtype | None = None, device: Any = None,
+    non_blocking: bool = False, **_: Any,
+) -> Tensor:  # fmt: skip
+    """Another 16- or 32-bit dtype changes only what the codes are unpacked to."""
+    stored = storage_of(weight).map(lambda x: x.to(device, non_blocking=non_blocking, copy=True))
+    if dtype is not None and dtype not in SCALE_DTYPES.values():
+        return stored.dequantize().to(dtype)
+    return QuantizedTensor(
+        stored._replace(header=stored.header._replace(dtype=dtype or weight.dtype))
+    )
+
+
+def _copy(target: QuantizedTensor, source: Tensor) -> Tensor:
+    """As `load_state_dict` does."""
+
+    def outline(x: QuantizedTensor) -> tuple[Any, ...]:
+        return x.header._replace(dtype=target.dtype), x.order is None
+
+    if not (isinstance(source, QuantizedTensor) and outline(source) == outline(target)):
+        got = source if isinstance(source, QuantizedTensor) else "a dense tensor"
+        raise RuntimeError(
+            f"{target} can only be overwritten by one that was quantised alike, from the same "
+            f"dtype and in the same order, but got {got}. load_state_dict(..., assign=True) "
+            "replaces it instead"
+        )
+    for x, y in zip(storage_of(target)[1:], storage_of(source)[1:], strict=True):
+        if x is not None and y is not None:
+            x.copy_(y)
+    return target
+
+
+def restore(saved: dict[str, Any]) -> Tensor:
+    """Saved files name this function, so it must stay in this module."""
+    if saved["version"] > FORMAT_VERSION:
+        raise ValueError(
+            f"this QuantizedTensor was saved in version {saved['version']} of its format, and this "
+            f"release reads up to version {FORMAT_VERSION}. Upgrade triton_gemm"
+        )
+    header = Header(*(saved[name] for name in Header._fields))
+    stored = Storage(header, *(saved[name] for name in _TENSORS))
+    stored.check()
+    weight = QuantizedTensor(stored.map(Tensor.contiguous))
+    return torch.nn.Parameter(weight, requires_grad=False) if saved["is_parameter"] else weight
+
+
+torch.serialization.add_safe_globals([restore])
