@@ -91,6 +91,30 @@ def prefill_cases(seed: int) -> Iterator[Case]:
                 yield Case(tokens, n, k, "bf16", "nt", 1, "mm", "prefill")
 
 
+def weight_only_cases(seed: int, suite: str) -> Iterator[Case]:
+    """60 layers of models' widths with quantised weights: 20 in each range of rows."""
+    draw = random.Random(seed)
+    for rows in [(1, 16), (17, 128), (512, 4096)] * 20:
+        n, k = (draw.choice([x for x in _MODEL_WIDTHS if x >= 1024]) for _ in "nk")
+        dtype = f"bf16*{draw.choice(('int4', 'int4', 'int8', 'fp8'))}"
+        yield Case(log_uniform(draw, *rows), n, k, dtype, "nt", 1, "mm", suite)
+
+
+def packed_cases() -> Iterator[Case]:
+    """For fitting: layers with quantised weights, most of them with few rows."""
+    draw = random.Random(100)
+    for _ in range(420):
+        m = log_uniform(draw, *draw.choice([(1, 16), (8, 128), (17, 128), (128, 4096)]))
+        n, k = (round_up(log_uniform(draw, 2000, most), 128) for most in (40000, 20000))
+        if draw.random() < 0.25:
+            n, k = (draw.choice(_MODEL_WIDTHS) for _ in "nk")
+        while n * k > 2**27 or m * n * k > 2**37:
+            n, k = (n // 2, k) if draw.random() < 0.5 else (n, k // 2)
+        format = draw.choice(("int4", "int4", "int4", "int8", "fp8"))
+        op = "gated+silu" if format == "int4" and draw.random() < 0.1 else "mm"
+        yield Case(m, round_up(n, 8), round_up(k, 8), f"bf16*{format}", "nt", 1, op, "")
+
+
 def baseline_cases(seed: int) -> Iterator[Case]:
     """Products that one of torch's operators computes: any at all, and those that models have."""
     draw = random.Random(seed)

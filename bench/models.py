@@ -54,7 +54,7 @@ def _sizes(width: int, inner: int, layers: int, heads: int, vocabulary: int) -> 
 
 
 _LLAMA = "LlamaForCausalLM"
-_WIDE = Model(
+WIDE = Model(
     _LLAMA, torch.bfloat16, _sizes(4096, 14336, 4, 32, 128256) | {"num_key_value_heads": 8}
 )
 _SMALL = Model(_LLAMA, torch.bfloat16, _sizes(768, 2048, 12, 12, 50257))
@@ -71,11 +71,11 @@ class Workload(NamedTuple):
 
 
 WORKLOADS = [
-    Workload("Llama-3-8B widths, training", _WIDE, "training", 2, 2048, 1.0),
-    Workload("Llama-3-8B widths, decoding 1", _WIDE, "decoding", 1, 8, 1.0),
-    Workload("Llama-3-8B widths, decoding 16", _WIDE, "decoding", 16, 8, 1.0),
-    Workload("Llama-3-8B widths, decoding 1 in a graph", _WIDE, "graph", 1, 8, 1.03),
-    Workload("Llama-3-8B widths, decoding 16 in a graph", _WIDE, "graph", 16, 8, 1.03),
+    Workload("Llama-3-8B widths, training", WIDE, "training", 2, 2048, 1.0),
+    Workload("Llama-3-8B widths, decoding 1", WIDE, "decoding", 1, 8, 1.0),
+    Workload("Llama-3-8B widths, decoding 16", WIDE, "decoding", 16, 8, 1.0),
+    Workload("Llama-3-8B widths, decoding 1 in a graph", WIDE, "graph", 1, 8, 1.03),
+    Workload("Llama-3-8B widths, decoding 16 in a graph", WIDE, "graph", 16, 8, 1.03),
     Workload("Llama of width 768, training", _SMALL, "training", 8, 1024, 1.15),
     Workload("BERT-large in float32, training", _BERT, "training", 16, 512, 1.5),
 ]

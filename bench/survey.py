@@ -39,7 +39,11 @@ _UNTIMED_US = 1e9  # so that a choice which was not timed scores near 0
 
 Times = dict[Config, float]  # in microseconds, the fastest first if they were saved
 
-SETS = {"fitting": draws.fitting_cases, "held-out": draws.held_out_cases}
+SETS = {
+    "fitting": draws.fitting_cases,
+    "packed": draws.packed_cases,
+    "held-out": draws.held_out_cases,
+}
 
 
 class Choice(NamedTuple):
@@ -80,6 +84,7 @@ def plausible(problem: Problem, device: Device) -> list[Config]:
     for config, predicted_us in ranked.items():
         group = config.kernel, config.option("repack")
         most = min(max(sizes[group] // 3, _FEWEST_DESIGNS), _MOST_DESIGNS)
+        most = _MOST_DESIGNS if config.option("packed") else most  # there are few of them
         most = _MOST_REPACKED if group[1] and (config.kernel, 0) in sizes else most
         taken[group] += 1
         if predicted_us <= limit_us and taken[group] <= most:
@@ -154,7 +159,9 @@ def main() -> int:
             pending.append((problem, configs, known))
     untuned.compile_all(((problem, c) for problem, configs, _ in pending for c in configs), device)
     for number, (problem, configs, known) in enumerate(pending, 1):
-        store.save(record := measure(problem, device, configs, known, rough=args.name == "fitting"))
+        store.save(
+            record := measure(problem, device, configs, known, rough=args.name != "held-out")
+        )
         print(f"[{number}/{len(pending)}] {problem}: {record.config}", flush=True)
     return 0
 

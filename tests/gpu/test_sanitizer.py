@@ -11,6 +11,7 @@ import torch
 
 import reference_cuda
 import triton_gemm as tg
+from tests import packed
 from tests.layers import EAGER
 from tests.quantised import Scaled, assert_grouped
 from tests.support import ROOT, assert_exact, chunks_in, integers, launches_of
@@ -33,7 +34,7 @@ WORKLOADS = {
     "planes": lambda: (integers(2, 133, 262).float(), integers(2, 262, 77).float().triu()),
     "float64": lambda: (integers(35, 18).double(), integers(78, 18).double().T),
 }
-OTHERS = ["epilogues", "scaled", "grouped", "chunks", "clusters", "cluster_edges"]
+OTHERS = ["epilogues", "scaled", "grouped", "chunks", "clusters", "cluster_edges", "packed"]
 
 
 def sanitize(workload, tool="memcheck"):
@@ -68,9 +69,10 @@ def test_the_other_products_are_clean(name):
     assert "ERROR SUMMARY: 0 errors" in done.stdout
 
 
-def test_the_cluster_kernels_barriers_are_used_rightly():
-    run_clusters()
-    done = sanitize("clusters", "synccheck")
+@pytest.mark.parametrize("name", ["clusters", "packed"])
+def test_the_cluster_kernels_barriers_are_used_rightly(name):
+    globals()[f"run_{name}"]()
+    done = sanitize(name, "synccheck")
     assert done.returncode == 0, done.stdout + done.stderr
     assert "ERROR SUMMARY: 0 errors" in done.stdout
 
@@ -95,6 +97,22 @@ def run_every_binary(a, b):
         assert_exact(tg.matmul(a, b, config=config).cpu(), a.cpu(), b.cpu())
         if config.kernel == "planes":  # the guard's own product
             assert tg.matmul(a * torch.nan, b, config=config).isnan().all()
+
+
+def run_packed():
+    """Each format in both kernels, with three panels and a K that ends within a block."""
+    x = integers(37, 328, dtype=torch.bfloat16)
+    for scheme in packed.SCHEMES:
+        weight, dense = packed.known(136, 328, *scheme)
+        expected = x.cpu().double() @ dense.cpu().double().T
+        for config in packed.one_of_each_binary(tg.linear, x, weight):
+            packed.assert_equal(tg.linear(x, weight, config=config).cpu(), expected, config)
+        packed.assert_equal(weight.dequantize(), dense)
+    gated = tg.gated_linear(x, weight, weight, activation="relu")
+    packed.assert_equal(gated.cpu(), (expected.relu() * expected).float())
+    for format in ("int8", "fp8"):
+        result = tg.linear(x, tg.quantize(dense, format, activations=format)).cpu()
+        assert (result - expected).norm() < 0.1 * expected.norm()
 
 
 def run_epilogues():

@@ -23,7 +23,7 @@ def is_built(a, b):
     config = tg.explain(tg.matmul, a, b).config
     return all(compiler.cached(each, device) for each in kernels.launches(problem, device, config))
 
-tg.linear(x[:40], weight)
+tg.linear(x[:48], weight)  # a new plan, which needs gradients
 gradient = integers(1024, 1024)
 later = (x, weight.T), (gradient, weight), (gradient.T, x)
 wait_until(lambda: all(is_built(a.detach(), b.detach()) for a, b in later))

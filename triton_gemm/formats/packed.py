@@ -27,6 +27,8 @@ SCALE_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.flo
 # Shifted into an fp16, e4m3's bits are worth this many times less. Its stored scale makes that up,
 # and so stays clear of fp16's subnormals.
 FP8_FACTOR = 256
+INT8_ZERO_POINT = 128  # its codes are stored unsigned
+LARGEST_SCALE = 255 * 2.0**114  # the cluster kernel multiplies a bf16 scale by 64
 
 
 class Packing(NamedTuple):
@@ -119,6 +121,8 @@ class PackedShape(NamedTuple):
             others.append(in_blocks(zeros := by_group(zeros)))
             padded = zeros.clamp(max=15).repeat_interleave(packing.group_size, 1)
         padded[: self.n, : self.k] = codes.view(torch.uint8)
+        if packing.codes == "int8":
+            padded ^= INT8_ZERO_POINT
         ordered = padded.view(self._sides).permute(_STORED_ORDER).flatten(2)
         if packing.bits == 4:
             ordered = ordered[..., ::2] | ordered[..., 1::2] << 4
@@ -132,15 +136,16 @@ class PackedShape(NamedTuple):
             codes = torch.stack([codes & 15, codes >> 4], -1)
         codes = codes.reshape([sides[i] for i in _STORED_ORDER]).permute(_WEIGHTS_ORDER)
         by_group = *sides[:3], packing.groups, packing.group_size
-        values = codes.reshape(by_group).view(CODE_DTYPES[packing.codes]).float()
+        stored_as = torch.float8_e4m3fn if packing.codes == "fp8" else torch.uint8
+        values = codes.reshape(by_group).view(stored_as).float()
 
         def of_groups(x: Tensor) -> Tensor:
             return x.unflatten(2, (packing.groups, PANEL, 1)).permute(0, 3, 1, 2, 4).float()
 
-        if packing.codes == "int4":
-            values -= of_groups(zeros)
         if packing.codes == "fp8":
             values /= FP8_FACTOR
+        else:
+            values -= of_groups(zeros) if packing.codes == "int4" else INT8_ZERO_POINT
         values *= of_groups(scales.view(packing.scale_dtype).to(dtype))
         whole = values.reshape(math.prod(sides[:2]), math.prod(sides[2:]))
         return whole[: self.n, : self.k].to(dtype).contiguous()

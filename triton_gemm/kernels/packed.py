@@ -12,6 +12,7 @@ from triton_gemm.kernels.arithmetic import as_triton, round_to, widen
 
 PANEL, DEPTH = tl.constexpr(packed.PANEL), tl.constexpr(packed.DEPTH)
 _WORDS = tl.constexpr(packed.PIECE_BYTES // 4)  # of one row in a piece
+_INT8_ZERO_POINT = tl.constexpr(packed.INT8_ZERO_POINT)
 # The bits of the float32 2^23, whose mantissa counts in ones. Converting is four times slower.
 _UNITS = tl.constexpr(0x4B000000)
 
@@ -65,7 +66,7 @@ def load_weights(
         zeros = tl.load(block + packing.zeros_at + of_groups, k > 0, 0).to(tl.int32)
         values = _as_float(codes) - _as_float(zeros)[:, None, :, None]
     elif packing.codes == "int8":
-        values = _as_float(codes ^ 0x80) - (2.0**23 + 0x80)
+        values = _as_float(codes) - (2.0**23 + _INT8_ZERO_POINT)
     else:
         halves = ((codes & 0x80) << 8 | (codes & 0x7F) << 7).to(tl.uint16)
         values = halves.to(tl.float16, bitcast=True).to(tl.float32)

@@ -38,7 +38,7 @@ def quantize(
     def of_rows(rows: Tensor) -> Storage:
         parts: tuple[Any, ...]
         if format == "int4":
-            parts = _to_four_bits(rows, group_size, zero_point)
+            parts = to_four_bits(rows, group_size, zero_point)
         else:
             parts = *_to_eight_bits(rows, CODE_DTYPES[format], activations is not None), None
         return storage.from_codes(
@@ -72,7 +72,7 @@ def check_weight(weight: object, name: str) -> None:
         raise ValueError(f"{name} has a NaN or an infinity, which no code can hold")
 
 
-def _to_four_bits(rows: Tensor, group_size: int | None, zero_point: bool) -> tuple[Tensor, ...]:
+def to_four_bits(rows: Tensor, group_size: int | None, zero_point: bool) -> tuple[Tensor, ...]:
     (n, k), dtype = rows.shape, rows.dtype
     count, size = (-(-k // group_size), group_size) if group_size else (1, max(k, 1))
     groups = functional.pad(rows.float(), (0, count * size - k)).view(n, count, size)

@@ -10,7 +10,9 @@ from triton_gemm.core import rules
 from triton_gemm.formats.packed import (
     CODE_DTYPES,
     DEPTH,
+    FP8_FACTOR,
     GROUP_SIZES,
+    LARGEST_SCALE,
     SCALE_DTYPES,
     PackedShape,
     Packing,
@@ -63,8 +65,8 @@ class Storage(NamedTuple):
         """Raises `ValueError` unless the kernels can safely read it."""
         header = self.header
         check_scheme(header.format, header.group_size, header.activations)
-        if not {header.dtype, header.scale_dtype} <= set(SCALE_DTYPES.values()):
-            raise ValueError(f"a quantised weight is bf16, fp16 or float32, not {header.dtype}")
+        _check_dtype(header.dtype)
+        _check_dtype(header.scale_dtype)
         if header.activations:
             _check("codes", self.codes, (header.n, header.k), CODE_DTYPES[header.format])
             _check("scales", self.scales, (header.n, 1), torch.float32)
@@ -107,6 +109,7 @@ def from_codes(
             f"but got {codes.dtype} of shape {tuple(codes.shape)}"
         )
     check_scheme(format, group_size, activations)
+    _check_dtype(dtype)
     n, k = codes.shape
     _check("scales", scales, shape := (n, -(-k // group_size) if group_size else 1), scales.dtype)
     if format == "int4":
@@ -118,6 +121,11 @@ def from_codes(
         raise ValueError(f"{format} has one scale for each channel, and no zero points")
     if format == "fp8":  # the kernels would read it as a number
         _check_values(codes.view(torch.uint8) & 0x7F == 0x7F, "fp8's codes must not be NaN")
+    most = min(LARGEST_SCALE, torch.finfo(dtype).max / (FP8_FACTOR if format == "fp8" else 1))
+    if not activations:
+        _check_values(
+            ~(scales.abs() <= most), f"{format}'s scales must be finite, and {most:.3g} at most"
+        )
 
     header = Header(format, group_size, activations, n, k, dtype, dtype)
     if activations:
@@ -133,6 +141,11 @@ def _check(name: str, x: Tensor | None, shape: tuple[int, ...], dtype: torch.dty
     if x is None or x.shape != shape or x.dtype != dtype:
         got = None if x is None else f"{x.dtype} of shape {tuple(x.shape)}"
         raise ValueError(f"{name} must be {dtype} of shape {shape}, but got {got}")
+
+
+def _check_dtype(dtype: torch.dtype) -> None:
+    if dtype not in SCALE_DTYPES.values():
+        raise ValueError(f"a quantised weight is bf16, fp16 or float32, not {dtype}")
 
 
 def _check_values(is_wrong: Tensor, rule: str) -> None:

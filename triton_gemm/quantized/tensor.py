@@ -80,7 +80,7 @@ class QuantizedTensor(Tensor):
     def dequantize(self) -> Tensor:
         return storage_of(self).dequantize()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         words = [repr(self.format), f"shape={tuple(self.shape)}", f"group_size={self.group_size}"]
         words += [f"activations={self.activations!r}"] * bool(self.activations)
         words += [f"dtype={self.dtype}", f"device='{self.device}'"]

@@ -83,11 +83,11 @@ _SHARING_TOKENS = [(1, 1, 1), (2, 1, 1)]
 _PACKED_SPLITS = [(rows, 1, splits) for rows in (1, 2) for splits in (2, 3, 4)]
 _NARROW = [*_SHARING_TOKENS, *_PACKED_SPLITS, (1, 1, 5), (1, 1, 6), (1, 1, 7), (1, 1, 8)]
 _PACKED_BINARIES = [
-    Binary(64, 4, False, 8, (64, 64, 0), _NARROW, resident=3),
+    Binary(64, 4, False, 8, (32, 32, 0), _NARROW, resident=4),
     Binary(128, 8, False, 8, (64, 64, 0), _NARROW, resident=2),
     Binary(128, 8, False, 8, (128, 128, 0), [*_NARROW, (4, 1, 1)]),
     Binary(128, 8, False, 136, (256, 256, 0), _SHARING_TOKENS + _PACKED_SPLITS),
-    Binary(192, 12, False, 24, (192, 192, 0), _SHARING_TOKENS + _PACKED_SPLITS),
+    Binary(192, 12, False, 72, (192, 192, 0), _SHARING_TOKENS + _PACKED_SPLITS),
 ]
 _FEWEST_PACKED_STAGES = 3
 

@@ -34,7 +34,9 @@ from triton_gemm.kernels.scheduler import MAX_COUNT, uses_pdl
 
 _EVICT_NORMAL, _EVICT_FIRST = 0x10000000, 0x12F00000  # the high halves of createpolicy's results
 _PREFETCHED_STEPS = 6
-_PREFETCHED_SHARE = 0.15  # of L2, for a quantised weight
+# The share of L2 that a quantised weight is prefetched into. With more tokens the kernel before is
+# bound by L2, and the prefetch would slow it.
+_FEW_TOKENS, _SHARE_FOR_FEW, _SHARE_FOR_MORE = 24, 0.15, 0.05
 
 
 def launches(problem: Problem, device: Device, config: Config) -> list[Launch]:
@@ -127,12 +129,13 @@ def _operand(
 def _packed_weights(
     problem: Problem, packing: Packing, device: Device, t: Arrangement, g: Geometry
 ) -> tuple[dict[str, Argument], Loads]:
-    """While the previous kernel ends, the first wave prefetches as much as L2 is sure to keep."""
+    """While the previous kernel ends, the first wave prefetches its first steps."""
     pointers = tuple(strided(x).pointer for x in (problem.b, problem.up) if x)
     weights = Weights(pointers, (problem.n - 1) // PANEL, g.steps)
     step_bytes = t.rows // PANEL * packing.block_bytes
     readers = max(g.clusters * t.cluster_rows * g.splits // g.units_across, 1)
-    steps = int(_PREFETCHED_SHARE * device.l2_bytes) // (readers * step_bytes)
+    share = _SHARE_FOR_FEW if problem.m <= _FEW_TOKENS else _SHARE_FOR_MORE
+    steps = int(share * device.l2_bytes) // (readers * step_bytes)
     policy = _EVICT_FIRST if g.units_across == 1 else _EVICT_NORMAL
     return {"a": ABSENT, "weights": weights}, Loads(step_bytes, 1, policy, g.units_across, steps)
 

@@ -128,7 +128,7 @@ def multiply(
     if traits.packing is None:  # a's descriptor
         of_a = (stage_0 + first_row(thread, traits) * memory.ROW_BYTES >> 4,)
     else:
-        of_a = packed_mainloop.addresses(thread, traits)
+        of_a = packed_mainloop.operands(thread, schedule.stage_bytes, traits)
     if traits.ping_pong:
         # Unit 0 starts at once. Units 1 and 2 follow their barriers' phase 0, and 3 and 4 phase 1.
         turn = memory.at(memory.TURN + memory.BARRIER * thread.consumer)

@@ -21,7 +21,7 @@ from triton_gemm.kernels.scales import ScaleTraits
 # on the same SM.
 _REGISTERS = {
     (1, 1): (128, 216), (2, 1): (168, 240), (3, 1): (128, 160),
-    (1, 3): (80, 120), (2, 2): (80, 104),
+    (1, 4): (64, 96), (2, 2): (80, 104),
 }  # fmt: skip
 _ROOMY = 80  # registers, beside the accumulators, for chunks of four wgmmas
 # A partition's warps share one copy of the code, and their number is a power of two.
