@@ -7,7 +7,7 @@ unexport PYTHONDONTWRITEBYTECODE
 PYTEST = -m pytest -q -n auto --maxprocesses 16 --dist worksteal
 RECORDED := bench/results/h100.json
 OLDEST_TRITON := 3.6.0
-TRITON_COMPILE_TESTS := $(foreach name,binaries cluster epilogues quantised,tests/compile/test_$(name).py) \
+TRITON_COMPILE_TESTS := $(foreach name,binaries cluster epilogues packed quantised,tests/compile/test_$(name).py) \
 	tests/unit/test_internals.py
 KERNEL_TESTS := tests/interpreter/test_kernels.py tests/interpreter/test_vector.py
 
@@ -73,12 +73,12 @@ test-gpu: $(SETUP)
 	$(RUN) $(PYTEST) tests/gpu -m own_process
 
 # These two replace files that the project ships, and need an H100.
-# The table holds every suite, and the shapes of the suite fp32 again as "ieee".
+# The table holds every suite but weight-only, and the shapes of the suite fp32 again as "ieee".
 table: $(SETUP)
 	mkdir -p bench-results
-	sed -n '1p; s/^fp32,mm,fp32,/fp32,mm,ieee,/p' triton_gemm/workloads/suites.csv > bench-results/ieee.csv
-	TRITON_GEMM_STORE=bench-results/h100.jsonl $(RUN) -m triton_gemm tune --suite all \
-		--shapes bench-results/ieee.csv
+	sed '/^weight-only,/d; /^fp32,mm,fp32,/{p; s//fp32,mm,ieee,/}' triton_gemm/workloads/suites.csv \
+		> bench-results/table.csv
+	TRITON_GEMM_STORE=bench-results/h100.jsonl $(RUN) -m triton_gemm tune --shapes bench-results/table.csv
 	mv bench-results/h100.jsonl triton_gemm/tuning/tables/h100.jsonl
 
 # A run that misses a target ends with 1, and is published all the same.
@@ -87,6 +87,9 @@ record: $(SETUP) $(VENV)/triton-oldest
 		$(RUN) -m bench.enabled --out $(RECORDED:.json=-programs.json); status=$$(($$? | status)); \
 		$(RUN) -m bench.waits --out $(RECORDED:.json=-waits.json); status=$$(($$? | status)); \
 		$(RUN) -m bench.waits --cores 2 --out $(RECORDED:.json=-waits-two-cores.json); \
+		status=$$(($$? | status)); \
+		$(RUN) -m bench.weight_only --out $(RECORDED:.json=-weight-only.json); status=$$(($$? | status)); \
+		$(RUN) -m bench.quantized_models --out $(RECORDED:.json=-quantized-models.json); \
 		status=$$(($$? | status)); \
 		for suite in mixed layers prefill; do \
 			$(RUN) -m bench.mixed --suite $$suite --out $(RECORDED:.json=)-$$suite.json; \

@@ -1,6 +1,6 @@
-"""The manual's tables of a run of `bench.enabled`. Each row maps a heading to its cell."""
+"""The manual's tables of `bench.enabled` and `bench.waits`. Each row maps a heading to its cell."""
 
-from bench import losses
+from bench import losses, waits
 from bench.enabled import CONVERTED, CONVERTED_TARGET
 from bench.programs import PROGRAMS, Program
 from triton_gemm.report import display
@@ -30,8 +30,8 @@ Row = dict[str, str]
 
 def programs(run: Run) -> list[Row]:
     def row(program: Program) -> Row:
-        cells = _cells(run, program.name, _PROGRAM_COLUMNS)
-        return {"Program": program.name, **cells, "Target": f"{program.target:.2f}"}
+        found = cells(run, program.name, _PROGRAM_COLUMNS)
+        return {"Program": program.name, **found, "Target": f"{program.target:.2f}"}
 
     return [row(program) for program in PROGRAMS]
 
@@ -43,15 +43,29 @@ def converted(run: Run) -> list[Row]:
         "Ratio": ("ratio", ".2f"),
     }
     target = f"{CONVERTED_TARGET:.2f}"
-    return [{"Step": name, **_cells(run, name, columns), "Target": target} for name in CONVERTED]
+    return [{"Step": name, **cells(run, name, columns), "Target": target} for name in CONVERTED]
 
 
 def trainings(run: Run) -> list[Row]:
-    return [{"Run": name, **_cells(run, name, _LOSS_COLUMNS)} for name in losses.TRAININGS]
+    return [{"Run": name, **cells(run, name, _LOSS_COLUMNS)} for name in losses.TRAININGS]
 
 
-def _cells(run: Run, name: str, columns: dict[str, tuple[str, str]]) -> Row:
+def cells(run: Run, name: str, columns: dict[str, tuple[str, str]]) -> Row:
     return {
         heading: display.number(run.figures.get(f"{name}: {figure}"), form)
         for heading, (figure, form) in columns.items()
     }
+
+
+def compiler_waits(run: Run) -> list[Row]:
+    def row(program: waits.Program) -> Row:
+        stall = {"Longest late call, ms": ("stall ms" if program.settled else "", ",.0f")}
+        columns = {"torch, s": ("torch s", ".1f"), "Added, s": ("cold s", ".1f")}
+        return {
+            "Program": program.name,
+            **cells(run, program.name, columns),
+            "Target": f"{program.target:.1f}",
+            **cells(run, program.name, stall | {"With the cache kept, s": ("warm s", ".2f")}),
+        }
+
+    return [row(program) for program in waits.PROGRAMS]

@@ -5,7 +5,7 @@ import textwrap
 from pathlib import Path
 from statistics import geometric_mean
 
-from bench import ladder_tables, mixed, models, program_tables
+from bench import ladder_tables, mixed, models, program_tables, quantized_tables, weight_only
 from bench.figures import HOST_CASES
 from bench.targets import (
     ACCURACY_CASE,
@@ -26,6 +26,10 @@ ROOT = Path(__file__).parents[1]
 RECORDED = ROOT / "bench" / "results" / "h100.json"
 RECORDED_MODELS = RECORDED.with_name("h100-models.json")
 RECORDED_PROGRAMS = RECORDED.with_name("h100-programs.json")
+RECORDED_WAITS = RECORDED.with_name("h100-waits.json")
+RECORDED_TWO_CORES = RECORDED.with_name("h100-waits-two-cores.json")
+RECORDED_WEIGHTS = RECORDED.with_name("h100-weight-only.json")
+RECORDED_QUANTIZED = RECORDED.with_name("h100-quantized-models.json")
 RECORDED_MIXED = RECORDED.with_name("h100-mixed.json")
 RECORDED_MEANS = RECORDED.with_name("h100-means.json")  # under the oldest Triton
 CHART = "docs/speed.svg"
@@ -70,7 +74,7 @@ def publications(run: Run) -> dict[str, str]:
     suites = [
         s
         for s in by_suite(run)
-        if (s.comparisons or s.wrong) and s.name not in mixed.REPEATING_SUITES
+        if (s.comparisons or s.wrong) and s.name not in (*mixed.REPEATING_SUITES, weight_only.SUITE)
     ]
     if not suites:
         raise ValueError("the run has no timed suite")
@@ -90,11 +94,15 @@ def publications(run: Run) -> dict[str, str]:
     programs = program_tables.programs(program_run)
     programs_caption = f"Untuned, once its kernels are compiled. {_recorded_on(program_run)}"
     headline = _table(programs, omit=program_tables.DETAILS)
+    two_cores = program_tables.compiler_waits(Run.load(RECORDED_TWO_CORES))
+    weights, quantized = Run.load(RECORDED_WEIGHTS), Run.load(RECORDED_QUANTIZED)
+    steps = quantized_tables.models(quantized)
     return {
         CHART: suites_chart(suites, BASELINE, _CHART_WIDTH),
         "README.md": _fill(
             "README.md",
             programs=f"{headline}\n\n{programs_caption}",
+            quantized_models=_table(steps, omit=("Logits differ by", "Target")),
             speed=f"{chart}\n\n{brief}\n\n{_caption(run)}",
         ),
         "docs/performance.md": _fill(
@@ -102,6 +110,11 @@ def publications(run: Run) -> dict[str, str]:
             programs=f"{_table(programs)}\n\n{_recorded_on(program_run)}",
             converted=_table(program_tables.converted(program_run)),
             losses=_table(program_tables.trainings(program_run)),
+            waits=_table(program_tables.compiler_waits(Run.load(RECORDED_WAITS))),
+            weights=_table(quantized_tables.speed_ups(weights)),
+            peers=_table(quantized_tables.peers(weights)),
+            quantized_models=_table(steps),
+            perplexity=_table(quantized_tables.perplexities(quantized)),
             suites=_table(rows),
             models=_table([_model_row(each, model_run) for each in models.WORKLOADS]),
             float32=_table([_goal_row(goal, run) for goal in FLOAT32_GOALS]),
@@ -113,7 +126,8 @@ def publications(run: Run) -> dict[str, str]:
             accuracy=_accuracy(run),
             mixed=_mixed(Run.load(RECORDED_MIXED)),
             host=_table([_host_row(path, run) for path in HOST_CASES]),
-            waits=_table([target.cells() for target in figure_targets(run)]),
+            two_cores=_table(two_cores, omit=("Target",)),
+            tuning=_table([target.cells() for target in figure_targets(run)]),
         ),
         LADDER_PAGE: _fill(
             LADDER_PAGE,

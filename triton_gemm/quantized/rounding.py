@@ -1,18 +1,20 @@
 """`tg.quantize`: rounds each weight to its nearest code, with no calibration data."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from triton_gemm.formats.packed import CODE_DTYPES, FP8_FACTOR, PANEL, SCALE_DTYPES
+from triton_gemm.formats.packed import CODE_DTYPES, FP8_FACTOR, LARGEST_SCALE, PANEL, SCALE_DTYPES
 from triton_gemm.ops.row_quantizer import LARGEST
 from triton_gemm.quantized import storage
 from triton_gemm.quantized.storage import Storage
 from triton_gemm.quantized.tensor import QuantizedTensor
 
 _SLICE_ELEMENTS = 2**22  # at a time, so that the float32 copies stay small
+_LARGEST_WEIGHT = LARGEST_SCALE  # no format has a scale larger than its largest weight
 
 
 def quantize(
@@ -64,12 +66,11 @@ def check_weight(weight: object, name: str) -> None:
             f"{name} must be a matrix of bf16, fp16 or float32, "
             f"but got {weight.dtype} of shape {tuple(weight.shape)}"
         )
-    if (
-        weight.numel()
-        and not weight.is_meta
-        and not torch.stack(weight.detach().aminmax()).isfinite().all()
-    ):
-        raise ValueError(f"{name} has a NaN or an infinity, which no code can hold")
+    if weight.numel() and not weight.is_meta:
+        most = torch.stack(weight.detach().aminmax()).abs().max().item()
+        if not most <= _LARGEST_WEIGHT:
+            found = f"a value of {most:.3g}" if math.isfinite(most) else "a NaN or an infinity"
+            raise ValueError(f"{name} has {found}, and codes hold up to {_LARGEST_WEIGHT:.3g}")
 
 
 def to_four_bits(rows: Tensor, group_size: int | None, zero_point: bool) -> tuple[Tensor, ...]:

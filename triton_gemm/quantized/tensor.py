@@ -86,6 +86,12 @@ class QuantizedTensor(Tensor):
         words += [f"dtype={self.dtype}", f"device='{self.device}'"]
         return f"QuantizedTensor({', '.join(words)})"
 
+    def __format__(self, spec: str) -> str:
+        return format(repr(self), spec)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        raise _frozen("assignment")
+
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         fields = {name: getattr(self, name) for name in _TENSORS} | self.header._asdict()
         is_parameter = isinstance(self, torch.nn.Parameter)
@@ -108,7 +114,10 @@ class QuantizedTensor(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        if func in (aten.detach.default, aten.alias.default, aten.clone.default):
+        if func in (aten.detach.default, aten.alias.default):
+            with torch.inference_mode(args[0].is_inference()):  # a view is of its base's kind
+                return cls(storage_of(args[0]).map(func))
+        if func is aten.clone.default:
             return cls(storage_of(args[0]).map(func))
         if func is aten._to_copy.default:
             return _moved(args[0], **kwargs)
@@ -117,14 +126,16 @@ class QuantizedTensor(Tensor):
         if func in (aten.to.dtype, aten.to.device, aten.to.dtype_layout):  # in inference mode
             return func.decompose(*args, **kwargs)
         if any(isinstance(x, cls) for x in torch_internals.written_by(func, args, kwargs)):
-            raise RuntimeError(
-                f"a QuantizedTensor is frozen, so {func} cannot write to it. {_HINT}"
-            )
+            raise _frozen(func)
         args, kwargs = torch_internals.tree_map_only(cls, cls.dequantize, (args, kwargs))
         return func(*args, **kwargs)
 
 
-_HINT = "Change the result of .dequantize(), and quantise that"
+def _frozen(writer: object) -> RuntimeError:
+    return RuntimeError(
+        f"a QuantizedTensor is frozen, so {writer} cannot write to it. "
+        "Change the result of .dequantize(), and quantise that"
+    )
 
 
 def storage_of(weight: QuantizedTensor) -> Storage:
