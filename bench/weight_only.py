@@ -8,6 +8,7 @@ import importlib.util
 import statistics
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
 from typing import NamedTuple
@@ -35,7 +36,7 @@ _PACE = timer.Pace(rounds=7, sample_ms=4, warm_ms=100)
 _GROUP_SIZE = 128
 _PEERS_TOLERANCE = 2.0**-5  # in norm; they round the weight otherwise, and may sum in bf16
 
-Layer = Callable[[Tensor], Tensor]
+Layer = Callable[[], Tensor]  # it has its input
 
 
 class Band(NamedTuple):
@@ -53,40 +54,35 @@ BANDS = [
 ]
 
 
-def _torchs_int4(codes: Tensor, scales: Tensor, zeros: Tensor) -> Layer:
+def _torchs_int4(x: Tensor, codes: Tensor, scales: Tensor, zeros: Tensor) -> Layer:
     """Its weight is (code - 8) * scale + offset."""
     packed = torch._convert_weight_to_int4pack(codes[:, ::2] << 4 | codes[:, 1::2], 8)
     both = torch.stack([scales.T, ((8 - zeros.float()) * scales).T], 2).bfloat16().contiguous()
-    return lambda x: torch._weight_int4pack_mm(x, packed, _GROUP_SIZE, both)
+    return lambda: torch._weight_int4pack_mm(x, packed, _GROUP_SIZE, both)
 
 
-def _gemlite(codes: Tensor, scales: Tensor, zeros: Tensor) -> Layer:
-    """With the configs that it ships for this GPU, and no tuning of its own."""
-    import gemlite
+def _gemlite(x: Tensor, codes: Tensor, scales: Tensor, zeros: Tensor) -> Layer:
+    """In fp16. It sums with atomics, and in bf16 those make one row many times slower."""
+    from gemlite.helper import A16Wn
 
-    gemlite.set_autotune(False)
-    layers = gemlite.helper.A16Wn(dtype=torch.bfloat16)
-    return layers.from_weights(codes, scales.bfloat16(), zeros.bfloat16(), 4, _GROUP_SIZE)
+    layer = A16Wn().from_weights(codes, scales.half(), zeros.half(), 4, _GROUP_SIZE)
+    return partial(layer, x.half())
 
 
-def _contenders(case: Case, dense: Tensor) -> dict[str, Callable[[], Layer]]:
+def _contenders(case: Case, x: Tensor, dense: Tensor) -> dict[str, Callable[[], Layer]]:
     """Each function makes another copy of the contender's weight."""
     weight = tg.quantize(dense, case.dtype.partition("*")[2])
     dense.copy_(weight.dequantize())
 
     def with_a_copy(original: Tensor) -> Callable[[], Layer]:
-        def make() -> Layer:
-            copy = original.clone()
-            return lambda x: functional.linear(x, copy)
-
-        return make
+        return lambda: partial(functional.linear, x, original.clone())
 
     found = {BASELINE: with_a_copy(dense), OURS: with_a_copy(weight)}
     if weight.format == "int4" and case.suite == SUITE and case.m in BANDS[0].rows:
         parts = rounding.to_four_bits(dense, _GROUP_SIZE, zero_point=True)
-        found[PEERS[0]] = lambda: _torchs_int4(*parts)
+        found[PEERS[0]] = partial(_torchs_int4, x, *parts)
         if importlib.util.find_spec("gemlite"):
-            found[PEERS[1]] = lambda: _gemlite(*parts)
+            found[PEERS[1]] = partial(_gemlite, x, *parts)
     return found
 
 
@@ -94,14 +90,14 @@ def measure(case: Case, device: Device) -> Result:
     """Each contender cycles through enough copies of its weight to outgrow L2."""
     torch.manual_seed(0)
     x, dense = (torch.randn(n, case.k, device="cuda").bfloat16() for n in (case.m, case.n))
-    contenders = _contenders(case, dense.mul_(case.k**-0.5))
+    contenders = _contenders(case, x, dense.mul_(case.k**-0.5))
     sets = timer.input_sets(case.problem().bytes_moved, device)
     calls, entries = [], []
     for name, make in contenders.items():
         layers = [make() for _ in range(sets)]
-        calls.append(lambda i, layers=layers: layers[i % sets](x))
+        calls.append(lambda i, layers=layers: layers[i % sets]())
         rows = slice(None, None, max(case.m // 64, 1))
-        (verdict,) = reference.judge(Call((x[rows], dense.T)), [layers[0](x)[rows]])
+        (verdict,) = reference.judge(Call((x[rows], dense.T)), [layers[0]()[rows].bfloat16()])
         is_right = verdict.right if name == OURS else verdict.error < _PEERS_TOLERANCE
         entries.append(Entry(name, is_right, verdict.error))
     samples = timer.benchmark(calls, device, sets=sets, graphs=True, **_PACE._asdict())

@@ -13,12 +13,18 @@ SMALLEST_SCALE = 2.0**-126  # so that its inverse is finite
 _ELEMENTS_FOR_A_WARP = 1024
 
 
+def quantize(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Inductor gets torch's operators, which it fuses into the kernel that makes `x`."""
+    is_fused = torch.compiler.is_compiling() and not torch.compiler.is_exporting()
+    return (by_torch if is_fused else quantize_rows)(x, dtype)
+
+
 def by_torch(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """What the kernel computes."""
+    """What the kernel computes. It divides in float64, since Inductor's float32 is approximate."""
     x = x.float()
     most = x.abs().amax(1, keepdim=True) if x.shape[1] else x.new_zeros(len(x), 1)
-    scales = (most / torch.full_like(most, LARGEST[dtype])).clamp(min=SMALLEST_SCALE)
-    values = x * scales.reciprocal()
+    scales = (most.double() / LARGEST[dtype]).float().clamp(min=SMALLEST_SCALE)
+    values = x * scales.double().reciprocal().float()
     return (values if dtype.is_floating_point else values.round()).to(dtype).contiguous(), scales
 
 

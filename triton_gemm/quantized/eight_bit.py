@@ -10,8 +10,7 @@ from torch import Tensor
 
 from triton_gemm.core import rules
 from triton_gemm.core.call import Call
-from triton_gemm.ops import library, routing
-from triton_gemm.ops.row_quantizer import quantize_rows
+from triton_gemm.ops import library, routing, row_quantizer
 from triton_gemm.quantized.storage import Storage
 
 
@@ -57,7 +56,7 @@ class _StraightThrough(torch.autograd.Function):
         ctx.weight, ctx.mode, (n, k) = weight, settings[1], weight.codes.shape
         rows = x.reshape(x.shape[:-1].numel(), k)
         rows = rows if weight.order is None else rows.index_select(1, weight.order)
-        codes, scales = quantize_rows(rows, weight.codes.dtype)
+        codes, scales = row_quantizer.quantize(rows, weight.codes.dtype)
         product = routing.multiply(_scaled(codes, scales, bias, weight, settings))
         return product.view(*x.shape[:-1], n).detach()  # so that it can be updated in place
 

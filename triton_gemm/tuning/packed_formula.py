@@ -24,18 +24,17 @@ class Weights(NamedTuple):
     cluster_us: Any = 0.05  # for each doubling of the cluster
     late_us: Any = 0.5  # added if the kernel before leaves it no room to start
     # How fully things overlap, as the exponent of a norm. With 1 their times add up.
-    step_overlap: Any = 6.0
+    step_overlap: Any = 1.5
     dram_overlap: Any = 4.0
     energy_overlap: Any = 10.0
     # One step, of one consumer.
-    math: Any = 1.05
+    math: Any = 0.7
     fragments: Any = 10.0  # the tensor cores' time to read them, whatever the width
-    unpack: Any = 170.0
-    chain: Any = 350.0
-    chained_math: Any = 1.0
+    unpack: Any = 260.0
+    chain: Any = 100.0
+    chained_math: Any = 0.1
     shallow: Any = 0.2  # a fraction of `math`, over the stages
-    uneven: Any = 0.5  # the exponent by which the busiest SM counts, and not the mean one
-    crowding: Any = 0.1  # how many more programs land on it, if several can
+    crowding: Any = 0.5  # how many more programs land on it, if several can
     l2_byte: Any = 0.02  # when every SM is loading
     fairness: Any = 0.6  # the exponent by which that falls with fewer SMs
     multicast: Any = 0.5  # the exponent by which it falls with the programs that share the tokens
@@ -68,8 +67,8 @@ def estimate(t: Features, s: Sizes, w: Weights, device: Device) -> Any:
     g = geometry.fit(x, s.m, s.n, s.k, device)
     cluster = x.cluster_rows * g.splits
     mean = g.clusters * cluster / device.sm_count  # programs on an SM
-    busy, most = np.minimum(mean, 1), np.ceil(mean - 0.001) + w.crowding * (x.resident - 1)
-    sharing = most**w.uneven * np.maximum(mean, 1) ** (1 - w.uneven)
+    busy, most = np.minimum(mean, 1), geometry.on_the_busiest_sm(g.clusters, cluster, device)
+    sharing = most + w.crowding * (x.resident > most) * (cluster % 2) * (cluster > 1) * (mean / most) ** 4
     consumers = x.consumers * sharing
 
     math = 2 * WGMMA_ROWS * g.width * x.block_k / device.flops_per_clock("fp16")

@@ -29,9 +29,19 @@ SUBTILE_N, BUFFER_BYTES, PARTIAL_BYTES = (
 )
 
 _SHORT_K_STEPS = 16
-# A cluster lies within one group of SMs (GPC), and leaves some of each group idle. By the size of
-# a cluster, this is how many an H100 SXM runs at once, from cuOccupancyMaxActiveClusters.
-_H100_CLUSTERS = np.array([0, 132, 66, 39, 30, 22, 17, 15, 15])
+# A cluster lies within one group of SMs (GPC), and leaves some of each group idle. These groups give
+# the figures of cuOccupancyMaxActiveClusters on an H100 SXM. Its other SMs take at most pairs.
+_H100_SMS, _H100_GPCS = 132, np.array([18, 18, 16, 16, 16, 16, 16, 8])
+_MOST_RESIDENT, _LARGEST_CLUSTER = 4, 8
+_H100_CLUSTERS = np.array(
+    [
+        [
+            np.sum(resident * (_H100_GPCS if size > 2 else _H100_SMS) // size)
+            for size in range(1, _LARGEST_CLUSTER + 1)
+        ]
+        for resident in range(1, _MOST_RESIDENT + 1)
+    ]
+)
 
 
 class Arrangement(NamedTuple):
@@ -133,10 +143,16 @@ def fit(t: Arrangement, m: Any, n: Any, k: Any, device: Device) -> Geometry:
     )  # fmt: skip
 
 
-def _clusters_at_once(size: Any, sms: Any) -> Any:
+def on_the_busiest_sm(clusters: Any, size: Any, device: Device) -> Any:
+    """The programs that it has, if so many clusters of that size run at once."""
+    fewer = range(1, _MOST_RESIDENT)
+    return 1 + sum(clusters > _clusters_at_once(size, device.sm_count, x) for x in fewer)
+
+
+def _clusters_at_once(size: Any, sms: Any, resident: int = 1) -> Any:
     """For other GPUs it is an estimate. If it is too high, some clusters run after the others."""
-    on_an_h100 = _H100_CLUSTERS[np.asarray(size, dtype=int)]
-    return np.maximum(on_an_h100 * sms // _H100_CLUSTERS[1], 1)
+    on_an_h100 = _H100_CLUSTERS[resident - 1][np.asarray(size, dtype=int) - 1]
+    return np.maximum(on_an_h100 * sms // _H100_SMS, 1)
 
 
 def _count(size: Any, block: Any) -> Any:
