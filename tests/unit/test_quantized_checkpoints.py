@@ -8,10 +8,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
-from triton_gemm.quantized.tensor import QuantizedTensor
 
 from tests.support import SAMPLES
 from triton_gemm.quantized.checkpoints import load_quantized
+from triton_gemm.quantized.tensor import QuantizedTensor
 
 CHECKPOINTS = SAMPLES / "quantized-checkpoints"
 NAMES = sorted(path.stem for path in CHECKPOINTS.glob("expected/*"))

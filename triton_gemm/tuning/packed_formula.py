@@ -10,7 +10,6 @@ import numpy as np
 
 from triton_gemm.core.device import Device
 from triton_gemm.kernels.hopper.cluster import geometry
-from triton_gemm.kernels.hopper.cluster.geometry import SUBTILE_N
 from triton_gemm.kernels.resources import WGMMA_ROWS
 from triton_gemm.tuning import formula
 from triton_gemm.tuning.cluster_formula import overlapped
@@ -68,7 +67,9 @@ def estimate(t: Features, s: Sizes, w: Weights, device: Device) -> Any:
     cluster = x.cluster_rows * g.splits
     mean = g.clusters * cluster / device.sm_count  # programs on an SM
     busy, most = np.minimum(mean, 1), geometry.on_the_busiest_sm(g.clusters, cluster, device)
-    sharing = most + w.crowding * (x.resident > most) * (cluster % 2) * (cluster > 1) * (mean / most) ** 4
+    sharing = (
+        most + w.crowding * (x.resident > most) * (cluster % 2) * (cluster > 1) * (mean / most) ** 4
+    )
     consumers = x.consumers * sharing
 
     math = 2 * WGMMA_ROWS * g.width * x.block_k / device.flops_per_clock("fp16")
@@ -81,7 +82,7 @@ def estimate(t: Features, s: Sizes, w: Weights, device: Device) -> Any:
         w.l2_byte * fetched * sharing * busy**w.fairness,
     )
 
-    subtiles = np.ceil(g.width / SUBTILE_N)
+    subtiles = np.ceil(g.width / x.subtile_n)
     stores = w.subtile * subtiles + w.stored_column * g.width * x.consumers * (1 - x.stores_by_tma)
     epilogue = w.tile + (stores + t.finish * x.rows * g.width) / g.splits
     sent = w.sent_column * g.width * x.consumers * (1 - 1 / g.splits)

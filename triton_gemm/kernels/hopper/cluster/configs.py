@@ -21,7 +21,8 @@ NAME = "cluster"
 ROW_BYTES = 128  # of a block in shared memory, and so a step along K: the widest swizzle
 MOST_STAGES = 16
 SUBTILE_N = 32  # the epilogue takes 64 rows by this many columns at a time
-BUFFER_BYTES, PARTIAL_BYTES = (WGMMA_ROWS * SUBTILE_N * size for size in (2, 4))
+BUFFER_BYTES = WGMMA_ROWS * SUBTILE_N * 2
+PARTIAL_COLUMN_BYTES = WGMMA_ROWS * 4
 SMALLEST_TILE = [Config(NAME, 8, 8, ROW_BYTES // 4, 4, MOST_STAGES)]
 
 # A cluster's programs along (the rows, the width, K). Those along the rows share b's blocks.
@@ -65,6 +66,11 @@ class Binary(NamedTuple):
     @property
     def may_split(self) -> bool:
         return any(splits > 1 for _, _, splits in self.clusters)
+
+    @property
+    def subtile_n(self) -> int:
+        """A masked store still costs its instructions, so narrow tiles have narrow subtiles."""
+        return 8 if self.resident > 1 else SUBTILE_N
 
 
 _BINARIES = [

@@ -7,7 +7,7 @@ from triton.experimental.gluon import language as gl
 
 from triton_gemm.kernels.epilogue import Place, evaluate, load_input, store_outputs
 from triton_gemm.kernels.hopper.cluster import ptx, subtiles
-from triton_gemm.kernels.hopper.cluster.subtiles import COLS, ROWS, Thread
+from triton_gemm.kernels.hopper.cluster.subtiles import ROWS, Thread
 from triton_gemm.kernels.hopper.gluon.blocks import compute_now
 from triton_gemm.kernels.scales import apply_scale, load_scales
 
@@ -35,7 +35,7 @@ def prefetch(
 ) -> Inputs:  # fmt: skip
     biases, row_scales, col_scales = (), (), ()
     for block in gl.static_range(gl.constexpr(traits.blocks)):
-        rows, values = _rows(corner[0] + block * ROWS, epilogue), ()
+        rows, values = _rows(corner[0] + block * ROWS, epilogue, traits), ()
         for i in gl.static_range(len(args.inputs)):
             place = Place((), rows, corner[1], gl.to_tensor(True))
             values += (load_input(args, i, epilogue, place) if _is_bias(epilogue, i) else 0,)
@@ -44,7 +44,7 @@ def prefetch(
             row_scales += (load_scales(scales[0], rows, traits.scaling.a_rows, 0),)
     if len(scales) > 0:
         for j in gl.static_range(gl.constexpr(traits.across)):
-            col = corner[1] + j * COLS + thread.lane
+            col = corner[1] + j * traits.subtile_n + thread.lane
             col_scales += (load_scales(scales[1], col, traits.scaling.b_rows, 0),)
     return Inputs(args, corner, width, biases, row_scales, col_scales)
 
@@ -58,14 +58,15 @@ def after_the_mainloop(inputs: Inputs) -> Inputs:
 
 @gluon.jit
 def finish(
-    total: gl.tensor, block: gl.constexpr, j: gl.tensor, inputs: Inputs, epilogue: gl.constexpr
-) -> gl.tensor:
+    total: gl.tensor, block: gl.constexpr, j: gl.tensor, inputs: Inputs,
+    epilogue: gl.constexpr, traits: gl.constexpr,
+) -> gl.tensor:  # fmt: skip
     """The results of subtile `j` of a block, not yet rounded."""
     if len(inputs.col_scales) > 0:
         held = inputs.col_scales[0]
         for i in gl.static_range(1, len(inputs.col_scales)):  # a register cannot be indexed
             held = gl.where(j == i, inputs.col_scales[i], held)
-        lanes = gl.arange(0, COLS, gl.SliceLayout(0, total.type.layout))
+        lanes = subtiles.own_cols(traits)
         of_cols = gl.inline_asm_elementwise(
             _FROM_LANE, "=f,f,r", (held, lanes), held.dtype, False, 1
         )
@@ -74,7 +75,7 @@ def finish(
     if epilogue.products == 2:
         constraints: gl.constexpr = ptx.repeated("8f", "4f")
         totals = gl.inline_asm_elementwise(_BOTH_ROWS, constraints, totals, _FLOATS, True, 4)
-    place, values = place_of(block, j, inputs, epilogue), ()
+    place, values = place_of(block, j, inputs, epilogue, traits), ()
     for i in gl.static_range(len(inputs.args.inputs)):
         if _is_bias(epilogue, i):
             values += (inputs.biases[block][i],)
@@ -86,27 +87,28 @@ def finish(
 
 
 @gluon.jit
-def place_of(block: gl.constexpr, j: gl.tensor, inputs: Inputs, epilogue: gl.constexpr) -> Place:
-    like = subtiles.filled_with(inputs.width)
-    cols = j * COLS + gl.arange(0, COLS, gl.SliceLayout(0, like.type.layout))[None, :]
+def place_of(
+    block: gl.constexpr, j: gl.tensor, inputs: Inputs, epilogue: gl.constexpr, traits: gl.constexpr
+) -> Place:
+    cols = j * traits.subtile_n + subtiles.own_cols(traits)[None, :]
     mask = cols < inputs.width
     if epilogue.products == 2:  # both of a thread's rows have the same results
-        mask = mask & (subtiles.rows_from(gl.to_tensor(0)) & 8 == 0)
-    rows = _rows(inputs.corner[0] + block * ROWS, epilogue)
+        mask = mask & (subtiles.rows_from(gl.to_tensor(0), traits) & 8 == 0)
+    rows = _rows(inputs.corner[0] + block * ROWS, epilogue, traits)
     return Place((), rows, inputs.corner[1] + cols, mask)
 
 
 @gluon.jit
-def _rows(first: gl.tensor, epilogue: gl.constexpr) -> gl.tensor:
+def _rows(first: gl.tensor, epilogue: gl.constexpr, traits: gl.constexpr) -> gl.tensor:
     """Of the result. With a gate, a warp's 16 rows are 8 of one weight and the same 8 of the other.
 
     Both products of a result are then in one thread.
     """
     if epilogue.products == 2:
-        own = subtiles.rows_from(gl.to_tensor(0))
+        own = subtiles.rows_from(gl.to_tensor(0), traits)
         return (first >> 1) + (own >> 4 << 3) + (own & 7)
     else:
-        return subtiles.rows_from(first)
+        return subtiles.rows_from(first, traits)
 
 
 @gluon.constexpr_function

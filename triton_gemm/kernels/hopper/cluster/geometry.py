@@ -22,15 +22,11 @@ from triton_gemm.kernels.resources import BARRIER_BYTES, WGMMA_ROWS
 
 ROW_BYTES = configs.ROW_BYTES
 BOX = 64  # an operand that is not K-major comes in square boxes of this side
-SUBTILE_N, BUFFER_BYTES, PARTIAL_BYTES = (
-    configs.SUBTILE_N,
-    configs.BUFFER_BYTES,
-    configs.PARTIAL_BYTES,
-)
+SUBTILE_N, BUFFER_BYTES = configs.SUBTILE_N, configs.BUFFER_BYTES
 
 _SHORT_K_STEPS = 16
-# A cluster lies within one group of SMs (GPC), and leaves some of each group idle. These groups give
-# the figures of cuOccupancyMaxActiveClusters on an H100 SXM. Its other SMs take at most pairs.
+# A cluster lies within one group of SMs (GPC), and leaves some of each group idle. These sizes
+# reproduce cuOccupancyMaxActiveClusters on an H100 SXM. Its other 8 SMs take at most pairs.
 _H100_SMS, _H100_GPCS = 132, np.array([18, 18, 16, 16, 16, 16, 16, 8])
 _MOST_RESIDENT, _LARGEST_CLUSTER = 4, 8
 _H100_CLUSTERS = np.array(
@@ -62,6 +58,7 @@ class Arrangement(NamedTuple):
     half_shared: Any
     stores_by_tma: Any
     resident: Any
+    subtile_n: Any
     a_bytes: Any  # of a stage
     row_bytes: Any  # that each of b's rows has in a stage
 
@@ -79,7 +76,7 @@ class Arrangement(NamedTuple):
             swapped, binary.rows, config.block_k, narrowest, widest, unit,
             binary.warps // WARPGROUP, down, across, splits, b_in_boxes,
             config.option("half_sms"), config.option("half_shared"),
-            configs.binary_stores_by_tma(problem, binary), binary.resident,
+            configs.binary_stores_by_tma(problem, binary), binary.resident, binary.subtile_n,
             configs.a_bytes(problem, binary), config.block_k * problem.a.dtype.itemsize,
         )  # fmt: skip
 
@@ -135,8 +132,9 @@ def fit(t: Arrangement, m: Any, n: Any, k: Any, device: Device) -> Geometry:
     spare = (room - stages * stage_bytes) // (t.consumers * BUFFER_BYTES)
     buffers = np.where((spare >= 8) & (t.consumers > 1), 8, np.where(spare >= 4, 4, 2))
 
-    partials = round_up(t.rows // WGMMA_ROWS * _count(width, SUBTILE_N), splits) * (splits > 1)
-    data_bytes = np.maximum(stages * stage_bytes + buffers * each_buffer, partials * PARTIAL_BYTES)
+    partials = round_up(t.rows // WGMMA_ROWS * _count(width, t.subtile_n), splits) * (splits > 1)
+    inbox_bytes = partials * t.subtile_n * configs.PARTIAL_COLUMN_BYTES
+    data_bytes = np.maximum(stages * stage_bytes + buffers * each_buffer, inbox_bytes)
     return Geometry(
         width, _count(height, t.rows) * _count(length, width), down, across, splits, clusters,
         waves, steps, stage_bytes, stages, buffers, BARRIER_BYTES + data_bytes,

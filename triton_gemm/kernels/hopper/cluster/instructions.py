@@ -1,7 +1,6 @@
 """The PTX that both main loops are made of. Its registers are declared in `mainloop.py`."""
 
 from triton_gemm.kernels.hopper.cluster import geometry, ptx
-from triton_gemm.kernels.hopper.cluster.subtiles import PER_THREAD
 from triton_gemm.kernels.hopper.cluster.traits import ClusterTraits
 
 DEPTH_BYTES = 32  # of one wgmma
@@ -59,4 +58,4 @@ def _targets(width: int, block: int, traits: ClusterTraits) -> list[str]:
     """The registers that a wgmma writes."""
     if traits.scaling.promotes:
         return [f"partial{i}" for i in range(width // 2)]
-    return [f"${block * traits.across * PER_THREAD.value + i}" for i in range(width // 2)]
+    return [f"${block * traits.across * traits.per_thread + i}" for i in range(width // 2)]

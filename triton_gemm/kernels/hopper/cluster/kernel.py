@@ -12,7 +12,9 @@ clusters, because a launch passes their sizes:
     stores.py      the results' way out
     split_k.py     the sum of a split tile, through the cluster's shared memory
 
-A product of one wave takes 5 to 30 us, so its first and last microseconds count.
+A product of one wave takes 5 to 30 us, so its first and last microseconds count. Each role waits
+for the previous kernel inside its loop, so that its set-up overlaps that kernel's tail. The
+compiler would move the set-up past a wait that stood before the loop.
 """
 
 from triton.experimental import gluon
@@ -100,9 +102,9 @@ def _consume(
     turns: gl.constexpr = 2 if traits.ping_pong else 1
     units_done, half = thread.consumer * (turns - 1), 0
     unit = scheduler.first_unit(schedule) + units_done * schedule.clusters
-    wait_for_previous_kernel(True)
+    tile = scheduler.locate(unit, member, schedule, traits)
     while unit < schedule.end_unit:
-        tile = scheduler.locate(unit, member, schedule, traits)
+        wait_for_previous_kernel(True)
         row, col = scheduler.corner(tile, schedule, traits)
         corner = (row + mainloop.first_row(thread, traits), col)
         inputs = prefetch(corner, schedule.width, thread, scales, args, epilogue, traits)
@@ -119,5 +121,7 @@ def _consume(
             )
         units_done += turns
         unit += turns * schedule.clusters
+        if unit < schedule.end_unit:
+            tile = scheduler.locate(unit, member, schedule, traits)
     ptx.wait_for_stores()
     ptx.exit_now()

@@ -102,8 +102,8 @@ def _schedule(
     row_bits, width_bits = t.cluster_rows.bit_length() - 1, t.cluster_width.bit_length() - 1
     return Schedule(
         0, first * second, g.clusters, order, g.width, last_row, last_col,
-        row_bits + width_bits, row_bits, g.splits, g.steps // g.splits, g.steps % g.splits,
-        g.stages, g.stage_bytes, g.buffers,
+        row_bits + width_bits, row_bits, g.splits, -(-(2**16) // g.splits),
+        g.steps // g.splits, g.steps % g.splits, g.stages, g.stage_bytes, g.buffers,
     )  # fmt: skip
 
 

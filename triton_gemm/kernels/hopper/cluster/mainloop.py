@@ -23,7 +23,7 @@ from triton_gemm.kernels.hopper.cluster import (
 )
 from triton_gemm.kernels.hopper.cluster.instructions import Inputs
 from triton_gemm.kernels.hopper.cluster.scheduler import Member, Schedule
-from triton_gemm.kernels.hopper.cluster.subtiles import PER_THREAD, ROWS, Thread, filled_with
+from triton_gemm.kernels.hopper.cluster.subtiles import ROWS, Thread, filled_with
 from triton_gemm.kernels.hopper.cluster.traits import ClusterTraits
 
 _ADDRESS_MASK = gl.constexpr(2**18 - 1)  # the bits above it name the program in its cluster
@@ -136,10 +136,10 @@ def multiply(
     return gl.inline_asm_elementwise(
         loop.text,
         loop.constraints,
-        [filled_with(x) for x in inputs] + [filled_with(x) for x in of_a],
+        [filled_with(x, traits) for x in inputs] + [filled_with(x, traits) for x in of_a],
         _results(loop),
         False,
-        PER_THREAD,
+        traits.per_thread,
     )
 
 
@@ -157,7 +157,7 @@ def _results(loop: Assembly) -> tuple[gl.dtype, ...]:
 @functools.cache
 def assembly(traits: ClusterTraits) -> Assembly:
     # The operands are the accumulators, and then each input once for each element of a subtile.
-    subtiles, each = traits.blocks * traits.across, PER_THREAD.value
+    subtiles, each = traits.blocks * traits.across, traits.per_thread
     names = _Operands._fields + (packed_mainloop.INPUTS if traits.packing else ("a",))
     inputs = {name: f"${(subtiles + i) * each}" for i, name in enumerate(names)}
     loop = packed_mainloop.loop if traits.packing else _loop

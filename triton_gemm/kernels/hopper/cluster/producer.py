@@ -72,8 +72,8 @@ def produce(
     first_block = memory.at(DATA + warp * traits.a_bytes)
     full, block, phase = first_full, first_block, 1  # a stage's first use waits for nothing
     unit = scheduler.first_unit(schedule)
-    wait_for_previous_kernel(True)
     while unit < schedule.end_unit:
+        wait_for_previous_kernel(True)
         for step in range(member.first_step, member.first_step + member.steps):
             ptx.keep_rolled()
             x, y = _coordinates(start, step * traits.block_k, in_boxes)

@@ -28,6 +28,7 @@ class Schedule(NamedTuple):
     sharing_bits: Any  # log2 of the neighbours in a cluster
     row_bits: Any  # log2 of those that lie down the rows
     splits: Any
+    splits_inverse: Any  # 2^16 / splits, rounded up; a division takes over 100 clocks
     split_steps: Any
     longer_splits: Any  # how many splits have one more step
     stages: Any

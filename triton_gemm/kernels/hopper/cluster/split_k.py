@@ -12,34 +12,22 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
 from triton_gemm.kernels.epilogue import store
-from triton_gemm.kernels.hopper.cluster import geometry, memory, ptx, scheduler, stores, subtiles
+from triton_gemm.kernels.hopper.cluster import configs, memory, ptx, scheduler, stores, subtiles
 from triton_gemm.kernels.hopper.cluster.epilogue import Inputs, finish, place_of
 from triton_gemm.kernels.hopper.cluster.scheduler import Member, Schedule
-from triton_gemm.kernels.hopper.cluster.subtiles import COLS, PER_THREAD, Thread, filled_with
+from triton_gemm.kernels.hopper.cluster.subtiles import Thread, filled_with
+from triton_gemm.kernels.hopper.gluon.blocks import compute_now
 
-_PARTIAL_BYTES = gl.constexpr(geometry.PARTIAL_BYTES)
+_COLUMN_BYTES = gl.constexpr(configs.PARTIAL_COLUMN_BYTES)
 
-# A subtile travels as four quarters of 8 columns. In each, a thread has four sums, side by side.
-_QUARTER_BYTES = geometry.PARTIAL_BYTES // 4
-
-
-def _each_quarter(asm: str, first_sum: int) -> gl.constexpr:
-    def quarter(i: int) -> str:
-        sums = ", ".join(f"${first_sum + 4 * i + j}" for j in range(4))
-        return asm.format(sums=f"{{{sums}}}", offset=i * _QUARTER_BYTES, col=8 * i)
-
-    return gl.constexpr("".join(map(quarter, range(4))))
-
-
-# The operands are the results, and then each input 16 times. Quarters past the width are not sent.
-_KEEP = _each_quarter("st.shared.v4.f32 [$20+{offset}], {sums};", 4)
-_SEND = _each_quarter(
-    "{{ .reg .pred p; setp.gt.s32 p, $52, {col};"
+# A subtile travels in pieces of 8 columns. In each, a thread has four sums, side by side.
+_FETCH = gl.constexpr("ld.shared.v4.f32 {sums}, [{0}+{offset}];")
+_KEEP = gl.constexpr("st.shared.v4.f32 [{0}+{offset}], {sums};")
+_SEND = gl.constexpr(  # unless the piece is past the width
+    "{{ .reg .pred p; setp.gt.s32 p, {2}, {col};"
     " @p st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
-    " [$20+{offset}], {sums}, [$36]; }}",
-    4,
+    " [{0}+{offset}], {sums}, [{1}]; }}"
 )
-_FETCH = _each_quarter("ld.shared.v4.f32 {sums}, [$16+{offset}];", 0)
 
 
 @gluon.jit
@@ -50,24 +38,24 @@ def add_up_and_store(
 ) -> None:  # fmt: skip
     gl.static_assert(traits.blocks == 1)
     # Subtile s of the whole tile belongs to split s % splits, in slot s // splits of its inbox.
-    count = (schedule.width + (COLS - 1)) // COLS
-    slot = thread.consumer * count // schedule.splits
-    owner = thread.consumer * count - slot * schedule.splits
+    size: gl.constexpr = traits.subtile_n * _COLUMN_BYTES
+    count = (schedule.width + (traits.subtile_n - 1)) // traits.subtile_n
+    first = compute_now(thread.consumer * count)  # the main loop has no registers for what follows
+    slot = first * schedule.splits_inverse >> 16
+    owner = first - slot * schedule.splits
     _exchange(partials, owner, slot, thread, member, schedule, traits)
 
     is_past = (member.split < owner).to(gl.int32)
-    inbox = memory.at(memory.DATA + (slot + is_past) * schedule.splits * _PARTIAL_BYTES)
+    inbox = memory.at(memory.DATA + (slot + is_past) * schedule.splits * size)
     for number in range(member.split - owner + is_past * schedule.splits, count, schedule.splits):
         ptx.keep_rolled()
         buffer, total = inbox, gl.zeros_like(partials[0])
         for _ in range(schedule.splits):
-            place = (filled_with(inbox + _offset(thread)),)
-            constraints: gl.constexpr = ptx.repeated("16f", "16r")
-            total += gl.inline_asm_elementwise(_FETCH, constraints, place, gl.float32, False, 16)
-            inbox += _PARTIAL_BYTES
-        result = finish(total, 0, number, inputs, epilogue)
+            total += _fetch(inbox + _offset(thread), traits)
+            inbox += size
+        result = finish(total, 0, number, inputs, epilogue, traits)
         if len(out) > 0:
-            store(out, result, place_of(0, number, inputs, epilogue))
+            store(out, result, place_of(0, number, inputs, epilogue, traits))
         else:
             subtiles.sync_consumer(thread)  # the result overwrites the first split's sums
             stores.to_shared(result, number, buffer, thread, schedule.width, traits)
@@ -91,31 +79,55 @@ def _exchange(
 
     own_cols = 0
     for j in gl.static_range(gl.constexpr(traits.across)):
-        cols = gl.minimum(schedule.width - j * COLS, COLS)
+        cols = gl.minimum(schedule.width - j * traits.subtile_n, traits.subtile_n)
         if cols > 0:
-            place = (slot * schedule.splits + member.split) * _PARTIAL_BYTES + _offset(thread)
-            place = memory.at(memory.DATA + place)
+            place = (slot * schedule.splits + member.split) * (traits.subtile_n * _COLUMN_BYTES)
+            place = memory.at(memory.DATA + place + _offset(thread))
             if owner == member.split:
                 own_cols += cols
-                _move(_KEEP, "16f 16r", partials[j], (place,))
+                _move(_KEEP, partials[j], (place,), traits)
             else:
                 rank = scheduler.rank_of(member.neighbour, owner, schedule)
                 there = (ptx.in_peer(place, rank), ptx.in_peer(received, rank), cols)
-                _move(_SEND, "16f 48r", partials[j], there)
+                _move(_SEND, partials[j], there, traits)
             owner += 1
             if owner == schedule.splits:
                 owner, slot = 0, slot + 1
 
     if thread.warp == 0 and ptx.is_elected():
-        ptx.arrive_expecting(received, own_cols * (_PARTIAL_BYTES // COLS) * (schedule.splits - 1))
+        ptx.arrive_expecting(received, own_cols * _COLUMN_BYTES * (schedule.splits - 1))
     ptx.wait(received, 0)
 
 
 @gluon.jit
-def _move(asm: gl.constexpr, inputs: gl.constexpr, sums: gl.tensor, numbers: gl.tuple) -> None:
-    operands = [filled_with(x) for x in numbers]
-    constraints: gl.constexpr = ptx.repeated("4r", inputs)
-    gl.inline_asm_elementwise(asm, constraints, [sums] + operands, gl.int8, False, PER_THREAD)  # noqa: RUF005
+def _fetch(place: gl.tensor, traits: gl.constexpr) -> gl.tensor:
+    each: gl.constexpr = traits.per_thread
+    asm: gl.constexpr = _for_each_piece(_FETCH, 0, each)
+    constraints: gl.constexpr = ptx.repeated(f"{each}f", f"{each}r")
+    operands = (filled_with(place, traits),)
+    return gl.inline_asm_elementwise(asm, constraints, operands, gl.float32, False, each)
+
+
+@gluon.jit
+def _move(piece: gl.constexpr, sums: gl.tensor, numbers: gl.tuple, traits: gl.constexpr) -> None:
+    """Its results are unused bytes, four to a register."""
+    each: gl.constexpr = traits.per_thread
+    asm: gl.constexpr = _for_each_piece(piece, each // 4, each)
+    constraints: gl.constexpr = ptx.repeated(f"{each // 4}r", f"{each}f {each * len(numbers)}r")
+    operands = [filled_with(x, traits) for x in numbers]
+    gl.inline_asm_elementwise(asm, constraints, [sums] + operands, gl.int8, False, each)  # noqa: RUF005
+
+
+@gluon.constexpr_function
+def _for_each_piece(asm: str, first_sum: int, each: int) -> str:
+    """After the sums, the operands are each number `each` times."""
+    numbers = [f"${first_sum + each * i}" for i in (1, 2, 3)]
+
+    def piece(col: int) -> str:
+        sums = ", ".join(f"${first_sum + col // 2 + j}" for j in range(4))
+        return asm.format(*numbers, sums=f"{{{sums}}}", offset=col * _COLUMN_BYTES.value, col=col)
+
+    return "".join(map(piece, range(0, 2 * each, 8)))
 
 
 @gluon.jit

@@ -6,12 +6,14 @@ from triton.experimental.gluon.language.nvidia import hopper
 
 from triton_gemm.kernels.addressing import Strided
 from triton_gemm.kernels.epilogue import store
-from triton_gemm.kernels.hopper.cluster import memory, ptx, subtiles
+from triton_gemm.kernels.hopper.cluster import geometry, memory, ptx, subtiles
 from triton_gemm.kernels.hopper.cluster.epilogue import Inputs, after_the_mainloop, finish, place_of
 from triton_gemm.kernels.hopper.cluster.memory import BUFFER_BYTES
 from triton_gemm.kernels.hopper.cluster.scheduler import Schedule
-from triton_gemm.kernels.hopper.cluster.subtiles import COLS, PER_THREAD, ROWS, Thread, filled_with
+from triton_gemm.kernels.hopper.cluster.subtiles import ROWS, Thread, filled_with
 from triton_gemm.kernels.hopper.gluon.blocks import compute_now
+
+_COLS = gl.constexpr(geometry.SUBTILE_N)  # of every subtile that TMA stores
 
 
 @gluon.jit
@@ -27,15 +29,16 @@ def store_tile(
     batch, inputs = compute_now(schedule.buffers >> 1), after_the_mainloop(inputs)
     width = inputs.width
     thread = Thread(thread.consumer, thread.warp, compute_now(thread.lane))
-    count = (width + (COLS - 1)) // COLS * traits.blocks
+    count = (width + (_COLS - 1)) // _COLS * traits.blocks
     after_stages = memory.at(memory.DATA + schedule.stages * schedule.stage_bytes)
     buffers = after_stages + thread.consumer * schedule.buffers * BUFFER_BYTES
     for j in gl.static_range(gl.constexpr(traits.across)):
-        if j * COLS < width:
+        if j * _COLS < width:
             for block in gl.static_range(gl.constexpr(traits.blocks)):
                 number = gl.to_tensor(j * traits.blocks + block)
                 first, slot = buffers + half * batch * BUFFER_BYTES, number & (batch - 1)
-                result = finish(totals[block * traits.across + j], block, j, inputs, epilogue)
+                total = totals[block * traits.across + j]
+                result = finish(total, block, j, inputs, epilogue, traits)
                 to_shared(result, number, first + slot * BUFFER_BYTES, thread, width, traits)
                 if slot == batch - 1 or number == count - 1:
                     hopper.fence_async_shared()
@@ -56,10 +59,11 @@ def store_tile_from_registers(
     """wgmma's rows are contiguous in `out`, so eight lanes write 16 or 32 bytes side by side."""
     inputs = after_the_mainloop(inputs)
     for j in gl.static_range(gl.constexpr(traits.across)):
-        if j * COLS < inputs.width:
+        if j * traits.subtile_n < inputs.width:
             for block in gl.static_range(gl.constexpr(traits.blocks)):
-                result = finish(totals[block * traits.across + j], block, j, inputs, epilogue)
-                store(out, result, place_of(block, j, inputs, epilogue))
+                total = totals[block * traits.across + j]
+                result = finish(total, block, j, inputs, epilogue, traits)
+                store(out, result, place_of(block, j, inputs, epilogue, traits))
 
 
 @gluon.jit
@@ -82,9 +86,9 @@ def to_shared(
         narrow = row * 32 + (part ^ (row >> 2 & 1)) * 16
         left = buffer + gl.where(is_narrow, narrow, row * 64 + (part ^ (row >> 1 & 3)) * 16)
         right = gl.where(is_narrow, left + ROWS * 32, left ^ 32)
-    operands = (result.to(traits.out_dtype), filled_with(left), filled_with(right))
+    operands = (result.to(traits.out_dtype), filled_with(left, traits), filled_with(right, traits))
     asm: gl.constexpr = _stmatrix(traits.out_transposed)
-    gl.inline_asm_elementwise(asm, ptx.repeated("4r", "40r"), operands, gl.int8, False, PER_THREAD)
+    gl.inline_asm_elementwise(asm, ptx.repeated("4r", "40r"), operands, gl.int8, False, 16)
 
 
 @gluon.jit
@@ -112,12 +116,12 @@ def descriptor(is_narrow: gl.tensor, traits: gl.constexpr, name: gl.constexpr) -
 @gluon.jit
 def _first_col(number: gl.tensor, traits: gl.constexpr) -> gl.tensor:
     """Subtiles are numbered down the consumer's one or two blocks, and then across."""
-    return (number >> (traits.blocks - 1)) * COLS
+    return (number >> (traits.blocks - 1)) * _COLS
 
 
 @gluon.jit
 def _is_narrow(number: gl.tensor, width: gl.tensor, traits: gl.constexpr) -> gl.tensor:
-    return width - _first_col(number, traits) < COLS
+    return width - _first_col(number, traits) < _COLS
 
 
 @gluon.constexpr_function

@@ -10,7 +10,7 @@ from triton_gemm.core.problem import DTYPE_NAMES, Problem
 from triton_gemm.kernels.arithmetic import as_triton
 from triton_gemm.kernels.config import Config
 from triton_gemm.kernels.hopper.cluster import configs
-from triton_gemm.kernels.hopper.cluster.geometry import SUBTILE_N, Arrangement
+from triton_gemm.kernels.hopper.cluster.geometry import Arrangement
 from triton_gemm.kernels.hopper.gluon.traits import WARPGROUP
 from triton_gemm.kernels.packed import PackingTraits
 from triton_gemm.kernels.resources import WGMMA_ROWS
@@ -47,6 +47,8 @@ class ClusterTraits:
     ping_pong: bool  # two consumers take whole tiles in turn: one stores while the other multiplies
     cooperating: int  # the consumers that work on one tile
     blocks: int  # of 64 rows, that each of them has: 1 or 2
+    subtile_n: int
+    per_thread: int  # of a subtile's elements
     across: int  # the subtiles in each block, at the greatest width
     may_split: bool
     a_in_boxes: bool  # it is not K-major
@@ -86,7 +88,9 @@ class ClusterTraits:
             ping_pong=binary.ping_pong,
             cooperating=cooperating,
             blocks=binary.rows // cooperating // WGMMA_ROWS,
-            across=round_up(widest, SUBTILE_N) // SUBTILE_N,
+            subtile_n=binary.subtile_n,
+            per_thread=WGMMA_ROWS * binary.subtile_n // (32 * WARPGROUP),
+            across=round_up(widest, binary.subtile_n) // binary.subtile_n,
             may_split=binary.may_split,
             a_in_boxes=a.layout == "t",
             b_in_boxes=arrangement.b_in_boxes,
