@@ -4,6 +4,8 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+from functorch.compile import make_boxed_func
+from torch._dynamo.backends.common import aot_autograd
 from torch.nn import functional
 
 import triton_gemm as tg
@@ -82,3 +84,19 @@ def test_gradients_pass_through_the_rounding():
         for each in (weight, weight.dequantize())
     )
     torch.testing.assert_close(found, expected)
+
+
+def test_a_compiler_gets_the_rounding_as_torchs_operators():
+    model, graphs = torch.nn.Sequential(torch.nn.Linear(72, 24)).to(DEVICE, BF16), []
+    tg.quantize_(model, "int8", activations="int8")
+
+    def keep(graph, inputs):
+        graphs.append(graph.code)
+        return make_boxed_func(graph)
+
+    x = normal(3, 72, dtype=BF16)
+    with torch.no_grad():
+        compiled = torch.compile(model, fullgraph=True, backend=aot_autograd(fw_compiler=keep))
+        assert compiled(x).equal(model(x))
+    assert "amax" in graphs[0]
+    assert "quantize_rows" not in graphs[0]

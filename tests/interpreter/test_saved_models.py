@@ -19,3 +19,10 @@ def test_a_pickled_model():
 def test_an_exported_program():
     program = torch.export.load(SAMPLES / "program-0.1.pt2")
     assert program.module()(torch.ones(5, 4)).tolist() == [[19, 16]] * 5
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="the program was exported for a CPU")
+def test_an_exported_program_with_quantised_weights():
+    """An int4 layer sums 0 to 15 twice, and negates that. An int8 one then doubles the second."""
+    program = torch.export.load(SAMPLES / "quantized-program-v1.pt2")
+    assert program.module()(torch.ones(2, 32, dtype=torch.bfloat16)).tolist() == [[240, -480]] * 2

@@ -104,14 +104,14 @@ def _has_plain_tensors(call: Call) -> bool:
 
 
 def _mode_to_trace(mode: int | None) -> int | None:
-    if mode is None or _is_being_saved():
+    if mode is None or is_being_saved():
         return None
     is_dual = is_dynamo_compiling() and torch_internals.is_in_dual_level()
     return mode | modes.FORWARD if is_dual else mode
 
 
 @torch_internals.run_while_tracing  # in torch 2.11, Dynamo would take `is_exporting` to be true
-def _is_being_saved() -> bool:
+def is_being_saved() -> bool:
     """Such a program follows the modes of the process that runs it."""
     return torch.compiler.is_exporting() or torch_internals.is_jit_tracing()
 

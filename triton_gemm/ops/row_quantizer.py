@@ -5,7 +5,9 @@ import triton
 from torch import Tensor
 
 from triton_gemm import runtime
+from triton_gemm.internals import torch_internals
 from triton_gemm.kernels import quantize_rows as kernel
+from triton_gemm.ops import routing
 from triton_gemm.ops.library import LIBRARY
 
 LARGEST = {torch.int8: 127.0, torch.float8_e4m3fn: 448.0}
@@ -15,8 +17,8 @@ _ELEMENTS_FOR_A_WARP = 1024
 
 def quantize(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Inductor gets torch's operators, which it fuses into the kernel that makes `x`."""
-    is_fused = torch.compiler.is_compiling() and not torch.compiler.is_exporting()
-    return (by_torch if is_fused else quantize_rows)(x, dtype)
+    is_compiled = torch_internals.is_traced() and not routing.is_being_saved()
+    return (by_torch if is_compiled else quantize_rows)(x, dtype)
 
 
 def by_torch(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

@@ -33,7 +33,10 @@ class Weights(NamedTuple):
     chain: Any = 100.0
     chained_math: Any = 0.1
     shallow: Any = 0.2  # a fraction of `math`, over the stages
-    crowding: Any = 0.5  # how many more programs land on it, if several can
+    # The programs that an SM is priced with, beside those of the busiest in an even deal.
+    uneven: Any = 0.15  # fewer, by this part of what it has over the mean SM
+    crowding: Any = 0.2  # more, if that deal is nearly full
+    late_crowding: Any = 0.7  # more, if the kernel before leaves no room for it
     l2_byte: Any = 0.02  # when every SM is loading
     fairness: Any = 0.6  # the exponent by which that falls with fewer SMs
     multicast: Any = 0.5  # the exponent by which it falls with the programs that share the tokens
@@ -67,9 +70,10 @@ def estimate(t: Features, s: Sizes, w: Weights, device: Device) -> Any:
     cluster = x.cluster_rows * g.splits
     mean = g.clusters * cluster / device.sm_count  # programs on an SM
     busy, most = np.minimum(mean, 1), geometry.on_the_busiest_sm(g.clusters, cluster, device)
-    sharing = (
-        most + w.crowding * (x.resident > most) * (cluster % 2) * (cluster > 1) * (mean / most) ** 4
-    )
+    # Without room for two kernels, programs start wherever one has ended, and so pile up.
+    is_late = 2 * most > x.resident
+    piled = np.where(is_late, w.late_crowding, w.crowding * (mean / most) ** 4)
+    sharing = most + piled * (x.resident > most) - w.uneven * (most - np.maximum(mean, 1))
     consumers = x.consumers * sharing
 
     math = 2 * WGMMA_ROWS * g.width * x.block_k / device.flops_per_clock("fp16")
@@ -90,8 +94,11 @@ def estimate(t: Features, s: Sizes, w: Weights, device: Device) -> Any:
     fix_up = (g.splits > 1) * (w.fix_up + sent + added)
     clocks = g.waves * (np.ceil(g.steps / g.splits) * step + epilogue) + fix_up
 
-    is_late = np.clip(2 * mean / x.resident - 1, 0, 1)
-    us = w.launch_us + w.cluster_us * np.log2(cluster) + w.late_us * is_late
+    us = (
+        w.launch_us
+        + w.cluster_us * np.log2(cluster)
+        + w.late_us * is_late * np.clip(2 * mean / x.resident - 0.5, 0, 1)
+    )
     dram = (w.read + w.idle_read * (1 - busy)) * (s.read_bytes + s.written_bytes)
     dram_us = w.dram_us + dram / device.memory_bytes_per_clock / device.clock_mhz
     us = overlapped(w.dram_overlap, us + clocks / device.clock_mhz, dram_us)

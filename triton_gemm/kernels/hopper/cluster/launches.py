@@ -34,9 +34,8 @@ from triton_gemm.kernels.scheduler import MAX_COUNT, uses_pdl
 
 _EVICT_NORMAL, _EVICT_FIRST = 0x10000000, 0x12F00000  # the high halves of createpolicy's results
 _PREFETCHED_STEPS = 6
-# The share of L2 that a quantised weight is prefetched into. With more tokens the kernel before is
-# bound by L2, and the prefetch would slow it.
-_FEW_TOKENS, _SHARE_FOR_FEW, _SHARE_FOR_MORE = 24, 0.15, 0.05
+# The share of L2 that a quantised weight is prefetched into. More would slow the kernel before.
+_PREFETCHED_SHARE = 0.1
 
 
 def launches(problem: Problem, device: Device, config: Config) -> list[Launch]:
@@ -134,8 +133,7 @@ def _packed_weights(
     weights = Weights(pointers, (problem.n - 1) // PANEL, g.steps)
     step_bytes = t.rows // PANEL * packing.block_bytes
     readers = max(g.clusters * t.cluster_rows * g.splits // g.units_across, 1)
-    share = _SHARE_FOR_FEW if problem.m <= _FEW_TOKENS else _SHARE_FOR_MORE
-    steps = int(share * device.l2_bytes) // (readers * step_bytes)
+    steps = int(_PREFETCHED_SHARE * device.l2_bytes) // (readers * step_bytes)
     policy = _EVICT_FIRST if g.units_across == 1 else _EVICT_NORMAL
     return {"a": ABSENT, "weights": weights}, Loads(step_bytes, 1, policy, g.units_across, steps)
 
