@@ -30,7 +30,7 @@ from triton_gemm.workloads import shapes
 from triton_gemm.workloads.case import Case
 
 SUITE, DRAWN = "weight-only", "drawn"
-SEED = 1  # of the drawn shapes; once their results have guided a change, take the next
+SEED = 2  # of the drawn shapes; once their results have guided a change, take the next
 PEERS = ("torch int4", "GemLite")
 _PACE = timer.Pace(rounds=7, sample_ms=4, warm_ms=100)
 _GROUP_SIZE = 128

@@ -23,6 +23,14 @@ def test_the_choice_is_near_the_best_on_shapes_that_it_has_not_seen():
     assert min(scores) >= 0.80
 
 
+def test_the_choice_is_near_the_best_for_quantised_weights():
+    """The fit has seen these shapes, so this shows only that its weights suit the formula."""
+    scores = survey.scores("packed")
+    assert len(scores) == 420
+    assert geometric_mean(scores) >= 0.97
+    assert min(scores) >= 0.80
+
+
 def test_neither_the_fit_nor_the_table_has_seen_them():
     seen = [*draws.fitting_cases(), *shapes.suite("all")]
     sides = {(case.m, case.n, case.k) for case in seen}
