@@ -14,7 +14,7 @@ from tests.packed import (
     one_of_each_binary,
     one_of_each_design,
 )
-from tests.support import DEVICE, among_nans, assert_only_wrote, integers, nans, normal
+from tests.support import DEVICE, SAMPLES, among_nans, assert_only_wrote, integers, nans, normal
 from triton_gemm import api, kernels, runtime
 from triton_gemm.core import reference
 from triton_gemm.core.call import PACKED, Call
@@ -126,6 +126,32 @@ def test_inductor_with_cuda_graphs(activations):
         for seed in range(4):
             x = normal(3, 256, dtype=BF16, seed=seed)
             assert torch.equal(compiled(x), model(x))
+
+
+def test_generating_with_a_static_cache_which_compiles_into_graphs():
+    transformers = pytest.importorskip("transformers")
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4}
+    config = transformers.LlamaConfig(vocab_size=512, num_hidden_layers=1, **sizes)
+    model = tg.quantize_(transformers.LlamaForCausalLM(config).to("cuda", torch.float16), "int4")
+    prompt = torch.arange(3, 11, device="cuda")[None]
+    options = {"min_new_tokens": 6, "max_new_tokens": 6, "cache_implementation": "static"}
+    made = model.generate(prompt, output_logits=True, return_dict_in_generate=True, **options)
+    expected = model(made.sequences).logits[0, 7:-1].float()
+    assert (torch.cat(made.logits) - expected).norm() < 0.01 * expected.norm()
+
+
+@pytest.mark.parametrize("name", ["awq", "gptq-v2-ordered", "ct-int4-asymmetric", "ct-fp8-weights"])
+def test_a_checkpoint_loads_onto_the_gpu(name):
+    safetensors = pytest.importorskip("safetensors.torch")
+    folder, model = SAMPLES / "quantized-checkpoints", torch.nn.Module()
+    expected = safetensors.load_file(folder / f"expected/{name}.safetensors", "cuda")
+    for layer, x in expected.items():
+        model.add_module(layer, torch.nn.Linear(*x.T.shape, False, "meta", x.dtype))
+    tg.load_quantized(model, folder / name, device="cuda")
+    for layer, x in expected.items():
+        identity = torch.eye(x.shape[1], dtype=x.dtype, device="cuda")
+        assert_equal(model.get_submodule(layer)(identity).T, x)
 
 
 def test_tuning_saves_a_record_for_the_format():

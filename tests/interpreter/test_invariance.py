@@ -106,9 +106,12 @@ def test_which_configs_are_sure_to_give_the_same_bits():
     assert not any(config.option("stream") or config.option("split") for config in same)
 
 
-def test_a_limit_on_sms_holds_persistent_kernels_to_it(monkeypatch):
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [("4096x4096x4096", "fp16"), ("16x14336x4096", "bf16*int4")]
+)
+def test_a_limit_on_sms_holds_persistent_kernels_to_it(monkeypatch, shape, dtype):
     monkeypatch.setenv("TRITON_GEMM_SM_LIMIT", "100")
-    limited, lowered = device.within_limit(H100), problem("4096x4096x4096")
+    limited, lowered = device.within_limit(H100), problem(shape, dtype=dtype)
     assert cost_model.rank(lowered, limited)[0].kernel in ("gluon", "cluster")
     for config in legal_configs(lowered, limited):
         (launch,) = kernels.launches(lowered, limited, config)

@@ -286,6 +286,14 @@ def test_an_index_cannot_lead_outside_its_folder(sample, tmp_path, shard):
     checkpoint.assert_refused("not a file name in its folder")
 
 
+def test_a_file_or_swapped_arguments(sample):
+    checkpoint = sample()
+    with pytest.raises(ValueError, match="pass the checkpoint's folder"):
+        load_quantized(checkpoint.model, checkpoint.file)
+    with pytest.raises(TypeError, match=r"needs a torch\.nn\.Module"):
+        load_quantized(checkpoint.folder, checkpoint.model)
+
+
 def test_an_incomplete_download(sample):
     checkpoint = sample()
     weight_map = checkpoint.shard()

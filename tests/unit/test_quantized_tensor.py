@@ -6,6 +6,7 @@ import weakref
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from torch import nn
 from torch.nn import functional
 
@@ -128,6 +129,59 @@ def test_other_operators_read_its_values_and_none_writes_them():
     assert weight.dequantize().equal(dense)
 
 
+@pytest.mark.parametrize(
+    "new",
+    [
+        lambda old: old.float(),
+        lambda old: old.double(),
+        lambda old: normal(72, 40),
+        lambda old: tg.quantize(normal(72, 40), "int8"),
+    ],
+)
+def test_a_parameter_becomes_what_is_assigned_to_its_data(new):
+    layer = tg.quantize_(model_of(), "int4")[0]
+    parameter, value = layer.weight, new(layer.weight.data)
+    parameter.data, x = value, normal(3, 40, dtype=value.dtype)
+    assert layer.weight is parameter
+    assert isinstance(parameter, nn.Parameter)
+    assert not parameter.requires_grad
+    assert isinstance(parameter, tg.QuantizedTensor) == isinstance(value, tg.QuantizedTensor)
+    assert functional.linear(x, parameter).equal(functional.linear(x, value))
+
+
+def test_a_model_in_float64_is_dense():
+    model, x = tg.quantize_(model_of(), "int4"), normal(3, 40, dtype=torch.float64)
+    expected = x @ model[0].weight.dequantize().double().T + model[0].bias.double()
+    torch.testing.assert_close(model.double()[0](x), expected)
+
+
+def test_views_in_inference_mode_and_a_quantised_input():
+    weight = tg.quantize(normal(8, 40), "int4")
+    dense = weight.dequantize()
+    with torch.inference_mode():
+        assert weight.t().equal(dense.t())
+        assert weight[0].equal(dense[0])
+    for multiply in (tg.linear, functional.linear):
+        assert multiply(weight, weight).equal(multiply(dense, weight))
+    assert functional.linear(weight, dense).equal(functional.linear(dense, dense))
+
+
+def test_sharing_memory_and_refusing_safetensors(tmp_path):
+    model = tg.quantize_(model_of(), "int4")
+    assert not model[0].weight.is_shared()
+    assert model.share_memory()[0].weight.is_shared()
+    with pytest.raises(RuntimeError, match=r"Use torch\.save"):
+        save_file(model.state_dict(), tmp_path / "model.safetensors")
+
+
+def test_a_weight_that_is_to_be_trained_runs_but_stops_backward():
+    model, x = tg.quantize_(model_of(), "int4"), normal(3, 40)
+    expected, result = model(x), model.requires_grad_()(x)
+    assert result.equal(expected)
+    with pytest.raises(RuntimeError, match="cannot be trained"):
+        result.sum().backward()
+
+
 @each_storage
 def test_a_state_dict_loads_with_weights_only(format, activations):
     def quantized(seed):
@@ -138,8 +192,9 @@ def test_a_state_dict_loads_with_weights_only(format, activations):
     assert list(state) == list(model_of().state_dict())
     (copied := quantized(1)).load_state_dict(state)
     (assigned := model_of(1).to("meta")).load_state_dict(state, assign=True)
+    (emptied := quantized(1).to("meta").to_empty(device="cpu")).load_state_dict(state)
     whole = saved_and_loaded(model, weights_only=False)
-    for other in (copied, assigned, whole, copy.deepcopy(model), model.half().bfloat16()):
+    for other in (copied, assigned, emptied, whole, copy.deepcopy(model), model.half().bfloat16()):
         assert isinstance(other[0].weight, tg.QuantizedTensor)
         assert isinstance(other[0].weight, nn.Parameter)
         assert other(x).equal(model(x))
@@ -150,6 +205,8 @@ def test_a_state_dict_of_another_format_is_refused():
     state = tg.quantize_(model_of(), "int4", group_size=32).state_dict()
     with pytest.raises(RuntimeError, match="assign=True"):
         tg.quantize_(model_of(), "int4").load_state_dict(state)
+    with pytest.raises(RuntimeError, match=r"torch\.float32 scales.*torch\.bfloat16 scales"):
+        tg.quantize_(model_of().float(), "int4", group_size=32).bfloat16().load_state_dict(state)
 
 
 def test_version_1_opens():
@@ -191,6 +248,14 @@ def test_quantize_leaves_ties_and_what_it_is_told_to_skip():
     assert quantised == ["first.weight", "second.weight", "mlp_head.weight"]
     assert model.second.weight is model.first.weight
     assert model.head.weight is model.embedding.weight
+
+
+@pytest.mark.parametrize(
+    ("skip", "message"), [(["3"], "no module has"), (None, "NoneType"), ([nn.ReLU()], "got ReLU")]
+)
+def test_a_skip_that_names_no_module_is_refused(skip, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        tg.quantize_(model_of(), "int4", skip=skip)
 
 
 def test_each_dense_weight_is_freed_before_the_next_is_quantised(monkeypatch):

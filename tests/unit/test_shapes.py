@@ -172,7 +172,7 @@ def test_options_fill_the_cells_that_a_file_leaves_out(read):
         ("m,n,k,A,B\n1,2,3,f16:row,f16:column", "line 1: columns a and b may describe"),
         ("b,m,n,k,batch_count\n1,1,2,3,4", "columns b and batch_count may each be the batch"),
         ("m,n,k,dtype,b_type\n1,2,3,bf16,int8", "line 2: one tensor has two types: dtype is"),
-        ("m,n,k,a_type,b_type\n1,2,3,bf16,int8", "line 2: dtype is 'bf16*int8'"),
+        ("m,n,k,a_type,b_type\n1,2,3,int8,bf16", "line 2: dtype is 'int8*bf16'"),
         ("m,n,k,type\n1,2,3,fp4", "line 2: dtype is 'fp4'"),
         ("m,n,k\n", "has no shapes"),
         (b"PK\x03\x04\x14\x00\xff", "is not text"),

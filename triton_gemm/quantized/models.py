@@ -10,6 +10,7 @@ from triton_gemm.quantized import rounding, storage
 from triton_gemm.quantized.tensor import QuantizedTensor
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
+_HEADS = ("lm_head",)
 
 
 def quantize_(
@@ -19,7 +20,7 @@ def quantize_(
     group_size: int | None = 128,
     zero_point: bool = True,
     activations: str | None = None,
-    skip: Iterable[str] = ("lm_head",),
+    skip: Iterable[str] = _HEADS,
 ) -> _Model:
     """Replace each `torch.nn.Linear`'s weight by `tg.quantize` of it, and return the model.
 
@@ -33,9 +34,12 @@ def quantize_(
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"quantize_ needs a torch.nn.Module, but got {type(model).__name__}")
     storage.check_scheme(format, group_size, activations)
-    sharing = _layers_by_weight(model, [skip] if isinstance(skip, str) else list(skip))
+    sharing = _layers_by_weight(model, _checked_skip(model, skip))
     if not sharing:
-        raise ValueError(f"this {type(model).__name__} has no torch.nn.Linear left to quantise")
+        raise ValueError(
+            f"this {type(model).__name__} has no torch.nn.Linear to quantise. Those that are "
+            "skipped, quantised already, parametrised, or tied to other modules do not count"
+        )
     for name, layers in sharing.items():  # so that a refusal leaves the model whole
         rounding.check_weight(layers[0].weight, name)
     for layers in sharing.values():
@@ -49,6 +53,22 @@ def quantize_(
     return model
 
 
+def _checked_skip(model: torch.nn.Module, skip: Iterable[str]) -> list[str]:
+    """A misspelt name would lose the dense weight that it was to keep."""
+    names = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
+    paths = [path for path, _ in model.named_modules(remove_duplicate=False)]
+    for name in names:
+        if not isinstance(name, str):
+            raise TypeError(f"skip must hold modules' names, but got {type(name).__name__}")
+        if name not in _HEADS and not any(_matches(name, path) for path in paths):
+            raise ValueError(f"skip has {name!r}, but no module has that name")
+    return names
+
+
+def _matches(name: str, path: str) -> bool:
+    return f".{name}." in f".{path}."
+
+
 def _layers_by_weight(model: torch.nn.Module, skip: list[str]) -> dict[str, list[torch.nn.Linear]]:
     """Keyed by the weight's first name. It holds no weight, so that each can be freed."""
     names: dict[int, list[str]] = defaultdict(list)
@@ -58,7 +78,7 @@ def _layers_by_weight(model: torch.nn.Module, skip: list[str]) -> dict[str, list
 
     def layer_of(name: str) -> torch.nn.Linear | None:
         path, _, own = name.rpartition(".")
-        layer, is_skipped = model.get_submodule(path), any(f".{x}." in f".{path}." for x in skip)
+        layer, is_skipped = model.get_submodule(path), any(_matches(x, path) for x in skip)
         is_wanted = own == "weight" and not is_skipped
         return layer if is_wanted and isinstance(layer, torch.nn.Linear) else None
 

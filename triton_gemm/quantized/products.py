@@ -10,6 +10,7 @@ from torch import Tensor
 
 from triton_gemm.core import rules
 from triton_gemm.core.call import PACKED, Call
+from triton_gemm.formats.packed import SCALE_DTYPES
 from triton_gemm.internals.torch_internals import is_any_autocast_enabled
 from triton_gemm.ops import routing
 from triton_gemm.quantized import eight_bit
@@ -43,9 +44,10 @@ def _checked_dtype(call: Call) -> torch.dtype:
     if is_any_autocast_enabled() and not x.is_meta and torch.is_autocast_enabled(x.device.type):
         return torch.get_autocast_dtype(x.device.type)
     if x.dtype is not weight.header.dtype:
+        advice = f". weight.to({x.dtype}) converts it, and leaves it quantised"
         raise RuntimeError(
             f"{call.op} needs operands of one dtype, but got {x.dtype} and a quantised weight of "
-            f"{weight.header.dtype}. weight.to({x.dtype}) converts it, and leaves it quantised"
+            f"{weight.header.dtype}{advice * (x.dtype in SCALE_DTYPES.values())}"
         )
     return x.dtype
 

@@ -58,9 +58,11 @@ def quantize(
 def check_weight(weight: object, name: str) -> None:
     if not isinstance(weight, Tensor):
         raise TypeError(f"{name} must be a tensor, but got {type(weight).__name__}")
+    if isinstance(weight, QuantizedTensor):
+        raise ValueError(f"{name} is quantised already")
     if type(weight) not in (Tensor, torch.nn.Parameter) or weight.layout != torch.strided:
-        kind = "quantised already" if isinstance(weight, QuantizedTensor) else "not a plain tensor"
-        raise ValueError(f"{name} is {kind}: it is a {type(weight).__name__}, {weight.layout}")
+        kind = f"{type(weight).__name__} of layout {weight.layout}"
+        raise ValueError(f"{name} must be a plain tensor, but got a {kind}")
     if weight.dim() != 2 or weight.dtype not in SCALE_DTYPES.values():
         raise ValueError(
             f"{name} must be a matrix of bf16, fp16 or float32, "

@@ -1,6 +1,7 @@
 """`tg.QuantizedTensor`: a weight that looks dense to PyTorch, and multiplies as its codes."""
 
-from typing import Any
+from contextlib import nullcontext
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -92,6 +93,30 @@ class QuantizedTensor(Tensor):
     def __setitem__(self, index: Any, value: Any) -> None:
         raise _frozen("assignment")
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """torch's own `.data =` would change the shape and dtype, and leave the codes."""
+        if name != "data":
+            return super().__setattr__(name, value)
+        if not isinstance(value, Tensor):
+            raise TypeError(f"data must be a tensor, but got {type(value).__name__}")
+        other = value.detach()
+        if isinstance(self, torch.nn.Parameter):
+            other = torch.nn.Parameter(other)
+        return torch.utils.swap_tensors(self, other.requires_grad_(self.requires_grad))
+
+    def share_memory_(self) -> "QuantizedTensor":
+        storage_of(self).map(Tensor.share_memory_)
+        return self
+
+    def is_shared(self) -> bool:
+        return self.codes.is_shared()
+
+    def storage(self) -> NoReturn:
+        raise RuntimeError(
+            "a QuantizedTensor is not one run of memory, so safetensors and save_pretrained cannot "
+            "hold it. Use torch.save(model.state_dict(), path)"
+        )
+
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         fields = {name: getattr(self, name) for name in _TENSORS} | self.header._asdict()
         is_parameter = isinstance(self, torch.nn.Parameter)
@@ -115,20 +140,28 @@ class QuantizedTensor(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         if func in (aten.detach.default, aten.alias.default):
-            with torch.inference_mode(args[0].is_inference()):  # a view is of its base's kind
+            with _like_its_base(args[0]):
                 return cls(storage_of(args[0]).map(func))
         if func is aten.clone.default:
             return cls(storage_of(args[0]).map(func))
         if func is aten._to_copy.default:
             return _moved(args[0], **kwargs)
+        if func is aten.empty_like.default and kwargs.get("dtype") in (None, args[0].dtype):
+            return _empty_like(args[0], kwargs.get("device"))
         if func is aten.copy_.default and isinstance(args[0], cls):
             return _copy(*args[:2])
         if func in (aten.to.dtype, aten.to.device, aten.to.dtype_layout):  # in inference mode
             return func.decompose(*args, **kwargs)
         if any(isinstance(x, cls) for x in torch_internals.written_by(func, args, kwargs)):
             raise _frozen(func)
-        args, kwargs = torch_internals.tree_map_only(cls, cls.dequantize, (args, kwargs))
-        return func(*args, **kwargs)
+        with _like_its_base(args[0]) if func.is_view else nullcontext():
+            args, kwargs = torch_internals.tree_map_only(cls, cls.dequantize, (args, kwargs))
+            return func(*args, **kwargs)
+
+
+def _like_its_base(base: Tensor) -> torch.inference_mode:
+    """A view must be an inference tensor exactly if its base is one."""
+    return torch.inference_mode(base.is_inference())
 
 
 def _frozen(writer: object) -> RuntimeError:
@@ -145,11 +178,31 @@ def storage_of(weight: QuantizedTensor) -> Storage:
 
 def multiply(call: Call) -> Tensor:
     """For a layer's call of which a weight is quantised."""
-    return products.multiply(with_storages(call))
+    result = products.multiply(with_storages(call))
+    for weight in call.tensors[1 : 2 + len(call.epilogue.weights)]:
+        if isinstance(weight, QuantizedTensor) and weight.requires_grad and torch.is_grad_enabled():
+            result = _RefuseToTrain.apply(result, weight)
+    return result
+
+
+class _RefuseToTrain(torch.autograd.Function):
+    """Not until backward, since `load_state_dict(assign=True)` sets `requires_grad` unasked."""
+
+    @staticmethod
+    def forward(ctx: Any, result: Tensor, weight: Tensor) -> Tensor:
+        return result.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> NoReturn:
+        raise RuntimeError(
+            "a QuantizedTensor has requires_grad=True, but it cannot be trained. Call its "
+            "requires_grad_(False), or keep its layer dense with quantize_(..., skip=...)"
+        )
 
 
 def with_storages(call: Call) -> Call:
     x, weight, *others = call.tensors
+    x = x.dequantize() if isinstance(x, QuantizedTensor) else x
     if call.epilogue.weights and isinstance(others[0], QuantizedTensor):
         others[0] = storage_of(others[0])
     weight = storage_of(weight) if isinstance(weight, QuantizedTensor) else weight
@@ -157,10 +210,9 @@ def with_storages(call: Call) -> Call:
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if isinstance(input, QuantizedTensor):
-        input = input.dequantize()
     if not isinstance(weight, QuantizedTensor):
-        return functional.linear(input, weight, bias)
+        with torch_internals.without_subclass_functions():
+            return functional.linear(input, weight, bias)
     return multiply(Call.fused(input, weight, bias, op="linear", mode=modes.active))
 
 
@@ -177,6 +229,11 @@ def _moved(
     )
 
 
+def _empty_like(weight: QuantizedTensor, device: Any) -> QuantizedTensor:
+    """As `Module.to_empty` does. Zeros, since `order` is used as an index."""
+    return QuantizedTensor(storage_of(weight).map(lambda x: torch.zeros_like(x, device=device)))
+
+
 def _copy(target: QuantizedTensor, source: Tensor) -> Tensor:
     """As `load_state_dict` does."""
 
@@ -184,16 +241,20 @@ def _copy(target: QuantizedTensor, source: Tensor) -> Tensor:
         return x.header._replace(dtype=target.dtype), x.order is None
 
     if not (isinstance(source, QuantizedTensor) and outline(source) == outline(target)):
-        got = source if isinstance(source, QuantizedTensor) else "a dense tensor"
+        got = _described(source) if isinstance(source, QuantizedTensor) else "a dense tensor"
         raise RuntimeError(
-            f"{target} can only be overwritten by one that was quantised alike, from the same "
-            f"dtype and in the same order, but got {got}. load_state_dict(..., assign=True) "
-            "replaces it instead"
+            f"{_described(target)} can only be overwritten by one that was quantised alike, "
+            f"but got {got}. To load it anyway, use load_state_dict(..., assign=True)"
         )
     for x, y in zip(storage_of(target)[1:], storage_of(source)[1:], strict=True):
         if x is not None and y is not None:
             x.copy_(y)
     return target
+
+
+def _described(weight: QuantizedTensor) -> str:
+    order = "" if weight.order is None else " and activation order"
+    return f"{weight} with {weight.header.scale_dtype} scales{order}"
 
 
 def restore(saved: dict[str, Any]) -> Tensor:

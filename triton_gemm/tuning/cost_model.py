@@ -167,7 +167,9 @@ def _variant(route: Route, config: Config) -> str:
     """What sets a design apart from the others of its path, enough to have weights of its own."""
     problem = route.problem
     if problem.packing:
-        is_narrow = route.family is cluster.FAMILY and cluster.configs.binary_of(config).resident > 1
+        is_narrow = (
+            route.family is cluster.FAMILY and cluster.configs.binary_of(config).resident > 1
+        )
         names = [problem.packing.codes] * (problem.packing.bits == 8) + ["narrow"] * is_narrow
         return " ".join(names)
     if problem.a.dtype.itemsize == 1:

@@ -33,9 +33,9 @@ class Weights(NamedTuple):
     chain: Any = 100.0
     chained_math: Any = 0.1
     shallow: Any = 0.2  # a fraction of `math`, over the stages
-    # The programs that an SM is priced with, beside those of the busiest in an even deal.
+    # Corrections to the programs on the busiest SM, whose count assumes that they spread evenly.
     uneven: Any = 0.15  # fewer, by this part of what it has over the mean SM
-    crowding: Any = 0.2  # more, if that deal is nearly full
+    crowding: Any = 0.2  # more, if nearly every SM has as many
     late_crowding: Any = 0.7  # more, if the kernel before leaves no room for it
     l2_byte: Any = 0.02  # when every SM is loading
     fairness: Any = 0.6  # the exponent by which that falls with fewer SMs

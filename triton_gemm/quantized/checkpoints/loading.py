@@ -31,7 +31,11 @@ def load_quantized(
     CPU. A checkpoint that is unsupported, damaged or another model's raises `ValueError`, and the
     model is left as it was.
     """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"load_quantized needs a torch.nn.Module, but got {type(model).__name__}")
     folder = Path(folder)
+    if folder.is_file():
+        raise ValueError(f"{folder} is a file; pass the checkpoint's folder")
     if not folder.is_dir():
         raise ValueError(f"{folder} is not a folder; download the checkpoint first")
     target = None if device is None else torch.device(device)

@@ -1,4 +1,7 @@
-"""The cluster kernel's configs. Six binaries serve them all, for each side that may be fitted."""
+"""The cluster kernel's configs. Six binaries serve them all, for each side that may be fitted.
+
+Quantised weights have five of their own.
+"""
 
 import functools
 from collections.abc import Iterator
@@ -20,7 +23,7 @@ from triton_gemm.kernels.scheduler import in_each_order
 NAME = "cluster"
 ROW_BYTES = 128  # of a block in shared memory, and so a step along K: the widest swizzle
 MOST_STAGES = 16
-SUBTILE_N = 32  # the epilogue takes 64 rows by this many columns at a time
+SUBTILE_N = 32  # the epilogue takes 64 rows by this many columns at a time, or by 8
 BUFFER_BYTES = WGMMA_ROWS * SUBTILE_N * 2
 PARTIAL_COLUMN_BYTES = WGMMA_ROWS * 4
 SMALLEST_TILE = [Config(NAME, 8, 8, ROW_BYTES // 4, 4, MOST_STAGES)]
@@ -117,7 +120,7 @@ def stores_by_tma(problem: Problem) -> bool:
 
 
 def binary_stores_by_tma(problem: Problem, binary: Binary) -> bool:
-    """A quantised weight's results skip it too if they are few, or if TMA could not store them."""
+    """With a quantised weight, gates and the narrow binaries store from the registers too."""
     if not problem.packing:
         return stores_by_tma(problem)
     is_storable = stores_by_tma(problem) and not (problem.up or why_unstorable(problem.out))
@@ -183,7 +186,9 @@ def _packed_space(problem: Problem, device: Device) -> list[Config]:
     """A step is a whole block, so a binary may lack the shared memory for its greatest width."""
     found: list[Config] = []
     for number, binary in enumerate(_PACKED_BINARIES):
-        if not problem.up or binary.rows == 2 * PANEL:
+        # Programs that could share an SM would spread over those that a limit is to leave free.
+        would_spread = device.limited and binary.resident > 1
+        if not would_spread and (not problem.up or binary.rows == 2 * PANEL):
             buffers = binary.warps // 2 * BUFFER_BYTES * binary_stores_by_tma(problem, binary)
             room = share_of_shared(device, binary.resident) - BARRIER_BYTES - buffers
             for_b = room // _FEWEST_PACKED_STAGES - a_bytes(problem, binary)

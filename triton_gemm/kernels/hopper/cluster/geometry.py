@@ -114,7 +114,7 @@ def fit(t: Arrangement, m: Any, n: Any, k: Any, device: Device) -> Geometry:
 
     # The narrowest tiles that take no more waves than the widest would.
     most_across = _count(fewest, at_once) * at_once // down * t.cluster_width
-    # Programs that share an SM gain nothing by it, and each would unpack the weight again.
+    # They do not help programs that share an SM: each extra tile would unpack the weight again.
     most_across = np.where(t.resident > 1, _count(length, t.widest), most_across)
     width = np.maximum(round_up(_count(length, most_across), t.unit), t.narrowest)
     across = _count(length, width * t.cluster_width)

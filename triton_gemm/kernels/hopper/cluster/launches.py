@@ -48,7 +48,7 @@ def launches(problem: Problem, device: Device, config: Config) -> list[Launch]:
     b_descriptor, b_loads = _operand(b, g.width, traits.b_in_boxes, g.units_down, t.cluster_rows)
     of_a: dict[str, Argument]
     if problem.packing:
-        of_a, a_loads = _packed_weights(problem, problem.packing, device, t, g)
+        of_a, a_loads = _packed_weights(problem, problem.packing, device, config, t, g)
         b_loads = b_loads._replace(step_bytes=2 * b_loads.step_bytes)
     else:
         whole, a_loads = _operand(a, t.rows, traits.a_in_boxes, g.units_across, t.cluster_width)
@@ -126,14 +126,16 @@ def _operand(
 
 
 def _packed_weights(
-    problem: Problem, packing: Packing, device: Device, t: Arrangement, g: Geometry
+    problem: Problem, packing: Packing, device: Device, config: Config, t: Arrangement, g: Geometry
 ) -> tuple[dict[str, Argument], Loads]:
     """While the previous kernel ends, the first wave prefetches its first steps."""
     pointers = tuple(strided(x).pointer for x in (problem.b, problem.up) if x)
     weights = Weights(pointers, (problem.n - 1) // PANEL, g.steps)
     step_bytes = t.rows // PANEL * packing.block_bytes
-    readers = max(g.clusters * t.cluster_rows * g.splits // g.units_across, 1)
-    steps = int(_PREFETCHED_SHARE * device.l2_bytes) // (readers * step_bytes)
+    # Only the first tokens' tiles prefetch. A wave has one in each column of a rasterisation group.
+    one_in = g.units_across if g.waves == 1 else min(g.units_across, config.option("group"))
+    prefetching = max(g.clusters * t.cluster_rows * g.splits // one_in, 1)
+    steps = int(_PREFETCHED_SHARE * device.l2_bytes) // (prefetching * step_bytes)
     policy = _EVICT_FIRST if g.units_across == 1 else _EVICT_NORMAL
     return {"a": ABSENT, "weights": weights}, Loads(step_bytes, 1, policy, g.units_across, steps)
 

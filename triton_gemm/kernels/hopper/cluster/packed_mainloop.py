@@ -24,8 +24,8 @@ _WGMMAS = DEPTH // 16  # in a step
 _PIECE_BYTES = gl.constexpr(PIECE_BYTES)
 _REGISTERS = ".reg .b32 fragment<32>, offset, codes, scales, zeros;"
 
-# Each step starts with its first chunk unpacked. No wgmma may be running at the branch: ptxas would
-# then keep that chunk's registers apart for every width, run out of them, and serialise.
+# Each step starts with its first chunk unpacked. No wgmma may be running at the branch back to the
+# top: ptxas would keep that chunk's registers apart for every width, run out, and serialise.
 _LOOP = """
 WIDTH_{this_width}:
     .pragma "nounroll";

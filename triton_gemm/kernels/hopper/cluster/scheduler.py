@@ -75,6 +75,7 @@ def first_unit(schedule: Schedule) -> gl.tensor:
 def locate(unit: gl.tensor, member: Member, schedule: Schedule, traits: gl.constexpr) -> gl.tuple:
     """The row and column of the program's tile, counted in tiles."""
     order = [x.to(gl.uint32) for x in schedule.order]  # unsigned division is shorter
+    unit = gl.minimum(unit, schedule.end_unit - 1)  # a role with no tile must not divide by 0
     _, first, second = locate_tile(unit.to(gl.uint32), order, False)
     # Rasterisation groups run down the result as it lies in memory.
     down, across = (second, first) if traits.out_transposed else (first, second)
@@ -85,7 +86,7 @@ def locate(unit: gl.tensor, member: Member, schedule: Schedule, traits: gl.const
 
 @gluon.jit
 def corner(tile: gl.tuple, schedule: Schedule, traits: gl.constexpr) -> gl.tuple:
-    """In elements. A neighbour that has no tile of its own computes the last one again."""
+    """In elements. A neighbour that has no tile of its own repeats the last, or stores nothing."""
     row = gl.minimum(tile[0] * traits.block_m, schedule.last_row)
     col = gl.minimum(tile[1] * schedule.width, schedule.last_col)
     # Or the compiler would sink the divisions to where they delay a load or a store.

@@ -120,7 +120,7 @@ def _move(piece: gl.constexpr, sums: gl.tensor, numbers: gl.tuple, traits: gl.co
 
 @gluon.constexpr_function
 def _for_each_piece(asm: str, first_sum: int, each: int) -> str:
-    """After the sums, the operands are each number `each` times."""
+    """The operands are the sums, and then each scalar repeated `each` times."""
     numbers = [f"${first_sum + each * i}" for i in (1, 2, 3)]
 
     def piece(col: int) -> str:

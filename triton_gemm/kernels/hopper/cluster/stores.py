@@ -1,4 +1,4 @@
-"""Stores a consumer's subtiles: 16-bit ones by TMA, through buffers in shared memory."""
+"""Stores a consumer's subtiles: by TMA through shared memory, or straight from the registers."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl

@@ -2,7 +2,7 @@
 
 Unpacking limits a narrow tile's speed, so every instruction counts. A pair of int4 takes 3.25: a
 mask, a multiply-add that takes off the zero point, and a multiply by the scale, with one shift for
-four pairs. Every value is exact until the scale multiplies it. No conversion instruction is used:
+four pairs. Every value is exact until the scale multiplies it. The codes need no conversion:
 
     fp16   1024's mantissa counts in ones, so OR adds a byte to it (Kim et al., "Who Says
            Elephants Can't Run", 2022).
@@ -79,7 +79,7 @@ def _integers(word: str, place: int, number: int, bits: int, kind: str) -> str:
 
 
 def _fp8(word: str, byte: int, kind: str) -> str:
-    """Each byte's sign is extended, and the rest moves to the low end of the wider exponent."""
+    """Moves the sign to the top, and lines the two mantissas up. That gives the value / 256."""
     shift, selector = 7 if kind == "f16" else 4, 0xA280 + 0x1111 * byte
     text = f"prmt.b32 x, {word}, 0, {selector}; shl.b32 x, x, {shift};"
     text += f"and.b32 x, x, {_SIGNS | 0x007F007F << shift};"
