@@ -96,7 +96,7 @@ def publications(run: Run) -> dict[str, str]:
     headline = _table(programs, omit=program_tables.DETAILS)
     two_cores = program_tables.compiler_waits(Run.load(RECORDED_TWO_CORES))
     weights, quantized = Run.load(RECORDED_WEIGHTS), Run.load(RECORDED_QUANTIZED)
-    steps = quantized_tables.models(quantized)
+    steps, scores = quantized_tables.models(quantized), quantized_tables.perplexities(quantized)
     return {
         CHART: suites_chart(suites, BASELINE, _CHART_WIDTH),
         "README.md": _fill(
@@ -114,7 +114,7 @@ def publications(run: Run) -> dict[str, str]:
             weights=_table(quantized_tables.speed_ups(weights)),
             peers=_table(quantized_tables.peers(weights)),
             quantized_models=_table(steps),
-            perplexity=_table(quantized_tables.perplexities(quantized)),
+            perplexity=_table(scores) if scores else "**The recorded run lacks these figures.**",
             suites=_table(rows),
             models=_table([_model_row(each, model_run) for each in models.WORKLOADS]),
             float32=_table([_goal_row(goal, run) for goal in FLOAT32_GOALS]),

@@ -62,7 +62,8 @@ def perplexities(run: Run) -> list[Row]:
         }
         return {"Weights": format, **cells(run, "Perplexity", columns)}
 
-    return [row(format) for format in ("bf16", *quantized_models.FORMATS)]
+    formats = ("bf16", *quantized_models.FORMATS)
+    return [row(format) for format in formats if f"Perplexity: {format}" in run.figures]
 
 
 def _mean(results: Sequence[Result], name: str = weight_only.OURS) -> str:

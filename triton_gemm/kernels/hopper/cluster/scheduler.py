@@ -73,9 +73,8 @@ def first_unit(schedule: Schedule) -> gl.tensor:
 
 @gluon.jit
 def locate(unit: gl.tensor, member: Member, schedule: Schedule, traits: gl.constexpr) -> gl.tuple:
-    """The row and column of the program's tile, counted in tiles."""
+    """The row and column of the program's tile, counted in tiles. Past the end they are junk."""
     order = [x.to(gl.uint32) for x in schedule.order]  # unsigned division is shorter
-    unit = gl.minimum(unit, schedule.end_unit - 1)  # a role with no tile must not divide by 0
     _, first, second = locate_tile(unit.to(gl.uint32), order, False)
     # Rasterisation groups run down the result as it lies in memory.
     down, across = (second, first) if traits.out_transposed else (first, second)
