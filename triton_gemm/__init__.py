@@ -18,6 +18,7 @@ from triton_gemm.api import (
     scaled_mm,
     tune,
 )
+from triton_gemm.fused.function import fuse
 from triton_gemm.modes import autotune, batch_invariant
 from triton_gemm.nn import convert
 from triton_gemm.override import disable, enable
@@ -41,6 +42,7 @@ __all__ = [
     "disable",
     "enable",
     "explain",
+    "fuse",
     "gated_linear",
     "grouped_mm",
     "linear",

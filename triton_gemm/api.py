@@ -10,8 +10,10 @@ from triton_gemm import modes
 from triton_gemm.core import rules
 from triton_gemm.core.call import LAYERS, SCALED, Call
 from triton_gemm.dispatch import counting, planning
+from triton_gemm.epilogues import program
 from triton_gemm.epilogues.builtin import PLAIN, select
 from triton_gemm.explanation import Explanation, explain_fallback, explain_problem
+from triton_gemm.fused.function import Fused
 from triton_gemm.kernels.config import Config
 from triton_gemm.ops import autocast, foreign
 from triton_gemm.ops.routing import check_options, multiply
@@ -288,17 +290,24 @@ def tune(op: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> Config:
 
 def _examine(op: Callable[..., torch.Tensor], args: Any, kwargs: Any) -> planning.Lowered | str:
     """The call as the kernels would see it, or the reason why torch would get it."""
-    if op not in tuple(_CALLS):
-        names = ", ".join(f"triton_gemm.{product.__name__}" for product in _CALLS)
-        got = getattr(op, "__qualname__", type(op).__name__)
-        raise TypeError(f"the first argument must be one of {names}, but got {got}")
-    bound = inspect.signature(op).bind(*args, **kwargs)
-    bound.apply_defaults()
-    call = _CALLS[op](op.__name__, *bound.arguments.values())
+    call = op.examine(*args, **kwargs) if isinstance(op, Fused) else _call_of(op, args, kwargs)
     check_options(call)
     rules.check_types(call)
     if call.op in LAYERS and any(type(call.named[x]) is QuantizedTensor for x in call.b_like):
         call = products.as_the_kernels_see_it(quantized.with_storages(call))
     if not all(map(rules.is_dense, call.all_tensors)):
         return "the kernels take dense tensors only"
-    return foreign.why_left_to_torch(call) or planning.examine(autocast.cast(call))
+    is_cast = program.is_traced(call.epilogue)
+    return foreign.why_left_to_torch(call) or planning.examine(
+        call if is_cast else autocast.cast(call)
+    )
+
+
+def _call_of(op: Callable[..., torch.Tensor], args: Any, kwargs: Any) -> Call:
+    if op not in tuple(_CALLS):
+        names = ", ".join(f"triton_gemm.{product.__name__}" for product in _CALLS)
+        got = getattr(op, "__qualname__", type(op).__name__)
+        raise TypeError(f"the first argument must be fused, or one of {names}, but got {got}")
+    bound = inspect.signature(op).bind(*args, **kwargs)
+    bound.apply_defaults()
+    return _CALLS[op](op.__name__, *bound.arguments.values())

@@ -9,7 +9,7 @@ from tests.support import ROOT, run_python
 def test_the_public_names():
     assert tg.__all__ == [
         "QuantizedTensor", "addmm", "autotune", "baddbmm", "batch_invariant", "bmm", "configs",
-        "convert", "disable", "enable", "explain", "gated_linear", "grouped_mm", "linear",
+        "convert", "disable", "enable", "explain", "fuse", "gated_linear", "grouped_mm", "linear",
         "load_quantized", "matmul", "mm", "nn", "quantize", "quantize_", "record", "scaled_mm",
         "summary", "tune",
     ]  # fmt: skip

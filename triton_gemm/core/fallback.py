@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from triton_gemm.core import rules
 from triton_gemm.core.call import GROUPED, LAYERS, SCALED, UPDATES, Call, group_slices
+from triton_gemm.epilogues import program
 from triton_gemm.internals import torch_internals
 
 
@@ -53,7 +54,11 @@ def eager(call: Call) -> torch.Tensor:
         products = [_linear(a, named[name], inputs.pop(bias, None)) for name, bias in pairs]
     else:
         products = [getattr(torch, op)(a, named[name]) for name in call.b_like]
-    result, *values = call.evaluate(products, inputs)
+    if program.is_traced(call.epilogue) and (dtype := products[0].dtype) != torch.float64:
+        inputs = {name: x.float() for name, x in inputs.items()}
+        result, *values = (x.to(dtype) for x in call.evaluate([products[0].float()], inputs))
+    else:
+        result, *values = call.evaluate(products, inputs)
     for name, value in zip(call.epilogue.outputs, values, strict=False):
         named[name].copy_(value)
     return result

@@ -1,9 +1,10 @@
 """The float64 oracle, and the rule for whether a result is right (docs/internals/error-rule.md)."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from itertools import product as corners
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,6 +19,7 @@ _PIECE_DEPTH = 4096
 _STEPS = 3  # the product, the bias and the activation
 _FP8_ROUNDING = 2.0**-13  # of an addition inside a tensor core
 _STEEPEST = 1.13  # no built-in activation's slope is more
+_OWN_ROUNDING = 0.25  # of a step of a user's epilogue, beside that of a sum: 8 ulps or more
 
 _Pieces = Iterator[tuple[Call, Sequence[torch.Tensor]]]
 
@@ -172,6 +174,20 @@ class _Uncertain:
         scale = self.scale * (other.value.abs() + self.rounding * other.scale)
         scale += self.value.abs() * other.scale
         return _Uncertain(self.value * other.value, scale, self.rounding)
+
+    def of(self, function: Callable[..., torch.Tensor], operands: Sequence[Any]) -> "_Uncertain":
+        """Any pointwise function, by trying the ends of its operands' ranges. That finds jumps."""
+        values = [getattr(x, "value", x) for x in operands]
+        ends = [
+            (x.value - x.rounding * x.scale, x.value + x.rounding * x.scale)
+            if isinstance(x, _Uncertain)
+            else (x,)
+            for x in operands
+        ]
+        value = function(*values)
+        moves = [(function(*corner) - value).abs().nan_to_num(0) for corner in corners(*ends)]
+        scale = torch.stack(moves).amax(0) / self.rounding + _OWN_ROUNDING * value.abs()
+        return _Uncertain(value, scale, self.rounding)
 
     def through(self, activation: Activation) -> "_Uncertain":
         if activation is IDENTITY:

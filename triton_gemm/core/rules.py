@@ -9,6 +9,7 @@ import torch
 from triton_gemm.core.call import GROUPED, LAYERS, SCALED, UPDATES, Call
 from triton_gemm.core.operand import TensorSpec
 from triton_gemm.core.problem import FLOATS, FP8, PRECISIONS
+from triton_gemm.epilogues import program
 from triton_gemm.formats.packed import PackedShape
 from triton_gemm.internals.symbolic import may_equal, surely
 
@@ -225,7 +226,8 @@ def check_grouped_ranks(a: torch.Tensor, b: torch.Tensor) -> None:
 
 def _check_further(call: Call, name: str, x: torch.Tensor, shape: tuple[int, ...]) -> None:
     """For a tensor other than a, b and out."""
-    op, (a, b), known_as = call.op, call.tensors[:2], _parameter(call, name)
+    op, (a, b) = call.op, call.tensors[:2]
+    known_as = "an input" if program.is_traced(call.epilogue) else _parameter(call, name)
     if x.dtype not in (allowed := _allowed_dtypes(call, name)):
         raise RuntimeError(
             f"{op} on {a.dtype} operands needs {known_as} to be {_either(allowed)}, "
@@ -253,6 +255,8 @@ def _allowed_dtypes(call: Call, name: str) -> tuple[torch.dtype, ...]:
         return torch.int32, torch.int64
     if call.op == SCALED:
         return _SCALED_RESULTS if name == "addend" else (torch.float32,)
+    if program.is_traced(call.epilogue):
+        return program.INPUT_DTYPES
     if name == "residual":
         return own, *((torch.float32,) if own in _HALVES else _HALVES * (own == torch.float32))
     if name in call.epilogue.weights or call.out_dtype is None or call.out_dtype == own:

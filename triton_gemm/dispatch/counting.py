@@ -12,6 +12,7 @@ from triton_gemm import modes
 from triton_gemm.core import rules
 from triton_gemm.core.call import Call
 from triton_gemm.core.operand import VECTOR_BYTES, TensorSpec
+from triton_gemm.epilogues import program
 from triton_gemm.internals import torch_internals
 
 
@@ -97,6 +98,8 @@ def _describe(call: Call, is_torchs: bool) -> Seen:
     """
     if not all(map(rules.is_dense, call.all_tensors)):
         return "sparse or nested tensors"
+    if program.is_traced(call.epilogue):
+        return "tg.fuse"
     if not rules.suits_the_kernels(call):
         return str(call.tensors[0].dtype)
     described = call.map(_spec)._replace(

@@ -33,7 +33,7 @@ def multiply(call: Call) -> Tensor:
         if is_any_autocast_enabled() and _PLAIN_TYPES.issuperset(map(type, call.tensors)):
             call = autocast.cast(call, may_be_watched=False)
         # The fast start: having a plan stands for all of the checks.
-        if (plan := plans.find(call)) is not None or _has_plain_tensors(call):
+        if (plan := plans.find(call)) is not None or has_plain_tensors(call):
             tracks = call.out is not None and call.out.requires_grad
             for x in call.tensors:  # quicker than `any`
                 tracks = tracks or x.requires_grad
@@ -81,7 +81,7 @@ def _multiply_as_matrices(call: Call) -> Tensor:
         rows = call.map(lambda x: x.unsqueeze(-2) if x.dim() > 1 else x, call.epilogue.inputs)
         return _multiply_as_matrices(rows.map(lambda a: a.unsqueeze(0), ("a",))).squeeze(-2)
     operator = library.operator_for(call)
-    if is_watched() or not _has_plain_tensors(call):
+    if is_watched() or not has_plain_tensors(call):
         return operator.call(call._replace(mode=_mode_to_trace(call.mode)))[0]
     if is_grad_enabled() and any_requires_grad(*call.tensors):
         return operator.track(call, library.compute, None)[0]
@@ -92,7 +92,7 @@ def _has_no_vectors(call: Call) -> bool:
     return call.tensors[0].dim() > 1 and call.tensors[1].dim() > 1
 
 
-def _has_plain_tensors(call: Call) -> bool:
+def has_plain_tensors(call: Call) -> bool:
     """Whether each one's memory, read by its strides, is all that there is to it."""
     for x in call.all_tensors:
         # Sparse tensors and transforms' wrappers have no storage.

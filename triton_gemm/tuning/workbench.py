@@ -60,7 +60,7 @@ class Workbench:
         precision = self.problem.precision
         if precision and (precision == "tf32") != (modes.default_precision() == "tf32"):
             return None
-        if self.problem.packing:
+        if self.problem.packing or self.problem.epilogue.name != PLAIN.name:
             return None
         try:
             if run := baselines.one_operator(self._calls[0]):

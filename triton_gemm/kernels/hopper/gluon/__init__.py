@@ -40,6 +40,8 @@ class GluonFamily(Family):
             return "takes float32 only as tf32"
         if problem.arithmetic == "fp64" and (problem.epilogue.activation_name or problem.up):
             return "has no registers for an activation or a gate in float64"
+        if len(problem.outputs) > 2:
+            return "has descriptors for only two of an epilogue's outputs"
         if cause := scales.why_unreadable(problem):
             return cause
         layouts = problem.a.layout + problem.b.layout

@@ -1,0 +1,36 @@
+"""Epilogues as users write them."""
+
+import torch
+
+import triton_gemm as tg
+from tests.support import normal
+
+
+@tg.fuse
+def capped(product, bias, cap):
+    return cap * torch.tanh((product + bias) / cap)
+
+
+EPILOGUES = {
+    "soft cap": capped,
+    "scale and shift": tg.fuse(lambda product, scale, shift: product * (1 + scale) + shift),
+    "squared relu": tg.fuse(lambda product: product.relu() ** 2),
+    "mask": tg.fuse(lambda product, keep: torch.where(keep, product, -100)),
+    "two outputs": tg.fuse(lambda product, bias: (product.sigmoid(), product + bias)),
+}
+
+
+def operands_for(name, m, n, k, dtype=torch.bfloat16):
+    a, b, bias = (
+        normal(m, k, dtype=dtype),
+        normal(n, k, dtype=dtype).T / k**0.5,
+        normal(n, dtype=dtype),
+    )
+    others = {
+        "soft cap": (bias, 3.0),
+        "scale and shift": (bias, bias.flip(0)),
+        "squared relu": (),
+        "mask": (normal(m, n) > 0,),
+        "two outputs": (bias,),
+    }
+    return a, b, *others[name]

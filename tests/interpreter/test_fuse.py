@@ -1,0 +1,294 @@
+"""`tg.fuse`. The oracle is the function itself, in float64."""
+
+import math
+import pickle
+import random
+
+import pytest
+import torch
+from torch.nn import functional
+
+import triton_gemm as tg
+from tests.fused import EPILOGUES, capped, operands_for
+from tests.support import DEVICE, each_family, integers, normal, of_family, run_python
+from triton_gemm import api
+from triton_gemm.core import fallback
+from triton_gemm.dispatch import plans
+from triton_gemm.fused import spellings
+from triton_gemm.tuning.workbench import Workbench
+
+pytestmark = pytest.mark.usefixtures("no_fallback")
+BF16 = torch.bfloat16
+
+SIMPLE = """abs neg exp exp2 expm1 log log2 log10 log1p sqrt rsqrt sin cos erf floor ceil sigmoid
+    tanh square reciprocal sign isnan isfinite logical_not zeros_like ones_like"""
+ACTIVATIONS = "relu relu6 elu mish softplus logsigmoid hardtanh hardsigmoid leaky_relu"
+UNARY = {
+    **{name: getattr(torch, name) for name in SIMPLE.split()},
+    **{name: getattr(functional, name) for name in ACTIVATIONS.split()},
+    **{f"x ** {y}": lambda x, y=y: x**y for y in (0, 2, 3, 0.5, -0.5, -1, 1.5, 4, 5)},
+    "1.5 ** x": lambda x: 1.5**x,
+    "softplus, steeper": lambda x: functional.softplus(x, beta=2, threshold=5),
+    "clamp": lambda x: x.clamp(-1, 2) + x.clamp(max=3) + x.clamp_min(min=-4),
+    "reflected": lambda x: (1 - x) / 3 + 2 / x,
+    "logic": lambda x: ((x > 1) & ~(x >= 5)) | ((x < -2) ^ (x <= -7)) + (x == 0),
+    "casts": lambda x: x.half().float() - x.to(BF16).type_as(x) + x.bool(),
+}
+SMOOTH = {
+    "gelu": functional.gelu,
+    "gelu_tanh": torch.nn.GELU("tanh"),
+    "silu": torch.nn.SiLU(),
+    "hardswish": functional.hardswish,
+}
+BINARY = [
+    torch.add, torch.sub, torch.mul, torch.maximum, torch.min,
+    lambda x, y: x / (1 + y * y),
+    lambda x, y: torch.add(x, y, alpha=0.5),
+    lambda x, y: x.where(y > 0.3, -y),
+    lambda x, y: torch.where(x < y, x, 0.25),
+    lambda x, y: x.masked_fill(y < -0.3, 2.0),
+    lambda x, y: x.clamp(min=y.detach()),
+]  # fmt: skip
+BOUNDED = [torch.tanh, torch.sin, torch.abs, torch.sigmoid, functional.elu, *SMOOTH.values()]
+
+
+def in_float64(function, a, b, *args):
+    args = [x.double() if torch.is_tensor(x) and x.is_floating_point() else x for x in args]
+    return function(a.double() @ b.double(), *args)
+
+
+def as_tuple(results):
+    return results if isinstance(results, tuple) else (results,)
+
+
+def on_values(function, x):
+    """The product of a column and 1 is that column."""
+    return tg.fuse(function)(x[:, None], x.new_ones(1, 1), precision="ieee")[:, 0]
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, in the interpreter
+@pytest.mark.parametrize("name", [*UNARY, *SMOOTH])
+def test_each_operator_is_as_accurate_as_float32(name):
+    function, tiny = (UNARY | SMOOTH)[name], torch.logspace(-12, 0, 25)
+    special = torch.tensor([0, 1, -1, 60, -60] + [math.nan, math.inf, -math.inf] * (name in UNARY))
+    x = torch.cat([torch.linspace(-9, 9, 190), tiny, -tiny, special]).to(DEVICE)
+    found, expected = on_values(function, x), function(x if name == "casts" else x.double())
+    assert found.dtype == function(x).dtype
+    cancels = name in (*SMOOTH, "reflected", "clamp", "hardsigmoid", "sin", "cos")
+    tolerances = {"rtol": 2e-5 if "**" in name else 5e-6, "atol": 2e-6 * cancels + 1e-37}
+    torch.testing.assert_close(found, expected.to(found.dtype), equal_nan=True, **tolerances)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_random_functions_and_their_gradients(seed):
+    draw = random.Random(seed)
+    steps = [(draw.choice(BINARY), draw.choice(BOUNDED), draw.randrange(4 + i)) for i in range(4)]
+
+    def function(product, *values):
+        values = [*values, product]
+        for binary, unary, other in steps:
+            values.append(unary(binary(values[-1], values[other])))
+        return values[-1] + product
+
+    shapes = (2, 9, 12), (12, 7), (7,), (9, 1), (2, 9, 7)
+    tensors = [normal(*x, dtype=torch.float32, seed=seed).requires_grad_() for x in shapes]
+    gradient = normal(2, 9, 7, dtype=torch.float32)
+    found, expected = (
+        (y.float(), *torch.autograd.grad(y, tensors, gradient.to(y), materialize_grads=True))
+        for y in (tg.fuse(function)(*tensors), in_float64(function, *tensors))
+    )
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+@each_family
+@pytest.mark.parametrize("name", EPILOGUES)
+def test_every_family_runs_it_and_rounds_once(family, name):
+    fused, args = EPILOGUES[name], operands_for(name, 40, 72, 1096 if " " in family else 64)
+    config = of_family(family, tg.configs(fused, *args))[0]
+    found, expected = fused(*args, config=config), in_float64(fused.function, *args)
+    for x, y in zip(as_tuple(found), as_tuple(expected), strict=True):
+        assert x.dtype == BF16
+        torch.testing.assert_close(x.double(), y, rtol=2**-8, atol=1e-4)
+
+
+def test_numbers_cost_no_plan_and_outside_values_are_read_at_each_call():
+    a, b, outside = integers(8, 16), integers(16, 8), {"gain": 2.0, "shift": integers(8)}
+    fused = tg.fuse(
+        lambda product, depth: product * outside["gain"] / math.sqrt(depth) + outside["shift"]
+    )
+    for seed, (gain, depth) in enumerate([(2.0, 4), (-3.0, 16)]):
+        outside.update(gain=gain, shift=integers(8, seed=seed))
+        assert fused(a, b, depth=depth).equal(fused.function(a @ b, depth))
+    assert len(list(plans.held())) == 1
+
+
+def test_the_function_sees_tensors_with_the_real_shapes():
+    def function(x, bias):
+        assert isinstance(x, torch.Tensor)
+        assert (x.shape, x.size(-1), x.ndim, bias.shape) == ((3, 5), 5, 2, (5,))
+        assert (x.dtype, x.device) == (bias.dtype, bias.device)
+        x += 0 if x.dim() == 2 else bias
+        return x
+
+    with pytest.raises(ValueError, match="cannot fuse add_"):
+        tg.fuse(function)(integers(3, 8), integers(8, 5), integers(5))
+
+
+def test_an_edited_function_is_another_epilogue():
+    a = integers(8, 8)
+    names = [
+        api._examine(tg.fuse(function), (a, a), {}).problem.op
+        for function in (lambda x: x.sin(), torch.sin, lambda x: x.cos())
+    ]
+    assert names[0] == names[1] != names[2]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, y: x + y.float(),
+        lambda x, y: (x > y, x.half(), x * FLOAT),
+        lambda x, y: [x.float() / 3, (x > 0) * 0.5],
+    ],
+)
+def test_dtypes_are_torchs(function):
+    a, y = integers(8, 8, dtype=BF16), integers(8, dtype=BF16)
+    found, expected = tg.fuse(function)(a, a, y), function(a @ a, y)
+    assert type(found) is type(expected)
+    torch.testing.assert_close(found, expected)
+
+
+FLOAT = integers(8, dtype=BF16)[0].float()  # with no dimensions, it does not widen a result
+
+
+def test_autocast():
+    a, b, bias = (
+        x.float().requires_grad_() for x in (integers(8, 16), integers(16, 8), integers(8))
+    )
+    with torch.autocast(DEVICE, BF16):
+        found, expected = capped(a, b, bias, 30.0), capped.function(a @ b, bias, 30.0)
+        assert "bf16" in str(tg.explain(capped, a, b, bias, 30.0))
+    torch.testing.assert_close(found, expected)
+    found, expected = (torch.autograd.grad(y.sum(), (a, b, bias)) for y in (found, expected))
+    torch.testing.assert_close(found, expected, rtol=0.02, atol=0.02)
+
+
+def test_gradients_of_one_result_of_two_and_of_a_batch_of_weights():
+    fused = tg.fuse(lambda x, bias: (x * bias, x.relu(), x > 0))
+    a, b, bias = (integers(*x).requires_grad_() for x in ((5, 8), (3, 8, 4), (4,)))
+    for i in range(2):
+        found, expected = (
+            torch.autograd.grad(y[i].sum(), (a, b, bias), materialize_grads=True)
+            for y in (fused(a, b, bias), fused.function(a @ b, bias))
+        )
+        torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+def test_what_no_epilogue_holds_runs_after_the_product(dtype):
+    fused = tg.fuse(lambda x, y: x * y)
+    a, large = integers(8, 8, dtype=dtype), torch.full((8,), 2**24 + 1, device=DEVICE)
+    assert fused(a, a, large).equal(a @ a * large)
+    assert tg.fuse(lambda x: (x / 3).long() | 1)(a, a).equal((a @ a / 3).long() | 1)
+    assert fused(a[0], a, 2).equal(a[0] @ a * 2)
+    assert fused(a, a, torch.tensor(3.0)).equal(a @ a * 3)
+    with tg.batch_invariant():
+        assert "fused" not in str(tg.explain(fused, a, a, 2))
+
+
+class Doubling(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.floor())
+    backward = staticmethod(lambda ctx, gradient: 2 * gradient)
+
+
+@pytest.mark.parametrize("inner", [Doubling.apply, torch.no_grad()(lambda x: x * x)])
+def test_a_function_with_gradients_of_its_own(inner):
+    fused, a = tg.fuse(lambda x: x + inner(x)), integers(8, 8).requires_grad_()
+    found, expected = (
+        torch.autograd.grad(y.sum(), a) for y in (fused(a, a), fused.function(a @ a))
+    )
+    assert found[0].equal(expected[0])
+
+
+@pytest.mark.parametrize("sizes", [(0, 8, 8), (8, 0, 8), (8, 8, 0), (1, 1, 1)])
+def test_sizes_of_0_and_1(sizes):
+    m, n, k = sizes
+    a, b, bias = integers(m, k).requires_grad_(), integers(k, n), integers(n)
+    fused = tg.fuse(lambda x, y: (x + y, x * 2))
+    found, expected = fused(a, b, bias), fused.function(a @ b, bias)
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(y[1].sum(), a) for y in (found, expected)))
+
+
+def test_compiled_and_mapped():
+    a, b, bias = integers(2, 8, 16).float(), integers(16, 8).float(), integers(8).float()
+    expected = capped.function(a @ b, bias, 30.0)
+    compiled = torch.compile(
+        lambda x: capped(x, b, bias, 30.0), fullgraph=True, backend="aot_eager"
+    )
+    torch.testing.assert_close(compiled(a), expected)
+    torch.testing.assert_close(torch.vmap(lambda x: capped(x, b, bias, 30.0))(a), expected)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x, y: x.softmax(-1), "fuse softmax"),
+        (lambda x, y: torch.cat([x, x]), "fuse cat"),
+        (lambda x, y: x - x.max(), "form of max"),
+        (lambda x, y: x.max(0), "form of max"),
+        (lambda x, y: x.T, "fuse T"),
+        (lambda x, y: x + y[None], "fuse getitem"),
+        (lambda x, y: x.add_(1), "fuse add_"),
+        (lambda x, y: functional.relu(x, inplace=True), "form of relu"),
+        (lambda x, y: functional.dropout(x), "fuse dropout"),
+        (lambda x, y: x.div(2, rounding_mode="floor"), "form of div"),
+        (lambda x, y: x * float(y), "as a number"),
+        (lambda x, y: x if x > 0 else y, "a branch"),
+        (lambda x, y: (x, y * 2), "each made from the product"),
+        (lambda x, y: None, "must return a tensor"),
+    ],
+)
+def test_what_is_not_pointwise_is_refused_by_name(function, message):
+    with pytest.raises(ValueError, match=message):
+        tg.fuse(function)(integers(8, 8), integers(8, 8), integers(8))
+
+
+def test_an_input_that_does_not_broadcast():
+    with pytest.raises(RuntimeError, match=r"an input of shape \(5,\) does not broadcast"):
+        capped(integers(8, 8), integers(8, 8), integers(5), 30.0)
+
+
+def test_each_spelling_is_one_of_torchs():
+    homes = torch, functional, torch.Tensor, torch._C._nn, torch._C._special
+    for name in spellings.SPELLINGS:
+        assert any(hasattr(x, name) or hasattr(x, f"__{name}__") for x in homes), name
+
+
+@pytest.mark.parametrize("name", EPILOGUES)
+def test_the_tuner_can_check_it(name):
+    seen = api._examine(EPILOGUES[name], operands_for(name, 40, 72, 64), {})
+    bench = Workbench(seen.problem, seen.device, seen.where)
+    assert bench.torchs_call() is None
+
+    def runner(error):
+        def run(tensors, out, scalars):
+            call = seen.specs._replace(tensors=tensors, scalars=scalars).map(torch.Tensor.double)
+            out.copy_(fallback.eager(call.map(lambda a: a * (1 + error), ("a",))))
+
+        return run
+
+    verdicts = bench.judge([bench.try_out(runner(error)) for error in (0, 0.02)])
+    assert [verdict.right for verdict in verdicts] == [True, False]
+
+
+def test_another_process_can_unpickle_its_problem(tmp_path):
+    problem = api._examine(capped, operands_for("soft cap", 8, 8, 8), {}).problem
+    (path := tmp_path / "problem").write_bytes(pickle.dumps(problem))
+    program = f"import pickle; print(pickle.load(open({str(path)!r}, 'rb')).op)"
+    assert run_python("-c", program).stdout.strip() == problem.op
+
+
+def test_a_recording_says_that_it_leaves_them_out(tmp_path):
+    with pytest.warns(UserWarning, match=r"tg\.fuse \(1\)"), tg.record(tmp_path / "shapes.csv"):
+        capped(*operands_for("soft cap", 8, 8, 8))

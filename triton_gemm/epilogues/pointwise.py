@@ -1,0 +1,151 @@
+"""The operations that a user's epilogue is made of, each in Triton and in torch.
+
+Every value is a float32, and a truth value is 0 or 1. The functions here use only what Triton's
+interpreter also has, so the tests without a GPU check the formulas that a GPU runs.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch.nn import functional
+
+from triton_gemm.epilogues.activations import ACTIVATIONS
+
+_INFINITY = tl.constexpr(math.inf)
+_NEAR_ZERO = tl.constexpr(0.25)  # below it, a series replaces a formula that would cancel
+
+
+class Operation(NamedTuple):
+    source: str  # a Triton expression of {0}, {1} and so on
+    reference: Callable[..., torch.Tensor]
+
+
+@triton.jit
+def maximum(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    return tl.maximum(x, y, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def minimum(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    return tl.minimum(x, y, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    return 1 / (1 + tl.exp(-x))
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    square = x * x
+    series = tl.fma(square, tl.fma(square, tl.fma(square, 62 / 2835, -17 / 315), 2 / 15), -1 / 3)
+    near = tl.fma(x * square, series, x)
+    return tl.where(tl.abs(x) < _NEAR_ZERO, near, 1 - 2 / (1 + tl.exp(2 * x)))
+
+
+@triton.jit
+def expm1(x: tl.tensor) -> tl.tensor:
+    series = tl.fma(x, tl.fma(x, tl.fma(x, 1 / 5040, 1 / 720), 1 / 120), 1 / 24)
+    near = tl.fma(x * x, tl.fma(x, tl.fma(x, series, 1 / 6), 1 / 2), x)
+    return tl.where(tl.abs(x) < _NEAR_ZERO, near, tl.exp(x) - 1)
+
+
+@triton.jit
+def log1p(x: tl.tensor) -> tl.tensor:
+    """The quotient makes up for the rounding of 1 + x (Kahan's method)."""
+    total = 1 + x
+    corrected = tl.log(total) * (x / (total - 1))
+    return tl.where((total == 1) | (total == _INFINITY), x, corrected)
+
+
+@triton.jit
+def softplus(x: tl.tensor) -> tl.tensor:
+    return maximum(x, 0.0) + log1p(tl.exp(-tl.abs(x)))
+
+
+@triton.jit
+def power(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    size = tl.where((y == 0) | (tl.abs(x) == 1), 1.0, tl.exp2(y * tl.log2(tl.abs(x))))
+    is_whole, is_even = tl.floor(y) == y, tl.floor(y / 2) == y / 2
+    is_undefined = (x < 0) & (x != -_INFINITY) & (is_whole == 0)
+    signed = tl.where((x < 0) & is_whole & (is_even == 0), -size, size)
+    return tl.where(is_undefined, _INFINITY - _INFINITY, signed)
+
+
+@triton.jit
+def to_bfloat16(x: tl.tensor) -> tl.tensor:
+    """By its bits, since the interpreter's cast would truncate."""
+    bits = x.to(tl.uint32, bitcast=True)
+    bits = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16 << 16
+    return tl.where(x == x, bits.to(tl.float32, bitcast=True), x)
+
+
+# What an operation's source may name.
+NAMESPACE = {
+    "tl": tl,
+    **{x.__name__: x for x in (maximum, minimum, sigmoid, tanh, expm1, log1p, softplus, power)},
+    "to_bfloat16": to_bfloat16,
+    **{name: activation.function for name, activation in ACTIVATIONS.items()},
+}
+
+
+def _test(source: str, function: Callable[..., torch.Tensor]) -> Operation:
+    return Operation(f"({source}).to(tl.float32)", lambda *x: function(*x).to(x[0].dtype))
+
+
+def _rounded(dtype: torch.dtype, x: torch.Tensor) -> torch.Tensor:
+    return x.to(dtype).to(x.dtype)
+
+
+def _hardtanh(x: torch.Tensor, low: torch.Tensor, high: torch.Tensor) -> torch.Tensor:
+    """Unlike `clamp`, it has no slope at its limits."""
+    return x.where((low < x) & (x < high), x.detach().clamp(low, high))
+
+
+_COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
+_LOGIC = {"and": "&", "or": "|", "xor": "^"}
+_IN_TRITON = "abs exp exp2 log log2 sqrt rsqrt sin cos erf floor ceil"
+
+OPERATIONS: dict[str, Operation] = {
+    "add": Operation("{0} + {1}", torch.add),
+    "sub": Operation("{0} - {1}", torch.sub),
+    "mul": Operation("{0} * {1}", torch.mul),
+    "div": Operation("{0} / {1}", torch.div),
+    "neg": Operation("{0} * -1.0", torch.neg),
+    "pow": Operation("power({0}, {1})", torch.pow),
+    "maximum": Operation("maximum({0}, {1})", torch.maximum),
+    "minimum": Operation("minimum({0}, {1})", torch.minimum),
+    "clamp_min": Operation("maximum({0}, {1})", torch.clamp_min),
+    "clamp_max": Operation("minimum({0}, {1})", torch.clamp_max),
+    "hardtanh": Operation("minimum(maximum({0}, {1}), {2})", _hardtanh),
+    "where": Operation("tl.where({0} != 0, {1}, {2})", lambda test, x, y: x.where(test != 0, y)),
+    "detach": Operation("{0}", torch.detach),
+    "sigmoid": Operation("sigmoid({0})", torch.sigmoid),
+    "tanh": Operation("tanh({0})", torch.tanh),
+    "expm1": Operation("expm1({0})", torch.expm1),
+    "log1p": Operation("log1p({0})", torch.log1p),
+    "softplus": Operation("softplus({0})", partial(functional.softplus, threshold=40)),
+    "float16": Operation("{0}.to(tl.float16).to(tl.float32)", partial(_rounded, torch.float16)),
+    "bfloat16": Operation("to_bfloat16({0})", partial(_rounded, torch.bfloat16)),
+    "bool": _test("{0} != 0", lambda x: x != 0),
+    "not": _test("{0} == 0", lambda x: x == 0),
+    **{name: Operation(f"tl.{name}({{0}})", getattr(torch, name)) for name in _IN_TRITON.split()},
+    **{name: Operation(f"{name}({{0}}, None)", x.reference) for name, x in ACTIVATIONS.items()},
+    **{name: _test(f"{{0}} {x} {{1}}", getattr(torch, name)) for name, x in _COMPARISONS.items()},
+    **{
+        name: _test(f"({{0}} != 0) {x} ({{1}} != 0)", getattr(torch, f"logical_{name}"))
+        for name, x in _LOGIC.items()
+    },
+}
+
+
+def apply(name: str, *operands: Any) -> Any:
+    """In torch. The error rule's values know how to go through any function."""
+    function = OPERATIONS[name].reference
+    uncertain = next((x for x in operands if not isinstance(x, torch.Tensor)), None)
+    return function(*operands) if uncertain is None else uncertain.of(function, operands)

@@ -1,0 +1,1 @@
+"""`tg.fuse`: a pointwise function in plain torch, as the epilogue of one kernel."""
