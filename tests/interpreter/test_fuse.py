@@ -3,6 +3,7 @@
 import math
 import pickle
 import random
+import re
 
 import pytest
 import torch
@@ -32,7 +33,7 @@ UNARY = {
     "clamp": lambda x: x.clamp(-1, 2) + x.clamp(max=3) + x.clamp_min(min=-4),
     "reflected": lambda x: (1 - x) / 3 + 2 / x,
     "logic": lambda x: ((x > 1) & ~(x >= 5)) | ((x < -2) ^ (x <= -7)) + (x == 0),
-    "casts": lambda x: x.half().float() - x.to(BF16).type_as(x) + x.bool(),
+    "casts": lambda x: x.half().float() - (+x).to(BF16).type_as(x) + x.bool(),
 }
 SMOOTH = {
     "gelu": functional.gelu,
@@ -61,9 +62,16 @@ def as_tuple(results):
     return results if isinstance(results, tuple) else (results,)
 
 
+def surely_fused(function, *args, **kwargs):
+    """Or a test could pass with the function running by itself."""
+    fused = tg.fuse(function)
+    assert "fused_" in str(tg.explain(fused, *args, **kwargs))
+    return fused(*args, **kwargs)
+
+
 def on_values(function, x):
     """The product of a column and 1 is that column."""
-    return tg.fuse(function)(x[:, None], x.new_ones(1, 1), precision="ieee")[:, 0]
+    return surely_fused(function, x[:, None], x.new_ones(1, 1), precision="ieee")[:, 0]
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, in the interpreter
@@ -95,7 +103,7 @@ def test_random_functions_and_their_gradients(seed):
     gradient = normal(2, 9, 7, dtype=torch.float32)
     found, expected = (
         (y.float(), *torch.autograd.grad(y, tensors, gradient.to(y), materialize_grads=True))
-        for y in (tg.fuse(function)(*tensors), in_float64(function, *tensors))
+        for y in (surely_fused(function, *tensors), in_float64(function, *tensors))
     )
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
@@ -105,7 +113,10 @@ def test_random_functions_and_their_gradients(seed):
 def test_every_family_runs_it_and_rounds_once(family, name):
     fused, args = EPILOGUES[name], operands_for(name, 40, 72, 1096 if " " in family else 64)
     config = of_family(family, tg.configs(fused, *args))[0]
-    found, expected = fused(*args, config=config), in_float64(fused.function, *args)
+    found, expected = (
+        surely_fused(fused.function, *args, config=config),
+        in_float64(fused.function, *args),
+    )
     for x, y in zip(as_tuple(found), as_tuple(expected), strict=True):
         assert x.dtype == BF16
         torch.testing.assert_close(x.double(), y, rtol=2**-8, atol=1e-4)
@@ -153,7 +164,7 @@ def test_an_edited_function_is_another_epilogue():
 )
 def test_dtypes_are_torchs(function):
     a, y = integers(8, 8, dtype=BF16), integers(8, dtype=BF16)
-    found, expected = tg.fuse(function)(a, a, y), function(a @ a, y)
+    found, expected = surely_fused(function, a, a, y), function(a @ a, y)
     assert type(found) is type(expected)
     torch.testing.assert_close(found, expected)
 
@@ -167,7 +178,7 @@ def test_autocast():
     )
     with torch.autocast(DEVICE, BF16):
         found, expected = capped(a, b, bias, 30.0), capped.function(a @ b, bias, 30.0)
-        assert "bf16" in str(tg.explain(capped, a, b, bias, 30.0))
+        assert re.search("bf16.*fused_", str(tg.explain(capped, a, b, bias, 30.0)))
     torch.testing.assert_close(found, expected)
     found, expected = (torch.autograd.grad(y.sum(), (a, b, bias)) for y in (found, expected))
     torch.testing.assert_close(found, expected, rtol=0.02, atol=0.02)
@@ -201,7 +212,7 @@ class Doubling(torch.autograd.Function):
     backward = staticmethod(lambda ctx, gradient: 2 * gradient)
 
 
-@pytest.mark.parametrize("inner", [Doubling.apply, torch.no_grad()(lambda x: x * x)])
+@pytest.mark.parametrize("inner", [Doubling.apply, torch.no_grad()(lambda x: x * x.amax())])
 def test_a_function_with_gradients_of_its_own(inner):
     fused, a = tg.fuse(lambda x: x + inner(x)), integers(8, 8).requires_grad_()
     found, expected = (
@@ -218,6 +229,90 @@ def test_sizes_of_0_and_1(sizes):
     found, expected = fused(a, b, bias), fused.function(a @ b, bias)
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(*(torch.autograd.grad(y[1].sum(), a) for y in (found, expected)))
+
+
+def changing_a_tensor(product, gain):
+    scale = torch.ones(8, device=product.device)
+    first = product * scale
+    scale += 1
+    return first * scale
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "function",
+    [
+        changing_a_tensor,
+        lambda x, gain: x * torch.as_tensor(gain, dtype=torch.float32),
+        lambda x, gain: x * torch.full((), gain, device=x.device),
+    ],
+)
+def test_what_tracing_cannot_follow_runs_after_the_product(function, mode):
+    a, gain = integers(8, 8).float(), torch.tensor(3.0, device=DEVICE).half()
+    with mode():
+        assert tg.fuse(function)(a, a, gain).equal(function(a @ a, gain))
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float16])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, y: x.masked_fill(y == 0.1, 7),
+        lambda x, y: (x.clamp(max=0.1) >= 0.1) | torch.greater(y, 0.1),
+        lambda x, y: (x + 8192).to(x.dtype).float() - 8192,
+    ],
+)
+def test_comparisons_and_casts_round_as_torchs_do(function, dtype):
+    a, y = integers(8, 8, dtype=dtype), torch.full((8,), 0.1, dtype=dtype, device=DEVICE)
+    assert surely_fused(function, a, a, y).equal(function(a @ a, y))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        *(UNARY[name] for name in ("abs", "clamp", *ACTIVATIONS.split())),
+        lambda x: x.clamp(0, 1),
+        lambda x: functional.elu(x, 2.0),
+        lambda x: x.maximum(-x),
+    ],
+)
+def test_slopes_at_the_kinks(function):
+    x = torch.arange(-7.0, 8, device=DEVICE, requires_grad=True)
+    found, expected = (
+        torch.autograd.grad(y.sum(), x) for y in (on_values(function, x), function(x))
+    )
+    torch.testing.assert_close(found, expected)
+
+
+def test_second_derivatives():
+    a, bias = (normal(*x, dtype=torch.float32).requires_grad_() for x in ((8, 8), (8,)))
+
+    def penalised(y):
+        (slope,) = torch.autograd.grad(y.sum(), a, create_graph=True)
+        return torch.autograd.grad(y.sum() + slope.square().sum(), (a, bias))
+
+    results = surely_fused(capped.function, a, a, bias, 3.0), capped.function(a @ a, bias, 3.0)
+    torch.testing.assert_close(*map(penalised, results), rtol=1e-4, atol=1e-4)
+
+
+def test_only_results_with_a_slope_need_gradients():
+    a = integers(8, 8).requires_grad_()
+    results = surely_fused(lambda x: (x, x.detach(), (x > 0).half()), a, a)
+    assert [x.requires_grad for x in results] == [True, False, False]
+
+
+def test_as_a_method_with_a_keyword_b_and_pickled():
+    class Layer:
+        gain = 3
+
+        @tg.fuse
+        def forward(self, product, b):
+            return self.gain * product + b
+
+    a = integers(8, 8)
+    assert Layer().forward(a, a, b=a).equal(3 * (a @ a) + a)
+    assert pickle.loads(pickle.dumps(capped)) is capped
+    assert pickle.loads(pickle.dumps(tg.fuse(torch.neg)))(a, a).equal(-(a @ a))
 
 
 def test_compiled_and_mapped():

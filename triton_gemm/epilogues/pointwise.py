@@ -15,7 +15,9 @@ import triton.language as tl
 from torch.nn import functional
 
 from triton_gemm.epilogues.activations import ACTIVATIONS
+from triton_gemm.internals import triton_internals
 
+_INTERPRETED = tl.constexpr(triton_internals.INTERPRETING)
 _INFINITY = tl.constexpr(math.inf)
 _NEAR_ZERO = tl.constexpr(0.25)  # below it, a series replaces a formula that would cancel
 
@@ -23,6 +25,8 @@ _NEAR_ZERO = tl.constexpr(0.25)  # below it, a series replaces a formula that wo
 class Operation(NamedTuple):
     source: str  # a Triton expression of {0}, {1} and so on
     reference: Callable[..., torch.Tensor]
+    differentiable: slice = slice(None)  # of its operands
+    takes_a_number: bool = False  # as its last operand, since torch's slope differs for a tensor
 
 
 @triton.jit
@@ -79,10 +83,12 @@ def power(x: tl.tensor, y: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def to_bfloat16(x: tl.tensor) -> tl.tensor:
-    """By its bits, since the interpreter's cast would truncate."""
-    bits = x.to(tl.uint32, bitcast=True)
-    bits = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16 << 16
-    return tl.where(x == x, bits.to(tl.float32, bitcast=True), x)
+    if _INTERPRETED:  # whose cast would truncate
+        bits = x.to(tl.uint32, bitcast=True)
+        bits = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16 << 16
+        return tl.where(x == x, bits.to(tl.float32, bitcast=True), x)
+    else:  # noqa: RET505
+        return x.to(tl.bfloat16).to(tl.float32)
 
 
 # What an operation's source may name.
@@ -95,7 +101,7 @@ NAMESPACE = {
 
 
 def _test(source: str, function: Callable[..., torch.Tensor]) -> Operation:
-    return Operation(f"({source}).to(tl.float32)", lambda *x: function(*x).to(x[0].dtype))
+    return Operation(f"({source}).to(tl.float32)", lambda *x: function(*x).to(x[0].dtype), slice(0))
 
 
 def _rounded(dtype: torch.dtype, x: torch.Tensor) -> torch.Tensor:
@@ -120,11 +126,13 @@ OPERATIONS: dict[str, Operation] = {
     "pow": Operation("power({0}, {1})", torch.pow),
     "maximum": Operation("maximum({0}, {1})", torch.maximum),
     "minimum": Operation("minimum({0}, {1})", torch.minimum),
-    "clamp_min": Operation("maximum({0}, {1})", torch.clamp_min),
-    "clamp_max": Operation("minimum({0}, {1})", torch.clamp_max),
+    "clamp_min": Operation("maximum({0}, {1})", torch.clamp_min, takes_a_number=True),
+    "clamp_max": Operation("minimum({0}, {1})", torch.clamp_max, takes_a_number=True),
     "hardtanh": Operation("minimum(maximum({0}, {1}), {2})", _hardtanh),
-    "where": Operation("tl.where({0} != 0, {1}, {2})", lambda test, x, y: x.where(test != 0, y)),
-    "detach": Operation("{0}", torch.detach),
+    "where": Operation(
+        "tl.where({0} != 0, {1}, {2})", lambda test, x, y: x.where(test != 0, y), slice(1, 3)
+    ),
+    "detach": Operation("{0}", torch.detach, slice(0)),
     "sigmoid": Operation("sigmoid({0})", torch.sigmoid),
     "tanh": Operation("tanh({0})", torch.tanh),
     "expm1": Operation("expm1({0})", torch.expm1),
@@ -144,8 +152,12 @@ OPERATIONS: dict[str, Operation] = {
 }
 
 
-def apply(name: str, *operands: Any) -> Any:
+def apply(name: str, operands: list[Any], like: torch.Tensor) -> Any:
     """In torch. The error rule's values know how to go through any function."""
-    function = OPERATIONS[name].reference
-    uncertain = next((x for x in operands if not isinstance(x, torch.Tensor)), None)
+    operation = OPERATIONS[name]
+    for i, x in enumerate(operands[: len(operands) - operation.takes_a_number]):
+        if isinstance(x, float):  # by way of float64, which holds any number
+            operands[i] = like.new_full((), x, dtype=torch.float64).to(like.dtype)
+    function = operation.reference
+    uncertain = next((x for x in operands if not isinstance(x, (torch.Tensor, float))), None)
     return function(*operands) if uncertain is None else uncertain.of(function, operands)

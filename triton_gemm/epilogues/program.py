@@ -29,13 +29,18 @@ class Program:
 
     def __call__(self, product: Any, *, activation: Any = None, **named: Any) -> tuple[Any, ...]:
         """The epilogue's reference. Its tensors are all float32, or all float64."""
-        like = getattr(product, "value", product)
-        values = {PRODUCT: product} | {
-            name: like.new_full((), x) if isinstance(x, float) else x for name, x in named.items()
-        }
+        like, values = getattr(product, "value", product), {PRODUCT: product, **named}
         for i, (name, *operands) in enumerate(self.steps):
-            values[f"t{i}"] = pointwise.apply(name, *(values[x] for x in operands))
+            values[f"t{i}"] = pointwise.apply(name, [values[x] for x in operands], like)
         return tuple(values[name] for name in self.results)
+
+    def tracked(self, sources: set[str]) -> list[bool]:
+        """Whether each result has a gradient, if the values with these names need one."""
+        names = set(sources)
+        for i, (name, *operands) in enumerate(self.steps):
+            if not names.isdisjoint(operands[pointwise.OPERATIONS[name].differentiable]):
+                names.add(f"t{i}")
+        return [name in names for name in self.results]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickled, astuple(self)

@@ -74,7 +74,7 @@ def _leaky_relu(step: Step, input: Any, negative_slope: float = 0.01, **flags: A
 
 def _elu(step: Step, input: Any, alpha: float = 1, **flags: Any) -> Any:
     x = _unchanged(input, **flags)
-    below = step("mul", step("expm1", step("clamp_max", x, 0)), alpha)
+    below = step("mul", step("expm1", step("where", step("gt", x, 0), 0, x)), alpha)
     return step("where", step("gt", x, 0), x, below)
 
 
@@ -109,6 +109,10 @@ def _reflected(spelling: Spelling) -> Spelling:
 
 _UNARY = """abs neg exp exp2 expm1 log log2 log1p sqrt rsqrt sin cos erf floor ceil sigmoid tanh
     relu silu detach"""
+_LONG_COMPARISONS = {
+    "less": "lt", "less_equal": "le", "greater": "gt", "greater_equal": "ge", "not_equal": "ne",
+}  # fmt: skip
+COMPARISONS = {"eq", *_LONG_COMPARISONS, *_LONG_COMPARISONS.values()}
 _BINARY = "mul maximum minimum lt le gt ge eq ne"
 
 SPELLINGS: dict[str, Spelling] = {
@@ -118,6 +122,7 @@ SPELLINGS: dict[str, Spelling] = {
     **{name: partial(_extreme, f"{name}imum") for name in ("max", "min")},
     **{f"logical_{name}": partial(_binary, name) for name in ("and", "or", "xor")},
     "logical_not": partial(_unary, "not"),
+    "positive": lambda step, input: input,
     "div": _divide,
     "pow": _power,
     "clamp": _clamp,
@@ -152,7 +157,7 @@ SPELLINGS: dict[str, Spelling] = {
 _ALIASES = {
     "multiply": "mul", "subtract": "sub", "divide": "div", "true_divide": "div", "truediv": "div",
     "negative": "neg", "absolute": "abs", "clip": "clamp", "special_expit": "sigmoid",
-    "special_erf": "erf",
+    **{f"special_{name}": name for name in ("erf", "exp2", "expm1", "log1p")}, **_LONG_COMPARISONS,
 }  # fmt: skip
 # On integers these work on the bits, but an epilogue with integers is not fused.
 _BITWISE = {"invert": "logical_not", "bitwise_not": "logical_not"} | {
