@@ -162,9 +162,9 @@ def main() -> int:
     run = recording.new_run(device)
     with untuned.empty_store():
         for name in names:
-            found = {figure: float(f"{x:.5g}") for figure, x in every[name]().items()}
-            print(name, found, flush=True)
-            run.figures |= {f"{name}: {figure}": x for figure, x in found.items()}
+            found = recording.named(name, every[name]())
+            print(found, flush=True)
+            run.figures |= found
             run.save(args.out)
     print(as_table(found_targets := list(targets(run.figures))))
     return int(any(target.status == "MISSED" for target in found_targets))

@@ -199,7 +199,7 @@ def measure(workload: Workload, seconds: float = 3.0) -> dict[str, float]:
         )
         figures["losses"] = differences.abs().max().item()  # NaN if any is
         figures["last loss"] = ours.losses[-1] / ours.losses[0]
-    return {f"{workload.name}: {name}": float(f"{x:.5g}") for name, x in figures.items()}
+    return recording.named(workload.name, figures)
 
 
 def speed(workload: Workload, figures: dict[str, float]) -> float | None:

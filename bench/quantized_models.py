@@ -164,7 +164,7 @@ def main() -> int:
     run = recording.new_run(device)
 
     def save(name: str, figures: Figures) -> None:
-        run.figures |= {f"{name}: {figure}": float(f"{x:.5g}") for figure, x in figures.items()}
+        run.figures |= recording.named(name, figures)
         run.save(args.out)
         print(name, figures, flush=True)
 

@@ -14,3 +14,8 @@ def new_run(device: Device, **details: str) -> Run:
         if file.suffix in (".py", ".cpp", ".json", ".jsonl", ".csv"):
             digest.update(file.read_bytes())
     return Run(environment(device) | details | {"source": digest.hexdigest()[:12]}, timed=True)
+
+
+def named(name: str, figures: dict[str, float]) -> dict[str, float]:
+    """As a run stores them: under their program's name, to five digits."""
+    return {f"{name}: {figure}": float(f"{x:.5g}") for figure, x in figures.items()}

@@ -14,6 +14,7 @@ from triton_gemm.core import rules
 from triton_gemm.core.call import Call
 from triton_gemm.epilogues.program import PRODUCT, Program, epilogue_of
 from triton_gemm.ops import routing
+from triton_gemm.ops.reductions import as_rows
 
 
 def multiply(call: Call, program: Program) -> list[Tensor]:
@@ -53,10 +54,8 @@ class _Tracked(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        (product, a, b, *inputs), (of_a, of_b, *wanted) = (
-            ctx.saved_tensors,
-            ctx.needs_input_grad[2:],
-        )
+        product, a, b, *inputs = ctx.saved_tensors
+        of_a, of_b, *wanted = ctx.needs_input_grad[2:]
 
         def times(x: Tensor, y: Tensor) -> Tensor:
             return routing.multiply(Call((x, y), mode=ctx.call.mode, precision=ctx.call.precision))
@@ -72,7 +71,7 @@ class _Tracked(torch.autograd.Function):
             gradient = of_product.to(a.dtype)
             to_a = times(gradient, b.mT).sum_to_size(a.shape) if of_a else None
             if b.dim() == 2:  # the batch is then more rows
-                a, gradient = (x.reshape(x.shape[:-1].numel(), x.shape[-1]) for x in (a, gradient))
+                a, gradient = as_rows(a), as_rows(gradient)
             to_b = times(a.mT, gradient).sum_to_size(b.shape) if of_b else None
         return None, None, to_a, to_b, *of_inputs
 

@@ -19,9 +19,7 @@ def _is_number(x: Any) -> bool:
 
 
 def _unary(name: str, step: Step, input: Any, inplace: bool = False) -> Any:
-    if inplace:
-        raise TypeError("inplace=True")
-    return step(name, input)
+    return step(name, _unchanged(input, inplace))
 
 
 def _binary(name: str, step: Step, input: Any, other: Any) -> Any:

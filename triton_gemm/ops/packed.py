@@ -1,6 +1,5 @@
 """`triton_gemm::packed_linear`: a layer with quantised weights, which get no gradient."""
 
-import math
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 from triton_gemm.core.call import PACKED, Call
 from triton_gemm.epilogues import builtin
 from triton_gemm.ops import unpacking
-from triton_gemm.ops.product import Product
+from triton_gemm.ops.product import TENSOR_NAMES, Product
 
 
 class _PackedLinear(Product):
@@ -21,7 +20,7 @@ class _PackedLinear(Product):
     def pack(self, call: Call) -> tuple[Any, ...]:
         assert call.packed
         named, epilogue = call.named, call.epilogue
-        tensors = [named.get(name) for name in ("a", "b", "addend", "residual", "up", "up_addend")]
+        tensors = [named.get(name) for name in TENSOR_NAMES]
         settings = None if call.config is None else str(call.config), call.mode
         shape = unpacking.flattened(call.packed)
         return *tensors, epilogue.activation_name, *shape, *settings, bool(epilogue.outputs)
@@ -30,10 +29,6 @@ class _PackedLinear(Product):
         packed, (config, mode, keep) = unpacking.shape_from(*arguments[7:-3]), arguments[-3:]
         call = Call.fused(*arguments[:7], op=PACKED, packed=packed, config=config, mode=mode)
         return call._replace(epilogue=builtin.saving(call.epilogue)) if keep else call
-
-    def flops(self, *shapes: Any, out_shape: Any) -> int:
-        x, _, _, _, up, *_ = shapes
-        return 2 * math.prod(out_shape[0]) * x[-1] * (1 if up is None else 2)
 
     def counterpart(self, *arguments: Any) -> tuple[Any, ...]:
         x: Tensor = arguments[0].flatten(0, -2)

@@ -11,6 +11,8 @@ from triton_gemm.dispatch.plans import Plan
 from triton_gemm.epilogues import builtin
 from triton_gemm.ops import gradients, library
 
+TENSOR_NAMES = ("a", "b", "addend", "residual", "up", "up_addend")  # in the schema's order
+
 
 class Product(library.Operator):
     # With `keep`, the second result stacks the pre-activations; otherwise it stacks nothing.
@@ -22,7 +24,7 @@ class Product(library.Operator):
 
     def pack(self, call: Call) -> tuple[Any, ...]:
         named, epilogue = call.as_matmul().named, call.epilogue
-        tensors = [named.get(name) for name in ("a", "b", "addend", "residual", "up", "up_addend")]
+        tensors = [named.get(name) for name in TENSOR_NAMES]
         config = None if call.config is None else str(call.config)
         settings = call.out_dtype, call.precision, config, call.mode, bool(epilogue.outputs)
         return *tensors, epilogue.activation_name, *(call.scalars or (1.0, 1.0)), *settings

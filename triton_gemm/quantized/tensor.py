@@ -54,12 +54,11 @@ class QuantizedTensor(Tensor):
             zeros: int4's zero points, as uint8 of the shape of `scales`. None means 8.
             order: Column j of `codes` is column `order[j]` of the weight.
         """
-        options: dict[str, Any] = {
-            "order": order,
-            "activations": activations,
-            "dtype": scales.dtype,
-        }
-        return cls(storage.from_codes(codes, scales, zeros, group_size=group_size, **options))
+        stored = storage.from_codes(
+            codes, scales, zeros,
+            group_size=group_size, order=order, activations=activations, dtype=scales.dtype,
+        )  # fmt: skip
+        return cls(stored)
 
     @property
     def format(self) -> str:
@@ -179,8 +178,10 @@ def storage_of(weight: QuantizedTensor) -> Storage:
 def multiply(call: Call) -> Tensor:
     """For a layer's call of which a weight is quantised."""
     result = products.multiply(with_storages(call))
+    if not torch.is_grad_enabled():
+        return result
     for weight in call.tensors[1 : 2 + len(call.epilogue.weights)]:
-        if isinstance(weight, QuantizedTensor) and weight.requires_grad and torch.is_grad_enabled():
+        if isinstance(weight, QuantizedTensor) and weight.requires_grad:
             result = _RefuseToTrain.apply(result, weight)
     return result
 

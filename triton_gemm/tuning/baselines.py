@@ -12,6 +12,7 @@ from torch import Tensor
 
 from triton_gemm.core import fallback
 from triton_gemm.core.call import GROUPED, SCALED, Call
+from triton_gemm.epilogues.builtin import PLAIN
 
 
 def is_plain(call: Call) -> bool:
@@ -59,6 +60,8 @@ def one_operator(call: Call) -> Callable[..., Tensor] | None:
 
     It takes the call's tensors, its `out` and its scalars. With `out`, autocast leaves it alone.
     """
+    if call.packed or call.epilogue.name != PLAIN.name:
+        return None
     if call.op in (SCALED, GROUPED) or (is_plain(call) and not call.scalars):
         multiply, stand_in = program(call)
         if stand_in:

@@ -135,8 +135,8 @@ def estimate(t: Features, s: Sizes, w: Weights, device: Device) -> Any:
     tile = mainloop + w.tile + epilogue
     in_turn = overlapped(w.dram_overlap, mainloop, tile / 2, storing) + w.hidden * epilogue
     on_chip = (g.waves - 1) * np.where(t.ping_pong, in_turn, tile) + mainloop
-    sent, added = 2 * out_lines * (1 - 1 / g.splits), np.ceil(subtiles / g.splits) * (g.splits + 2)
-    fix_up = (g.splits > 1) * (w.fix_up + w.sent_line * sent + w.added_subtile * added)
+    sent = 2 * out_lines * (1 - 1 / g.splits)
+    fix_up = split_k_clocks(w, g.splits, subtiles, w.sent_line * sent)
 
     shares_an_sm = (x.consumers == 1) & (g.shared_bytes <= configs.share_of_shared(device, 2))
     distinct, units = a.distinct + b.distinct, g.units_down * g.units_across
@@ -195,6 +195,12 @@ def _sides(t: Features, s: Sizes, w: Weights, g: Geometry) -> tuple[_Side, _Side
         _Side.of(a_lines, x.cluster_width, patch_rows, patch_cols / g.width, a.off_line),
         _Side.of(b_lines, x.cluster_rows, patch_cols, patch_rows / x.rows, off_line),
     )
+
+
+def split_k_clocks(w: Any, splits: Any, subtiles: Any, sending: Any) -> Any:
+    """Each program sends the other splits their part of its sums, and adds up its own part."""
+    added = np.ceil(subtiles / splits) * (splits + 2)
+    return (splits > 1) * (w.fix_up + sending + w.added_subtile * added)
 
 
 def overlapped(exponent: Any, *times: Any) -> Any:

@@ -12,7 +12,7 @@ from triton_gemm.core.device import Device
 from triton_gemm.kernels.hopper.cluster import geometry
 from triton_gemm.kernels.resources import WGMMA_ROWS
 from triton_gemm.tuning import formula
-from triton_gemm.tuning.cluster_formula import overlapped
+from triton_gemm.tuning.cluster_formula import overlapped, split_k_clocks
 from triton_gemm.tuning.features import Features, Sizes
 
 
@@ -90,8 +90,7 @@ def estimate(t: Features, s: Sizes, w: Weights, device: Device) -> Any:
     stores = w.subtile * subtiles + w.stored_column * g.width * x.consumers * (1 - x.stores_by_tma)
     epilogue = w.tile + (stores + t.finish * x.rows * g.width) / g.splits
     sent = w.sent_column * g.width * x.consumers * (1 - 1 / g.splits)
-    added = w.added_subtile * np.ceil(subtiles / g.splits) * (g.splits + 2)
-    fix_up = (g.splits > 1) * (w.fix_up + sent + added)
+    fix_up = split_k_clocks(w, g.splits, subtiles, sent)
     clocks = g.waves * (np.ceil(g.steps / g.splits) * step + epilogue) + fix_up
 
     us = (

@@ -60,8 +60,6 @@ class Workbench:
         precision = self.problem.precision
         if precision and (precision == "tf32") != (modes.default_precision() == "tf32"):
             return None
-        if self.problem.packing or self.problem.epilogue.name != PLAIN.name:
-            return None
         try:
             if run := baselines.one_operator(self._calls[0]):
                 run(*self._calls[0][:3])

@@ -11,9 +11,10 @@ The other formats have an int8 or FP8 `weight`, and zero points that are not pac
 
 import torch
 
+from triton_gemm.core.problem import FLOATS
 from triton_gemm.quantized.checkpoints.layer import Layer, ceil_div, signed, unpack
 from triton_gemm.quantized.checkpoints.settings import Settings
-from triton_gemm.quantized.checkpoints.shards import FLOATS, Shards
+from triton_gemm.quantized.checkpoints.shards import Shards
 from triton_gemm.quantized.tensor import QuantizedTensor
 
 _FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")

@@ -6,9 +6,10 @@ scales   (G, N)
 g_idx    (K,)              each input's group
 """
 
+from triton_gemm.core.problem import FLOATS
 from triton_gemm.quantized.checkpoints.layer import Layer, ceil_div, signed, unpack
 from triton_gemm.quantized.checkpoints.settings import Settings
-from triton_gemm.quantized.checkpoints.shards import FLOATS, Shards
+from triton_gemm.quantized.checkpoints.shards import Shards
 from triton_gemm.quantized.tensor import QuantizedTensor
 
 _ONE_IN_EACH_FIELD = {4: 0x11111111, 8: 0x01010101}

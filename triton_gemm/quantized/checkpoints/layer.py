@@ -6,10 +6,10 @@ from typing import Protocol
 
 import torch
 
-from triton_gemm.quantized.checkpoints.shards import FLOATS, Shards
+from triton_gemm.core.problem import FLOATS
+from triton_gemm.formats.packed import GROUP_SIZES
+from triton_gemm.quantized.checkpoints.shards import Shards
 from triton_gemm.quantized.tensor import QuantizedTensor
-
-_GROUP_SIZES = (128, 64, 32)
 
 
 @dataclass(frozen=True)
@@ -70,10 +70,10 @@ class Layer:
         """Unsigned codes in the weight's own column order, and (n, groups) scales and zeros."""
         if zeros is not None and (zeros == 8).all():
             zeros = None
-        if group_size is None or (group_size >= self.k and group_size not in _GROUP_SIZES):
+        if group_size is None or (group_size >= self.k and group_size not in GROUP_SIZES):
             size = None
         else:
-            size = next((size for size in _GROUP_SIZES if group_size % size == 0), None)
+            size = max((size for size in GROUP_SIZES if group_size % size == 0), default=None)
             if size is None:
                 raise ValueError(
                     f"{self.name}: group_size = {group_size} is not supported "

@@ -8,13 +8,14 @@ from typing import TypeVar
 import torch
 from torch import nn
 
+from triton_gemm.core.problem import FLOATS
 from triton_gemm.quantized.checkpoints.awq import Awq
 from triton_gemm.quantized.checkpoints.buffers import compute_buffers
 from triton_gemm.quantized.checkpoints.compressed_tensors import CompressedTensors
 from triton_gemm.quantized.checkpoints.gptq import Gptq
 from triton_gemm.quantized.checkpoints.layer import Layer, Scheme
 from triton_gemm.quantized.checkpoints.settings import Settings, find_settings
-from triton_gemm.quantized.checkpoints.shards import FLOATS, Shards
+from triton_gemm.quantized.checkpoints.shards import Shards
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -9,8 +9,6 @@ import torch
 
 from triton_gemm.quantized.checkpoints.settings import read_json
 
-FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-
 
 class Shards:
     """The tensors of all the files, which stay open until `stack` closes."""
