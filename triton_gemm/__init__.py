@@ -19,6 +19,7 @@ from triton_gemm.api import (
     tune,
 )
 from triton_gemm.fused.function import fuse
+from triton_gemm.loss.function import linear_cross_entropy
 from triton_gemm.modes import autotune, batch_invariant
 from triton_gemm.nn import convert
 from triton_gemm.override import disable, enable
@@ -46,6 +47,7 @@ __all__ = [
     "gated_linear",
     "grouped_mm",
     "linear",
+    "linear_cross_entropy",
     "load_quantized",
     "matmul",
     "mm",

@@ -11,7 +11,8 @@ import torch
 from triton_gemm.core.call import GROUPED, PACKED, SCALED, Call
 from triton_gemm.core.operand import Operand, TensorSpec
 from triton_gemm.epilogues.builtin import PLAIN
-from triton_gemm.epilogues.description import Epilogue
+from triton_gemm.epilogues.description import REDUCED_COLS, Epilogue
+from triton_gemm.formats.description import Format
 from triton_gemm.formats.packed import PackedShape, Packing
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -82,6 +83,13 @@ class Problem:
     def outputs(self) -> list[Operand]:
         """The epilogue's."""
         return [replace(self.out, tensor=name) for name in self.epilogue.outputs]
+
+    @property
+    def reductions(self) -> list[Operand]:
+        """The epilogue's. They are column-major, so that a warp's rows share a sector."""
+        assert not (self.epilogue.reductions and self.batch), "a row reduction takes one matrix"
+        layout = self.m, -(-self.n // REDUCED_COLS), 1, self.m, (), True
+        return [Operand(name, Format(torch.float32), *layout) for name in self.epilogue.reductions]
 
     @property
     def products(self) -> int:

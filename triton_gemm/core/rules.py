@@ -174,7 +174,7 @@ def check(call: Call) -> tuple[tuple[int, ...], torch.dtype]:
         if isinstance(value, complex) and not a.is_complex():
             raise RuntimeError(f"{op} on {a.dtype} operands needs a real {name}, but got {value}")
     for name, tensor in zip(call.names[2:], call.tensors[2:], strict=False):
-        if name not in call.epilogue.outputs:
+        if name not in call.epilogue.outputs + call.epilogue.reductions:
             _check_further(call, name, tensor, shape)
     if op == SCALED:
         call.formats()
@@ -257,6 +257,8 @@ def _allowed_dtypes(call: Call, name: str) -> tuple[torch.dtype, ...]:
         return _SCALED_RESULTS if name == "addend" else (torch.float32,)
     if program.is_traced(call.epilogue):
         return program.INPUT_DTYPES
+    if call.epilogue.owner:
+        return own, torch.float32, torch.int32
     if name == "residual":
         return own, *((torch.float32,) if own in _HALVES else _HALVES * (own == torch.float32))
     if name in call.epilogue.weights or call.out_dtype is None or call.out_dtype == own:

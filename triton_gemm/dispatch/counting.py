@@ -100,6 +100,8 @@ def _describe(call: Call, is_torchs: bool) -> Seen:
         return "sparse or nested tensors"
     if program.is_traced(call.epilogue):
         return "tg.fuse"
+    if call.epilogue.owner:
+        return call.epilogue.owner
     if not rules.suits_the_kernels(call):
         return str(call.tensors[0].dtype)
     described = call.map(_spec)._replace(

@@ -81,7 +81,7 @@ def plan_for(call: Call, lowered: Lowered, *, is_final: bool) -> Plan:
     try:
         config, run = selection.first_that_loads(problem, device, records, prepare, requested)
     except selection.NothingBuilds as error:
-        if mode & modes.INVARIANT:  # torch's products are not
+        if mode & modes.INVARIANT or problem.epilogue.owner:  # torch could not stand in
             raise
         selection.warn_once("torch", f"triton_gemm: {error}. torch computes such products")
         config, run = None, functools.partial(_run_by_torch, specs)
@@ -155,7 +155,8 @@ def tune_at_first_sight(problem: Problem, device: Device, where: torch.device, m
         near = selection.legal_records(problem, device, current_records())
         return any(not relevance.is_outdated(record, problem, device) for record in near)
 
-    if not modes.autotuning(mode) or device.interpreted or problem.flops == 0 or has_record():
+    can_be_timed = problem.flops and not (device.interpreted or problem.epilogue.owner)
+    if not (modes.autotuning(mode) and can_be_timed) or has_record():
         return True
     with torch.cuda.device(where):
         if torch.cuda.is_current_stream_capturing():

@@ -6,6 +6,9 @@ from typing import Any
 
 from triton_gemm.epilogues.activations import ACTIVATIONS, IDENTITY, Activation
 
+REDUCED_COLS = 64  # a row reduction has one value for each block of so many columns
+COLUMN = "column"
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Epilogue:
@@ -14,7 +17,10 @@ class Epilogue:
     `function` runs in the kernel, and `reference` is the same in torch. Both take the product, then
     a's product with each of `weights`, then their other parameters, and last the activation. A
     parameter that is in neither `inputs` nor `scalars` is absent. Both return the result, and then
-    the values for `outputs`.
+    the values for `outputs` and for `reductions`.
+
+    If `function` has a parameter `column`, that gets each column's index, or -1 past the edge. It
+    then runs on one block of `REDUCED_COLS` columns at a time, so it may reduce along the rows.
 
     Make variants with `but`. Equal epilogues are then one object, which is quick to hash.
     """
@@ -27,6 +33,10 @@ class Epilogue:
     scalars: tuple[str, ...] = ()  # numbers, whose values cost neither a compile nor a plan
     outputs: tuple[str, ...] = ()  # extra tensors to write, with the result's layout
     activation_name: str | None = None
+    reductions: tuple[str, ...] = ()  # float32 tensors to write, contiguous, of shape (blocks, M)
+    adds_to_out: bool = False  # L2 adds the result to a float32 out, which no SM then has to read
+    clocks: float = 0  # SM clocks for each result, beside the activation's, for the cost model
+    owner: str = ""  # the public function that it is a step of; it is never recorded or tuned
 
     def but(self, **changes: Any) -> "Epilogue":
         variant = replace(self, **changes)
@@ -36,7 +46,11 @@ class Epilogue:
     @property
     def tensors(self) -> tuple[str, ...]:
         """In the order in which a call holds them."""
-        return self.weights + self.inputs + self.outputs
+        return self.weights + self.inputs + self.outputs + self.reductions
+
+    @property
+    def is_by_blocks(self) -> bool:
+        return COLUMN in self.function.arg_names
 
     @property
     def activation(self) -> Activation:

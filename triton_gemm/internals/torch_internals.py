@@ -77,6 +77,7 @@ any_requires_grad = find(
     "torch._C:_any_requires_grad",
     lambda *values: any(getattr(x, "requires_grad", False) for x in values),
 )
+keeps_the_graph = find("torch._C:_autograd._get_current_graph_task_keep_graph", lambda: True)
 below_autograd = find("torch._C:_AutoDispatchBelowAutograd")
 below_view_tracking = find("torch._C:_AutoDispatchBelowADInplaceOrView")
 is_forward_grad_enabled = find("torch._C:_is_fwd_grad_enabled")

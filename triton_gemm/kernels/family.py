@@ -15,6 +15,8 @@ class Family(ABC):
 
     name: str
     unpacks = False  # it takes a quantised weight
+    reduces = False  # it can run an epilogue on a block of columns at a time
+    adds_to_out = False  # it takes an epilogue that does
 
     @property
     def failure(self) -> str | None:
@@ -24,6 +26,10 @@ class Family(ABC):
     def why_not(self, problem: Problem, device: Device) -> str | None:
         if problem.packing and not self.unpacks:
             return "takes no quantised weight"
+        if problem.epilogue.is_by_blocks and not self.reduces:
+            return "takes no row reduction"
+        if problem.epilogue.adds_to_out and not self.adds_to_out:
+            return "cannot add to out"
         return self.refusal(problem, device)
 
     @abstractmethod

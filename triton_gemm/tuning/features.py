@@ -110,6 +110,7 @@ class Features(NamedTuple):
         rate = device.flops_per_clock(problem.arithmetic)
         if usage.splits_operands:
             rate = device.flops_per_clock("fp16") // 3
+        finish = problem.epilogue.clocks + problem.epilogue.activation.clocks
         return cls(
             Block.of(problem.a, config.block_m, config),
             Block.of(problem.b.transposed(), config.block_n, config),
@@ -118,8 +119,7 @@ class Features(NamedTuple):
             config.num_warps,
             2 * math.prod(block) / rate,
             problem.a.dtype.itemsize,
-            (problem.epilogue.activation.clocks + _READING_CLOCKS * problem.matrices_read)
-            / problem.products,
+            (finish + _READING_CLOCKS * problem.matrices_read) / problem.products,
             problem.out.dtype.itemsize / problem.products,
             *_misalignment(problem.out),
             config.option("repack") > 0,

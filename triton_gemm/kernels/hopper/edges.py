@@ -11,6 +11,7 @@ import triton.language as tl
 
 from triton_gemm.core.operand import SECTOR_BYTES, Operand, round_up
 from triton_gemm.core.problem import Problem
+from triton_gemm.epilogues.description import REDUCED_COLS
 from triton_gemm.kernels.config import Config
 from triton_gemm.kernels.launch import Multiple
 from triton_gemm.kernels.scheduler import Tiling, tile_order
@@ -29,7 +30,8 @@ class Edge(NamedTuple):
 
 def may_shift(problem: Problem) -> bool:
     """An update in place would add twice, and a tile must keep to its group or block of scales."""
-    return not (problem.may_update_in_place or problem.groups or problem.has_block_scales)
+    adds = problem.may_update_in_place or problem.epilogue.adds_to_out
+    return not (adds or problem.groups or problem.has_block_scales)
 
 
 def argument(problem: Problem, config: Config, whole_tiles: int) -> tuple[Edge, ...]:
@@ -38,7 +40,9 @@ def argument(problem: Problem, config: Config, whole_tiles: int) -> tuple[Edge, 
         return ()
     tiling, (m, n) = Tiling.of(problem, config), problem.sides
     last_row = last_start(problem.a, config.block_m * problem.m // m)
-    last_col = last_start(problem.b.transposed(), config.block_n * problem.n // n)
+    # A row reduction would count some columns twice, unless the tiles overlap in whole blocks.
+    factor = REDUCED_COLS if problem.epilogue.is_by_blocks else UNIT.value
+    last_col = last_start(problem.b.transposed(), config.block_n * problem.n // n, factor)
     if whole_tiles in (0, tiling.tiles):
         return Edge(last_row, 0, 0), Edge(last_col, 0, 0)
     # Unsplit tiles have the lower numbers, and the tile above always comes earlier, so an unsplit
@@ -57,7 +61,7 @@ def last_start(operand: Operand, block: int, factor: int = UNIT.value) -> Multip
     unit = factor
     if operand.layout == "t":
         sector = min(operand.pitch_alignment, SECTOR_BYTES) // operand.dtype.itemsize
-        unit = max(UNIT.value, sector)
+        unit = max(factor, UNIT.value, sector)
     return Multiple(max(round_up(operand.rows, unit) - block, 0), factor)
 
 

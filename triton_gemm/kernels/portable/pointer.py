@@ -9,6 +9,7 @@ import torch
 from triton_gemm.core.device import Device
 from triton_gemm.core.operand import VECTOR_BYTES
 from triton_gemm.core.problem import Problem
+from triton_gemm.epilogues.description import REDUCED_COLS
 from triton_gemm.formats.scaled import BLOCK
 from triton_gemm.kernels import groups, resources, split_k
 from triton_gemm.kernels.arguments import common_arguments
@@ -40,7 +41,8 @@ _OTHER_REGISTERS = 48
 
 
 class PointerFamily(Family):
-    name, unpacks = "pointer", True
+    name = "pointer"
+    unpacks = reduces = adds_to_out = True
 
     def refusal(self, problem: Problem, device: Device) -> None:
         return None
@@ -53,11 +55,12 @@ class PointerFamily(Family):
             return [config for config in configs if config.block_k == BLOCK]
         if problem.groups:
             return [config for config in configs if not config.option("split")]
-        return [c for c in configs if c.block_n >= _NARROWEST_DOT * problem.products]
+        narrowest = REDUCED_COLS if problem.epilogue.is_by_blocks else _NARROWEST_DOT
+        return [c for c in configs if c.block_n >= narrowest * problem.products]
 
     def invariant_space(self, problem: Problem, device: Device) -> list[Config]:
         splits = problem.has_fixed_splits
-        if adds_in_one_order(problem, device):
+        if adds_in_one_order(problem, device) and not problem.epilogue.reductions:
             return [
                 c
                 for c in self.space(problem, device)

@@ -11,7 +11,13 @@ from triton_gemm.kernels import groups, split_k
 from triton_gemm.kernels.addressing import Strided, pointers_to, unravel
 from triton_gemm.kernels.arguments import labelled
 from triton_gemm.kernels.arithmetic import multiply_add
-from triton_gemm.kernels.epilogue import EpilogueArguments, Place, run_epilogue, store
+from triton_gemm.kernels.epilogue import (
+    EpilogueArguments,
+    Place,
+    run_by_blocks,
+    run_epilogue,
+    store,
+)
 from triton_gemm.kernels.packed import load_weights
 from triton_gemm.kernels.scales import apply_scale, load_scales, promote
 from triton_gemm.kernels.scheduler import locate_tile, wait_for_previous_kernel
@@ -124,8 +130,12 @@ def pointer_gemm(
         totals = (apply_scale(totals[0], _scale_of(scales, rows, cols, 0, scaling)),)
     if grouped == "m":  # rows past the last offset are zeros
         totals, is_last = (tl.where(number < offsets.count, acc, 0.0),), rows < m
-    place = Place(unravel(matrix, batch), rows, cols, is_last)
-    store(out, run_epilogue(totals, epilogue_args, epilogue, place), place)
+    if len(epilogue_args.columns) > 0:
+        run_by_blocks(totals[0], out, epilogue_args, epilogue, rows, col, is_last)
+    else:
+        place = Place(unravel(matrix, batch), rows, cols, is_last)
+        results = run_epilogue(totals, epilogue_args, epilogue, place)
+        store(out, results, place, epilogue.adds_to_out)
 
 
 @triton.jit

@@ -23,7 +23,7 @@ PACKED_PATH = f"{configs.NAME}, packed"
 
 
 class ClusterFamily(Family):
-    name, unpacks = configs.NAME, True
+    name, unpacks, adds_to_out = configs.NAME, True, True
 
     @property
     def failure(self) -> str | None:

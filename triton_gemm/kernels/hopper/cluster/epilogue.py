@@ -81,7 +81,7 @@ def finish(
             values += (inputs.biases[block][i],)
         else:
             values += (load_input(inputs.args, i, epilogue, place),)
-    results = evaluate(totals, values, inputs.args, epilogue)
+    results = evaluate(totals, values, inputs.args, epilogue, place)
     store_outputs(results, inputs.args, place)
     return results[0]
 

@@ -55,7 +55,7 @@ def add_up_and_store(
             inbox += size
         result = finish(total, 0, number, inputs, epilogue, traits)
         if len(out) > 0:
-            store(out, result, place_of(0, number, inputs, epilogue, traits))
+            store(out, result, place_of(0, number, inputs, epilogue, traits), epilogue.adds_to_out)
         else:
             subtiles.sync_consumer(thread)  # the result overwrites the first split's sums
             stores.to_shared(result, number, buffer, thread, schedule.width, traits)

@@ -63,7 +63,8 @@ def store_tile_from_registers(
             for block in gl.static_range(gl.constexpr(traits.blocks)):
                 total = totals[block * traits.across + j]
                 result = finish(total, block, j, inputs, epilogue, traits)
-                store(out, result, place_of(block, j, inputs, epilogue, traits))
+                place = place_of(block, j, inputs, epilogue, traits)
+                store(out, result, place, epilogue.adds_to_out)
 
 
 @gluon.jit

@@ -1,0 +1,1 @@
+"""`tg.linear_cross_entropy`: the loss of a last layer, a chunk of tokens at a time."""
