@@ -74,7 +74,10 @@ def products(tokens, vocabulary, width, **options):
     def new(*shape, dtype=torch.bfloat16):
         return torch.empty(shape, dtype=dtype, device="meta")
 
-    bias, weights = new(vocabulary) if options.pop("bias", False) else None, new(tokens, dtype=torch.float32)
+    bias, weights = (
+        new(vocabulary) if options.pop("bias", False) else None,
+        new(tokens, dtype=torch.float32),
+    )
     settings = Options(options.get("label_smoothing", 0), options.get("softcap"), 1, 0)
     tensors = new(tokens, width), new(vocabulary, width), bias, new(tokens, dtype=torch.int32)
     logits, wanted = Logits(*tensors, settings), [True, True, bias is not None]

@@ -7,7 +7,7 @@ from typing import Any
 from triton_gemm.epilogues.activations import ACTIVATIONS, IDENTITY, Activation
 
 REDUCED_COLS = 64  # a row reduction has one value for each block of so many columns
-COLUMN = "column"
+OF_A_BLOCK = "cols", "inside"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -19,8 +19,9 @@ class Epilogue:
     parameter that is in neither `inputs` nor `scalars` is absent. Both return the result, and then
     the values for `outputs` and for `reductions`.
 
-    If `function` has a parameter `column`, that gets each column's index, or -1 past the edge. It
-    then runs on one block of `REDUCED_COLS` columns at a time, so it may reduce along the rows.
+    If `function` has a parameter `cols`, it runs on one block of `REDUCED_COLS` columns at a time,
+    and so may reduce along the rows. `cols` gets their indices. `inside` says which of them are in
+    the result; the others hold junk.
 
     Make variants with `but`. Equal epilogues are then one object, which is quick to hash.
     """
@@ -50,7 +51,7 @@ class Epilogue:
 
     @property
     def is_by_blocks(self) -> bool:
-        return COLUMN in self.function.arg_names
+        return OF_A_BLOCK[0] in self.function.arg_names
 
     @property
     def activation(self) -> Activation:

@@ -41,16 +41,16 @@ def logits_of(
 @triton.jit
 def _exponentials(
     x: tl.tensor, target: tl.tensor, bias: tl.tensor, scale: tl.tensor, inverse_cap: tl.tensor,
-    column: tl.tensor, activation: tl.constexpr,
+    cols: tl.tensor, inside: tl.tensor, activation: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """The target is left out, since its term of the gradient is too large to round to 16 bits."""
     logits, slope = logits_of(x, bias, scale, inverse_cap)
-    others = tl.where((column == target) | (column < 0), _MINUS_INFINITY, logits)
+    others = tl.where(inside & (cols != target), logits, _MINUS_INFINITY)
     most = tl.maximum(tl.max(others, 1, keep_dims=True), LOWEST_SHIFT)
     shift = tl.floor(tl.fma(most, 1 / _SHIFT_STEP, 0.5)) * _SHIFT_STEP
     shift = tl.where(tl.abs(most) < _EXACT, shift, most)
     exponentials = tl.exp2(others - shift)
-    total = tl.sum(tl.where(column < 0, 0.0, logits), 1, keep_dims=True)
+    total = tl.sum(tl.where(inside, logits, 0.0), 1, keep_dims=True)
     return exponentials * slope, shift, tl.sum(exponentials, 1, keep_dims=True), total
 
 
@@ -58,11 +58,11 @@ def _exponentials(
 def _gradient(
     x: tl.tensor, target: tl.tensor, log_sum: tl.tensor, at_target: tl.tensor, weight: tl.tensor,
     bias: tl.tensor, scale: tl.tensor, inverse_cap: tl.tensor, smoothing: tl.tensor,
-    column: tl.tensor, activation: tl.constexpr,
+    cols: tl.tensor, activation: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     logits, slope = logits_of(x, bias, scale, inverse_cap)
     elsewhere = tl.exp2(logits - log_sum) - smoothing
-    return (tl.where(column == target, at_target, elsewhere) * (weight * slope),)
+    return (tl.where(cols == target, at_target, elsewhere) * (weight * slope),)
 
 
 def _logits_reference(

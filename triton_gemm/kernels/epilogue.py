@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from triton_gemm.core.problem import Problem
-from triton_gemm.epilogues.description import COLUMN, REDUCED_COLS, Epilogue
+from triton_gemm.epilogues.description import OF_A_BLOCK, REDUCED_COLS, Epilogue
 from triton_gemm.internals.triton_internals import FunctionTable
 from triton_gemm.kernels.addressing import Strided, inside, pointers_at, strided
 from triton_gemm.kernels.arithmetic import as_triton, halves, round_to, widen
@@ -25,7 +25,7 @@ class EpilogueArguments(NamedTuple):
     scalars: Any
     outputs: Any
     reductions: Any
-    columns: Any  # N, if the function takes the columns' indices
+    edge: Any  # N, if it ends within one of the blocks that the function runs on
 
 
 class Place(NamedTuple):
@@ -48,6 +48,7 @@ class EpilogueTraits(FunctionTable):
     # For each parameter of `function` after the products: its index among the given ones, or -1.
     positions: tuple[int, ...]
     dtype: tl.dtype  # in which it computes
+    is_by_blocks: bool
     adds_to_out: bool
 
 
@@ -55,22 +56,24 @@ def epilogue_arguments(problem: Problem) -> dict[str, Argument]:
     """A kernel's `epilogue_args` and `epilogue`."""
     epilogue, forms = problem.epilogue, tuple(x.form for x in problem.inputs)
     inputs, outputs = (tuple(map(strided, x)) for x in (problem.inputs, problem.outputs))
-    scalars, columns = tuple(map(Scalar, epilogue.scalars)), (problem.n,) * epilogue.is_by_blocks
+    scalars = tuple(map(Scalar, epilogue.scalars))
+    edge = (problem.n,) * (epilogue.is_by_blocks and problem.n % REDUCED_COLS > 0)
     reductions = tuple(strided(x, wide=False) for x in problem.reductions)
     return {
-        "epilogue_args": EpilogueArguments(inputs, scalars, outputs, reductions, columns),
+        "epilogue_args": EpilogueArguments(inputs, scalars, outputs, reductions, edge),
         "epilogue": Constant(_traits(epilogue, forms, problem.out.dtype)),
     }
 
 
 @functools.cache
 def _traits(epilogue: Epilogue, forms: tuple[str, ...], out: torch.dtype) -> EpilogueTraits:
-    products, given = 1 + len(epilogue.weights), (*epilogue.inputs, *epilogue.scalars, COLUMN)
+    products, given = 1 + len(epilogue.weights), (*epilogue.inputs, *epilogue.scalars, *OF_A_BLOCK)
     parameters = epilogue.function.arg_names[products:-1]
     positions = tuple(given.index(name) if name in given else -1 for name in parameters)
     dtype = as_triton(out if out in (torch.float64, torch.int32) else torch.float32)
     functions = epilogue.function, epilogue.activation.function
-    return EpilogueTraits(*functions, products, forms, positions, dtype, epilogue.adds_to_out)
+    flags = epilogue.is_by_blocks, epilogue.adds_to_out
+    return EpilogueTraits(*functions, products, forms, positions, dtype, *flags)
 
 
 @triton.jit
@@ -78,7 +81,9 @@ def run_epilogue(
     accumulators: tl.tuple, args: EpilogueArguments, epilogue: tl.constexpr, place: Place
 ) -> tl.tensor:
     """Returns the results, not yet rounded. There is an accumulator for each product."""
-    return _run(accumulators, args, epilogue, place)[0]
+    values = evaluate(accumulators, _load_inputs(args, epilogue, place), args, epilogue)
+    store_outputs(values, args, place)
+    return values[0]
 
 
 @triton.jit
@@ -93,21 +98,33 @@ def run_by_blocks(
         run_by_blocks(right, out, args, epilogue, rows, col + left.shape[1], mask)
     else:
         place = Place((), rows, col + tl.arange(0, _REDUCED_COLS)[None, :], mask)
-        values = _run((total,), args, epilogue, place)
-        store_reductions(values, args, place, col)
-        store(out, values[0], place)
+        inputs = _load_inputs(args, epilogue, place)
+        store(out, evaluate_block((total,), inputs, args, epilogue, place, col), place)
 
 
 @triton.jit
-def _run(
-    accumulators: tl.tuple, args: EpilogueArguments, epilogue: tl.constexpr, place: Place
-) -> tl.tuple:
+def evaluate_block(
+    accumulators: tl.tuple, inputs: tl.tuple, args: EpilogueArguments, epilogue: tl.constexpr,
+    place: Place, first_col: tl.tensor,
+) -> tl.tensor:  # fmt: skip
+    """Returns the results, and stores the outputs and the reductions."""
+    is_inside = place.cols < args.edge[0] if len(args.edge) > 0 else tl.cast(True, tl.int1)
+    given = _widened(inputs, args, epilogue) + [place.cols.to(tl.int32), is_inside]  # noqa: RUF005
+    values = _call(accumulators, given, epilogue)
+    store_outputs(values, args, place)
+    # A maximum over one column drops that dimension, whose layout would repeat each store.
+    reduced = Place((), tl.max(place.rows, 1), first_col // _REDUCED_COLS, place.mask)
+    for i in tl.static_range(len(args.reductions)):
+        store(args.reductions[i], tl.max(values[1 + len(args.outputs) + i], 1), reduced)
+    return values[0]
+
+
+@triton.jit
+def _load_inputs(args: EpilogueArguments, epilogue: tl.constexpr, place: Place) -> tl.tuple:
     inputs = ()
     for i in tl.static_range(len(args.inputs)):
         inputs += (load_input(args, i, epilogue, place),)
-    values = evaluate(accumulators, inputs, args, epilogue, place)
-    store_outputs(values, args, place)
-    return values
+    return inputs
 
 
 @triton.jit
@@ -126,14 +143,22 @@ def load_input(
 
 @triton.jit
 def evaluate(
-    accumulators: tl.tuple, inputs: tl.tuple, args: EpilogueArguments, epilogue: tl.constexpr,
-    place: Place,
-) -> tl.tuple:  # fmt: skip
-    """The result, and then the values of the outputs and of the reductions."""
-    tl.static_assert(len(accumulators) == epilogue.products, "this kernel must refuse a gate")
+    accumulators: tl.tuple, inputs: tl.tuple, args: EpilogueArguments, epilogue: tl.constexpr
+) -> tl.tuple:
+    """The result, and then the values of the outputs."""
+    return _call(accumulators, _widened(inputs, args, epilogue), epilogue)
+
+
+@triton.jit
+def _widened(inputs: tl.tuple, args: EpilogueArguments, epilogue: tl.constexpr) -> tl.tuple:
+    """The inputs and the scalars. Indices stay integers."""
     values = [x if x.dtype == tl.int32 else widen(x) for x in inputs]
-    values += [_number(x, epilogue.dtype) for x in args.scalars]
-    values += [tl.where(place.cols < n, place.cols, -1).to(tl.int32) for n in args.columns]
+    return values + [_number(x, epilogue.dtype) for x in args.scalars]
+
+
+@triton.jit
+def _call(accumulators: tl.tuple, values: tl.tuple, epilogue: tl.constexpr) -> tl.tuple:
+    tl.static_assert(len(accumulators) == epilogue.products, "this kernel must refuse a gate")
     return epilogue.function(
         *[x.to(epilogue.dtype) for x in accumulators],
         *[values[i] if i >= 0 else None for i in tl.tuple(epilogue.positions)],
@@ -148,24 +173,17 @@ def store_outputs(values: tl.tuple, args: EpilogueArguments, place: Place) -> No
 
 
 @triton.jit
-def store_reductions(
-    values: tl.tuple, args: EpilogueArguments, place: Place, first_col: tl.tensor
-) -> None:
-    block = Place(place.matrix, place.rows, first_col // _REDUCED_COLS, place.mask)
-    for i in tl.static_range(len(args.reductions)):
-        store(args.reductions[i], values[1 + len(args.outputs) + i], block)
-
-
-@triton.jit
 def store(out: Strided, values: tl.tensor, place: Place, adds: tl.constexpr = False) -> None:
-    """A launch adds to each element only once, so the sums repeat bit for bit."""
+    """A launch adds one value to each element, so the sums repeat bit for bit."""
     matrix, rows, cols, mask = place
-    rounded = round_to(values, out[0].dtype.element_ty)
-    pointers, mask = pointers_at(out, matrix, rows, cols), inside(out, rows, cols) & mask
-    if adds:
-        tl.atomic_add(pointers, rounded, mask, sem="relaxed")
+    rounded, mask = round_to(values, out[0].dtype.element_ty), inside(out, rows, cols) & mask
+    if adds:  # ptxas would branch around each masked atomic, so those add 0 at the edge instead
+        rows, cols = tl.minimum(rows, out[1][0] - 1), tl.minimum(cols, out[1][1] - 1)
+        tl.atomic_add(
+            pointers_at(out, matrix, rows, cols), tl.where(mask, rounded, 0.0), sem="relaxed"
+        )
     else:
-        tl.store(pointers, rounded, mask)
+        tl.store(pointers_at(out, matrix, rows, cols), rounded, mask)
 
 
 @triton.jit

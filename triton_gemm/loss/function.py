@@ -124,7 +124,7 @@ def _layer(x: Any, weight: Any, bias: Any, target: Any) -> tuple[Tensor, Tensor,
         )
     if bias is not None and not may_equal(bias.shape, weight.shape[:1]):
         raise RuntimeError(
-            f"{_NAME} needs linear_bias of shape {tuple(weight.shape[:1])}, but got {tuple(bias.shape)}"
+            f"{_NAME} needs linear_bias of shape ({weight.shape[0]},), but got {tuple(bias.shape)}"
         )
     weight = weight.dequantize() if type(weight) is QuantizedTensor else weight
     tensors = autocast.cast(Call.fused(x, weight, bias, op="linear")).tensors
@@ -136,7 +136,7 @@ def _layer(x: Any, weight: Any, bias: Any, target: Any) -> tuple[Tensor, Tensor,
 
 
 def _targets(target: Tensor, vocabulary: int, ignore_index: int) -> tuple[Tensor, Tensor]:
-    """As int32, with a weight of 1. An ignored one is -1 with 0, and one out of range -1 with NaN."""
+    """As int32, and their weights: 1, or 0 if ignored, or NaN if out of range. Those two are -1."""
     target = target.long()
     is_counted = target != ignore_index
     is_invalid = is_counted & ((target < 0) | (target >= vocabulary))

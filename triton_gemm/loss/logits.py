@@ -10,7 +10,7 @@ from torch import Tensor
 
 from triton_gemm import dispatch
 from triton_gemm.core.call import Call
-from triton_gemm.core.operand import VECTOR_BYTES, round_up
+from triton_gemm.core.operand import round_up
 from triton_gemm.epilogues import softmax
 from triton_gemm.epilogues.description import REDUCED_COLS, Epilogue
 from triton_gemm.kernels import cross_entropy as kernels
@@ -85,7 +85,7 @@ class Logits:
         return reductions[0]
 
     def store_gradient(self, chunk: slice, log_sum: Tensor, share: Tensor, weights: Tensor) -> None:
-        """The first two vectors are from `losses`, and have an element for each token of the chunk."""
+        """Each vector has an element for each token of the chunk. The first two are `losses`'s."""
         smoothing = self.options.smoothing
         at_target = (smoothing - smoothing / self.vocabulary) - share
         columns = log_sum[:, None], at_target[:, None], weights[:, None]
@@ -106,10 +106,10 @@ class Logits:
         self, chunk: slice, epilogue: Epilogue, columns: tuple[Tensor, ...],
         reductions: tuple[Tensor, ...],
     ) -> None:  # fmt: skip
-        """TMA stores only whole vectors, so a ragged last block is a product of its own."""
+        """A ragged last block is a product of its own, so the rest needs no masks and suits TMA."""
         named = self.options.scalars | {"smoothing": self.options.smoothing / self.vocabulary}
         scalars, size = tuple(named[name] for name in epilogue.scalars), self.vocabulary
-        whole = size - size % REDUCED_COLS if size * self.x.itemsize % VECTOR_BYTES else size
+        whole = size - size % REDUCED_COLS
         for first, end in ((0, whole), (whole, size)):
             if first < end:
                 target = self.target[chunk, None] - first if first else self.target[chunk, None]

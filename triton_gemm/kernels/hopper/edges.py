@@ -11,7 +11,6 @@ import triton.language as tl
 
 from triton_gemm.core.operand import SECTOR_BYTES, Operand, round_up
 from triton_gemm.core.problem import Problem
-from triton_gemm.epilogues.description import REDUCED_COLS
 from triton_gemm.kernels.config import Config
 from triton_gemm.kernels.launch import Multiple
 from triton_gemm.kernels.scheduler import Tiling, tile_order
@@ -40,9 +39,7 @@ def argument(problem: Problem, config: Config, whole_tiles: int) -> tuple[Edge, 
         return ()
     tiling, (m, n) = Tiling.of(problem, config), problem.sides
     last_row = last_start(problem.a, config.block_m * problem.m // m)
-    # A row reduction would count some columns twice, unless the tiles overlap in whole blocks.
-    factor = REDUCED_COLS if problem.epilogue.is_by_blocks else UNIT.value
-    last_col = last_start(problem.b.transposed(), config.block_n * problem.n // n, factor)
+    last_col = last_start(problem.b.transposed(), config.block_n * problem.n // n)
     if whole_tiles in (0, tiling.tiles):
         return Edge(last_row, 0, 0), Edge(last_col, 0, 0)
     # Unsplit tiles have the lower numbers, and the tile above always comes earlier, so an unsplit

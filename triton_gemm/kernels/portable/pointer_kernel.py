@@ -130,7 +130,7 @@ def pointer_gemm(
         totals = (apply_scale(totals[0], _scale_of(scales, rows, cols, 0, scaling)),)
     if grouped == "m":  # rows past the last offset are zeros
         totals, is_last = (tl.where(number < offsets.count, acc, 0.0),), rows < m
-    if len(epilogue_args.columns) > 0:
+    if epilogue.is_by_blocks:
         run_by_blocks(totals[0], out, epilogue_args, epilogue, rows, col, is_last)
     else:
         place = Place(unravel(matrix, batch), rows, cols, is_last)

@@ -23,7 +23,8 @@ PACKED_PATH = f"{configs.NAME}, packed"
 
 
 class ClusterFamily(Family):
-    name, unpacks, adds_to_out = configs.NAME, True, True
+    name = configs.NAME
+    unpacks = reduces = adds_to_out = True
 
     @property
     def failure(self) -> str | None:
@@ -47,8 +48,8 @@ class ClusterFamily(Family):
         if problem.packing:
             if problem.a.layout + problem.out.layout != "nn":
                 return "needs contiguous rows of x and of the result, with a quantised weight"
-        elif problem.up or problem.outputs or problem.matrices_read:
-            return "takes no epilogue that reads or writes a second matrix"
+        elif problem.up or problem.outputs or not _reads_only_what_tma_cannot(problem):
+            return "takes no epilogue that reads or writes a second matrix like the result"
         cause = descriptors.why_unloadable(problem, device, 0, configs.SMALLEST_TILE)
         if configs.stores_by_tma(problem) and not problem.packing:
             cause = cause or descriptors.why_unstorable(problem.out)
@@ -62,7 +63,8 @@ class ClusterFamily(Family):
         return configs.space(problem, device)
 
     def invariant_space(self, problem: Problem, device: Device) -> list[Config]:
-        if problem.has_fixed_splits or not adds_in_one_order(problem, device):
+        reduces = problem.epilogue.reductions  # another family might do so in another order
+        if problem.has_fixed_splits or reduces or not adds_in_one_order(problem, device):
             return []
         return [config for config in self.space(problem, device) if not config.option("cluster_k")]
 
@@ -85,6 +87,12 @@ class ClusterFamily(Family):
         from triton_gemm.kernels.hopper.cluster.launches import launches
 
         return launches(problem, device, config)
+
+
+def _reads_only_what_tma_cannot(problem: Problem) -> bool:
+    """The Gluon kernel brings a matrix of out's dtype in through its store buffers."""
+    dtypes = {x.dtype for x in problem.inputs if x.form == "matrix"}
+    return not dtypes or (configs.stores_by_tma(problem) and problem.out.dtype not in dtypes)
 
 
 FAMILY = ClusterFamily()

@@ -14,6 +14,7 @@ from triton_gemm.core.device import Device
 from triton_gemm.core.operand import round_up
 from triton_gemm.core.problem import Problem
 from triton_gemm.epilogues.builtin import PLAIN
+from triton_gemm.epilogues.description import REDUCED_COLS
 from triton_gemm.formats.packed import DEPTH, PANEL
 from triton_gemm.kernels.config import Config
 from triton_gemm.kernels.hopper.descriptors import why_unstorable
@@ -105,13 +106,18 @@ def space(problem: Problem, device: Device) -> list[Config]:
     """A bias waits in registers, which is cheap only if it runs along wgmma's rows."""
     if problem.packing:
         return _packed_space(problem, device)
-    forms = {x.form for x in problem.inputs}
+    forms = {x.form for x in problem.inputs} - {"matrix"}
     sides = "m" * (forms <= {"row"}) + "n" * (forms <= {"column"})
     if not stores_by_tma(problem):  # the other side's lanes would each write half of a sector
         sides = sides.replace("n" if problem.out.layout == "n" else "m", "")
+    if by_blocks := problem.epilogue.is_by_blocks:  # a quad of lanes then holds a block's row
+        sides = "n" * (stores_by_tma(problem) and problem.out.layout == "n")
     block_k = ROW_BYTES // problem.a.dtype.itemsize
     # Under an SM limit there may be no room for a cluster.
-    return _space(sides, Work.of(problem), block_k, has_clusters=not device.limited)
+    found = _space(sides, Work.of(problem), block_k, has_clusters=not device.limited)
+    if by_blocks:
+        return [c for c in found if c.block_n >= REDUCED_COLS and not c.option("cluster_k")]
+    return found
 
 
 def stores_by_tma(problem: Problem) -> bool:

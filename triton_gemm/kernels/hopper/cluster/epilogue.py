@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from triton_gemm.kernels.epilogue import Place, evaluate, load_input, store_outputs
+from triton_gemm.kernels.epilogue import Place, evaluate, evaluate_block, load_input, store_outputs
 from triton_gemm.kernels.hopper.cluster import ptx, subtiles
 from triton_gemm.kernels.hopper.cluster.subtiles import ROWS, Thread
 from triton_gemm.kernels.hopper.gluon.blocks import compute_now
@@ -81,9 +81,13 @@ def finish(
             values += (inputs.biases[block][i],)
         else:
             values += (load_input(inputs.args, i, epilogue, place),)
-    results = evaluate(totals, values, inputs.args, epilogue, place)
-    store_outputs(results, inputs.args, place)
-    return results[0]
+    if epilogue.is_by_blocks:
+        first_col = inputs.corner[1] + j * traits.subtile_n
+        return evaluate_block(totals, values, inputs.args, epilogue, place, first_col)
+    else:
+        results = evaluate(totals, values, inputs.args, epilogue)
+        store_outputs(results, inputs.args, place)
+        return results[0]
 
 
 @gluon.jit
@@ -91,7 +95,7 @@ def place_of(
     block: gl.constexpr, j: gl.tensor, inputs: Inputs, epilogue: gl.constexpr, traits: gl.constexpr
 ) -> Place:
     cols = j * traits.subtile_n + subtiles.own_cols(traits)[None, :]
-    mask = cols < inputs.width
+    mask = gl.to_tensor(True) if epilogue.is_by_blocks else cols < inputs.width  # whole subtiles
     if epilogue.products == 2:  # both of a thread's rows have the same results
         mask = mask & (subtiles.rows_from(gl.to_tensor(0), traits) & 8 == 0)
     rows = _rows(inputs.corner[0] + block * ROWS, epilogue, traits)

@@ -15,6 +15,7 @@ import numpy as np
 from triton_gemm.core.device import Device
 from triton_gemm.core.operand import round_up
 from triton_gemm.core.problem import Problem
+from triton_gemm.epilogues.description import REDUCED_COLS
 from triton_gemm.kernels.config import Config
 from triton_gemm.kernels.hopper.cluster import configs
 from triton_gemm.kernels.hopper.gluon.traits import WARPGROUP
@@ -70,6 +71,7 @@ class Arrangement(NamedTuple):
         b_in_boxes = problem.a.layout == "t" if swapped else problem.b.layout == "n"
         # Along the result's contiguous side, tiles must start on a 32-byte sector.
         unit = 8 if swapped == (problem.out.layout == "n") else 16
+        unit = REDUCED_COLS if problem.epilogue.is_by_blocks else unit
         narrowest = round_up(binary.narrowest, unit)
         widest = (config.block_m if swapped else config.block_n) // unit * unit
         return cls(

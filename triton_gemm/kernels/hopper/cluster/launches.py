@@ -96,6 +96,8 @@ def _schedule(
     if edges.may_shift(problem) and not problem.packing:  # a block's rows cannot be shifted
         # Only the result's contiguous side needs to stay aligned
         down, across = (edges.UNIT.value, 1) if traits.out_transposed else (1, edges.UNIT.value)
+        if problem.epilogue.is_by_blocks:  # or a row reduction would count some columns twice
+            across = t.unit
         last_row = edges.last_start(problem.a, t.rows, down).value
         last_col = edges.last_start(problem.b.transposed(), g.width, across).value
     row_bits, width_bits = t.cluster_rows.bit_length() - 1, t.cluster_width.bit_length() - 1

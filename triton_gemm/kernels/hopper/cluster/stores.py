@@ -10,7 +10,7 @@ from triton_gemm.kernels.hopper.cluster import geometry, memory, ptx, subtiles
 from triton_gemm.kernels.hopper.cluster.epilogue import Inputs, after_the_mainloop, finish, place_of
 from triton_gemm.kernels.hopper.cluster.memory import BUFFER_BYTES
 from triton_gemm.kernels.hopper.cluster.scheduler import Schedule
-from triton_gemm.kernels.hopper.cluster.subtiles import ROWS, Thread, filled_with
+from triton_gemm.kernels.hopper.cluster.subtiles import ROWS, Thread
 from triton_gemm.kernels.hopper.gluon.blocks import compute_now
 
 _COLS = gl.constexpr(geometry.SUBTILE_N)  # of every subtile that TMA stores
@@ -33,22 +33,25 @@ def store_tile(
     after_stages = memory.at(memory.DATA + schedule.stages * schedule.stage_bytes)
     buffers = after_stages + thread.consumer * schedule.buffers * BUFFER_BYTES
     for j in gl.static_range(gl.constexpr(traits.across)):
-        if j * _COLS < width:
+        if j * traits.subtile_n < width:
             for block in gl.static_range(gl.constexpr(traits.blocks)):
-                number = gl.to_tensor(j * traits.blocks + block)
-                first, slot = buffers + half * batch * BUFFER_BYTES, number & (batch - 1)
                 total = totals[block * traits.across + j]
-                result = finish(total, block, j, inputs, epilogue, traits)
-                to_shared(result, number, first + slot * BUFFER_BYTES, thread, width, traits)
-                if slot == batch - 1 or number == count - 1:
-                    hopper.fence_async_shared()
-                    ptx.wait_for_stores()  # so that the other half is free after the barrier
-                    subtiles.sync_consumer(thread)
-                    if thread.warp <= slot:
-                        mine = number - slot + thread.warp
-                        buffer = first + thread.warp * BUFFER_BYTES
-                        to_global(mine, buffer, corner, width, traits, name)
-                    half ^= 1
+                pieces = subtiles.in_pieces(
+                    finish(total, block, j, inputs, epilogue, traits), _COLS
+                )
+                for i in gl.static_range(len(pieces)):
+                    number = gl.to_tensor((j * traits.blocks + block) * len(pieces) + i)
+                    first, slot = buffers + half * batch * BUFFER_BYTES, number & (batch - 1)
+                    to_shared(pieces[i], number, first + slot * BUFFER_BYTES, thread, width, traits)
+                    if slot == batch - 1 or number == count - 1:
+                        hopper.fence_async_shared()
+                        ptx.wait_for_stores()  # so that the other half is free after the barrier
+                        subtiles.sync_consumer(thread)
+                        if thread.warp <= slot:
+                            mine = number - slot + thread.warp
+                            buffer = first + thread.warp * BUFFER_BYTES
+                            to_global(mine, buffer, corner, width, traits, name)
+                        half ^= 1
     return half
 
 
@@ -87,7 +90,8 @@ def to_shared(
         narrow = row * 32 + (part ^ (row >> 2 & 1)) * 16
         left = buffer + gl.where(is_narrow, narrow, row * 64 + (part ^ (row >> 1 & 3)) * 16)
         right = gl.where(is_narrow, left + ROWS * 32, left ^ 32)
-    operands = (result.to(traits.out_dtype), filled_with(left, traits), filled_with(right, traits))
+    zeros = gl.zeros_like(result, dtype=gl.int32)
+    operands = (result.to(traits.out_dtype), left + zeros, right + zeros)
     asm: gl.constexpr = _stmatrix(traits.out_transposed)
     gl.inline_asm_elementwise(asm, ptx.repeated("4r", "40r"), operands, gl.int8, False, 16)
 
@@ -100,7 +104,7 @@ def to_global(
     """For a whole warp. A narrow last subtile has its own descriptor, which ends with the tile."""
     if ptx.is_elected():
         out = descriptor(_is_narrow(number, width, traits), traits, name)
-        row = corner[0] + (number & (traits.blocks - 1)) * ROWS
+        row = corner[0] + (number >> _piece_bits(traits) & (traits.blocks - 1)) * ROWS
         col = corner[1] + _first_col(number, traits)
         if traits.out_transposed:
             ptx.store(out, row, col, buffer)
@@ -116,8 +120,17 @@ def descriptor(is_narrow: gl.tensor, traits: gl.constexpr, name: gl.constexpr) -
 
 @gluon.jit
 def _first_col(number: gl.tensor, traits: gl.constexpr) -> gl.tensor:
-    """Subtiles are numbered down the consumer's one or two blocks, and then across."""
-    return (number >> (traits.blocks - 1)) * _COLS
+    """Subtiles are numbered down the consumer's one or two blocks, and then across.
+
+    One of 64 columns leaves in two pieces, which have consecutive numbers.
+    """
+    bits: gl.constexpr = _piece_bits(traits)
+    return (number >> (traits.blocks - 1 + bits)) * traits.subtile_n + (number & bits) * _COLS
+
+
+@gluon.constexpr_function
+def _piece_bits(traits: gl.constexpr) -> int:
+    return int(traits.subtile_n > geometry.SUBTILE_N)
 
 
 @gluon.jit

@@ -1,7 +1,7 @@
-"""A subtile is 64 rows by 32 or 8 columns of a consumer's accumulators, in wgmma's layout.
+"""A subtile is 64 rows by 8, 32 or 64 columns of a consumer's accumulators, in wgmma's layout.
 
 Consumers that share a partition each have 64 rows of the same tensor, but run independently.
-Nothing may move elements between threads, so only elementwise operations are used on it.
+Nothing may move elements between warps, so it takes only elementwise steps and row reductions.
 """
 
 from typing import Any, NamedTuple
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from triton_gemm.kernels.arithmetic import halves
 from triton_gemm.kernels.hopper.cluster import ptx
 from triton_gemm.kernels.resources import WGMMA_ROWS
 
@@ -36,9 +37,22 @@ def sync_consumer(thread: Thread) -> None:
 @gluon.jit
 def filled_with(value: gl.tensor, traits: gl.constexpr) -> gl.tensor:
     """Inline assembly takes operands of one shape, so a thread's number becomes a subtile."""
-    cols: gl.constexpr = traits.subtile_n
-    layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, cols, 16])
-    return value + gl.zeros((16 * gl.num_warps(), cols), value.dtype, layout)
+    shape: gl.constexpr = (16 * gl.num_warps(), traits.subtile_n)
+    return value + gl.zeros(shape, value.dtype, _layout(gl.num_warps(), traits.subtile_n))
+
+
+@gluon.jit
+def in_pieces(subtile: gl.tensor, cols: gl.constexpr) -> gl.tuple:
+    """Of so many columns each. Every element stays in its register."""
+    if subtile.shape[1] == cols:
+        return (subtile,)
+    else:
+        return [gl.convert_layout(x, _layout(gl.num_warps(), cols), True) for x in halves(subtile)]
+
+
+@gluon.constexpr_function
+def _layout(warps: int, cols: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, cols, 16])
 
 
 @gluon.jit

@@ -71,6 +71,8 @@ class ClusterTraits:
             problem.operands,
             _REGISTERS[consumers, binary.resident],
         )
+        by_blocks = problem.epilogue.is_by_blocks
+        subtile_n = arrangement.unit if by_blocks else binary.subtile_n
         return cls(
             operand_types=f"{_IN_PTX[a.dtype]}.{_IN_PTX[b.dtype]}",
             out_dtype=as_triton(out.dtype),
@@ -88,10 +90,10 @@ class ClusterTraits:
             ping_pong=binary.ping_pong,
             cooperating=cooperating,
             blocks=binary.rows // cooperating // WGMMA_ROWS,
-            subtile_n=binary.subtile_n,
-            per_thread=WGMMA_ROWS * binary.subtile_n // (32 * WARPGROUP),
-            across=round_up(widest, binary.subtile_n) // binary.subtile_n,
-            may_split=binary.may_split,
+            subtile_n=subtile_n,
+            per_thread=WGMMA_ROWS * subtile_n // (32 * WARPGROUP),
+            across=round_up(widest, subtile_n) // subtile_n,
+            may_split=binary.may_split and not by_blocks,
             a_in_boxes=a.layout == "t",
             b_in_boxes=arrangement.b_in_boxes,
             out_transposed=arrangement.unit == 8,

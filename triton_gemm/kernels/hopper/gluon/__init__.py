@@ -29,7 +29,7 @@ _USUAL_ACCUMULATOR = 128  # registers of a thread
 
 
 class GluonFamily(Family):
-    name, reduces = "gluon", True
+    name = "gluon"
 
     @property
     def failure(self) -> str | None:
@@ -62,9 +62,7 @@ class GluonFamily(Family):
         return configs.space(problem)
 
     def invariant_space(self, problem: Problem, device: Device) -> list[Config]:
-        if problem.epilogue.reductions or not adds_in_one_order(problem, device):
-            return []  # another family might reduce a row in another order
-        space = self.space(problem, device)
+        space = self.space(problem, device) if adds_in_one_order(problem, device) else []
         return [config for config in space if config.option("stream") == problem.has_fixed_splits]
 
     def shared_bytes(self, problem: Problem, device: Device, config: Config) -> int:

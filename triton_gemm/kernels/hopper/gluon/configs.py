@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from triton_gemm.core.problem import Problem
-from triton_gemm.epilogues.description import REDUCED_COLS
 from triton_gemm.kernels.config import Config
 from triton_gemm.kernels.hopper.gluon.traits import with_stream_k
 from triton_gemm.kernels.resources import WGMMA_ROWS
@@ -152,6 +151,7 @@ def space(problem: Problem) -> list[Config]:
         configs = _TF32_SPACE + _TF32_FEW_ROWS * (problem.a.layout == "n")
     if problem.up:
         return [config for config in configs if config.block_n % _NARROWEST_GATED == 0]
-    if problem.epilogue.is_by_blocks:  # each subtile must be one block, with the operands unswapped
-        return [c for c in configs if c.block_m % WGMMA_ROWS == c.block_n % REDUCED_COLS == 0]
+    if any(x.form == "matrix" and x.dtype != problem.out.dtype for x in problem.inputs):
+        # It is not staged, so a subtile of it needs registers.
+        return [c for c in configs if not (c.ping_pong and c.block_n > 128)]
     return configs

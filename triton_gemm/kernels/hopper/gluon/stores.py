@@ -5,13 +5,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from triton_gemm.kernels.epilogue import (
-    EpilogueArguments,
-    evaluate,
-    load_input,
-    store_outputs,
-    store_reductions,
-)
+from triton_gemm.kernels.epilogue import EpilogueArguments, evaluate, load_input, store_outputs
 from triton_gemm.kernels.hopper.gluon import blocks, prefetch, subtiles
 from triton_gemm.kernels.hopper.gluon.arguments import Buffers, Results, Tile
 from triton_gemm.kernels.hopper.gluon.pipeline import Pipeline
@@ -56,19 +50,18 @@ def store_tile(
             ahead = subtiles.place(pieces, len(biases), tile, traits)
             biases += (load_input(args, 0, epilogue, ahead),)
 
-        values = evaluate(pieces[i], inputs, args, epilogue, place)
+        values = evaluate(pieces[i], inputs, args, epilogue)
         for j in gl.static_range(len(results.outputs)):
             _store_by_tma(results.outputs[j], buffers, tile, values[1 + j].to(dtype), i, j, traits)
         if len(results.outputs) == 0:
             store_outputs(values, args, place)
-        corner = (tile.row, tile.col + i * traits.store.subtile_n)
-        store_reductions(values, args, place, corner[1])
 
         # Evaluated anew, so that the activation is computed while TMA drains those outputs.
-        result = evaluate(pieces[i], inputs, args, epilogue, place)[0].to(dtype)
+        result = evaluate(pieces[i], inputs, args, epilogue)[0].to(dtype)
         if traits.store.buffers:
             _store_by_tma(out, buffers, tile, result, i, len(results.outputs), traits)
         else:
+            corner = (tile.row, tile.col + i * traits.store.subtile_n)
             _store_by_pointers(out, tile.matrix, corner, result, traits)
         prefetch.request_next(results, buffers, i, tile, traits)
 
