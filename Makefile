@@ -7,7 +7,7 @@ unexport PYTHONDONTWRITEBYTECODE
 PYTEST = -m pytest -q -n auto --maxprocesses 16 --dist worksteal
 RECORDED := bench/results/h100.json
 OLDEST_TRITON := 3.6.0
-TRITON_COMPILE_TESTS := $(foreach name,binaries cluster epilogues fused packed quantised,tests/compile/test_$(name).py) \
+TRITON_COMPILE_TESTS := $(foreach name,binaries cluster epilogues fused loss packed quantised,tests/compile/test_$(name).py) \
 	tests/unit/test_internals.py
 KERNEL_TESTS := tests/interpreter/test_kernels.py tests/interpreter/test_vector.py
 

@@ -3,10 +3,7 @@
 import argparse
 import copy
 import gc
-import itertools
-import statistics
 import sys
-import time
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import partial
@@ -18,8 +15,8 @@ import torch
 
 import triton_gemm as tg
 from bench import losses, recording, untuned
-from bench.models import wall_seconds
 from bench.programs import PROGRAMS, Program, Work
+from bench.racing import Figures, race, relative_error, wall_seconds
 from bench.targets import Target, as_table
 from triton_gemm.core.device import Device, current_gpu
 from triton_gemm.core.problem import Problem
@@ -29,10 +26,7 @@ from triton_gemm.tuning import verdicts
 
 CONVERTED = {"Converted layers, training": False, "Converted layers, under autocast": True}
 _MOST_MEMORY, CONVERTED_TARGET = 1.2, 0.97
-_LEAST_ROUNDS = 16
 _CONTENDERS: tuple[Any, ...] = nullcontext, tg.enable
-
-Figures = dict[str, float]
 
 
 def measure(program: Program, device: Device, seconds: float) -> Figures:
@@ -57,7 +51,7 @@ def measure(program: Program, device: Device, seconds: float) -> Figures:
         with _CONTENDERS[who]():
             return wall_seconds(lambda: work.step(number))
 
-    return _race(step, seconds) | {
+    return race(step, seconds) | {
         "memory": peaks[1] / peaks[0],
         "difference": _difference(work),
         "taken": summary.taken,
@@ -82,28 +76,11 @@ def _compile(work: Work, device: Device) -> None:
     untuned.compile_choices(problems, device)
 
 
-def _race(step: Callable[[int, int], float], seconds: float) -> Figures:
-    """Each round times torch and us on one input, and the next has the other order."""
-    rounds, end = [], time.perf_counter() + seconds
-    for number in itertools.count(1):
-        times = {who: step(who, number) for who in (number % 2, 1 - number % 2)}
-        rounds.append((times[0], times[1]))
-        if number >= _LEAST_ROUNDS and number % 2 == 0 and time.perf_counter() > end:
-            break
-    theirs, ours = (1000 * statistics.median(each) for each in zip(*rounds, strict=True))
-    ratio = statistics.median(first / second for first, second in rounds)
-    return {"torch ms": theirs, "ours ms": ours, "ratio": ratio, "rounds": len(rounds)}
-
-
 def _difference(work: Work) -> float:
     expected = work.results()
     with tg.enable():
         found = work.results()
-    errors = [x.float() - y.float() for x, y in zip(found, expected, strict=True)]
-    error, size = (
-        torch.stack([x.float().norm() for x in each]).norm() for each in (errors, expected)
-    )
-    return (error / size).item()
+    return relative_error(found, expected)
 
 
 def measure_converted(seconds: float, *, autocast: bool) -> Figures:
@@ -121,7 +98,7 @@ def measure_converted(seconds: float, *, autocast: bool) -> Figures:
         model.zero_grad()
 
     train(models[1])  # compiles
-    return _race(lambda who, _: wall_seconds(partial(train, models[who])), seconds)
+    return race(lambda who, _: wall_seconds(partial(train, models[who])), seconds)
 
 
 def targets(figures: Figures) -> Iterator[Target]:

@@ -16,6 +16,7 @@ import torch
 
 import triton_gemm as tg
 from bench import recording, untuned
+from bench.racing import wall_seconds
 from bench.targets import Target, as_table
 from triton_gemm.core.device import current_gpu
 from triton_gemm.report.results import Run
@@ -94,14 +95,6 @@ def _tokens(workload: Workload, length: int, seed: int) -> torch.Tensor:
     generator = torch.Generator("cuda").manual_seed(seed)
     uniform = torch.rand(workload.batch, length, device="cuda", generator=generator)
     return (workload.model.config["vocab_size"] ** uniform).long() - 1
-
-
-def wall_seconds(work: Callable[[], object]) -> float:
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    work()
-    torch.cuda.synchronize()
-    return time.perf_counter() - start
 
 
 def _training(model: Any, workload: Workload) -> Trial:

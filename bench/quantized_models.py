@@ -19,6 +19,7 @@ from torch import Tensor
 
 import triton_gemm as tg
 from bench import models, recording, untuned
+from bench.racing import wall_seconds
 from bench.targets import Target, as_table
 from triton_gemm.core.device import current_gpu
 
@@ -109,7 +110,7 @@ def measure(workload: Workload) -> Figures:
     steps, (expected, found) = zip(*(_in_a_graph(x, workload) for x in pair), strict=True)
     times: list[list[float]] = [[], []]
     for who in [0, 1, 1, 0] * (_ROUNDS // 2):
-        times[who].append(1000 * models.wall_seconds(steps[who]))
+        times[who].append(1000 * wall_seconds(steps[who]))
     theirs, ours = map(statistics.median, times)
     difference = (found.float() - expected.float()).norm() / expected.float().norm()
     return {

@@ -21,7 +21,7 @@ import torch
 
 import triton_gemm as tg
 from bench import draws, programs, recording
-from bench.models import wall_seconds
+from bench.racing import wall_seconds
 from bench.targets import Target, as_table
 from triton_gemm.core.device import current_gpu
 from triton_gemm.override import extension, registration, serving

@@ -6,13 +6,16 @@ import torch
 from torch.nn import functional
 
 import triton_gemm as tg
-from tests.support import DEVICE, normal
+from tests.support import DEVICE, among_nans, assert_only_wrote, integers, nans, normal, of_family
 from triton_gemm import dispatch
+from triton_gemm.core.call import Call
 from triton_gemm.core.lowering import lower
 from triton_gemm.core.operand import TensorSpec
-from triton_gemm.kernels import cross_entropy
-from triton_gemm.loss import passes
+from triton_gemm.dispatch import planning
+from triton_gemm.epilogues import softmax
+from triton_gemm.loss import passes, sums
 from triton_gemm.loss.logits import Logits, Options
+from triton_gemm.tuning import cost_model
 
 
 def layer(tokens, vocabulary, width, dtype=torch.bfloat16, *, spread=1.0, bias=False, seed=0):
@@ -83,9 +86,47 @@ def products(tokens, vocabulary, width, **options):
     logits, wanted = Logits(*tensors, settings), [True, True, bias is not None]
     with (
         mock.patch.object(dispatch, "multiply", lowering),
-        mock.patch.object(passes, "kernels", mock.MagicMock()),
-        mock.patch("triton_gemm.loss.logits.kernels", mock.MagicMock(TOKENS=cross_entropy.TOKENS)),
+        mock.patch.object(passes, "run_once"),
+        mock.patch("triton_gemm.loss.logits.run_once"),
     ):
         passes.losses_and_gradients(logits, weights, wanted)
         passes.gradients(logits, weights, weights, weights, wanted)
     return list(dict.fromkeys(found))
+
+
+def run_in_each_design(step, kernel, m, n, k, each="unordered"):
+    """The operands are whole numbers, so the product itself is exact."""
+    a, b = integers(m, k, dtype=torch.bfloat16), integers(n, k, dtype=torch.bfloat16).T
+    exact, before = a.double() @ b.double(), integers(m, n, dtype=torch.float32) / 4
+    target = (torch.arange(m, device=DEVICE, dtype=torch.int32) * 37 % n)[:, None]
+    out, written, scalars = among_nans(nans(m, n, dtype=torch.bfloat16)), [], ()
+    if step == "exponentials":
+        epilogue = softmax.exponentials(has_bias=False, has_cap=False, has_smoothing=False)
+        inputs, scalars = [target], (1.5,)
+        written = [nans(-(-n // 64), m, dtype=torch.float32) for _ in epilogue.reductions]
+    elif step == "gradient":
+        epilogue, scalars = softmax.gradient(has_bias=False, has_cap=False), (0.125, 0.0)
+        inputs = [target, *normal(3, m, 1, dtype=torch.float32).clone().unbind()]
+    else:
+        a, b = among_nans(a, "t"), among_nans(b)
+        epilogue, inputs = (sums._ROUNDING, [before]) if step == "rounding" else (sums._ADDING, [])
+        out = out if step == "rounding" else among_nans(before)
+    call = Call((a, b, *inputs, *written), out, scalars, epilogue=epilogue, out_dtype=out.dtype)
+    expected = call.evaluate([exact], dict(zip(epilogue.inputs, inputs, strict=True)))
+    expected = [expected[0] + before] if step == "adding" else expected
+
+    found = planning.examine(call)
+    configs = of_family(kernel, cost_model.rank(found.problem, found.device))
+    configs = list({getattr(config, each): config for config in configs}.values())
+    if kernel == "pointer":  # each is a binary of its own
+        configs = [max(configs, key=lambda config: config.block_n), configs[0]]
+    for config in configs:
+        for x in (out, *written):
+            x.copy_(before) if step == "adding" else x.fill_(torch.nan)
+        dispatch.multiply(call._replace(config=config))
+        for x, true in zip((out, *written), expected, strict=False):
+            rtol = 2**-8 if x.itemsize == 2 else 1e-5
+            torch.testing.assert_close(
+                x.double(), true, rtol=rtol, atol=2**-126, msg=lambda text, c=config: f"{c}: {text}"
+            )
+        assert_only_wrote(out)

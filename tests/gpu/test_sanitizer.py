@@ -11,7 +11,7 @@ import torch
 
 import reference_cuda
 import triton_gemm as tg
-from tests import packed
+from tests import losses, packed
 from tests.layers import EAGER
 from tests.quantised import Scaled, assert_grouped
 from tests.support import ROOT, assert_exact, chunks_in, integers, launches_of
@@ -20,6 +20,7 @@ from triton_gemm.core import fallback
 from triton_gemm.core.call import Call
 from triton_gemm.dispatch import planning, plans
 from triton_gemm.kernels.hopper import launch_chunks
+from triton_gemm.loss import logits, sums
 from triton_gemm.tuning import cost_model
 
 pytestmark = pytest.mark.own_process
@@ -34,7 +35,7 @@ WORKLOADS = {
     "planes": lambda: (integers(2, 133, 262).float(), integers(2, 262, 77).float().triu()),
     "float64": lambda: (integers(35, 18).double(), integers(78, 18).double().T),
 }
-OTHERS = ["epilogues", "scaled", "grouped", "chunks", "clusters", "cluster_edges", "packed"]
+OTHERS = ["epilogues", "scaled", "grouped", "chunks", "clusters", "cluster_edges", "packed", "loss"]
 
 
 def sanitize(workload, tool="memcheck"):
@@ -113,6 +114,21 @@ def run_packed():
     for format in ("int8", "fp8"):
         result = tg.linear(x, tg.quantize(dense, format, activations=format)).cpu()
         assert (result - expected).norm() < 0.1 * expected.norm()
+
+
+def run_loss():
+    """Ragged in every way, with sums that overlay the gradient, and a target out of range."""
+    with (
+        mock.patch.object(logits, "CHUNK_BYTES", 1),
+        mock.patch.object(sums, "FEWEST_TO_OVERLAY", 1),
+    ):
+        for reduction in ("mean", "none"):
+            tensors = losses.layer(301, 1001, 136, spread=50, bias=True)
+            assert (
+                losses.outcome(losses.ours, tensors, 0.3, reduction=reduction)[2].isfinite().all()
+            )
+            tensors[3][:2] = torch.tensor([1001, -5])
+            assert losses.outcome(losses.ours, tensors, reduction=reduction)[2].isnan().all()
 
 
 def run_epilogues():

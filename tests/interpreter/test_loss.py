@@ -8,7 +8,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import triton_gemm as tg
-from tests.losses import assert_as_close_as_torch, eager, layer, ours, outcome
+from tests.losses import assert_as_close_as_torch, eager, layer, ours, outcome, run_in_each_design
 from tests.support import DEVICE, normal, run_python
 from triton_gemm import dispatch
 from triton_gemm.loss import logits, sums
@@ -55,6 +55,12 @@ def flops(monkeypatch):
 )
 def test_it_is_as_close_to_float64_as_torch(dtype, options):
     assert_as_close_as_torch(layer(*SMALL, dtype, spread=2, bias=True), **options)
+
+
+@pytest.mark.each_triton
+@pytest.mark.parametrize("step", ["exponentials", "gradient", "adding", "rounding"])
+def test_each_epilogue_follows_its_reference(step):
+    run_in_each_design(step, "pointer", 37, 150, 200)
 
 
 @pytest.mark.parametrize("sizes", [(1, 1, 1), (3, 2, 5), (9, 64, 8), (17, 129, 7), (33, 200, 16)])

@@ -140,6 +140,12 @@ class Problem:
         return sum(x.form == "matrix" for x in self.inputs)
 
     @property
+    def has_unstaged_input(self) -> bool:
+        """Whether a matrix has the wrong dtype to come through a 16-bit result's store buffers."""
+        others = (x.form == "matrix" and x.dtype != self.out.dtype for x in self.inputs)
+        return self.out.dtype.itemsize == 2 and any(others)
+
+    @property
     def op(self) -> str:
         """As stores and shapes files name it. A bias or alpha alone is too light to count."""
         if self._variant:

@@ -35,7 +35,7 @@ class Epilogue:
     outputs: tuple[str, ...] = ()  # extra tensors to write, with the result's layout
     activation_name: str | None = None
     reductions: tuple[str, ...] = ()  # float32 tensors to write, contiguous, of shape (blocks, M)
-    adds_to_out: bool = False  # L2 adds the result to a float32 out, which no SM then has to read
+    adds_to_out: bool = False  # the result is added to a float32 out, in L2 where a kernel can
     clocks: float = 0  # SM clocks for each result, beside the activation's, for the cost model
     owner: str = ""  # the public function that it is a step of; it is never recorded or tuned
 

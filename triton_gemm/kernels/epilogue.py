@@ -173,17 +173,10 @@ def store_outputs(values: tl.tuple, args: EpilogueArguments, place: Place) -> No
 
 
 @triton.jit
-def store(out: Strided, values: tl.tensor, place: Place, adds: tl.constexpr = False) -> None:
-    """A launch adds one value to each element, so the sums repeat bit for bit."""
+def store(out: Strided, values: tl.tensor, place: Place) -> None:
     matrix, rows, cols, mask = place
-    rounded, mask = round_to(values, out[0].dtype.element_ty), inside(out, rows, cols) & mask
-    if adds:  # ptxas would branch around each masked atomic, so those add 0 at the edge instead
-        rows, cols = tl.minimum(rows, out[1][0] - 1), tl.minimum(cols, out[1][1] - 1)
-        tl.atomic_add(
-            pointers_at(out, matrix, rows, cols), tl.where(mask, rounded, 0.0), sem="relaxed"
-        )
-    else:
-        tl.store(pointers_at(out, matrix, rows, cols), rounded, mask)
+    rounded = round_to(values, out[0].dtype.element_ty)
+    tl.store(pointers_at(out, matrix, rows, cols), rounded, inside(out, rows, cols) & mask)
 
 
 @triton.jit

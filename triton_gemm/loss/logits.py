@@ -15,6 +15,7 @@ from triton_gemm.epilogues import softmax
 from triton_gemm.epilogues.description import REDUCED_COLS, Epilogue
 from triton_gemm.kernels import cross_entropy as kernels
 from triton_gemm.kernels.cross_entropy import Statistics
+from triton_gemm.runtime.public import run_once
 
 # Each further chunk reads the weight again, and reads and writes its gradient's sums.
 CHUNK_BYTES = 410 * 2**20
@@ -77,7 +78,8 @@ class Logits:
             self.x.new_empty(self.blocks, count, dtype=torch.float32) for _ in epilogue.reductions
         )
         self._multiply(chunk, epilogue, (), reductions)
-        kernels.reduce_blocks[triton.cdiv(count, kernels.TOKENS.value),](
+        run_once(
+            kernels.reduce_blocks, (triton.cdiv(count, kernels.TOKENS.value),),
             reductions, self.x[chunk], self.weight, self.bias, self.target[chunk],
             Statistics(*(x[chunk] for x in statistics)), count, self.blocks, self.width,
             **self.options.scalars, num_warps=kernels.WARPS,

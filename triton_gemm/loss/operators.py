@@ -112,8 +112,9 @@ def _backward_of_the_sum(ctx: Any, factor: Tensor | None, *_: Any) -> Any:
 
 def _with_history(ctx: Any, layer: Sequence[Any], weights: Tensor) -> list[Tensor | None]:
     """For a second derivative. The views keep apart a tensor that was given twice."""
-    sources = [x if x is None else x.view_as(x) for x in layer[:3]]
-    found, wanted = plain.losses(*sources, layer[3], ctx.options), _wanted(ctx)  # type: ignore[call-arg]
+    sources: list[Any] = [x if x is None else x.view_as(x) for x in layer[:3]]
+    (x, weight, bias), wanted = sources, _wanted(ctx)
+    found = plain.losses(x, weight, bias, layer[3], ctx.options)
     tracked = [x for x, is_wanted in zip(sources, wanted, strict=True) if is_wanted]
     gradients = iter(torch.autograd.grad(found, tracked, weights, create_graph=True))
     return [next(gradients) if is_wanted else None for is_wanted in wanted]

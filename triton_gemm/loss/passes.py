@@ -12,6 +12,7 @@ from triton_gemm.kernels import cross_entropy as kernels
 from triton_gemm.kernels.cross_entropy import COLS, WARPS, Statistics
 from triton_gemm.loss.logits import Logits
 from triton_gemm.loss.sums import Sums
+from triton_gemm.runtime.public import run_once
 
 Gradients = tuple[Tensor, Tensor, Tensor]  # of x, the weight and the bias; empty if not wanted
 _SCALING_PROGRAMS = 1024
@@ -54,7 +55,8 @@ def losses_and_gradients(
         x, vectors = logits.x[chunk], (factors[chunk], target_factors[chunk])
         shifts = logits.store_exponentials(chunk, statistics)
         scaled_x = torch.empty_like(x) if of_weight else None
-        kernels.normalise[len(x),](
+        run_once(
+            kernels.normalise, (len(x),),
             Statistics(*(each[chunk] for each in statistics)), weights[chunk], *vectors,
             x, scaled_x, logits.buffer, shifts, len(x), logits.blocks, logits.width,
         )  # fmt: skip
@@ -74,7 +76,9 @@ def losses_and_gradients(
 def scale_in_place(gradient: Tensor, factor: Tensor) -> Tensor:
     with torch.cuda.device_of(gradient):
         programs = min(triton.cdiv(gradient.numel(), COLS.value), _SCALING_PROGRAMS)
-        kernels.scale_in_place[programs,](gradient, factor, gradient.numel(), num_warps=WARPS)
+        run_once(
+            kernels.scale_in_place, (programs,), gradient, factor, gradient.numel(), num_warps=WARPS
+        )
     return gradient
 
 
@@ -84,8 +88,15 @@ def _store_input_gradient(
     call = Call(
         (logits.of(chunk), logits.weight), mode=logits.options.mode, out_dtype=torch.float32
     )
-    kernels.finish_input_gradient[len(out), triton.cdiv(logits.width, COLS.value)](
-        dispatch.multiply(call), logits.weight, logits.target[chunk], *factors, out, logits.width
+    run_once(
+        kernels.finish_input_gradient,
+        (len(out), triton.cdiv(logits.width, COLS.value)),
+        dispatch.multiply(call),
+        logits.weight,
+        logits.target[chunk],
+        *factors,
+        out,
+        logits.width,
     )
 
 
@@ -97,7 +108,8 @@ def _subtract_targets(
     ordered, count = logits.target.sort(stable=True), len(logits.x)
     for sums, x, width in ((of_weight, logits.x, logits.width), (of_bias, None, 1)):
         if sums:
-            kernels.subtract_targets[count, triton.cdiv(width, COLS.value)](
+            run_once(
+                kernels.subtract_targets, (count, triton.cdiv(width, COLS.value)),
                 *ordered, target_factors, x, *sums.panels(), count, sums.split, width,
                 num_warps=WARPS,
             )  # fmt: skip

@@ -36,8 +36,17 @@ def runner(launch: Launch, kernel: Any) -> Callable[[Values], None]:
 def interpreted_runner(launch: Launch) -> Callable[[Values], None]:
     def run(values: Values) -> None:
         detached = {name: x.detach() if torch.is_tensor(x) else x for name, x in values.items()}
-        # Infinities and NaNs are results like any other.
-        with _interpreter_lock, triton_internals.patched_interpreter(), np.errstate(all="ignore"):
-            launch.kernel[(launch.programs,)](*bind(tuple(in_order(launch)), detached))
+        run_once(launch.kernel, (launch.programs,), *bind(tuple(in_order(launch)), detached))
 
     return run
+
+
+def run_once(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
+    """For work so long that the host's time does not count, and so needs no `Launch`."""
+    if not triton_internals.INTERPRETING:
+        bind_context()
+        kernel[grid](*arguments, **options)
+        return
+    # Infinities and NaNs are results like any other.
+    with _interpreter_lock, triton_internals.patched_interpreter(), np.errstate(all="ignore"):
+        kernel[grid](*arguments, **options)

@@ -38,6 +38,7 @@ _NARROWEST_DOT = 16  # columns
 
 _MAX_SPLIT_K_PROGRAMS = 4  # for each SM
 _OTHER_REGISTERS = 48
+_MOST_BESIDE_A_TILE = 64  # accumulators of a thread
 
 
 class PointerFamily(Family):
@@ -55,6 +56,8 @@ class PointerFamily(Family):
             return [config for config in configs if config.block_k == BLOCK]
         if problem.groups:
             return [config for config in configs if not config.option("split")]
+        if problem.epilogue.adds_to_out or problem.has_unstaged_input:  # it takes registers too
+            configs = [c for c in configs if resources.results_per_thread(c) <= _MOST_BESIDE_A_TILE]
         narrowest = REDUCED_COLS if problem.epilogue.is_by_blocks else _NARROWEST_DOT
         return [c for c in configs if c.block_n >= narrowest * problem.products]
 

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from triton_gemm.kernels import groups, split_k
-from triton_gemm.kernels.addressing import Strided, pointers_to, unravel
+from triton_gemm.kernels.addressing import Strided, inside, pointers_to, unravel
 from triton_gemm.kernels.arguments import labelled
 from triton_gemm.kernels.arithmetic import multiply_add
 from triton_gemm.kernels.epilogue import (
@@ -135,7 +135,9 @@ def pointer_gemm(
     else:
         place = Place(unravel(matrix, batch), rows, cols, is_last)
         results = run_epilogue(totals, epilogue_args, epilogue, place)
-        store(out, results, place, epilogue.adds_to_out)
+        if epilogue.adds_to_out:
+            results += tl.load(pointers_to(out, batch, matrix, rows, cols), inside(out, rows, cols))
+        store(out, results, place)
 
 
 @triton.jit

@@ -48,7 +48,7 @@ class ClusterFamily(Family):
         if problem.packing:
             if problem.a.layout + problem.out.layout != "nn":
                 return "needs contiguous rows of x and of the result, with a quantised weight"
-        elif problem.up or problem.outputs or not _reads_only_what_tma_cannot(problem):
+        elif problem.up or problem.outputs or problem.matrices_read > problem.has_unstaged_input:
             return "takes no epilogue that reads or writes a second matrix like the result"
         cause = descriptors.why_unloadable(problem, device, 0, configs.SMALLEST_TILE)
         if configs.stores_by_tma(problem) and not problem.packing:
@@ -87,12 +87,6 @@ class ClusterFamily(Family):
         from triton_gemm.kernels.hopper.cluster.launches import launches
 
         return launches(problem, device, config)
-
-
-def _reads_only_what_tma_cannot(problem: Problem) -> bool:
-    """The Gluon kernel brings a matrix of out's dtype in through its store buffers."""
-    dtypes = {x.dtype for x in problem.inputs if x.form == "matrix"}
-    return not dtypes or (configs.stores_by_tma(problem) and problem.out.dtype not in dtypes)
 
 
 FAMILY = ClusterFamily()

@@ -11,7 +11,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
-from triton_gemm.kernels.epilogue import store
 from triton_gemm.kernels.hopper.cluster import configs, memory, ptx, scheduler, stores, subtiles
 from triton_gemm.kernels.hopper.cluster.epilogue import Inputs, finish, place_of
 from triton_gemm.kernels.hopper.cluster.scheduler import Member, Schedule
@@ -55,7 +54,9 @@ def add_up_and_store(
             inbox += size
         result = finish(total, 0, number, inputs, epilogue, traits)
         if len(out) > 0:
-            store(out, result, place_of(0, number, inputs, epilogue, traits), epilogue.adds_to_out)
+            stores.from_registers(
+                out, result, place_of(0, number, inputs, epilogue, traits), epilogue
+            )
         else:
             subtiles.sync_consumer(thread)  # the result overwrites the first split's sums
             stores.to_shared(result, number, buffer, thread, schedule.width, traits)

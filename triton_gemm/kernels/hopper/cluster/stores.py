@@ -4,8 +4,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
-from triton_gemm.kernels.addressing import Strided
-from triton_gemm.kernels.epilogue import store
+from triton_gemm.kernels.addressing import Strided, inside, pointers_at
+from triton_gemm.kernels.epilogue import Place, store
 from triton_gemm.kernels.hopper.cluster import geometry, memory, ptx, subtiles
 from triton_gemm.kernels.hopper.cluster.epilogue import Inputs, after_the_mainloop, finish, place_of
 from triton_gemm.kernels.hopper.cluster.memory import BUFFER_BYTES
@@ -67,7 +67,20 @@ def store_tile_from_registers(
                 total = totals[block * traits.across + j]
                 result = finish(total, block, j, inputs, epilogue, traits)
                 place = place_of(block, j, inputs, epilogue, traits)
-                store(out, result, place, epilogue.adds_to_out)
+                from_registers(out, result, place, epilogue)
+
+
+@gluon.jit
+def from_registers(out: Strided, result: gl.tensor, place: Place, epilogue: gl.constexpr) -> None:
+    """L2 does any adding, so no SM waits for out. One tile has each element, so sums repeat."""
+    if epilogue.adds_to_out:
+        # ptxas would branch around each masked atomic. So those stay inside out, and add 0.
+        _, rows, cols, mask = place
+        result = gl.where(inside(out, rows, cols) & mask, result, 0.0)
+        rows, cols = gl.minimum(rows, out[1][0] - 1), gl.minimum(cols, out[1][1] - 1)
+        gl.atomic_add(pointers_at(out, (), rows, cols), result, sem="relaxed")
+    else:
+        store(out, result, place)
 
 
 @gluon.jit

@@ -151,7 +151,6 @@ def space(problem: Problem) -> list[Config]:
         configs = _TF32_SPACE + _TF32_FEW_ROWS * (problem.a.layout == "n")
     if problem.up:
         return [config for config in configs if config.block_n % _NARROWEST_GATED == 0]
-    if any(x.form == "matrix" and x.dtype != problem.out.dtype for x in problem.inputs):
-        # It is not staged, so a subtile of it needs registers.
+    if problem.has_unstaged_input:  # a subtile of it needs registers
         return [c for c in configs if not (c.ping_pong and c.block_n > 128)]
     return configs
