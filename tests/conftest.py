@@ -39,6 +39,7 @@ def pytest_collection_finish():
 def store_path(tmp_path, monkeypatch):
     """Each test has an empty store and no plans."""
     from triton_gemm.dispatch import planning, plans
+    from triton_gemm.ops import elementwise
     from triton_gemm.tuning import selection
 
     path = tmp_path / "store.jsonl"
@@ -47,6 +48,7 @@ def store_path(tmp_path, monkeypatch):
     monkeypatch.setattr(plans, "_plans", {})
     monkeypatch.setattr(selection, "_warned", set())
     planning.without_scratch.cache_clear()
+    elementwise.plan_for.cache_clear()
     return path
 
 

@@ -13,6 +13,8 @@ from triton_gemm import runtime
 from triton_gemm.core.lowering import lower
 from triton_gemm.core.operand import TensorSpec
 from triton_gemm.dispatch import planning
+from triton_gemm.kernels import elementwise as kernel
+from triton_gemm.ops import elementwise
 from triton_gemm.override import extension
 from triton_gemm.runtime import compiler
 from triton_gemm.tuning import selection
@@ -42,11 +44,17 @@ def converted(tokens):
         tg.gated_linear(x, weight, weight, None, bias)
 
 
-@pytest.mark.parametrize("program", [enabled, converted])
+def trained(tokens):
+    x, weight, bias = rows(tokens), MODEL[0].weight, MODEL[0].bias
+    tg.linear(x, weight, bias, activation="relu").sum().backward()
+    tg.gated_linear(x, weight, weight, None, bias.detach()).square().sum().backward()
+
+
+@pytest.mark.parametrize("program", [enabled, converted, trained])
 def test_it_is_complete(program, cli, tmp_path, monkeypatch, may_enable):
     """The binaries are counted for an H100, and torch computes the products meanwhile."""
     MODEL.to("cpu" if runtime.INTERPRETING else "cuda")
-    needed, built = set(), set()
+    needed, for_slopes, built = set(), set(), set()
 
     def examine(call):
         out = None if call.out is None else TensorSpec.of(call.out)
@@ -55,7 +63,12 @@ def test_it_is_complete(program, cli, tmp_path, monkeypatch, may_enable):
         needed.update(map(compiler.variant_of, launches))
         return "it is only counted"
 
+    def plan_for(function, layouts, outputs):
+        specs = [TensorSpec(tuple(x[0]), *x[1:3], x[4]) for x in layouts]
+        for_slopes.add(compiler.variant_of(kernel.launch(function, specs, outputs, H100)))
+
     monkeypatch.setattr(planning, "examine", examine)
+    monkeypatch.setattr(elementwise, "plan_for", plan_for)
     with tg.record(shapes := tmp_path / "shapes.csv"):
         program(300)
     first, draw = set(needed), random.Random(0)
@@ -67,7 +80,11 @@ def test_it_is_complete(program, cli, tmp_path, monkeypatch, may_enable):
     monkeypatch.setattr(extension.Build, "result", lambda _: built.add("extension"))
     monkeypatch.setattr(compiler, "build", lambda launch, _: built.add(compiler.variant_of(launch)))
     cli("precompile", "--shapes", shapes, "--gpu=h100", "--only-listed")
-    assert built == first | {"extension"}
+    # A shapes file does not say whether a bias, or a layer with ReLU, is trained.
+    possible = {x for x in built - {"extension"} if x.function is kernel.elementwise.fn}
+    assert built - possible == first | {"extension"}
+    assert for_slopes <= possible
+    assert len(for_slopes) == 2 * (program is trained)
     assert needed - built
     cli("precompile", "--shapes", shapes, "--gpu=h100")
     assert not needed - built

@@ -53,7 +53,9 @@ def test_a_row_that_names_no_variants_may_have_a_bias_or_be_trained(cli, built):
     cli("precompile", "8x64x64", "--gpu=a100")
     assert {len(x.arguments["epilogue_args"].inputs) for x in built} == {0, 1}
     cli("precompile", "8x64x64", "--op=linear+gelu", "--gpu=a100")
-    assert {len(x.arguments["epilogue_args"].outputs) for x in built} == {0, 1}
+    products = [x for x in built if x.kernel is not elementwise.elementwise]
+    assert {len(x.arguments["epilogue_args"].outputs) for x in products} == {0, 1}
+    assert len(products) < len(built)
 
 
 def test_a_build_that_fails_is_reported(cli, built, monkeypatch):

@@ -14,6 +14,7 @@ from triton_gemm.cli.progress import Progress
 from triton_gemm.core.device import PRESETS, Device, current_gpu
 from triton_gemm.core.problem import Problem
 from triton_gemm.dispatch import planning
+from triton_gemm.kernels import builtin_backward
 from triton_gemm.kernels.launch import Launch
 from triton_gemm.override import extension
 from triton_gemm.precompile import lengths
@@ -68,7 +69,8 @@ def precompile_all(
     for done, case in enumerate(cases):
         progress.show(Step("choosing", done, len(cases)))
         for problem in _problems(case, families):
-            for launch in selection.first_that_loads(problem, device, records, list)[1]:
+            launches = selection.first_that_loads(problem, device, records, list)[1]
+            for launch in (*launches, *builtin_backward.possible_launches(problem, device)):
                 needed.setdefault(binary := compiler.variant_of(launch), launch)
                 examples.setdefault((case, binary), (case, problem))
     for done, total in compiler.build_in_parallel(needed.values(), device):
@@ -80,6 +82,8 @@ def precompile_all(
         try:
             if case not in failed:
                 selection.first_that_loads(problem, device, records, finish)
+                if of_backward := builtin_backward.possible_launches(problem, device):
+                    finish(of_backward)
         except Exception as error:  # Triton's compiler raises many kinds
             failed.add(case)
             progress.finish(f"{case} failed: {error}")

@@ -78,9 +78,9 @@ def _dense(call: Call, *, may_widen: bool) -> Problem:
     # One tall product fills its tiles; many short ones do not.
     for axis in batch[::-1]:
         shares_a, shares_b = axis[1] == 0, not any(axis[2 : 2 + len(rights)])
-        if shares_b and (taller := _merge(axis, rows) or _merge(rows, axis)):
+        if shares_b and (taller := merge(axis, rows) or merge(rows, axis)):
             rows = taller
-        elif may_widen and shares_a and (wider := _merge(axis, cols) or _merge(cols, axis)):
+        elif may_widen and shares_a and (wider := merge(axis, cols) or merge(cols, axis)):
             cols = wider
         else:
             continue
@@ -146,7 +146,7 @@ def split_length(n: int, k: int) -> int:
     return length if k >= _FEWEST_SPLITS * length else max(k, 1)
 
 
-def _merge(outer: _Axis, inner: _Axis) -> _Axis | None:
+def merge(outer: _Axis, inner: _Axis) -> _Axis | None:
     """One axis for both, if in every tensor a step of `outer` is a whole run of `inner`."""
     size, *steps = inner
     if size == 1:
@@ -158,7 +158,7 @@ def _merge(outer: _Axis, inner: _Axis) -> _Axis | None:
 
 def _merge_all(axes: list[_Axis]) -> list[_Axis]:
     for outer, inner in permutations(range(len(axes)), 2):
-        if merged := _merge(axes[outer], axes[inner]):
+        if merged := merge(axes[outer], axes[inner]):
             return _merge_all(
                 [merged if i == inner else axis for i, axis in enumerate(axes) if i != outer]
             )

@@ -27,7 +27,7 @@ def multiply(call: Call, plan: Plan | None = None) -> torch.Tensor:
     tensors, out = call.tensors, call.out
     every = tensors if out is None else (*tensors, out)
     if (place := first_freed(every, plan.extents)) is not None:
-        raise _freed_storage(call, every[place], plan.extents[place][-1])
+        raise freed_storage(call.op, every[place], plan.extents[place][-1])
     if out is None:
         out = plan.allocate()
     elif not _can_write(call, plan):
@@ -103,9 +103,9 @@ def _by_way_of_a_copy(call: Call, out: torch.Tensor) -> torch.Tensor:
     return out.set_(result.untyped_storage(), 0, result.shape, result.stride())
 
 
-def _freed_storage(call: Call, x: torch.Tensor, span: int) -> RuntimeError:
+def freed_storage(op: str, x: torch.Tensor, span: int) -> RuntimeError:
     return RuntimeError(
-        f"{call.op} got a tensor of shape {tuple(x.shape)} that needs "
+        f"{op} got a tensor of shape {tuple(x.shape)} that needs "
         f"{x.storage_offset() * x.itemsize + span} bytes, but its storage has "
         f"{x.untyped_storage().nbytes()}: it was freed, or is not allocated yet"
     )

@@ -185,3 +185,25 @@ def written_by(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
         if parameter.alias_info and parameter.alias_info.is_write:
             given = args[place] if place < len(args) else kwargs.get(parameter.name)
             yield from given if isinstance(given, (list, tuple)) else [given]
+
+
+_DispatchMode = find("torch.utils._python_dispatch:TorchDispatchMode", None)
+
+
+def observing_operators(observe: Callable[..., Any]) -> Any:
+    """A context in which each operator becomes `observe(name, run, args, kwargs)`."""
+    if _DispatchMode is None:
+        raise RuntimeError("this torch has no TorchDispatchMode")
+
+    class Observer(_DispatchMode):  # type: ignore[misc, valid-type]
+        @classmethod
+        def _should_skip_dynamo(cls) -> bool:
+            return False  # or the first operator would import Dynamo
+
+        def __torch_dispatch__(
+            self, op: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            kwargs = kwargs or {}
+            return observe(op.overloadpacket.__name__, lambda: op(*args, **kwargs), args, kwargs)
+
+    return Observer()

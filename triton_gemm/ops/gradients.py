@@ -8,10 +8,12 @@ from torch import Tensor
 
 from triton_gemm import modes
 from triton_gemm.core.call import LAYERS, Call
+from triton_gemm.core.operand import VECTOR_BYTES
 from triton_gemm.dispatch.plans import Plan
 from triton_gemm.epilogues import builtin
 from triton_gemm.internals import torch_internals
-from triton_gemm.ops import layer_backward, library, routing, unpacking
+from triton_gemm.kernels import builtin_backward
+from triton_gemm.ops import elementwise, layer_backward, library, routing, unpacking
 from triton_gemm.ops.reductions import Shape, of_left, of_right
 from triton_gemm.precompile import background
 
@@ -79,14 +81,11 @@ class _Derivatives(library.LeanFunction):
         b, up = _dense(ctx, b, up)
 
         of_x, of_factor = of_result, None  # x is the pre-activation, and the factor is up's
+        sums: dict[str, Tensor] = {}  # the biases' gradients, where the kernel has made them
+        has_more = of_outputs is not None and ctx.has_outputs
         if of_result is not None and saved is not None:
-            x, *factor = (saved,) if ctx.saves_result else saved.unbind()
-            of_x = of_result.to(x.dtype)
-            if up_shape:
-                of_factor = of_x * epilogue.activation.reference(x)
-                of_x = of_x * factor[0] if factor else None
-            of_x = None if of_x is None else epilogue.activation.backward(of_x, x)
-        if of_outputs is not None and ctx.has_outputs:
+            of_x, of_factor, sums = _of_preactivations(ctx, of_result, saved, has_more)
+        if has_more:
             of_x = _total(of_x, of_outputs[0])
             of_factor = _total(of_factor, of_outputs[1]) if up_shape else None
 
@@ -103,8 +102,8 @@ class _Derivatives(library.LeanFunction):
             layer_backward.remember(layer, of_result, a, b, mode, precision)
         if len(needs) == 3:
             return None, of_a, of_b
-        of_addend = _scaled(of_x, beta) if up_shape or needs[3] else None
-        others = {"up": of_up, "addend": of_addend, "up_addend": of_factor}
+        of_addend = _scaled(sums.get("addend", of_x), beta) if up_shape or needs[3] else None
+        others = {"up": of_up, "addend": of_addend, "up_addend": sums.get("up_addend", of_factor)}
         names = epilogue.weights + epilogue.inputs
         return None, of_a, of_b, *[others.get(name, of_result) for name in names]
 
@@ -112,6 +111,28 @@ class _Derivatives(library.LeanFunction):
     def jvp(ctx: Any, _: None, *tangents: Any) -> Any:
         with torch_internals.set_forward_grad_enabled(True):
             return _tangents(ctx, library.primals(ctx.saved_tensors), tangents)
+
+
+def _of_preactivations(
+    ctx: Any, gradient: Tensor, saved: Tensor, has_more: bool
+) -> tuple[Any, Any, dict[str, Tensor]]:
+    """Their gradients, and by name the biases' too, if those are complete with no more to add."""
+    epilogue = ctx.settings[0]
+    x, *factor = (saved,) if ctx.saves_result else saved.unbind()
+    gradient = gradient if gradient.dtype is x.dtype else gradient.to(x.dtype)
+    if len(factor) == len(epilogue.weights) and elementwise.may_run((gradient, saved)):
+        if not gradient.is_contiguous() or gradient.data_ptr() % VECTOR_BYTES:
+            # Any other layout would need a binary that `precompile` cannot foresee.
+            gradient = gradient.clone(memory_format=torch.contiguous_format)
+        biases = () if has_more else ctx.biases
+        function, outputs = builtin_backward.describe(epilogue, x.shape, x.dtype, biases)
+        if found := elementwise.run(function, (x, *factor, gradient), (), outputs):
+            sums = dict(zip(biases, found[1 + len(factor) :], strict=True))
+            return found[0], found[1] if factor else None, sums
+    if not epilogue.weights:
+        return epilogue.activation.backward(gradient, x), None, {}
+    of_x = epilogue.activation.backward(gradient * factor[0], x) if factor else None
+    return of_x, gradient * epilogue.activation.reference(x), {}
 
 
 def _dense(ctx: Any, *weights: Any) -> Any:
@@ -129,9 +150,10 @@ def _activate(
     epilogue = call.epilogue
     needed = {name for name, needs in zip(call.names, ctx.needs_input_grad[1:]) if needs}  # noqa: B905
     needed.discard("residual")
-    # ReLU's slope shows in its result, which the next layer saves anyway.
-    changes_result = "residual" in epilogue.inputs or bool(epilogue.weights)
-    ctx.saves_result = epilogue.activation.backward_takes_result and not changes_result
+    biases = builtin_backward.biases_of(epilogue)
+    are_rows = all(call.named[name].dim() < 2 for name in biases)
+    ctx.biases = biases if are_rows and not needed.isdisjoint(biases) else ()
+    ctx.saves_result = builtin_backward.takes_result(epilogue)
     if (needed or has_tangents) and not ctx.saves_result:
         call = call._replace(epilogue=builtin.saving(epilogue))
     result, outputs = compute(call, None)

@@ -93,8 +93,12 @@ def _has_no_vectors(call: Call) -> bool:
 
 
 def has_plain_tensors(call: Call) -> bool:
+    return are_plain(call.all_tensors)
+
+
+def are_plain(tensors: tuple[Tensor, ...]) -> bool:
     """Whether each one's memory, read by its strides, is all that there is to it."""
-    for x in call.all_tensors:
+    for x in tensors:
         # Sparse tensors and transforms' wrappers have no storage.
         if type(x) not in plans.PLAIN_TYPES or not torch_internals.has_storage(x):
             return False

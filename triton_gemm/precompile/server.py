@@ -23,6 +23,7 @@ import triton
 
 from triton_gemm.core.device import Device
 from triton_gemm.core.problem import Problem
+from triton_gemm.kernels import builtin_backward
 from triton_gemm.kernels.launch import Launch
 from triton_gemm.precompile import lengths, resources
 from triton_gemm.precompile.background import Request
@@ -107,7 +108,10 @@ def _launches(request: Request, problem: Problem) -> Iterable[Launch]:
     device, records = request.device, user_store().records()
     if request.may_be_left and verdicts.verdict(problem, device, records).why_left:
         return []
-    return selection.first_that_loads(problem, device, records, list)[1]
+    launches = selection.first_that_loads(problem, device, records, list)[1]
+    if request.may_be_left or not (problem.epilogue.outputs or any(request.gradients)):
+        return launches
+    return [*launches, *builtin_backward.possible_launches(problem, device)]
 
 
 def _fork(job: _Job) -> int:
