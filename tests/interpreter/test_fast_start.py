@@ -8,8 +8,10 @@ import pytest
 import torch
 
 import triton_gemm as tg
+from tests.layers import eager_linear
 from tests.support import DEVICE, SMALL_CONFIG, assert_exact, config_of, integers, save_record
-from triton_gemm import runtime
+from triton_gemm import dispatch, runtime
+from triton_gemm.core import rules
 from triton_gemm.dispatch import planning, plans
 from triton_gemm.internals import torch_internals
 from triton_gemm.workloads.shapes import read_shapes
@@ -188,3 +190,25 @@ def test_a_torch_without_the_guard_goes_the_long_way(monkeypatch, long_way):
     repeat(tg.mm, a, b)
     assert_exact(tg.mm(a, b), a, b)
     assert long_way.call_count == 3
+
+
+@pytest.mark.parametrize("activation", ["relu", "gelu"])
+def test_a_layer_with_an_activation_has_both_fast_starts(activation, monkeypatch):
+    def gradients(linear, seed, wanted=slice(3), shape=(2, 8, 16)):
+        shapes = (2, 8, 24), (16, 24), (16,), shape
+        *tensors, residual = everything = [integers(*x, seed=seed).float() for x in shapes]
+        leaves = [x.requires_grad_() for x in everything[wanted]]
+        residual = residual if activation == "gelu" else None
+        y = linear(*tensors, activation=activation, residual=residual)
+        return y, *torch.autograd.grad(y, leaves, integers(2, 8, 16, seed=seed).float())
+
+    for seed in range(6):
+        monkeypatch.setattr(rules, "check", checks := mock.Mock(wraps=rules.check))
+        monkeypatch.setattr(dispatch, "multiply", products := mock.Mock(wraps=dispatch.multiply))
+        torch.testing.assert_close(gradients(tg.linear, seed), gradients(eager_linear, seed))
+    assert (checks.call_count, products.call_count) == (0, 1)  # forward's
+    if activation == "gelu":
+        only_residual = (gradients(f, 7, slice(3, 4)) for f in (tg.linear, eager_linear))
+        torch.testing.assert_close(*only_residual)
+        with pytest.raises(RuntimeError, match="broadcast"):
+            gradients(tg.linear, 7, shape=(5,))

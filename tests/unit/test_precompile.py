@@ -6,6 +6,7 @@ import torch
 from tests.support import H100, SMALL_CONFIG, problem, run_python
 from triton_gemm import kernels, runtime
 from triton_gemm.cli import precompile
+from triton_gemm.kernels import elementwise
 from triton_gemm.kernels.config import Config
 from triton_gemm.override import extension
 from triton_gemm.runtime import compiler

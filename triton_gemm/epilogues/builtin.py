@@ -4,6 +4,7 @@ Each product that feeds an addition is an explicit `fma`. Left to the compiler, 
 round differently, and a row's bits would depend on its tile.
 """
 
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -109,6 +110,17 @@ def select(
         ) from None
 
 
+def saves_result(epilogue: Epilogue) -> bool:
+    """For backward. ReLU's slope shows in its result, which the next layer saves anyway."""
+    changes_result = "residual" in epilogue.inputs or bool(epilogue.weights)
+    return epilogue.activation.backward_takes_result and not changes_result
+
+
+def saves_preactivations(epilogue: Epilogue) -> bool:
+    return bool(epilogue.activation_name or epilogue.weights) and not saves_result(epilogue)
+
+
+@functools.cache
 def saving(epilogue: Epilogue) -> Epilogue:
     """The variant that also stores its pre-activations, for backward."""
     outputs = ("preactivation", "up_preactivation")[: 1 + len(epilogue.weights)]

@@ -7,7 +7,7 @@ import torch
 from triton_gemm.core.device import Device
 from triton_gemm.core.operand import TensorSpec
 from triton_gemm.core.problem import Problem
-from triton_gemm.epilogues import backward
+from triton_gemm.epilogues import backward, builtin
 from triton_gemm.epilogues.description import Epilogue
 from triton_gemm.kernels import elementwise
 from triton_gemm.kernels.elementwise import Output
@@ -16,14 +16,9 @@ from triton_gemm.kernels.launch import Launch
 _BIASES = "addend", "up_addend"  # one for each pre-activation
 
 
+@functools.cache
 def biases_of(epilogue: Epilogue) -> tuple[str, ...]:
     return tuple([name for name in epilogue.inputs if name in _BIASES])
-
-
-def takes_result(epilogue: Epilogue) -> bool:
-    """ReLU's slope shows in its result, which the next layer saves anyway."""
-    changes_result = "residual" in epilogue.inputs or bool(epilogue.weights)
-    return epilogue.activation.backward_takes_result and not changes_result
 
 
 @functools.lru_cache(maxsize=1024)
@@ -40,7 +35,7 @@ def possible_launches(problem: Problem, device: Device) -> list[Launch]:
     """For compiling ahead. Its biases may be trained or frozen."""
     epilogue = problem.epilogue
     dtype = problem.a.dtype if epilogue.outputs else problem.out.dtype
-    is_trained = epilogue.outputs or takes_result(epilogue)
+    is_trained = epilogue.outputs or builtin.saves_result(epilogue)
     if not (is_trained and problem.m and problem.n and dtype in elementwise.FLOATS):
         return []
     spec = TensorSpec.contiguous((problem.m, problem.n), dtype)

@@ -63,7 +63,7 @@ class _Derivatives(library.LeanFunction):
             precision = modes.default_precision()  # backward follows the settings of forward
         ctx.settings = epilogue, call.scalars or (1, 1), call.mode, precision, a.dtype
         ctx.packed = call.packed
-        if plan is not None and call.op == "linear" and for_backward is None:
+        if plan is not None and call.op == "linear":
             ctx.layer = plan  # whose layouts have the shapes
         else:
             ctx.layer, ctx.shapes = None, [x if x is None else Shape.of(x) for x in (a, b, up)]
@@ -74,7 +74,7 @@ class _Derivatives(library.LeanFunction):
         """torch sums each gradient to its input's shape, and gives it that dtype."""
         a, b, up, saved = ctx.saved_tensors
         needs, layer = ctx.needs_input_grad, ctx.layer
-        if layer and (found := layer_backward.repeat(layer, of_result, a, b)):
+        if layer and saved is None and (found := layer_backward.repeat(layer, of_result, a, b)):
             return None, *found, *[of_result] * (len(needs) - 3)
         epilogue, (alpha, beta), mode, precision, dtype = ctx.settings
         a_shape, b_shape, up_shape = layer_backward.shapes(layer) if layer else ctx.shapes
@@ -91,15 +91,17 @@ class _Derivatives(library.LeanFunction):
 
         product = partial(_multiply, mode, precision, dtype, alpha)
         of_a = of_b = of_up = gradient = None
-        if of_x is not None and (needs[1] or needs[2]):
+        if layer and saved is not None and (found := layer_backward.repeat(layer, of_x, a, b)):
+            of_a, of_b = found
+        elif of_x is not None and (needs[1] or needs[2]):
             gradient = as_operand(of_x, dtype)
             of_a = of_left(product, gradient, b, a_shape) if needs[1] else None
             of_b = of_right(product, gradient, a, b_shape) if needs[2] else None
         if of_factor is not None:
             of_a = of_left(product, of_factor, up, a_shape, of_a) if needs[1] else None
             of_up = of_right(product, of_factor, a, up_shape) if needs[3] else None
-        if layer and gradient is not None and gradient is of_result:
-            layer_backward.remember(layer, of_result, a, b, mode, precision)
+        if layer and gradient is not None and gradient is of_x:
+            layer_backward.remember(layer, gradient, a, b, mode, precision)
         if len(needs) == 3:
             return None, of_a, of_b
         of_addend = _scaled(sums.get("addend", of_x), beta) if up_shape or needs[3] else None
@@ -148,12 +150,13 @@ def _activate(
 ) -> tuple[Any, ...]:
     """`compute`'s two results, and the pre-activations for backward and for forward mode."""
     epilogue = call.epilogue
-    needed = {name for name, needs in zip(call.names, ctx.needs_input_grad[1:]) if needs}  # noqa: B905
+    named = call.named
+    needed = {name for name, needs in zip(named, ctx.needs_input_grad[1:]) if needs}  # noqa: B905
     needed.discard("residual")
     biases = builtin_backward.biases_of(epilogue)
-    are_rows = all(call.named[name].dim() < 2 for name in biases)
+    are_rows = all(named[name].dim() < 2 for name in biases)
     ctx.biases = biases if are_rows and not needed.isdisjoint(biases) else ()
-    ctx.saves_result = builtin_backward.takes_result(epilogue)
+    ctx.saves_result = builtin.saves_result(epilogue)
     if (needed or has_tangents) and not ctx.saves_result:
         call = call._replace(epilogue=builtin.saving(epilogue))
     result, outputs = compute(call, None)

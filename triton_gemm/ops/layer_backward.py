@@ -1,4 +1,4 @@
-"""The fast start of a plain layer's backward pass.
+"""The fast start of the backward pass of a layer with no gate.
 
 A small layer's step waits for the host. Finding two plans, and making the transposed views that
 they are found by, takes as long as launching them. So the forward plan remembers both, behind one
@@ -82,7 +82,7 @@ def remember(layer: Plan, gradient: Tensor, x: Any, weight: Any, mode: int, prec
 
 
 def shapes(layer: Plan) -> tuple[Shape, Shape, Any]:
-    """Of x and the weight. A plain layer has no second weight."""
+    """Of x and the weight. There is no second weight."""
     return Shape(*layer.layouts[0][:2]), Shape(*layer.layouts[1][:2]), None
 
 

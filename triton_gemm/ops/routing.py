@@ -18,7 +18,7 @@ from triton_gemm.internals.torch_internals import (
     is_watched,
 )
 from triton_gemm.kernels.config import Config
-from triton_gemm.ops import autocast, foreign, library, sharding
+from triton_gemm.ops import autocast, foreign, layer_forward, library, sharding
 
 _PLAIN_TYPES = frozenset(plans.PLAIN_TYPES)
 
@@ -39,8 +39,11 @@ def multiply(call: Call) -> Tensor:
                 tracks = tracks or x.requires_grad
             if not (tracks and is_grad_enabled()):
                 return dispatch.multiply(call, plan)
-            if plan is not None and call.out is None and _has_no_vectors(call):
-                return library.operator_for(call).track(call, library.compute, plan)[0]
+            if call.out is None and _has_no_vectors(call):
+                if plan is not None:
+                    return library.operator_for(call).track(call, library.compute, plan)[0]
+                if (result := layer_forward.repeat(call)) is not None:
+                    return result
     return _check_and_multiply(call)
 
 
