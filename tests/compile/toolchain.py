@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import re
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from typing import NamedTuple
 from unittest import mock
 
@@ -23,7 +24,10 @@ class Binary(NamedTuple):
 
 @contextlib.contextmanager
 def toolchain():
-    """Yields `compile(problem, device, config) -> [Binary]`, with one for each launch."""
+    """Yields `compile(problem, device, config) -> [Binary]`, with one for each launch.
+
+    In place of a config it takes a function of the other two that gives the launches.
+    """
     # A cached kernel would come with no log.
     logging = {"TRITON_INTERPRET": "0", "TRITON_DUMP_PTXAS_LOG": "1", "TRITON_ALWAYS_COMPILE": "1"}
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
@@ -40,7 +44,8 @@ def _start():
 
 
 def _compile(problem, device, config):
-    launches = kernels.launches(problem, device, config)
+    describe = config if callable(config) else partial(kernels.launches, config=config)
+    launches = describe(problem, device)
     keys = [(compiler.variant_of(launch), device.capability) for launch in launches]
     for key, launch in zip(keys, launches, strict=True):
         if key not in _built:

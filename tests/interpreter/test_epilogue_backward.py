@@ -91,7 +91,7 @@ def test_random_functions(seed):
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize(("m", "n"), [(1, 1), (1, 9), (9, 1), (130, 136)])
+@pytest.mark.parametrize(("m", "n"), [(1, 1), (1, 9), (9, 1), (33, 136), (130, 8)])
 def test_every_sum_at_any_size(m, n):
     shapes = (m, n), (m, n), (n,), (m, 1), (1,), (m, n)
     *tensors, given = (integers(*x, dtype=F32, seed=i) for i, x in enumerate(shapes))
@@ -108,8 +108,8 @@ def test_empty_sums_are_zeros(m, n):
 
 
 def test_more_partial_sums_than_are_loaded_at_once(monkeypatch):
-    small = {"BLOCK_ROWS": 8, "BLOCK_COLS": 16, "SUMMED_CHUNK_ROWS": 16, "NUM_WARPS": 1}
-    for name, value in (small | {"_PARTIALS_IN_FLIGHT": 1}).items():
+    small = {"UNALIGNED_TILE": (8, 16, 1), "SUMMED_CHUNK_ROWS": 16, "_PARTIALS_IN_FLIGHT": 1}
+    for name, value in small.items():
         monkeypatch.setattr(kernel, name, value)
     shapes = (35, 70), (35, 70), (70,), (35, 1), (), (35, 70)
     *tensors, given = (integers(*x, dtype=F32, seed=i) for i, x in enumerate(shapes))

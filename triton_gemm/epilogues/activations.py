@@ -121,8 +121,9 @@ def _times_gelu_slope(gradient: tl.tensor, x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _times_gelu_tanh_slope(gradient: tl.tensor, x: tl.tensor) -> tl.tensor:
-    sigmoid, of_cubic = logistic(_cubic(x), 1.0), tl.fma(x * x, 3 * _TANH_CUBIC, _TANH_LINEAR)
-    return gradient * tl.fma(x * sigmoid * (1 - sigmoid), of_cubic, sigmoid)
+    """The cubic's slope would magnify the rounding of a sigmoid near 1, so this takes its tail."""
+    tail, of_cubic = logistic(tl.abs(_cubic(x)), -1.0), tl.fma(x * x, 3 * _TANH_CUBIC, _TANH_LINEAR)
+    return gradient * tl.fma(x * tail * (1 - tail), of_cubic, tl.where(x < 0, tail, 1 - tail))
 
 
 @triton.jit

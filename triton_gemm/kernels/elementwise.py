@@ -35,8 +35,10 @@ from triton_gemm.kernels.scheduler import uses_pdl, wait_for_previous_kernel
 
 FLOATS = torch.float16, torch.bfloat16, torch.float32  # an input may also be int8
 
-# A thread makes one 16-byte access to each 16-bit tensor, so it needs few registers.
-BLOCK_ROWS, BLOCK_COLS, NUM_WARPS = 16, 128, 8
+# Rows, columns and warps. A thread makes one 16-byte access to each 16-bit tensor.
+TILE = 16, 128, 8
+# With one element to an access, each of a thread's rows takes registers for its addresses.
+UNALIGNED_TILE = 4, 256, 4
 CHUNK_ROWS = 32  # for each program
 # With fewer, the last program has more to add up. With more, the last wave leaves SMs idle.
 SUMMED_CHUNK_ROWS = 128
@@ -83,9 +85,9 @@ def elementwise(
     chunk, col_block = tl.program_id(0) // col_blocks, tl.program_id(0) % col_blocks
     top, left = chunk.to(tl.int64) * chunk_rows, col_block.to(tl.int64) * block_cols
     bottom, cols = tl.minimum(top + chunk_rows, m), left + tl.arange(0, block_cols)[None, :]
-    numbers = [x.to(tl.int64).to(tl.float64, bitcast=True).to(tl.float32) for x in scalars]
+    numbers = [bits.to(tl.int64).to(tl.float64, bitcast=True).to(tl.float32) for bits in scalars]
     # Threads add up their own elements, and exchange them only after the loop.
-    totals = [tl.zeros((block_rows, block_cols), tl.float32) for _ in outputs]
+    totals = [tl.zeros((block_rows, block_cols), tl.float32) for output in outputs]
     wait_for_previous_kernel(pdl)
 
     # Loads run a tile ahead. Otherwise ptxas moves each down to its first use, and a thread waits
@@ -204,12 +206,13 @@ def launch(
     whole = inputs[0].shape
     m, n = math.prod(whole[:-1]), whole[-1]
     forms = tuple(form_of(x.shape, whole) for x in outputs)
-    with_sums = max(SUMMED_CHUNK_ROWS, -(-m // MOST_CHUNKS))
-    chunk_rows = round_up(CHUNK_ROWS if set(forms) == {"matrix"} else with_sums, BLOCK_ROWS)
-    chunks, col_blocks = -(-m // chunk_rows), -(-n // BLOCK_COLS)
     # Rows are a whole number of 16-byte accesses, or else nothing is assumed of them. So a binary
     # does not depend on m, nor on where a matrix starts in a stack of them.
     vector = VECTOR_BYTES // 2 if n % (VECTOR_BYTES // 2) == 0 else 1
+    block_rows, block_cols, warps = TILE if vector > 1 else UNALIGNED_TILE
+    with_sums = max(SUMMED_CHUNK_ROWS, -(-m // MOST_CHUNKS))
+    chunk_rows = round_up(CHUNK_ROWS if set(forms) == {"matrix"} else with_sums, block_rows)
+    chunks, col_blocks = -(-m // chunk_rows), -(-n // block_cols)
 
     tensors = names(function, len(outputs))
     row_sizes, *row_strides = zip(*_row_axes(inputs), strict=True)
@@ -231,7 +234,7 @@ def launch(
     is_column = tuple(n > 1 and not x.stride(-1) for x in inputs)
     traits = _traits(
         function.function, is_column, tuple(x.result for x in outputs), forms,
-        BLOCK_ROWS, BLOCK_COLS, _PARTIALS_IN_FLIGHT * 32 * NUM_WARPS,
+        block_rows, block_cols, _PARTIALS_IN_FLIGHT * 32 * warps,
     )  # fmt: skip
     arguments: dict[str, Argument] = {
         "inputs": tuple(_strided(name, x, steps, vector) for name, x, steps in sources),
@@ -244,9 +247,7 @@ def launch(
         "traits": Constant(traits),
     }
     programs = chunks * col_blocks
-    return Launch(
-        elementwise, programs, arguments, NUM_WARPS, 1, uses_pdl(device), scratch, counters
-    )
+    return Launch(elementwise, programs, arguments, warps, 1, uses_pdl(device), scratch, counters)
 
 
 def _row_axes(inputs: Sequence[TensorSpec]) -> list[tuple[int, ...]]:
