@@ -14,7 +14,7 @@ from triton_gemm.epilogues import builtin
 from triton_gemm.kernels import builtin_backward
 from triton_gemm.ops import elementwise
 
-pytestmark = pytest.mark.filterwarnings("error:torch runs an epilogue's backward")
+pytestmark = pytest.mark.filterwarnings("error:.*kernel does not build")
 BF16, F32 = torch.bfloat16, torch.float32
 
 

@@ -1,7 +1,6 @@
 """Runs the elementwise kernel on tensors, and keeps the launches that it has prepared."""
 
 import functools
-import warnings
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple
@@ -18,6 +17,7 @@ from triton_gemm.kernels import elementwise
 from triton_gemm.kernels.elementwise import Output
 from triton_gemm.ops import routing
 from triton_gemm.runtime import compiler
+from triton_gemm.tuning import selection
 
 _MOST_PLANS = 1024
 
@@ -86,9 +86,8 @@ def plan_for(
         raise
     except Exception as error:  # Triton's compiler raises many kinds
         cause = compiler.describe_failure(error)
-        warnings.warn(
-            f"torch runs an epilogue's backward, whose kernel failed: {cause}", stacklevel=2
-        )
+        message = f"the elementwise kernel does not build ({cause}). torch runs its backward passes"
+        selection.warn_once("torch", f"triton_gemm: {message}")
         return None
     allocators = (runtime.allocator(TensorSpec.contiguous(x.shape, x.dtype), where) for x in stored)
     return _Plan(runner, tuple(allocators), plans.extents_of(specs), where.index, left)
