@@ -6,6 +6,7 @@ import torch
 from tests.support import H100, SMALL_CONFIG, problem, run_python
 from triton_gemm import kernels, runtime
 from triton_gemm.cli import precompile
+from triton_gemm.kernels import elementwise
 from triton_gemm.kernels.config import Config
 from triton_gemm.override import extension
 from triton_gemm.runtime import compiler
@@ -53,7 +54,9 @@ def test_a_row_that_names_no_variants_may_have_a_bias_or_be_trained(cli, built):
     cli("precompile", "8x64x64", "--gpu=a100")
     assert {len(x.arguments["epilogue_args"].inputs) for x in built} == {0, 1}
     cli("precompile", "8x64x64", "--op=linear+gelu", "--gpu=a100")
-    assert {len(x.arguments["epilogue_args"].outputs) for x in built} == {0, 1}
+    products = [x for x in built if x.kernel is not elementwise.elementwise]
+    assert {len(x.arguments["epilogue_args"].outputs) for x in products} == {0, 1}
+    assert len(products) < len(built)
 
 
 def test_a_build_that_fails_is_reported(cli, built, monkeypatch):
