@@ -71,15 +71,19 @@ def _silu(x: tl.tensor, residual: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _times_sigmoid(x: tl.tensor, y: tl.tensor, residual: tl.tensor) -> tl.tensor:
-    if y.dtype == tl.float64:
-        sigmoid = 1 / (1 + tl.exp(-y))
-    elif _INTERPRETED:
-        sigmoid = 1 / (1 + tl.exp2(y * -_LOG2_E))
-    else:  # a division would first scale its divisor, in case that were subnormal
-        reciprocal: tl.constexpr = "rcp.approx.ftz.f32 $0, $1;"
-        divisor = 1 + tl.exp2(y * -_LOG2_E)
-        sigmoid = tl.inline_asm_elementwise(reciprocal, "=r,r", [divisor], tl.float32, True, 1)
+    sigmoid = 1 / (1 + tl.exp(-y)) if y.dtype == tl.float64 else logistic(y, 1.0)
     return x * sigmoid if residual is None else tl.fma(x, sigmoid, residual)
+
+
+@triton.jit
+def logistic(x: tl.tensor, rate: tl.constexpr) -> tl.tensor:
+    """The sigmoid of `rate * x`, in float32. A subnormal result becomes 0."""
+    divisor = 1 + tl.exp2(x * (rate * -_LOG2_E))
+    if _INTERPRETED:
+        return 1 / divisor
+    else:  # noqa: RET505 (a division would first scale its divisor, in case that were subnormal)
+        reciprocal: tl.constexpr = "rcp.approx.ftz.f32 $0, $1;"
+        return tl.inline_asm_elementwise(reciprocal, "=r,r", [divisor], tl.float32, True, 1)
 
 
 @triton.jit

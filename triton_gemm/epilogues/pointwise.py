@@ -14,12 +14,14 @@ import triton
 import triton.language as tl
 from torch.nn import functional
 
-from triton_gemm.epilogues.activations import ACTIVATIONS
+from triton_gemm.epilogues.activations import ACTIVATIONS, logistic
 from triton_gemm.internals import triton_internals
 
 _INTERPRETED = tl.constexpr(triton_internals.INTERPRETING)
 _INFINITY = tl.constexpr(math.inf)
 _NEAR_ZERO = tl.constexpr(0.25)  # below it, a series replaces a formula that would cancel
+# SM clocks for each result, at the rates that give the built-in activations' `clocks`.
+_INSTRUCTION, _SPECIAL_FUNCTION = 0.01, 0.03
 
 
 class Operation(NamedTuple):
@@ -27,6 +29,7 @@ class Operation(NamedTuple):
     reference: Callable[..., torch.Tensor]
     differentiable: slice = slice(None)  # of its operands
     takes_a_number: bool = False  # as its last operand, since torch's slope differs for a tensor
+    clocks: float = _INSTRUCTION  # as in `Activation`
 
 
 @triton.jit
@@ -40,16 +43,11 @@ def minimum(x: tl.tensor, y: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def sigmoid(x: tl.tensor) -> tl.tensor:
-    return 1 / (1 + tl.exp(-x))
-
-
-@triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
+    """Within 2^-20 of its size. The hardware's own tanh has only 11 bits."""
     square = x * x
-    series = tl.fma(square, tl.fma(square, tl.fma(square, 62 / 2835, -17 / 315), 2 / 15), -1 / 3)
-    near = tl.fma(x * square, series, x)
-    return tl.where(tl.abs(x) < _NEAR_ZERO, near, 1 - 2 / (1 + tl.exp(2 * x)))
+    near = x * tl.fma(square, tl.fma(square, 0.128763980, -0.333245705), 1.0)  # a minimax fit
+    return tl.where(tl.abs(x) < _NEAR_ZERO, near, tl.fma(logistic(x, -2.0), -2.0, 1.0))
 
 
 @triton.jit
@@ -94,7 +92,7 @@ def to_bfloat16(x: tl.tensor) -> tl.tensor:
 # What an operation's source may name.
 NAMESPACE = {
     "tl": tl,
-    **{x.__name__: x for x in (maximum, minimum, sigmoid, tanh, expm1, log1p, softplus, power)},
+    **{x.__name__: x for x in (maximum, minimum, logistic, tanh, expm1, log1p, softplus, power)},
     "to_bfloat16": to_bfloat16,
     **{name: activation.function for name, activation in ACTIVATIONS.items()},
 }
@@ -133,7 +131,7 @@ OPERATIONS: dict[str, Operation] = {
         "tl.where({0} != 0, {1}, {2})", lambda test, x, y: x.where(test != 0, y), slice(1, 3)
     ),
     "detach": Operation("{0}", torch.detach, slice(0)),
-    "sigmoid": Operation("sigmoid({0})", torch.sigmoid),
+    "sigmoid": Operation("logistic({0}, 1.0)", torch.sigmoid),
     "tanh": Operation("tanh({0})", torch.tanh),
     "expm1": Operation("expm1({0})", torch.expm1),
     "log1p": Operation("log1p({0})", torch.log1p),
@@ -150,6 +148,20 @@ OPERATIONS: dict[str, Operation] = {
         for name, x in _LOGIC.items()
     },
 }
+
+# Those that take more than one instruction: (ordinary ones, those of the special-function unit).
+_INSTRUCTIONS = {
+    "div": (5, 1), "pow": (42, 1), "hardtanh": (2, 0), "sigmoid": (2, 2), "tanh": (8, 2),
+    "exp": (4, 1), "exp2": (0, 1), "expm1": (13, 1), "log": (24, 0), "log2": (26, 0),
+    "log1p": (35, 1), "softplus": (41, 2), "sqrt": (0, 1), "rsqrt": (0, 1), "sin": (24, 1),
+    "cos": (24, 1), "erf": (22, 1), "floor": (0, 1), "ceil": (0, 1), "float16": (2, 0),
+    "bfloat16": (2, 0),
+}  # fmt: skip
+_CLOCKS = {
+    **{name: x * _INSTRUCTION + y * _SPECIAL_FUNCTION for name, (x, y) in _INSTRUCTIONS.items()},
+    **{name: x.clocks for name, x in ACTIVATIONS.items()},
+}
+OPERATIONS |= {name: OPERATIONS[name]._replace(clocks=x) for name, x in _CLOCKS.items()}
 
 
 def apply(name: str, operands: list[Any], like: torch.Tensor) -> Any:

@@ -42,6 +42,16 @@ class Program:
                 names.add(f"t{i}")
         return [name in names for name in self.results]
 
+    @property
+    def clocks(self) -> float:
+        """As in `Activation`. A step on numbers and biases alone serves many results."""
+        names, total = {PRODUCT}, 0.0
+        for i, (name, *operands) in enumerate(self.steps):
+            if not names.isdisjoint(operands):
+                names.add(f"t{i}")
+                total += pointwise.OPERATIONS[name].clocks
+        return total
+
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickled, astuple(self)
 

@@ -13,6 +13,8 @@ import torch
 Step = Callable[..., Any]
 Spelling = Callable[..., Any]
 
+_LEAST_NORMAL = torch.finfo(torch.float32).smallest_normal
+
 
 def _is_number(x: Any) -> bool:
     return isinstance(x, (int, float))
@@ -37,8 +39,11 @@ def _extreme(name: str, step: Step, input: Any, other: Any) -> Any:
 
 
 def _divide(step: Step, input: Any, other: Any, *, rounding_mode: None = None) -> Any:
+    """As torch does on a GPU, it multiplies by a number's reciprocal, which is one instruction."""
     if rounding_mode:
         raise TypeError("a rounding_mode")
+    if _is_number(other) and _LEAST_NORMAL <= abs(other) <= 1 / _LEAST_NORMAL:
+        return step("mul", input, 1 / other)
     return step("div", input, other)
 
 
@@ -78,12 +83,12 @@ def _elu(step: Step, input: Any, alpha: float = 1, **flags: Any) -> Any:
 
 def _softplus(step: Step, input: Any, beta: float = 1, threshold: float = 20) -> Any:
     scaled = input if beta == 1 else step("mul", input, beta)
-    smooth = step("softplus", scaled) if beta == 1 else step("div", step("softplus", scaled), beta)
+    smooth = step("softplus", scaled) if beta == 1 else _divide(step, step("softplus", scaled), beta)
     return step("where", step("gt", scaled, threshold), input, smooth)
 
 
 def _hardsigmoid(step: Step, input: Any, **flags: Any) -> Any:
-    return step("div", step("hardtanh", step("add", _unchanged(input, **flags), 3), 0, 6), 6)
+    return _divide(step, step("hardtanh", step("add", _unchanged(input, **flags), 3), 0, 6), 6)
 
 
 def _mish(step: Step, input: Any, **flags: Any) -> Any:

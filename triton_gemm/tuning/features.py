@@ -12,6 +12,7 @@ import numpy as np
 from triton_gemm.core.device import Device
 from triton_gemm.core.operand import LINE_BYTES, SECTOR_BYTES, Operand
 from triton_gemm.core.problem import Problem
+from triton_gemm.epilogues.program import Program
 from triton_gemm.kernels import repack
 from triton_gemm.kernels.config import Config
 from triton_gemm.kernels.resources import ResourceUsage
@@ -118,14 +119,21 @@ class Features(NamedTuple):
             config.num_warps,
             2 * math.prod(block) / rate,
             problem.a.dtype.itemsize,
-            (problem.epilogue.activation.clocks + _READING_CLOCKS * problem.matrices_read)
-            / problem.products,
+            _epilogue_clocks(problem) / problem.products,
             problem.out.dtype.itemsize / problem.products,
             *_misalignment(problem.out),
             config.option("repack") > 0,
             config.option("repack") == repack.TRANSPOSING_A,
             config.ping_pong,
         )
+
+
+def _epilogue_clocks(problem: Problem) -> float:
+    """For each result. A user's further outputs count as the matrices that are read do."""
+    epilogue, matrices = problem.epilogue, problem.matrices_read
+    if isinstance(program := epilogue.reference, Program):
+        return program.clocks + _READING_CLOCKS * (matrices + len(epilogue.outputs))
+    return epilogue.activation.clocks + _READING_CLOCKS * matrices
 
 
 def stacked(rows: list[Any]) -> Any:
