@@ -3,20 +3,13 @@
 import functools
 import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from triton_gemm import modes, runtime
-from triton_gemm.core import rules
 from triton_gemm.core.call import Call
-from triton_gemm.epilogues.builtin import PLAIN
-from triton_gemm.epilogues.program import Program
-from triton_gemm.fused import running
-from triton_gemm.fused.tracing import NotFusable, Trace
-from triton_gemm.internals import torch_internals
-from triton_gemm.ops import autocast, routing
+from triton_gemm.fused import compiling, products, running, tracing
 
 
 def fuse(function: Callable[..., Any]) -> "Fused":
@@ -42,13 +35,6 @@ def fuse(function: Callable[..., Any]) -> "Fused":
     return Fused(function)
 
 
-class _Traced(NamedTuple):
-    call: Call  # with no epilogue yet
-    program: Program
-    dtypes: list[torch.dtype]  # of the results
-    container: type | None  # that the function returned them in
-
-
 class Fused:
     def __init__(self, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function, updated=())
@@ -69,57 +55,14 @@ class Fused:
         self, a: Tensor, b: Tensor, /, *args: Any, precision: Any = None, config: Any = None,
         **kwargs: Any,
     ) -> Any:  # fmt: skip
-        product = _product(a, b, precision, config)
-        if torch_internals.is_watched() or (traced := self._trace(product, args, kwargs)) is None:
-            return self.function(routing.multiply(product), *args, **kwargs)
-        pairs = zip(running.multiply(traced.call, traced.program), traced.dtypes, strict=True)
-        results = [x.to(dtype) for x, dtype in pairs]
-        return results[0] if traced.container is None else traced.container(results)
+        run = compiling.run if is_dynamo_compiling() else tracing.run
+        return run(self.function, products.call_of(a, b, precision, config), args, kwargs)
 
     def examine(
         self, a: Tensor, b: Tensor, /, *args: Any, precision: Any = None, config: Any = None,
         **kwargs: Any,
     ) -> Call:  # fmt: skip
         """The product that a call without gradients runs, for `explain`, `configs` and `tune`."""
-        traced = self._trace(product := _product(a, b, precision, config), args, kwargs)
+        product = products.call_of(a, b, precision, config)
+        traced = tracing.trace(self.function, product, args, kwargs)
         return product if traced is None else running.with_epilogue(traced.call, traced.program)
-
-    def _trace(self, product: Call, args: Any, kwargs: Any) -> _Traced | None:
-        """None if the function must run by itself, after the product."""
-        routing.check_options(product)
-        rules.check_types(product)
-        if not routing.has_plain_tensors(product):
-            return None
-        product = autocast.cast(product, may_be_watched=False)
-        (shape, dtype), (a, b) = rules.check(product), product.tensors
-        is_grad_enabled = torch.is_grad_enabled()
-        try:
-            with torch.inference_mode(False), torch.set_grad_enabled(is_grad_enabled):
-                trace = Trace(shape, a.device)
-                named = {name: trace.argument(x) for name, x in kwargs.items()}
-                returned = self.function(trace.product(dtype), *map(trace.argument, args), **named)
-            container = type(returned) if type(returned) in (tuple, list) else None
-            results = list(returned) if container else [returned]
-            if not (results and all(map(trace.is_of_the_product, results))):
-                raise NotFusable(
-                    "a fused function must return a tensor, or a plain tuple or list of them, "
-                    "each made from the product"
-                )
-            program = trace.program(results)
-        except RuntimeError:  # if the error is the function's own, running it raises that again
-            return None
-
-        has_kernel = min(a.dim(), b.dim()) > 1 and runtime.device_for(a.device) is not None
-        # Two binaries may contract the steps' multiplications and additions differently.
-        is_invariant = (product.mode or 0) & modes.INVARIANT
-        call = product._replace(tensors=(a, b, *trace.tensors), scalars=tuple(trace.numbers))
-        if is_invariant or not (has_kernel and routing.has_plain_tensors(call)):
-            return None
-        dtypes = [x.dtype for x in results]
-        if dtype is not torch.float32 and not {*dtypes} <= {dtype, torch.bool}:
-            call = call._replace(out_dtype=torch.float32)
-        return _Traced(call, program, dtypes, container)
-
-
-def _product(a: Tensor, b: Tensor, precision: Any, config: Any) -> Call:
-    return Call((a, b), epilogue=PLAIN, mode=modes.active, precision=precision, config=config)

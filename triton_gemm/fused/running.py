@@ -3,92 +3,117 @@
 Each `Call` here has the function's inputs and numbers, but no epilogue yet.
 """
 
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from triton_gemm import dispatch
-from triton_gemm.core import rules
+from triton_gemm import dispatch, modes
 from triton_gemm.core.call import Call
+from triton_gemm.core import rules
 from triton_gemm.epilogues.program import PRODUCT, Program, epilogue_of
-from triton_gemm.ops import routing
-from triton_gemm.ops.reductions import as_rows
+from triton_gemm.internals import torch_internals
+from triton_gemm.ops import routing, unpacking
+from triton_gemm.ops.gradients import as_operand
+from triton_gemm.ops.library import LeanFunction
+from triton_gemm.ops.reductions import Shape, of_left, of_right
 
-
-def multiply(call: Call, program: Program) -> list[Tensor]:
-    """All the results have one dtype."""
-    if torch.is_grad_enabled() and any(x.requires_grad for x in call.tensors):
-        return _Tracked.apply(call, program, *call.tensors)
-    return _launch(call, program)
+Launch = Callable[[Call, Program], list[Tensor]]
 
 
 def with_epilogue(call: Call, program: Program) -> Call:
-    tensors = tuple(x.view(torch.int8) if x.dtype is torch.bool else x for x in call.tensors)
-    return call._replace(tensors=tensors, epilogue=epilogue_of(program))
+    tensors = tuple([x.view(torch.int8) if x.dtype is torch.bool else x for x in call.tensors])
+    return tuple.__new__(Call, (tensors, *call[1:4], epilogue_of(program), *call[5:]))
 
 
-def _launch(call: Call, program: Program) -> list[Tensor]:
-    call, outputs = with_epilogue(call, program), []
-    if names := call.epilogue.outputs:
-        spec = rules.result_of(call)
-        outputs = [call.tensors[0].new_empty(spec.shape, dtype=spec.dtype) for _ in names]
+def launch(call: Call, program: Program) -> list[Tensor]:
+    """All the results have one dtype."""
+    call = with_epilogue(call, program)
+    if not (names := call.epilogue.outputs):
+        return [dispatch.multiply(call)]
+    spec = rules.result_of(call)
+    outputs = [call.tensors[0].new_empty(spec.shape, dtype=spec.dtype) for _ in names]
     return [dispatch.multiply(call._replace(tensors=(*call.tensors, *outputs))), *outputs]
 
 
-class _Tracked(torch.autograd.Function):
-    """Forward also stores the product. Backward runs the steps on that again, under autograd."""
+def multiply(call: Call, program: Program, launch: Launch = launch) -> Sequence[Tensor]:
+    if torch.is_grad_enabled() and torch_internals.any_requires_grad(*call.tensors):
+        return _Tracked.apply((call, program, launch), *call.tensors)
+    return launch(call, program)
+
+
+@functools.cache
+def _for_backward(program: Program, needs: tuple[bool, ...]) -> tuple[Program, list[bool]]:
+    """The program that also stores the product, and whether each result has a gradient."""
+    names = PRODUCT, PRODUCT, *epilogue_of(program).inputs
+    sources = {name for name, is_needed in zip(names, needs, strict=True) if is_needed}
+    return replace(program, results=(*program.results, PRODUCT)), program.tracked(sources)
+
+
+class _Tracked(LeanFunction):
+    """Forward also stores the product. Backward finds the steps' slopes from that."""
 
     @staticmethod
-    def forward(ctx: Any, call: Call, program: Program, *tensors: Tensor) -> tuple[Tensor, ...]:
-        *results, product = _launch(call, replace(program, results=(*program.results, PRODUCT)))
-        names = PRODUCT, PRODUCT, *epilogue_of(program).inputs
-        sources = {name for name, x in zip(names, tensors, strict=True) if x.requires_grad}
-        pairs = zip(results, program.tracked(sources), strict=True)
-        ctx.mark_non_differentiable(*(x for x, is_tracked in pairs if not is_tracked))
+    def forward(ctx: Any, settings: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
+        call, program, launch = settings
+        saving, tracked = _for_backward(program, ctx.needs_input_grad[1:])
+        *results, product = launch(call, saving)
+        pairs = zip(results, tracked, strict=True)
+        ctx.mark_non_differentiable(*[x for x, is_tracked in pairs if not is_tracked])
         ctx.save_for_backward(product, *tensors)
         ctx.set_materialize_grads(False)
-        ctx.call, ctx.program = call._replace(tensors=()), program
+        precision, dtype = call.precision, tensors[0].dtype
+        if precision is None and dtype is torch.float32 and not torch_internals.is_traced():
+            precision = modes.default_precision()  # backward follows the settings of forward
+        ctx.settings = program, call.scalars, call.packed, call.mode, precision
         return tuple(results)
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
+        """torch sums each gradient to its input's shape, and gives it that dtype."""
         product, a, b, *inputs = ctx.saved_tensors
-        of_a, of_b, *wanted = ctx.needs_input_grad[2:]
+        program, scalars, packed, mode, precision = ctx.settings
+        needs_a, needs_b, *needs = ctx.needs_input_grad[1:]
 
-        def times(x: Tensor, y: Tensor) -> Tensor:
-            return routing.multiply(Call((x, y), mode=ctx.call.mode, precision=ctx.call.precision))
+        def times(x: Tensor, y: Tensor, addend: Tensor | None) -> Tensor:
+            """The stated dtype keeps autocast out."""
+            settings = {"mode": mode, "out_dtype": a.dtype, "precision": precision}
+            return routing.multiply(Call.fused(x, y, addend, **settings))
+
+        def weight() -> Tensor:
+            return b.mT if packed is None else unpacking.unpack(b, packed, a.dtype)
 
         if torch.is_grad_enabled():  # for a second derivative, the product needs its history
-            product = times(a, b)
-        with torch.enable_grad():
-            pairs = zip((product, *inputs), (of_a or of_b, *wanted), strict=True)
-            sources = [x.to(torch.float32, copy=True).requires_grad_(y) for x, y in pairs]
-        of_product, *of_inputs = _slopes(ctx.program, ctx.call.scalars, sources, gradients)
-        to_a = to_b = None
+            product = times(a, weight().mT, None)
+        sources, wanted = [product, *inputs], [needs_a or needs_b, *needs]
+        of_product, *of_inputs = _gradients(program, scalars, sources, given, wanted, a.dtype)
+        of_a = of_b = None
         if of_product is not None:
-            gradient = of_product.to(a.dtype)
-            to_a = times(gradient, b.mT).sum_to_size(a.shape) if of_a else None
-            if b.dim() == 2:  # the batch is then more rows
-                a, gradient = as_rows(a), as_rows(gradient)
-            to_b = times(a.mT, gradient).sum_to_size(b.shape) if of_b else None
-        return None, None, to_a, to_b, *of_inputs
+            gradient = as_operand(of_product, a.dtype)
+            of_a = of_left(times, gradient, weight(), Shape.of(a)) if needs_a else None
+            of_b = of_right(times, gradient, a, Shape.of(b.mT)).mT if needs_b else None
+        return None, of_a, of_b, *of_inputs
 
 
-def _slopes(
+def _gradients(
     program: Program, scalars: tuple[float, ...], sources: list[Tensor],
-    gradients: tuple[Tensor | None, ...],
+    given: tuple[Tensor | None, ...], wanted: list[bool], product_dtype: torch.dtype,
 ) -> list[Tensor | None]:  # fmt: skip
-    """The gradients of `sources`: the product, and then each input."""
+    """Of `sources`, which are the product and then each input, by autograd of the steps."""
     epilogue = epilogue_of(program)
-    named = dict(zip(epilogue.inputs + epilogue.scalars, (*sources[1:], *scalars), strict=True))
     with torch.enable_grad():
-        pairs = zip(program(sources[0], **named), gradients, strict=True)
+        copies = [x.to(torch.float32, copy=True) for x in sources]
+        leaves = [x.requires_grad_() for x, y in zip(copies, wanted, strict=True) if y]
+        named = dict(zip(epilogue.inputs + epilogue.scalars, (*copies[1:], *scalars), strict=True))
+        pairs = zip(program(copies[0], **named), given, strict=True)
         used = [(x, y.float()) for x, y in pairs if y is not None and x.requires_grad]
     if not used:
         return [None] * len(sources)
-    (results, given), wanted = zip(*used, strict=True), [x for x in sources if x.requires_grad]
+    results, of_results = zip(*used, strict=True)
     options = {"create_graph": torch.is_grad_enabled(), "allow_unused": True}
-    found = iter(torch.autograd.grad(results, wanted, given, **options))
-    return [next(found) if x.requires_grad else None for x in sources]
+    found = iter(torch.autograd.grad(results, leaves, of_results, **options))
+    of_product, *of_inputs = [next(found) if is_wanted else None for is_wanted in wanted]
+    return [None if of_product is None else of_product.to(product_dtype), *of_inputs]

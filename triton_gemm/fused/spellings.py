@@ -172,6 +172,8 @@ SPELLINGS |= {alias: SPELLINGS[name] for alias, name in (_ALIASES | _BITWISE).it
 SPELLINGS |= {
     f"r{name}": _reflected(SPELLINGS[name]) for name in ("add", "sub", "mul", "div", "pow")
 }
+OF_THE_SHAPE = {"shape", "size", "dim", "ndim", "numel"}
+QUESTIONS = {"dtype", "device", "is_cuda", "is_floating_point", *OF_THE_SHAPE}  # they make no step
 _CONVERSIONS = {
     "__bool__": "a branch on a tensor's value",
     **dict.fromkeys(("__float__", "__int__"), "a tensor's value as a number"),

@@ -69,6 +69,7 @@ _TensorGuards = find("torch._C:_dynamo.guards.TensorGuards", None)
 
 # Tensor subclasses.
 make_wrapper_subclass = find("torch:Tensor._make_wrapper_subclass")
+make_subclass = find("torch:Tensor._make_subclass", lambda cls, x: x.as_subclass(cls))
 without_subclass_functions = find("torch._C:DisableTorchFunctionSubclass")
 tree_map_only = find("torch.utils._pytree:tree_map_only")
 

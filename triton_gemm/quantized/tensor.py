@@ -141,6 +141,9 @@ class QuantizedTensor(Tensor):
         if func in (aten.detach.default, aten.alias.default):
             with _like_its_base(args[0]):
                 return cls(storage_of(args[0]).map(func))
+        if _transposes(func, *args[1:]):
+            with _like_its_base(args[0]):
+                return TransposedWeight(cls(storage_of(args[0]).map(aten.detach.default)))
         if func is aten.clone.default:
             return cls(storage_of(args[0]).map(func))
         if func is aten._to_copy.default:
@@ -151,11 +154,74 @@ class QuantizedTensor(Tensor):
             return _copy(*args[:2])
         if func in (aten.to.dtype, aten.to.device, aten.to.dtype_layout):  # in inference mode
             return func.decompose(*args, **kwargs)
-        if any(isinstance(x, cls) for x in torch_internals.written_by(func, args, kwargs)):
-            raise _frozen(func)
-        with _like_its_base(args[0]) if func.is_view else nullcontext():
-            args, kwargs = torch_internals.tree_map_only(cls, cls.dequantize, (args, kwargs))
-            return func(*args, **kwargs)
+        return _on_dequantized_copies(cls, func, args, kwargs)
+
+
+class TransposedWeight(Tensor):
+    """`weight.T`, which lets `tg.fuse` find the weight. Any operator reads a dequantised copy."""
+
+    weight: QuantizedTensor
+    __torch_function__ = torch_internals.no_torch_function
+
+    @staticmethod
+    def __new__(cls: Any, weight: QuantizedTensor) -> "TransposedWeight":
+        n, k = weight.shape
+        return torch_internals.make_wrapper_subclass(
+            cls, (k, n), (1, k), dtype=weight.dtype, device=weight.device
+        )
+
+    def __init__(self, weight: QuantizedTensor) -> None:
+        self.weight = weight
+
+    def dequantize(self) -> Tensor:
+        return self.weight.dequantize().T
+
+    def tolist(self) -> list[Any]:
+        return self.dequantize().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.dequantize().numpy(force=force)
+
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+        return f"{self.weight!r}.T"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """It is saved as its values."""
+        return self.dequantize().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.dequantize()
+
+    def __tensor_flatten__(self) -> tuple[list[str], None]:
+        return ["weight"], None
+
+    @staticmethod
+    def __tensor_unflatten__(tensors: dict[str, QuantizedTensor], *_: Any) -> Tensor:
+        return TransposedWeight(tensors["weight"])
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func in (aten.detach.default, aten.alias.default):
+            with _like_its_base(args[0]):
+                return cls(args[0].weight)
+        return _on_dequantized_copies(cls, func, args, kwargs or {})
+
+
+def _transposes(func: Any, *arguments: Any) -> bool:
+    """`.T` and `.mT` arrive as themselves only in inference mode."""
+    if func is aten.permute.default:
+        return list(arguments[0]) == [1, 0]
+    if func is aten.transpose.int:
+        return arguments in ((0, 1), (1, 0), (-2, -1), (-1, -2))
+    return func in (aten.t.default, aten.numpy_T.default, aten.mT.default)
+
+
+def _on_dequantized_copies(cls: Any, func: Any, args: Any, kwargs: Any) -> Any:
+    if any(isinstance(x, cls) for x in torch_internals.written_by(func, args, kwargs)):
+        raise _frozen(func)
+    with _like_its_base(args[0]) if func.is_view else nullcontext():
+        args, kwargs = torch_internals.tree_map_only(cls, cls.dequantize, (args, kwargs))
+        return func(*args, **kwargs)
 
 
 def _like_its_base(base: Tensor) -> torch.inference_mode:
