@@ -4,6 +4,7 @@ import torch
 
 import triton_gemm as tg
 from tests.support import normal
+from triton_gemm.core.operand import TensorSpec
 
 
 @tg.fuse
@@ -34,3 +35,13 @@ def operands_for(name, m, n, k, dtype=torch.bfloat16):
         "two outputs": (bias,),
     }
     return a, b, *others[name]
+
+
+def grown(call, side):
+    """A call of `TensorSpec`s, with every size made `side`."""
+
+    def spec_of(x):
+        spec = TensorSpec.contiguous((side,) * x.dim(), x.dtype)
+        return spec if x.is_contiguous() else spec.t()
+
+    return call.map(spec_of)

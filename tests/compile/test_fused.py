@@ -2,11 +2,10 @@
 
 import pytest
 
-from tests.fused import EPILOGUES, operands_for
+from tests.fused import EPILOGUES, grown, operands_for
 from tests.support import H100
 from triton_gemm.core.device import PRESETS
 from triton_gemm.core.lowering import lower
-from triton_gemm.core.operand import TensorSpec
 from triton_gemm.epilogues.pointwise import OPERATIONS
 from triton_gemm.epilogues.program import PRODUCT, Program, epilogue_of
 from triton_gemm.tuning import cost_model
@@ -26,11 +25,7 @@ OTHERS = [
 
 
 def call_of(name, side):
-    def grown(x):
-        spec = TensorSpec.contiguous((side,) * x.dim(), x.dtype)
-        return spec if x.is_contiguous() else spec.t()
-
-    return EPILOGUES[name].examine(*operands_for(name, 16, 16, 16)).map(grown)
+    return grown(EPILOGUES[name].examine(*operands_for(name, 16, 16, 16)), side)
 
 
 @pytest.mark.parametrize(("name", "family"), SAMPLE + OTHERS)

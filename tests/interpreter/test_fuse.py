@@ -1,5 +1,6 @@
 """`tg.fuse`. The oracle is the function itself, in float64."""
 
+import copy
 import math
 import pickle
 import random
@@ -10,12 +11,15 @@ import torch
 from torch.nn import functional
 
 import triton_gemm as tg
-from tests.fused import EPILOGUES, capped, operands_for
-from tests.support import DEVICE, each_family, integers, normal, of_family, run_python
+from tests.fused import EPILOGUES, capped, grown, operands_for
+from tests.support import DEVICE, H100, each_family, integers, normal, of_family, run_python
 from triton_gemm import api
 from triton_gemm.core import fallback
+from triton_gemm.core.call import Call
+from triton_gemm.core.lowering import lower
 from triton_gemm.dispatch import plans
-from triton_gemm.fused import spellings
+from triton_gemm.fused import purity, spellings, tracing
+from triton_gemm.tuning import cost_model
 from triton_gemm.tuning.workbench import Workbench
 
 pytestmark = pytest.mark.usefixtures("no_fallback")
@@ -131,6 +135,123 @@ def test_numbers_cost_no_plan_and_outside_values_are_read_at_each_call():
         outside.update(gain=gain, shift=integers(8, seed=seed))
         assert fused(a, b, depth=depth).equal(fused.function(a @ b, depth))
     assert len(list(plans.held())) == 1
+
+
+GAIN = 2.0
+
+
+def test_a_function_that_names_only_operators_runs_again_when_a_value_changes(monkeypatch):
+    a, shift, runs = integers(8, 8), 1.0, []
+
+    def function(x, y, z, power=2):
+        return torch.abs(x * GAIN + shift) ** power * y - z
+
+    def check(*args):
+        assert tg.fuse(function)(a, a, *args).equal(function(a @ a, *args))
+        return len(runs)
+
+    monkeypatch.setattr(tracing._Trace, "_follow", counted(tracing._Trace._follow, runs))
+    monkeypatch.setattr(tracing, "_known", {})
+    monkeypatch.setitem(globals(), "GAIN", 0.0)
+    assert check(a, -a) == check(-a, a) == 1
+    assert check(a, a) == 2
+    assert check(a, a.float()) == 3
+    shift = 3.0
+    assert check(a, a) == 4
+    function.__defaults__ = (3,)
+    assert check(a, a) == 5
+    monkeypatch.setitem(globals(), "GAIN", -0.0)
+    assert check(a, a) == 6
+
+
+def counted(function, calls):
+    return lambda *args: calls.append(None) or function(*args)
+
+
+def writing_outside(x):
+    global GAIN
+    GAIN = 2.0
+    return x
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x * random.random(),
+        lambda x: x * torch.rand(()).item(),
+        lambda x: x * x.shape[0],
+        lambda x: x * FLOAT,
+        lambda x: as_tuple(x),
+        writing_outside,
+        torch.nn.ReLU(),
+    ],
+)
+def test_any_other_function_runs_at_every_call(function):
+    assert purity.outside_values(function) is None
+
+
+def test_a_value_from_an_earlier_call_is_refused():
+    a, kept = integers(8, 8), []
+    fused = tg.fuse(lambda x: kept.append(x) or x + kept[0])
+    fused(a, a)
+    with pytest.raises(ValueError, match="another call"):
+        fused(a, a)
+
+
+@pytest.mark.parametrize("divisor", [7, -0.0, 1e-40, 3e38, math.inf])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_division_by_any_number(divisor):
+    x = torch.tensor([0, 1e-30, -3, 1e38], device=DEVICE)
+    expected = (x.double() / divisor).float()
+    found = on_values(lambda y: y / divisor, x)
+    torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-37, equal_nan=True)
+
+
+@pytest.mark.parametrize("name", ["soft cap", "mask", "two outputs"])
+def test_a_quantised_weight_stays_packed(name):
+    fused, (x, b, *args) = EPILOGUES[name], operands_for(name, 5, 64, 128)
+    weight, x = tg.quantize(b.T, "int4"), x.requires_grad_()
+    assert re.search(r"int4.*fused_", str(tg.explain(fused, x, weight.T, *args)))
+    found, expected = (
+        (y[-1], *torch.autograd.grad(y[-1].sum(), x))
+        for y in (as_tuple(fused(x, w.T, *args)) for w in (weight, weight.dequantize()))
+    )
+    torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_other_quantised_layers(mode):
+    x, dense = normal(2, 3, 128), normal(64, 128)
+    fused, weight = tg.fuse(lambda x: x * 2), tg.quantize(dense, "int8")
+    eight_bit = tg.quantize(dense, "int8", group_size=None, activations="int8")
+    with mode():
+        for y, w in (x, weight), (x[0, 0], weight), (x.float(), weight.float()), (x, eight_bit):
+            torch.testing.assert_close(fused(y, w.t()), tg.linear(y, w) * 2)
+        with torch.autocast(DEVICE, BF16):
+            torch.testing.assert_close(fused(x, weight.mT), tg.linear(x, weight) * 2)
+
+
+def test_any_other_use_of_a_transposed_weight_reads_its_values():
+    weight = tg.quantize(normal(64, 128), "int4")
+    found, expected = weight.T, weight.dequantize().T
+    for use in torch.clone, torch.t, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x)):
+        assert use(found).equal(use(expected))
+    assert found.tolist() == expected.tolist()
+    with pytest.raises(RuntimeError, match="frozen"):
+        found.mul_(2)
+
+
+def test_the_cost_model_prices_the_steps_as_it_does_an_activation():
+    a, b, bias, _ = operands_for("soft cap", 8, 8, 8)
+    calls = [
+        tg.fuse(lambda x, y: functional.gelu(x + y.exp())).examine(a, b, bias),
+        Call.fused(a, b, bias, activation="gelu"),
+        Call.fused(a, b, bias, activation="relu"),
+    ]
+    ours, gelu, relu = (
+        next(cost_model.predictions(lower(grown(call, 4096)), H100))[1] for call in calls
+    )
+    assert relu < gelu < ours < 1.005 * gelu
 
 
 def test_the_function_sees_tensors_with_the_real_shapes():

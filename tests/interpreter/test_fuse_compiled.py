@@ -7,6 +7,7 @@ import torch
 from functorch.compile import make_boxed_func
 from torch._dynamo.backends.common import aot_autograd
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 import triton_gemm as tg
 from tests.fused import EPILOGUES, capped, operands_for
@@ -61,16 +62,19 @@ def test_gradients_with_new_sizes_and_numbers_in_one_graph():
 
 def test_it_follows_what_the_function_reads_from_outside():
     a, b, bias = operands()
-    layer = torch.nn.Module()
+
+    class Layer(torch.nn.Module):
+        @tg.fuse
+        def epilogue(self, x):
+            return self.activation(x / math.sqrt(x.size(-1)) + self.shift).clamp(max=self.limit)
+
+    layer = Layer()
     layer.limit, layer.shift, layer.activation = 2.0, bias, torch.nn.SiLU()
-    fused = tg.fuse(
-        lambda x: layer.activation(x / math.sqrt(x.size(-1)) + layer.shift).clamp(max=layer.limit)
-    )
-    compiled = Compiled(lambda: fused(a, b))
+    compiled = Compiled(lambda: layer.epilogue(a, b))
     for name, value in ("shift", -bias), ("limit", 0.5), ("activation", torch.nn.Softplus()):
         compiled.run()
         setattr(layer, name, value)
-        torch.testing.assert_close(compiled.run(), fused.function(a @ b))
+        torch.testing.assert_close(compiled.run(), layer.epilogue.function(a @ b))
         assert compiled.products() == ["fused"]
 
 
@@ -122,6 +126,8 @@ class Doubling(torch.autograd.Function):
         changing_a_tensor,
         breaking_the_graph,
         lambda x: x + Doubling.apply(x),
+        lambda x: functional.hardswish(x * 2, inplace=True) + x,
+        lambda x: functional.hardsigmoid(x) * x,
         lambda x: (x.double() / 3).float(),
     ],
 )
@@ -132,6 +138,18 @@ def test_what_no_epilogue_could_do_is_still_right(function):
         (y, *torch.autograd.grad(y.sum(), a)) for y in (compiled.run(a), function(a @ a))
     )
     torch.testing.assert_close(found, expected)
+    assert not any("triton_gemm.fused.default" in graph for graph in compiled.graphs)
+
+
+def test_in_a_checkpoint():
+    tensors = a, b, bias = [x.requires_grad_() for x in operands()]
+    compiled = Compiled(lambda: checkpoint(lambda: capped(*tensors, 3.0), use_reentrant=False))
+    found, expected = (
+        torch.autograd.grad(y.sum(), tensors)
+        for y in (compiled.run(), capped.function(a @ b, bias, 3.0))
+    )
+    torch.testing.assert_close(found, expected)
+    assert compiled.products() == ["fused"]
 
 
 @pytest.mark.parametrize("fullgraph", [True, False])

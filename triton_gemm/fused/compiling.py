@@ -2,8 +2,9 @@
 
 Dynamo traces the function itself on the real product, and so guards whatever it reads. A mode notes
 its operators meanwhile, and the kernel's results then replace the function's. That leaves the
-product and those operators as dead code, which the compiler removes. A value that the mode did not
-see being made is one more input of the kernel, so the result is right then too.
+product and those operators as dead code, which the compiler removes. Dynamo hides a few
+operators from the mode. If one of those reads the product, or changes a tensor, the function's own
+results stand.
 """
 
 from collections.abc import Callable
@@ -15,10 +16,10 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from triton_gemm.core.call import Call
-from triton_gemm.fused import library, products, recording, spellings, tracing
+from triton_gemm.fused import library, products, spellings, tracing
 from triton_gemm.fused.products import Traced
 from triton_gemm.fused.recording import NotFusable, Operand, Recording
-from triton_gemm.internals import torch_internals
+from triton_gemm.internals import dynamo_internals, torch_internals
 from triton_gemm.internals.torch_internals import run_while_tracing
 from triton_gemm.ops import routing
 
@@ -31,6 +32,7 @@ _TAKE_ANY_NUMBER = {
 _CONSTANTS = (bool, str, type(None), torch.dtype, torch.device, torch.memory_format)
 
 
+@torch_internals.never_compiled  # Dynamo inlines all of it, or else it runs in eager mode
 def run(function: Callable[..., Any], product: Call, args: Any, kwargs: Any) -> Any:
     if not is_dynamo_compiling():  # after a graph break, or a refusal
         return tracing.run(function, product, args, kwargs)
@@ -41,11 +43,8 @@ def run(function: Callable[..., Any], product: Call, args: Any, kwargs: Any) -> 
     notes = _Notes(whole)
     args = [notes.argument(x) for x in args]
     kwargs = {name: notes.argument(x) for name, x in kwargs.items()}
-    notes.__enter__()
-    try:  # Dynamo could resume in a `with`, but the product would then be computed twice
+    with _Noting(notes):
         returned = function(whole, *args, **kwargs)
-    finally:
-        notes.__exit__(None, None, None)
     traced = notes.traced(plain, returned)
     if traced is None or not products.has_a_kernel(traced.call):
         return returned
@@ -59,6 +58,19 @@ def _may_fuse() -> bool:
     return not (torch_internals.is_transforming() or torch_internals.is_in_dual_level())
 
 
+class _Noting:
+    """Enters the mode, where a checkpoint would refuse `with notes`."""
+
+    def __init__(self, notes: "_Notes") -> None:
+        self.notes = notes
+
+    def __enter__(self) -> None:
+        dynamo_internals.allowing_side_effects(self.notes.__enter__)
+
+    def __exit__(self, *_: object) -> None:
+        dynamo_internals.allowing_side_effects(self.notes.__exit__, None, None, None)
+
+
 class _Notes(TorchFunctionMode):
     """Notes each operator on the product, an argument, or a value that was made from those.
 
@@ -66,11 +78,11 @@ class _Notes(TorchFunctionMode):
     """
 
     def __init__(self, product: Tensor) -> None:
-        self.tensors = [product]
-        self.traced_ones = [(product, 0)]  # each with its place
+        self.tensors: list[Tensor] = []
+        self.versions: list[int] = []
+        self.traced_ones = [(product, self._add(product))]  # each with its place
         self.calls: list[tuple[Any, ...]] = []  # (function, args, kwargs, the result's place)
         self.is_grad_enabled = torch.is_grad_enabled()
-        self.has_changed_a_tensor = False
 
     def argument(self, x: Any) -> Any:
         """A view, since the function may do anything to the same tensor under another name."""
@@ -84,18 +96,16 @@ class _Notes(TorchFunctionMode):
         result, name = func(*args, **kwargs), _name_of(func)
         if name in spellings.QUESTIONS:
             return result
-        is_same = len(args) > 0 and result is args[0]
         # Under another gradient mode, steps would not show how it is differentiated.
         if torch.is_grad_enabled() == self.is_grad_enabled and self._meets(*args, *kwargs.values()):
             operands = tuple([self._operand(x, name) for x in args])
             named = tuple([(key, self._operand(x, "")) for key, x in kwargs.items()])
-            self.calls.append((func, operands, named, len(self.tensors)))
+            place = -1
             if isinstance(result, Tensor):
-                result = result.view_as(result) if is_same else result
-                self.traced_ones.append((result, len(self.tensors)))
-            self.tensors.append(result)
-        elif (is_same and name not in recording.CASTS) or name == "setitem" or "out" in kwargs:
-            self.has_changed_a_tensor = True
+                if self._traced_place(result) is not None:  # a cast that did nothing
+                    result = result.view_as(result)
+                self.traced_ones.append((result, place := self._add(result)))
+            self.calls.append((func, operands, named, place))
         return result
 
     def traced(self, product: Call, returned: Any) -> Traced | None:
@@ -106,13 +116,15 @@ class _Notes(TorchFunctionMode):
         refusal, text, inputs = found
         if refusal:
             raise NotFusable(refusal)
-        if not text or self.has_changed_a_tensor:
+        if not text or self.versions != [dynamo_internals.version_of(x) for x in self.tensors]:
             return None
         tensors, dtypes = [self.tensors[i] for i in inputs], [x.dtype for x in results]
+        if any([dynamo_internals.is_made_from(x, whole) for x in tensors]):  # noqa: C419
+            return None
         return Traced.of(product, text, tensors, (), dtypes, container)
 
     def _meets(self, *values: Any) -> bool:
-        for x in values:  # noqa: SIM110 (Dynamo would refuse to leave a generator early)
+        for x in values:
             if self._meets(*x) if type(x) in (tuple, list) else self._traced_place(x) is not None:
                 return True
         return False
@@ -130,7 +142,11 @@ class _Notes(TorchFunctionMode):
         for place, tensor in enumerate(self.tensors):
             if tensor is x:
                 return place
+        return self._add(x)
+
+    def _add(self, x: Tensor) -> int:
         self.tensors.append(x)
+        self.versions.append(dynamo_internals.version_of(x))
         return len(self.tensors) - 1
 
     def _operand(self, x: Any, name: str) -> Any:
@@ -176,7 +192,7 @@ def _outline(
     except RuntimeError:
         return "", "", ()
     try:
-        program, inputs, numbers = recorded.outline(tuple(map(made.get, results)))
+        program, inputs, numbers = recorded.outline(tuple([made.get(x) for x in results]))
     except NotFusable:  # the mode may not have seen how a result was made
         return "", "", ()
     return "", library.text_of(program, numbers), inputs

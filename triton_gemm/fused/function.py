@@ -3,6 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 from torch import Tensor
@@ -42,6 +43,8 @@ class Fused:
 
     def __get__(self, instance: Any, owner: Any = None) -> "Fused":
         """As a method."""
+        if is_dynamo_compiling() and instance is not None and type(self.function) is FunctionType:
+            return Fused(functools.partial(self.function, instance))  # it cannot trace a binding
         bind = getattr(self.function, "__get__", None)
         return self if instance is None or bind is None else Fused(bind(instance, owner))
 

@@ -49,10 +49,8 @@ def _parsed(text: str) -> tuple[Program, tuple[float, ...]]:
 
 
 def _unpack(tensors: list[Tensor], text: str, *settings: Any) -> tuple[Call, Program]:
-    (dtype, precision, config, mode, is_packed, *shape), (program, numbers) = (
-        settings,
-        _parsed(text),
-    )
+    dtype, precision, config, mode, is_packed, *shape = settings
+    program, numbers = _parsed(text)
     op, packed = (PACKED, unpacking.shape_from(*shape)) if is_packed else ("matmul", None)
     fields = numbers, op, PLAIN, mode, dtype, precision, config, False, packed
     return Call(tuple(tensors), None, *fields), program

@@ -72,7 +72,7 @@ def with_plain_operands(product: Call) -> Call | None:
         if layer.tensors[1].header.activations:  # `scaled_mm` takes only a bias
             return None
         product = products.as_the_kernels_see_it(layer).as_matmul()
-    if not _has_plain_tensors(product):
+    if type(product.tensors[0]) not in PLAIN_TYPES or type(product.tensors[1]) not in PLAIN_TYPES:
         return None
     return autocast.cast(product) if torch_internals.is_any_autocast_enabled() else product
 

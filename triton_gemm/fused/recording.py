@@ -68,17 +68,19 @@ class Recording:
 
     def then(self, function: Any, args: list[Any], kwargs: dict[str, Any]) -> "Recording":
         """After a call of `function`, whose tensors are given as `Operand`s."""
+        if (found := _following.get(key := self.key_of(function, args, kwargs))) is None:
+            found = replace(self, names=dict(self.names), _outlines={})
+            found.last = found._call(function, args, kwargs)
+            remember(_following, key, found)
+        return found
+
+    def key_of(self, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Hashable:
+        """All that a call's steps and dtypes depend on."""
         key = [self, function, torch.get_default_dtype(), self._autocast(), *kwargs]
         for x in (*args, *kwargs.values()) if kwargs else args:
             # 1 equals 1.0, and 0.0 equals -0.0.
             key.append(x if type(x) is Operand else (type(x), x, x == 0 and str(x)))
-        if (found := _following.get(path := tuple(key))) is None:
-            if len(_following) >= _MAX_REMEMBERED:
-                _following.clear()
-            found = replace(self, names=dict(self.names), _outlines={})
-            found.last = found._call(function, args, kwargs)
-            _following[path] = found
-        return found
+        return tuple(key)
 
     def outline(self, results: tuple[Operand | None, ...]) -> Outline:
         """None stands for a result that is no tensor of this function's."""
@@ -164,6 +166,12 @@ class Recording:
                 refuse(f"this form of {function.__name__}")
             _results[key] = result.dtype, result.dim() > 0
         return _results[key]
+
+
+def remember(memory: dict[Hashable, Any], key: Hashable, value: Any) -> None:
+    if len(memory) >= _MAX_REMEMBERED:
+        memory.clear()
+    memory[key] = value
 
 
 def _held(x: Operand) -> Operand:

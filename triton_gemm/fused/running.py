@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from triton_gemm import dispatch, modes
-from triton_gemm.core.call import Call
 from triton_gemm.core import rules
+from triton_gemm.core.call import Call
 from triton_gemm.epilogues.program import PRODUCT, Program, epilogue_of
 from triton_gemm.internals import torch_internals
 from triton_gemm.ops import routing, unpacking

@@ -83,7 +83,9 @@ def _elu(step: Step, input: Any, alpha: float = 1, **flags: Any) -> Any:
 
 def _softplus(step: Step, input: Any, beta: float = 1, threshold: float = 20) -> Any:
     scaled = input if beta == 1 else step("mul", input, beta)
-    smooth = step("softplus", scaled) if beta == 1 else _divide(step, step("softplus", scaled), beta)
+    smooth = (
+        step("softplus", scaled) if beta == 1 else _divide(step, step("softplus", scaled), beta)
+    )
     return step("where", step("gt", scaled, threshold), input, smooth)
 
 

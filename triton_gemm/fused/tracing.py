@@ -1,11 +1,12 @@
 """Runs a user's function in eager mode, on stand-ins for its tensors.
 
-The stand-ins use torch's `__torch_function__` protocol. Each call is traced anew, so the function's
-own Python, and whatever it reads from outside, always takes effect.
+The stand-ins use torch's `__torch_function__` protocol. Each call is traced anew, unless
+`purity.py` shows that nothing can have changed. So whatever the function reads always takes effect.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -13,12 +14,22 @@ from torch import Tensor, is_grad_enabled
 
 from triton_gemm.core import rules
 from triton_gemm.core.call import Call
-from triton_gemm.fused import products, recording, running, spellings
+from triton_gemm.fused import products, purity, recording, running, spellings
 from triton_gemm.fused.products import Traced
-from triton_gemm.fused.recording import NotFusable, Operand, Recording, RunsByItself, refuse
+from triton_gemm.fused.recording import (
+    NotFusable,
+    Operand,
+    Outline,
+    Recording,
+    RunsByItself,
+    refuse,
+)
 from triton_gemm.internals import torch_internals
 
 _META = torch.device("meta")
+
+_Found = tuple[Outline, list[torch.dtype], type | None]  # with the results' dtypes and container
+_known: dict[Hashable, _Found] = {}  # for the functions that need not run again
 
 
 @torch_internals.never_compiled
@@ -33,12 +44,7 @@ def trace(function: Callable[..., Any], product: Call, args: Any, kwargs: Any) -
     if (plain := products.with_plain_operands(product)) is None:
         return None
     try:
-        if torch.is_inference_mode_enabled():  # in which a tensor's changes are not counted
-            tracks = is_grad_enabled()
-            with torch.inference_mode(False), torch.set_grad_enabled(tracks):
-                traced = _Trace(plain).run(function, args, kwargs)
-        else:
-            traced = _Trace(plain).run(function, args, kwargs)
+        traced = _Trace(plain).run(function, args, kwargs)
     except RuntimeError:  # if the error is the function's own, running it raises that again
         return None
     return traced if products.has_a_kernel(traced.call) else None
@@ -58,7 +64,7 @@ class Value(Tensor):
         for x in (*args, *kwargs.values()) if kwargs else args:
             if type(x) is cls:
                 return x.owner.call(func, args, kwargs or {})
-        refuse(func.__name__)  # it is in a list
+        return refuse(func.__name__)  # it is in a list
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"a tensor of {self.dtype} that tg.fuse is tracing"
@@ -76,15 +82,38 @@ class _Trace:
         self._operands: dict[int, Operand] = {}  # of `_tensors`, by their ids
 
     def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Traced:
+        key = self._key_of(function, args, kwargs)
+        if (found := _known.get(key)) is None:
+            arguments = len(self._tensors)
+            with _counting_changes() if torch.is_inference_mode_enabled() else nullcontext():
+                found = self._follow(function, args, kwargs)
+            if key is not None and len(self._tensors) == arguments:  # it made no tensor itself
+                recording.remember(_known, key, found)
+        (program, places, numbers), dtypes, container = found
+        inputs = [self._tensors[i] for i in places]
+        return Traced.of(self._product, program, inputs, numbers, dtypes, container)
+
+    def _key_of(self, function: Any, args: Any, kwargs: Any) -> Hashable:
+        """None if the function must run at every call."""
+        if (outside := purity.outside_values(function)) is None:
+            return None
+        for x in (*args, *kwargs.values()) if kwargs else args:
+            if not (type(x) in purity.PLAIN_TYPES or isinstance(x, Tensor)):
+                return None
+        code, *values = outside
+        values += map(self._operand, args)
+        named = {name: self._operand(x) for name, x in kwargs.items()} if kwargs else kwargs
+        return self._recording.key_of((code, len(args)), values, named)
+
+    def _follow(self, function: Callable[..., Any], args: Any, kwargs: Any) -> _Found:
         named = {name: self._argument(x) for name, x in kwargs.items()} if kwargs else kwargs
         returned = function(self._value(self._recording.last), *map(self._argument, args), **named)
         results, container = products.as_results(returned)
         made = [x.operand if type(x) is Value and x.owner is self else None for x in results]
-        program, places, numbers = self._recording.outline(tuple(made))
+        outline = self._recording.outline(tuple(made))
         if self._versions != [*map(_version, self._tensors)]:
             raise RunsByItself("a tensor was changed in place after a step had read it")
-        inputs, dtypes = [self._tensors[i] for i in places], [x.operand.dtype for x in results]
-        return Traced.of(self._product, program, inputs, numbers, dtypes, container)
+        return outline, [x.operand.dtype for x in results], container
 
     def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if (name := _unless_a_step(function)) in spellings.QUESTIONS:
@@ -137,6 +166,14 @@ def _unless_a_step(function: Any) -> str:
     """The name of a function that makes no step, or nothing."""
     name, spelling = spellings.spelling_of(function)
     return "" if spelling or name in recording.CASTS else name
+
+
+@contextmanager
+def _counting_changes() -> Iterator[None]:
+    """A tensor that is made in inference mode has no version."""
+    tracks = is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(tracks):
+        yield
 
 
 def _version(x: Tensor) -> int | None:
