@@ -60,7 +60,7 @@ def test_no_other_module_reaches_into_torch():
         for path in (ROOT / "triton_gemm").rglob("*.py")
         if "report" not in path.parts and private.search(re.sub(r'".*"', "", path.read_text()))
     }
-    assert users == {"torch_internals.py", "baselines.py"}
+    assert users == {"torch_internals.py", "dynamo_internals.py", "baselines.py"}
 
 
 def test_the_public_ways_give_the_same_results():
