@@ -297,6 +297,7 @@ def _examine(op: Callable[..., torch.Tensor], args: Any, kwargs: Any) -> plannin
         call = products.as_the_kernels_see_it(quantized.with_storages(call))
     if not all(map(rules.is_dense, call.all_tensors)):
         return "the kernels take dense tensors only"
+    call = foreign.materialised(call)
     is_cast = program.is_traced(call.epilogue)
     return foreign.why_left_to_torch(call) or planning.examine(
         call if is_cast else autocast.cast(call)

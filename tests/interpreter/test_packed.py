@@ -9,6 +9,7 @@ from tests.packed import SCHEME_IDS, SCHEMES, assert_equal, known, one_of_each_b
 from tests.support import DEVICE, among_nans, integers, normal
 from triton_gemm.core import reference
 from triton_gemm.core.call import Call
+from triton_gemm.dispatch import plans
 from triton_gemm.kernels.packed import PackingTraits, unpack_weight
 from triton_gemm.quantized.tensor import storage_of
 from triton_gemm.workloads import shapes
@@ -232,3 +233,12 @@ def test_the_operators_pass_torchs_checks():
     torch.library.opcheck(ops.quantize_rows.default, (x.detach(), torch.int8))
     with pytest.raises(RuntimeError, match=r"is stored as torch.uint8 of shape \(1, 1, 4288\)"):
         ops.packed_linear(x, weight.codes[..., :-16], *arguments[2:])
+
+
+@pytest.mark.usefixtures("no_fallback")
+def test_a_transposed_weight_is_never_left_to_torch():
+    x, weight = integers(5, 128), tg.quantize(integers(24, 128), "int8")
+    assert tg.explain(tg.matmul, x, weight.T).config is not None
+    found = tg.matmul(x, weight.T)
+    assert len(list(plans.held())) == 1
+    assert torch.equal(found, tg.matmul(x, weight.dequantize().T))

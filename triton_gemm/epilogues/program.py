@@ -42,6 +42,16 @@ class Program:
                 names.add(f"t{i}")
         return [name in names for name in self.results]
 
+    @property
+    def clocks(self) -> float:
+        """As in `Activation`. A step on numbers and biases alone serves many results."""
+        names, total = {PRODUCT}, 0.0
+        for i, (name, *operands) in enumerate(self.steps):
+            if not names.isdisjoint(operands):
+                names.add(f"t{i}")
+                total += pointwise.OPERATIONS[name].clocks
+        return total
+
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickled, astuple(self)
 
@@ -59,7 +69,7 @@ def epilogue_of(program: Program) -> Epilogue:
     lines.append(f"    return ({', '.join(program.results)},)")
     outputs = tuple(f"output{i}" for i in range(1, len(program.results)))
     epilogue = Epilogue(name, _jit(name, lines), program)
-    return epilogue.but(inputs=inputs, scalars=scalars, outputs=outputs)
+    return epilogue.but(inputs=inputs, scalars=scalars, outputs=outputs, clocks=program.clocks)
 
 
 def _jit(name: str, lines: list[str]) -> Any:

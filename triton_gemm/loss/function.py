@@ -154,9 +154,4 @@ def _suits_the_kernels(layer: tuple[Any, ...]) -> bool:
     if any(t is not None and type(t) not in PLAIN_TYPES for t in layer):
         return False
     is_transformed = torch_internals.is_transforming() or torch_internals.is_in_dual_level()
-    return not (is_transformed or routing.is_being_saved()) and _has_kernels(x.device)
-
-
-@torch_internals.run_while_tracing
-def _has_kernels(where: torch.device) -> bool:
-    return runtime.device_for(where) is not None
+    return not (is_transformed or routing.is_being_saved()) and routing.has_kernels(x.device)

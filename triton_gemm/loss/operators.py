@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triton_gemm.core.call import Call
 from triton_gemm.internals import torch_internals
 from triton_gemm.loss import passes, plain
 from triton_gemm.loss.logits import Logits, Options
@@ -103,7 +102,7 @@ def _backward_of_the_sum(ctx: Any, factor: Tensor | None, *_: Any) -> Any:
         return _returned(ctx, ())
     if torch.is_grad_enabled():
         return _returned(ctx, _with_history(ctx, layer, weights * factor))
-    if torch_internals.is_watched() or not routing.has_plain_tensors(Call((factor,))):
+    if torch_internals.is_watched() or not routing.are_plain((factor,)):
         return _returned(ctx, [(x.float() * factor).to(x.dtype) for x in gradients])
     if torch_internals.keeps_the_graph():
         gradients = [x.clone() for x in gradients]

@@ -21,6 +21,11 @@ _TAKE_OUR_OPERATORS = {
 }
 
 
+def materialised(call: Call) -> Call:
+    """With the values of each tensor that only stands for them, such as a quantised `weight.T`."""
+    return call.map(lambda x: x.clone() if hasattr(type(x), "stands_for_its_clone") else x)
+
+
 def why_left_to_torch(call: Call) -> str | None:
     """Why the product must be left to torch's operators, or None.
 

@@ -7,7 +7,7 @@ from torch import Tensor, is_grad_enabled
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from triton_gemm import dispatch, modes
+from triton_gemm import dispatch, modes, runtime
 from triton_gemm.core import fallback, rules
 from triton_gemm.core.call import GROUPED, SCALED, Call
 from triton_gemm.dispatch import plans
@@ -59,7 +59,7 @@ def _check_and_multiply(call: Call) -> Tensor:
     rules.check_types(call)
     if call.out is not None:
         _refuse_gradients(call)
-    if foreign.why_left_to_torch(call):
+    if foreign.why_left_to_torch(call := foreign.materialised(call)):
         return foreign.multiply(call)
     call = autocast.cast(call)
     suits = rules.suits_the_kernels(call) and all(map(rules.is_dense, call.all_tensors))
@@ -108,6 +108,11 @@ def are_plain(tensors: tuple[Tensor, ...]) -> bool:
         if x.is_nested or x.is_neg() or torch_internals.is_zero_tensor(x):
             return False
     return True
+
+
+@torch_internals.run_while_tracing
+def has_kernels(where: torch.device) -> bool:
+    return runtime.device_for(where) is not None
 
 
 def _mode_to_trace(mode: int | None) -> int | None:

@@ -12,6 +12,7 @@ import numpy as np
 from triton_gemm.core.device import Device
 from triton_gemm.core.operand import LINE_BYTES, SECTOR_BYTES, Operand
 from triton_gemm.core.problem import Problem
+from triton_gemm.epilogues import program
 from triton_gemm.kernels import repack
 from triton_gemm.kernels.config import Config
 from triton_gemm.kernels.resources import ResourceUsage
@@ -110,7 +111,6 @@ class Features(NamedTuple):
         rate = device.flops_per_clock(problem.arithmetic)
         if usage.splits_operands:
             rate = device.flops_per_clock("fp16") // 3
-        finish = problem.epilogue.clocks + problem.epilogue.activation.clocks
         return cls(
             Block.of(problem.a, config.block_m, config),
             Block.of(problem.b.transposed(), config.block_n, config),
@@ -119,13 +119,20 @@ class Features(NamedTuple):
             config.num_warps,
             2 * math.prod(block) / rate,
             problem.a.dtype.itemsize,
-            (finish + _READING_CLOCKS * problem.matrices_read) / problem.products,
+            _epilogue_clocks(problem) / problem.products,
             problem.out.dtype.itemsize / problem.products,
             *_misalignment(problem.out),
             config.option("repack") > 0,
             config.option("repack") == repack.TRANSPOSING_A,
             config.ping_pong,
         )
+
+
+def _epilogue_clocks(problem: Problem) -> float:
+    """For each result. A user's further outputs count as the matrices that are read do."""
+    epilogue = problem.epilogue
+    matrices = problem.matrices_read + len(epilogue.outputs) * program.is_traced(epilogue)
+    return epilogue.clocks + epilogue.activation.clocks + _READING_CLOCKS * matrices
 
 
 def stacked(rows: list[Any]) -> Any:
