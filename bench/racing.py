@@ -3,7 +3,7 @@
 import itertools
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -36,7 +36,7 @@ def race(step: Callable[[int, int], float], seconds: float, rounds: int = _LEAST
     return {"torch ms": theirs, "ours ms": ours, "ratio": ratio, "rounds": len(found)}
 
 
-def relative_error(found: list[torch.Tensor], expected: list[torch.Tensor]) -> float:
+def relative_error(found: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> float:
     """In norm, over all the tensors."""
     errors = [x.float() - y.float() for x, y in zip(found, expected, strict=True)]
     error, size = (

@@ -21,9 +21,9 @@ from triton_gemm.core.device import current_gpu
 
 TOKENS, MANY_TOKENS = 8192, 65536
 _GIB = 2**30
-_SAMPLE_SECONDS, _ROUNDS = 0.03, 6
+_SAMPLE_SECONDS, _FEWEST_STEPS, _ROUNDS = 0.03, 3, 4
 _MOST_UNREDUCED = 4 / 3  # the time of `reduction="none"` over that of `"mean"`
-_TOLERANCE = 2.0**-5  # of a step's gradients against eager's, in norm
+_ERROR = "  gradients' error over eager's"
 RIVALS = ("eager", "`torch.compile`", "Liger")
 
 Step = Callable[[], Sequence[Tensor]]
@@ -55,7 +55,7 @@ def _race(theirs: Step, ours: Step, seconds: float) -> Figures:
     """A sample is several steps, so that the host runs ahead of the GPU as it does in training."""
     for step in (theirs, ours, theirs, ours):
         step()
-    count = max(1, round(_SAMPLE_SECONDS / wall_seconds(ours)))
+    count = max(_FEWEST_STEPS, round(_SAMPLE_SECONDS / wall_seconds(ours)))
 
     def sample(step: Step) -> None:
         for _ in range(count):
@@ -74,15 +74,17 @@ def _gib(step: Step) -> float:
 
 
 def _mlp(tensors: list[Tensor], theirs: Any, ours: Any, seconds: float) -> Figures:
-    gradient = torch.randn_like(tensors[0])
-    steps = [
-        lambda f=f: torch.autograd.grad(f(*tensors), tensors, gradient) for f in (theirs, ours)
-    ]
-    expected, found = (list(step()) for step in steps)
-    return _race(steps[0], steps[1], seconds) | {"difference": relative_error(found, expected)}
+    gradient, wide = torch.randn_like(tensors[0]), [x.detach().float() for x in tensors]
+
+    def step(mlp: Any, tensors: list[Tensor] = tensors) -> Sequence[Tensor]:
+        return torch.autograd.grad(mlp(*tensors), tensors, gradient)
+
+    exact = step(theirs, [x.requires_grad_() for x in wide])
+    error = relative_error(step(ours), exact) / relative_error(step(theirs), exact)
+    return _race(partial(step, theirs), partial(step, ours), seconds) | {"gradient error": error}
 
 
-def gelu_mlp(seconds: float, layer: Callable[..., Tensor] | None = None) -> Figures:
+def gelu_mlp(images: int, layer: Callable[..., Tensor] | None, seconds: float) -> Figures:
     def theirs(x: Tensor, up: Tensor, up_bias: Tensor, *down: Tensor) -> Tensor:
         return functional.linear(functional.gelu(functional.linear(x, up, up_bias)), *down)
 
@@ -92,7 +94,7 @@ def gelu_mlp(seconds: float, layer: Callable[..., Tensor] | None = None) -> Figu
         return tg.linear(tg.linear(x, up, up_bias, activation="gelu"), down, bias)
 
     weights = _weight(3072, 768), _random(3072), _weight(768, 3072), _random(768)
-    return _mlp([_random(64, 197, 768), *weights], theirs, ours, seconds)
+    return _mlp([_random(images, 197, 768), *weights], theirs, ours, seconds)
 
 
 def gated_mlp(seconds: float) -> Figures:
@@ -136,17 +138,26 @@ def llama_step(seconds: float) -> Figures:
         optimizer.zero_grad()
         return ()
 
-    expected, found = (torch.autograd.grad(f(), list(model.parameters())) for f in (theirs, ours))
-    difference = relative_error(list(found), list(expected))
-    del expected, found
-    return _race(partial(step, theirs), partial(step, ours), seconds) | {"difference": difference}
+    def gradients(loss: Callable[[], Tensor]) -> Sequence[Tensor]:
+        return torch.autograd.grad(loss(), list(model.parameters()))
+
+    model.float()
+    exact = gradients(theirs)
+    for parameter in model.parameters():  # the rotary embedding's buffer stays in float32
+        parameter.data = parameter.data.bfloat16()
+    error = relative_error(gradients(ours), exact) / relative_error(gradients(theirs), exact)
+    del exact
+    return _race(partial(step, theirs), partial(step, ours), seconds) | {"gradient error": error}
 
 
 _users_gelu = tg.fuse(lambda product, bias: functional.gelu(product + bias))
 STEPS: dict[str, tuple[Callable[[float], Figures], float]] = {
-    "A GELU MLP at ViT-B's widths": (gelu_mlp, 1.08),
-    "The same with `@tg.fuse`": (partial(gelu_mlp, layer=_users_gelu), 1.08),
-    "A gated MLP at Llama-1B's widths": (gated_mlp, 1.08),
+    **{
+        f"{name}, {images} images": (partial(gelu_mlp, images, layer), 1.08)
+        for name, layer in (("ViT-B's GELU MLP", None), ("The same with `@tg.fuse`", _users_gelu))
+        for images in (64, 256)
+    },
+    "Llama-1B's gated MLP": (gated_mlp, 1.08),
     "A Llama-1B step with the loss and the MLPs fused": (llama_step, 1.2),
 }
 
@@ -231,7 +242,7 @@ def measure_head(head: Head, seconds: float) -> Figures:
 def targets(figures: Figures) -> Iterator[Target]:
     for name, (_, least) in STEPS.items():
         yield Target(name, ">=", least, figures.get(f"{name}: ratio"))
-        yield Target("  gradients differ by", "<=", _TOLERANCE, figures.get(f"{name}: difference"))
+        yield Target(_ERROR, "<=", 1, figures.get(f"{name}: gradient error"))
     for head in HEADS:
         own = {name.removeprefix(f"{head.name}: "): x for name, x in figures.items()}
         for rival, least in zip(RIVALS, head.targets, strict=False):
@@ -241,7 +252,7 @@ def targets(figures: Figures) -> Iterator[Target]:
         yield Target("  GiB", "<=", head.most_gib, own.get("ours GiB"))
         yield Target(f"  GiB with {MANY_TOKENS:,} tokens", "<=", head.most_gib, own.get("many GiB"))
         yield Target('  time with "none"', "<=", _MOST_UNREDUCED, own.get("none ratio"))
-        yield Target("  gradients' error over eager's", "<=", 1, own.get("gradient error"))
+        yield Target(_ERROR, "<=", 1, own.get("gradient error"))
 
 
 def main() -> int:

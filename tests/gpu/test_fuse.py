@@ -13,10 +13,10 @@ from triton_gemm.dispatch import plans
 SIZES = 2312, 1096, 768
 
 
-def assert_rounded_once(fused, a, b, *args, dense=None):
+def assert_rounded_once(fused, a, b, *args, dense=None, config=None):
     doubles = [x.double() if torch.is_tensor(x) and x.is_floating_point() else x for x in args]
     product = a.double() @ (b if dense is None else dense).double()
-    found, expected = fused(a, b, *args), fused.function(product, *doubles)
+    found, expected = fused(a, b, *args, config=config), fused.function(product, *doubles)
     assert any(x.config and x.problem.op.startswith("fused_") for x in plans.held())
     torch.testing.assert_close(found, expected, rtol=2**-8, atol=1e-4, check_dtype=False)
 
@@ -24,6 +24,18 @@ def assert_rounded_once(fused, a, b, *args, dense=None):
 @pytest.mark.parametrize("name", EPILOGUES)
 def test_the_chosen_config(name):
     assert_rounded_once(EPILOGUES[name], *operands_for(name, *SIZES))
+
+
+@pytest.mark.parametrize(
+    "tile", ["128x192x64-warps8-stages4-group8-turns1", "192x160", "16x64x256"]
+)
+def test_a_mask_comes_through_the_store_buffers(tile):
+    """With a narrow last subtile, swapped operands, shifted edges and several tiles a program."""
+    a, b, keep = operands_for("mask", 4001, 2192, 136)
+    found = [x for x in tg.configs(EPILOGUES["mask"], a, b, keep) if f"gluon-{tile}" in str(x)]
+    if not found:
+        pytest.skip("needs Hopper")
+    assert_rounded_once(EPILOGUES["mask"], a, b, keep, config=found[0])
 
 
 def test_the_special_function_unit_is_as_accurate_as_float32():

@@ -141,9 +141,9 @@ class Problem:
 
     @property
     def has_unstaged_input(self) -> bool:
-        """Whether a matrix has the wrong dtype to come through a 16-bit result's store buffers."""
-        others = (x.form == "matrix" and x.dtype != self.out.dtype for x in self.inputs)
-        return self.out.dtype.itemsize == 2 and any(others)
+        """Whether a matrix is of no dtype that comes through a 16-bit result's store buffers."""
+        dtypes = {x.dtype for x in self.inputs if x.form == "matrix"}
+        return self.out.dtype.itemsize == 2 and not dtypes <= {self.out.dtype, torch.int8}
 
     @property
     def op(self) -> str:

@@ -40,8 +40,8 @@ TILE = 16, 128, 8
 # With one element to an access, each of a thread's rows takes registers for its addresses.
 UNALIGNED_TILE = 4, 256, 4
 CHUNK_ROWS = 32  # for each program
-# With fewer, the last program has more to add up. With more, the last wave leaves SMs idle.
-SUMMED_CHUNK_ROWS = 128
+# With sums, more programs leave the last one more to add up, and fewer leave SMs idle.
+SUMMED_CHUNK_ROWS, _SUMMING_PROGRAMS = 128, 9  # the least rows, and the programs for each SM
 MOST_CHUNKS = 512
 _PARTIALS_IN_FLIGHT = 32  # for each thread
 
@@ -210,9 +210,11 @@ def launch(
     # does not depend on m, nor on where a matrix starts in a stack of them.
     vector = VECTOR_BYTES // 2 if n % (VECTOR_BYTES // 2) == 0 else 1
     block_rows, block_cols, warps = TILE if vector > 1 else UNALIGNED_TILE
-    with_sums = max(SUMMED_CHUNK_ROWS, -(-m // MOST_CHUNKS))
+    col_blocks = -(-n // block_cols)
+    most_chunks = min(MOST_CHUNKS, -(-_SUMMING_PROGRAMS * device.sm_count // col_blocks))
+    with_sums = max(SUMMED_CHUNK_ROWS, -(-m // most_chunks))
     chunk_rows = round_up(CHUNK_ROWS if set(forms) == {"matrix"} else with_sums, block_rows)
-    chunks, col_blocks = -(-m // chunk_rows), -(-n // block_cols)
+    chunks = -(-m // chunk_rows)
 
     tensors = names(function, len(outputs))
     row_sizes, *row_strides = zip(*_row_axes(inputs), strict=True)

@@ -89,5 +89,7 @@ def plan_for(
         message = f"the elementwise kernel does not build ({cause}). torch runs its backward passes"
         selection.warn_once("torch", f"triton_gemm: {message}")
         return None
-    allocators = (runtime.allocator(TensorSpec.contiguous(tuple(x.shape), x.dtype), where) for x in stored)
+    allocators = (
+        runtime.allocator(TensorSpec.contiguous(tuple(x.shape), x.dtype), where) for x in stored
+    )
     return _Plan(runner, tuple(allocators), plans.extents_of(specs), where.index, left)

@@ -19,6 +19,7 @@ from triton_gemm.kernels.resources import ResourceUsage
 
 _LARGEST_UNIT = 64
 _READING_CLOCKS = 0.08  # SM clocks per output element, for each matrix that the epilogue reads
+_WAITING_CLOCKS = 0.45  # more, if the epilogue loads one itself, a few elements at a time
 
 
 class Sizes(NamedTuple):
@@ -119,7 +120,7 @@ class Features(NamedTuple):
             config.num_warps,
             2 * math.prod(block) / rate,
             problem.a.dtype.itemsize,
-            _epilogue_clocks(problem) / problem.products,
+            _epilogue_clocks(problem, usage) / problem.products,
             problem.out.dtype.itemsize / problem.products,
             *_misalignment(problem.out),
             config.option("repack") > 0,
@@ -128,11 +129,13 @@ class Features(NamedTuple):
         )
 
 
-def _epilogue_clocks(problem: Problem) -> float:
+def _epilogue_clocks(problem: Problem, usage: ResourceUsage) -> float:
     """For each result. A user's further outputs count as the matrices that are read do."""
     epilogue = problem.epilogue
     matrices = problem.matrices_read + len(epilogue.outputs) * program.is_traced(epilogue)
-    return epilogue.clocks + epilogue.activation.clocks + _READING_CLOCKS * matrices
+    waits = problem.has_unstaged_input and not usage.arrangement  # the cluster kernel loads early
+    reading = _READING_CLOCKS * matrices + _WAITING_CLOCKS * waits
+    return epilogue.clocks + epilogue.activation.clocks + reading
 
 
 def stacked(rows: list[Any]) -> Any:

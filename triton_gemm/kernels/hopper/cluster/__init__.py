@@ -48,8 +48,12 @@ class ClusterFamily(Family):
         if problem.packing:
             if problem.a.layout + problem.out.layout != "nn":
                 return "needs contiguous rows of x and of the result, with a quantised weight"
-        elif problem.up or problem.outputs or problem.matrices_read > problem.has_unstaged_input:
-            return "takes no epilogue that reads or writes a second matrix like the result"
+        elif (
+            problem.up
+            or problem.outputs
+            or problem.matrices_read > configs.starts_from_addend(problem)
+        ):
+            return "takes no epilogue that reads or writes a second matrix"
         cause = descriptors.why_unloadable(problem, device, 0, configs.SMALLEST_TILE)
         if configs.stores_by_tma(problem) and not problem.packing:
             cause = cause or descriptors.why_unstorable(problem.out)

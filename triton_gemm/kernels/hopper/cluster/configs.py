@@ -115,9 +115,29 @@ def space(problem: Problem, device: Device) -> list[Config]:
     block_k = ROW_BYTES // problem.a.dtype.itemsize
     # Under an SM limit there may be no room for a cluster.
     found = _space(sides, Work.of(problem), block_k, has_clusters=not device.limited)
-    if by_blocks:
-        return [c for c in found if c.block_n >= REDUCED_COLS and not c.option("cluster_k")]
-    return found
+    if may_split(problem):
+        return found
+    narrowest = REDUCED_COLS if by_blocks else 0
+    return [c for c in found if c.block_n >= narrowest and not c.option("cluster_k")]
+
+
+def may_split(problem: Problem) -> bool:
+    """Split-K would part a block's columns, or add an addend once for each split."""
+    return not (problem.epilogue.is_by_blocks or starts_from_addend(problem))
+
+
+def starts_from_addend(problem: Problem) -> bool:
+    """Whether all that the epilogue does is to add float32 sums to a 16-bit result."""
+    epilogue = problem.epilogue
+    only_adds = epilogue.inputs == ("addend",) and not (
+        epilogue.scalars or epilogue.activation_name
+    )
+    return (
+        only_adds
+        and problem.has_unstaged_input
+        and problem.a.dtype.itemsize == 2
+        and not problem.packing
+    )
 
 
 def stores_by_tma(problem: Problem) -> bool:

@@ -5,8 +5,6 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from triton_gemm.core import operand
-from triton_gemm.kernels.addressing import pointers_at
 from triton_gemm.kernels.epilogue import Place, evaluate, evaluate_block, load_input, store_outputs
 from triton_gemm.kernels.hopper.cluster import ptx, subtiles
 from triton_gemm.kernels.hopper.cluster.subtiles import ROWS, Thread
@@ -16,7 +14,6 @@ from triton_gemm.kernels.scales import apply_scale, load_scales
 _FROM_LANE = gl.constexpr("shfl.sync.idx.b32 $0, $1, $2, 31, 0xffffffff;")
 # A thread's four accumulators of 8 columns are two of a row, and two of the row eight below.
 _BOTH_ROWS = gl.constexpr("".join(f"mov.f32 ${i}, ${8 + i // 4 * 2 + i % 2};" for i in range(8)))
-_LINE_BITS = gl.constexpr(8 * operand.LINE_BYTES)
 _FLOATS = gl.constexpr((gl.float32, gl.float32))
 
 
@@ -49,38 +46,22 @@ def prefetch(
         for j in gl.static_range(gl.constexpr(traits.across)):
             col = corner[1] + j * traits.subtile_n + thread.lane
             col_scales += (load_scales(scales[1], col, traits.scaling.b_rows, 0),)
-    for i in gl.static_range(len(args.inputs)):
-        if epilogue.forms[i] == "matrix" and traits.packing is None:
-            _prefetch_matrix(args.inputs[i], corner, width, thread, traits)
     return Inputs(args, corner, width, biases, row_scales, col_scales)
 
 
 @gluon.jit
-def _prefetch_matrix(
-    matrix: gl.tuple, corner: gl.tuple, width: gl.tensor, thread: Thread, traits: gl.constexpr
-) -> None:
-    """Into L2, or each subtile would wait for DRAM. It is taken to lie as the result does.
+def starting_sums(inputs: Inputs, epilogue: gl.constexpr, traits: gl.constexpr) -> gl.tuple:
+    """A float32 addend, as the accumulators' first values, or nothing.
 
-    Each thread takes whole rows of it, a cache line at a time.
+    All its loads are then in flight at once. The epilogue has the registers for only a few.
     """
-    line: gl.constexpr = _LINE_BITS // matrix[0].dtype.element_ty.primitive_bitwidth
-    own, height = thread.warp * 32 + thread.lane, gl.constexpr(traits.blocks) * ROWS
-    widest: gl.constexpr = traits.across * traits.subtile_n
-    if traits.out_transposed:
-        for col in gl.static_range(0, widest, 128):
-            for row in gl.static_range(0, gl.constexpr(traits.blocks) * ROWS, line):
-                _prefetch_line(
-                    matrix, corner[0] + row, corner[1] + gl.minimum(col + own, width - 1)
-                )
-    else:
-        for col in gl.static_range(0, widest, line):
-            _prefetch_line(matrix, corner[0] + own % height, corner[1] + gl.minimum(col, width - 1))
-
-
-@gluon.jit
-def _prefetch_line(matrix: gl.tuple, row: gl.tensor, col: gl.tensor) -> None:
-    row, col = gl.minimum(row, matrix[1][0] - 1), gl.minimum(col, matrix[1][1] - 1)
-    ptx.run("prefetch.global.L2 [$1];", ",l", (pointers_at(matrix, (), row, col).to(gl.int64),))
+    sums = ()
+    if traits.starts_from_addend:
+        for block in gl.static_range(gl.constexpr(traits.blocks)):
+            for j in gl.static_range(gl.constexpr(traits.across)):
+                place = place_of(block, j, inputs, epilogue, traits)
+                sums += (load_input(inputs.args, 0, epilogue, place),)
+    return sums
 
 
 @gluon.jit
@@ -96,6 +77,17 @@ def finish(
     epilogue: gl.constexpr, traits: gl.constexpr,
 ) -> gl.tensor:  # fmt: skip
     """The results of subtile `j` of a block, not yet rounded."""
+    if traits.starts_from_addend:
+        return total
+    else:
+        return _run(total, block, j, inputs, epilogue, traits)
+
+
+@gluon.jit
+def _run(
+    total: gl.tensor, block: gl.constexpr, j: gl.tensor, inputs: Inputs,
+    epilogue: gl.constexpr, traits: gl.constexpr,
+) -> gl.tensor:  # fmt: skip
     if len(inputs.col_scales) > 0:
         held = inputs.col_scales[0]
         for i in gl.static_range(1, len(inputs.col_scales)):  # a register cannot be indexed

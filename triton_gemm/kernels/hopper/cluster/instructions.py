@@ -35,6 +35,7 @@ def as_a_group(wgmmas: str) -> str:
 def wgmma(width: int, block: int, a: str, is_first: bool, traits: ClusterTraits) -> str:
     """One of a step's. `a` is a descriptor or a fragment in registers, and `b` a descriptor."""
     depth = traits.block_k * DEPTH_BYTES // traits.row_bytes
+    is_first = is_first and not traits.starts_from_addend
     accumulates = "1" if not is_first else "0" if traits.scaling.promotes else "is_later"
     # Only 16-bit operands can be transposed, and only in shared memory.
     transposes = f", {traits.a_in_boxes:d}" * (not traits.packing) + f", {traits.b_in_boxes:d}"

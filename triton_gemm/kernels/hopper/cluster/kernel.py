@@ -32,7 +32,7 @@ from triton_gemm.kernels.hopper.cluster import (
     stores,
     subtiles,
 )
-from triton_gemm.kernels.hopper.cluster.epilogue import prefetch
+from triton_gemm.kernels.hopper.cluster.epilogue import prefetch, starting_sums
 from triton_gemm.kernels.hopper.cluster.scheduler import Schedule
 from triton_gemm.kernels.scheduler import wait_for_previous_kernel
 
@@ -108,7 +108,8 @@ def _consume(
         row, col = scheduler.corner(tile, schedule, traits)
         corner = (row + mainloop.first_row(thread, traits), col)
         inputs = prefetch(corner, schedule.width, thread, scales, args, epilogue, traits)
-        totals = mainloop.multiply(units_done, thread, member, schedule, loop, traits)
+        sums = starting_sums(inputs, epilogue, traits)
+        totals = mainloop.multiply(sums, units_done, thread, member, schedule, loop, traits)
         if traits.may_split and schedule.splits > 1:
             split_k.add_up_and_store(
                 totals, inputs, out, corner, thread, member, schedule, epilogue, traits, name

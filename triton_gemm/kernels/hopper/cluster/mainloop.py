@@ -108,10 +108,13 @@ class Assembly:
 
 @gluon.jit
 def multiply(
-    units_done: gl.tensor, thread: Thread, member: Member,
+    sums: gl.tuple, units_done: gl.tensor, thread: Thread, member: Member,
     schedule: Schedule, loop: gl.constexpr, traits: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
-    """The accumulators, as subtiles: from left to right, for each block of 64 rows."""
+    """The accumulators, as subtiles: from left to right, for each block of 64 rows.
+
+    They start as `sums`, if there are any.
+    """
     position = units_done * member.steps
     rounds = (position.to(gl.uint32) // schedule.stages.to(gl.uint32)).to(gl.int32)
     stage_0 = memory.at(memory.DATA) & _ADDRESS_MASK
@@ -136,7 +139,7 @@ def multiply(
     return gl.inline_asm_elementwise(
         loop.text,
         loop.constraints,
-        [filled_with(x, traits) for x in inputs] + [filled_with(x, traits) for x in of_a],
+        [filled_with(x, traits) for x in inputs] + [filled_with(x, traits) for x in of_a] + sums,
         _results(loop),
         False,
         traits.per_thread,
@@ -157,19 +160,25 @@ def _results(loop: Assembly) -> tuple[gl.dtype, ...]:
 @functools.cache
 def assembly(traits: ClusterTraits) -> Assembly:
     # The operands are the accumulators, and then each input once for each element of a subtile.
+    # Any starting sums come last.
     subtiles, each = traits.blocks * traits.across, traits.per_thread
     names = _Operands._fields + (packed_mainloop.INPUTS if traits.packing else ("a",))
     inputs = {name: f"${(subtiles + i) * each}" for i, name in enumerate(names)}
+    count, first_sum = subtiles * each, (subtiles + len(names)) * each
+    starts = [
+        f"${first_sum + i}" if traits.starts_from_addend else "0f00000000" for i in range(count)
+    ]
     loop = packed_mainloop.loop if traits.packing else _loop
     text = _MAINLOOP.format(
         prologue=packed_mainloop.prologue(inputs, traits) if traits.packing else "",
         # Even where the first wgmma ignores them: ptxas would serialise if they were undefined.
-        clear="".join(f"mov.f32 ${i}, 0f00000000;" for i in range(subtiles * each)),
+        clear="".join(f"mov.f32 ${i}, {x};" for i, x in enumerate(starts)),
         jump=_jump(traits.widths, inputs["width"]),
         loops="".join(loop(width, inputs, traits) for width in traits.widths),
         **inputs,
     )
-    constraints = ptx.repeated(f"{subtiles * each}f", f"{len(inputs) * each}r")
+    given = f"{len(inputs) * each}r" + f" {count}f" * traits.starts_from_addend
+    constraints = ptx.repeated(f"{count}f", given)
     return Assembly(text, constraints, (gl.float32,) * subtiles)
 
 

@@ -12,7 +12,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
 from triton_gemm.kernels.hopper.cluster import configs, memory, ptx, scheduler, stores, subtiles
-from triton_gemm.kernels.hopper.cluster.epilogue import Inputs, finish, place_of
+from triton_gemm.kernels.hopper.cluster.epilogue import Inputs, finish
 from triton_gemm.kernels.hopper.cluster.scheduler import Member, Schedule
 from triton_gemm.kernels.hopper.cluster.subtiles import Thread, filled_with
 from triton_gemm.kernels.hopper.gluon.blocks import compute_now
@@ -54,9 +54,7 @@ def add_up_and_store(
             inbox += size
         result = finish(total, 0, number, inputs, epilogue, traits)
         if len(out) > 0:
-            stores.from_registers(
-                out, result, place_of(0, number, inputs, epilogue, traits), epilogue
-            )
+            stores.from_registers(out, result, 0, number, inputs, epilogue, traits)
         else:
             subtiles.sync_consumer(thread)  # the result overwrites the first split's sums
             stores.to_shared(result, number, buffer, thread, schedule.width, traits)

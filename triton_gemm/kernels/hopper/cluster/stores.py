@@ -5,7 +5,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
 from triton_gemm.kernels.addressing import Strided, inside, pointers_at
-from triton_gemm.kernels.epilogue import Place, store
+from triton_gemm.kernels.epilogue import store
 from triton_gemm.kernels.hopper.cluster import geometry, memory, ptx, subtiles
 from triton_gemm.kernels.hopper.cluster.epilogue import Inputs, after_the_mainloop, finish, place_of
 from triton_gemm.kernels.hopper.cluster.memory import BUFFER_BYTES
@@ -66,21 +66,23 @@ def store_tile_from_registers(
             for block in gl.static_range(gl.constexpr(traits.blocks)):
                 total = totals[block * traits.across + j]
                 result = finish(total, block, j, inputs, epilogue, traits)
-                place = place_of(block, j, inputs, epilogue, traits)
-                from_registers(out, result, place, epilogue)
+                from_registers(out, result, block, j, inputs, epilogue, traits)
 
 
 @gluon.jit
-def from_registers(out: Strided, result: gl.tensor, place: Place, epilogue: gl.constexpr) -> None:
+def from_registers(
+    out: Strided, result: gl.tensor, block: gl.constexpr, j: gl.tensor, inputs: Inputs,
+    epilogue: gl.constexpr, traits: gl.constexpr,
+) -> None:  # fmt: skip
     """L2 does any adding, so no SM waits for out. One tile has each element, so sums repeat."""
-    if epilogue.adds_to_out:
-        # ptxas would branch around each masked atomic. So those stay inside out, and add 0.
-        _, rows, cols, mask = place
-        result = gl.where(inside(out, rows, cols) & mask, result, 0.0)
-        rows, cols = gl.minimum(rows, out[1][0] - 1), gl.minimum(cols, out[1][1] - 1)
-        gl.atomic_add(pointers_at(out, (), rows, cols), result, sem="relaxed")
-    else:
+    place, m, n = place_of(block, j, inputs, epilogue, traits), out[1][0], out[1][1]
+    if not epilogue.adds_to_out:
         store(out, result, place)
+    elif inputs.corner[0] + block * ROWS < m and inputs.corner[1] + j * traits.subtile_n < n:
+        # ptxas would branch around each masked atomic. So those stay inside out, and add 0.
+        result = gl.where(inside(out, place.rows, place.cols) & place.mask, result, 0.0)
+        rows, cols = gl.minimum(place.rows, m - 1), gl.minimum(place.cols, n - 1)
+        gl.atomic_add(pointers_at(out, (), rows, cols), result, sem="relaxed")
 
 
 @gluon.jit

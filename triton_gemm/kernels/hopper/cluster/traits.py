@@ -51,6 +51,7 @@ class ClusterTraits:
     per_thread: int  # of a subtile's elements
     across: int  # the subtiles in each block, at the greatest width
     may_split: bool
+    starts_from_addend: bool
     a_in_boxes: bool  # it is not K-major
     b_in_boxes: bool
     out_transposed: bool
@@ -93,7 +94,8 @@ class ClusterTraits:
             subtile_n=subtile_n,
             per_thread=WGMMA_ROWS * subtile_n // (32 * WARPGROUP),
             across=round_up(widest, subtile_n) // subtile_n,
-            may_split=binary.may_split and not by_blocks,
+            may_split=binary.may_split and configs.may_split(problem),
+            starts_from_addend=configs.starts_from_addend(problem),
             a_in_boxes=a.layout == "t",
             b_in_boxes=arrangement.b_in_boxes,
             out_transposed=arrangement.unit == 8,

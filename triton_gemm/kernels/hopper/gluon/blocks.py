@@ -46,6 +46,15 @@ def as_dtype(
 
 
 @gluon.jit
+def for_bytes(
+    buffers: gl.shared_memory_descriptor, descriptor: tma.tensor_descriptor
+) -> gl.shared_memory_descriptor:
+    """16-bit buffers, as twice as many for the descriptor's 8-bit blocks."""
+    shape: gl.constexpr = _stacked(2 * buffers.shape[0], descriptor.block_type.shape, 1)
+    return reinterpret(buffers, descriptor.dtype, shape, descriptor.layout)
+
+
+@gluon.jit
 def load(
     sources: gl.tuple,
     matrix: gl.tuple,

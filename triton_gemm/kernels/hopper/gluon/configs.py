@@ -8,6 +8,7 @@ from triton_gemm.kernels.hopper.gluon.traits import with_stream_k
 from triton_gemm.kernels.resources import WGMMA_ROWS
 from triton_gemm.kernels.scheduler import in_each_order
 
+_NARROWEST_SWIZZLE = 32  # bytes, which a staged mask's last subtile must have
 _NARROWEST_GATED = 32  # columns of an accumulator, which is stored as half as many
 
 # Rows of (block_m, block_n, block_k, num_warps, num_stages). The producer's warp is not counted.
@@ -151,6 +152,9 @@ def space(problem: Problem) -> list[Config]:
         configs = _TF32_SPACE + _TF32_FEW_ROWS * (problem.a.layout == "n")
     if problem.up:
         return [config for config in configs if config.block_n % _NARROWEST_GATED == 0]
+    if any(x.form == "matrix" and x.dtype.itemsize == 1 for x in problem.inputs):
+        side = "block_m" if problem.out.layout == "t" else "block_n"
+        configs = [c for c in configs if getattr(c, side) % _NARROWEST_SWIZZLE == 0]
     if problem.has_unstaged_input:  # a subtile of it needs registers
         return [c for c in configs if not (c.ping_pong and c.block_n > 128)]
     return configs

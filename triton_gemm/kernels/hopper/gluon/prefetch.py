@@ -52,6 +52,7 @@ def request_next(
 
 @gluon.jit
 def take_staged(
+    results: Results,
     buffers: Buffers,
     i: gl.constexpr,
     tiles_stored: gl.tensor,
@@ -59,7 +60,7 @@ def take_staged(
     traits: gl.constexpr,
 ) -> gl.tensor:
     mbarrier.wait(buffers.landed[i], tiles_stored & 1)
-    buffer = blocks.as_matrix(subtiles.buffer(buffers, i, traits), traits.store.transposed)
+    buffer = blocks.as_matrix(_buffer_for(results, buffers, i, traits), traits.store.transposed)
     return buffer.load(like.type.layout)
 
 
@@ -70,5 +71,19 @@ def _request(
     source = results.staged[0 if i < traits.store.subtiles else 1]
     corner = (tile.row, tile.col + i * traits.store.subtile_n)
     mbarrier.expect(buffers.landed[i], source.block_type.nbytes)
-    buffer = subtiles.buffer(buffers, i, traits)
+    buffer = _buffer_for(results, buffers, i, traits)
     blocks.load((source,), tile.matrix, corner, traits.store.transposed, buffers.landed[i], buffer)
+
+
+@gluon.jit
+def _buffer_for(
+    results: Results, buffers: Buffers, i: gl.constexpr, traits: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    """Where subtile `i` of the staged input lands."""
+    if results.staged[0].dtype != gl.int8:
+        return subtiles.buffer(buffers, i, traits)
+    elif i < traits.store.subtiles:
+        halves = blocks.for_bytes(buffers.subtiles[0], results.staged[0])
+        return halves.index(2 * (i % traits.store.buffers))
+    else:
+        return blocks.for_bytes(buffers.subtiles[1], results.staged[1]).index(0)

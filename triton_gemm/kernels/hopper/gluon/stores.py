@@ -41,7 +41,9 @@ def store_tile(
         place, inputs = subtiles.place(pieces, i, tile, traits), ()
         for j in gl.static_range(len(args.inputs)):
             if j == traits.store.staged:
-                inputs += (prefetch.take_staged(buffers, i, tiles_stored, pieces[i][0], traits),)
+                inputs += (
+                    prefetch.take_staged(results, buffers, i, tiles_stored, pieces[i][0], traits),
+                )
             elif j == 0 and traits.store.prefetched_biases:
                 inputs += (biases[i],)
             else:

@@ -183,10 +183,14 @@ def _scales_held(scaling: ScaleTraits, config: Config, widths: tuple[int, ...]) 
 
 
 def _staged_input(problem: Problem) -> int:
-    """The index of the last full-size input with out's dtype and layout, or -1. TMA loads it."""
+    """The index of the last full-size input that lies as out does, or -1. TMA loads it.
+
+    It has out's dtype, or is a mask, which fills half of a 16-bit buffer.
+    """
     out = problem.out
+    dtypes = (out.dtype, torch.int8) if out.dtype.itemsize == 2 else (out.dtype,)
     for i, x in reversed(list(enumerate(problem.inputs))):
-        is_alike = (x.form, x.dtype, x.layout) == ("matrix", out.dtype, out.layout)
+        is_alike = (x.form, x.layout) == ("matrix", out.layout) and x.dtype in dtypes
         if is_alike and not (descriptors.why_unstorable(out) or descriptors.why_unstorable(x)):
             return i
     return -1
