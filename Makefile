@@ -91,6 +91,9 @@ record: $(SETUP) $(VENV)/triton-oldest
 		$(RUN) -m bench.weight_only --out $(RECORDED:.json=-weight-only.json); status=$$(($$? | status)); \
 		$(RUN) -m bench.quantized_models --out $(RECORDED:.json=-quantized-models.json); \
 		status=$$(($$? | status)); \
+		for name in epilogues training; do \
+			$(RUN) -m bench.$$name --out $(RECORDED:.json=)-$$name.json; status=$$(($$? | status)); \
+		done; \
 		for suite in mixed layers prefill; do \
 			$(RUN) -m bench.mixed --suite $$suite --out $(RECORDED:.json=)-$$suite.json; \
 			status=$$(($$? | status)); \

@@ -5,7 +5,15 @@ import textwrap
 from pathlib import Path
 from statistics import geometric_mean
 
-from bench import ladder_tables, mixed, models, program_tables, quantized_tables, weight_only
+from bench import (
+    fused_tables,
+    ladder_tables,
+    mixed,
+    models,
+    program_tables,
+    quantized_tables,
+    weight_only,
+)
 from bench.figures import HOST_CASES
 from bench.targets import (
     ACCURACY_CASE,
@@ -30,6 +38,8 @@ RECORDED_WAITS = RECORDED.with_name("h100-waits.json")
 RECORDED_TWO_CORES = RECORDED.with_name("h100-waits-two-cores.json")
 RECORDED_WEIGHTS = RECORDED.with_name("h100-weight-only.json")
 RECORDED_QUANTIZED = RECORDED.with_name("h100-quantized-models.json")
+RECORDED_EPILOGUES = RECORDED.with_name("h100-epilogues.json")
+RECORDED_TRAINING = RECORDED.with_name("h100-training.json")
 RECORDED_MIXED = RECORDED.with_name("h100-mixed.json")
 RECORDED_MEANS = RECORDED.with_name("h100-means.json")  # under the oldest Triton
 CHART = "docs/speed.svg"
@@ -97,12 +107,14 @@ def publications(run: Run) -> dict[str, str]:
     two_cores = program_tables.compiler_waits(Run.load(RECORDED_TWO_CORES))
     weights, quantized = Run.load(RECORDED_WEIGHTS), Run.load(RECORDED_QUANTIZED)
     steps, scores = quantized_tables.models(quantized), quantized_tables.perplexities(quantized)
+    trained = Run.load(RECORDED_TRAINING)
     return {
         CHART: suites_chart(suites, BASELINE, _CHART_WIDTH),
         "README.md": _fill(
             "README.md",
             programs=f"{headline}\n\n{programs_caption}",
             quantized_models=_table(steps, omit=("Logits differ by", "Target")),
+            fused_loss=_table(fused_tables.headline(trained)),
             speed=f"{chart}\n\n{brief}\n\n{_caption(run)}",
         ),
         "docs/performance.md": _fill(
@@ -114,7 +126,10 @@ def publications(run: Run) -> dict[str, str]:
             weights=_table(quantized_tables.speed_ups(weights)),
             peers=_table(quantized_tables.peers(weights)),
             quantized_models=_table(steps),
-            perplexity=_table(scores) if scores else "**The recorded run lacks these figures.**",
+            perplexity=_table(scores),
+            epilogues=_table(fused_tables.users_epilogues(Run.load(RECORDED_EPILOGUES))),
+            fused_steps=_table(fused_tables.steps(trained)),
+            fused_loss=_table(fused_tables.losses(trained)),
             suites=_table(rows),
             models=_table([_model_row(each, model_run) for each in models.WORKLOADS]),
             float32=_table([_goal_row(goal, run) for goal in FLOAT32_GOALS]),

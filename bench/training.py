@@ -21,7 +21,7 @@ from triton_gemm.core.device import current_gpu
 
 TOKENS, MANY_TOKENS = 8192, 65536
 _GIB = 2**30
-_SAMPLE_SECONDS, _FEWEST_STEPS, _ROUNDS = 0.03, 3, 4
+_SAMPLE_SECONDS, _FEWEST_STEPS, _ROUNDS = 0.03, 3, 8
 _MOST_UNREDUCED = 4 / 3  # the time of `reduction="none"` over that of `"mean"`
 _ERROR = "  gradients' error over eager's"
 RIVALS = ("eager", "`torch.compile`", "Liger")
@@ -73,7 +73,21 @@ def _gib(step: Step) -> float:
     return (torch.cuda.max_memory_allocated() - before) / _GIB
 
 
-def _mlp(tensors: list[Tensor], theirs: Any, ours: Any, seconds: float) -> Figures:
+def _replaying(step: Step) -> Step:
+    step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        results = step()
+
+    def replay() -> Sequence[Tensor]:
+        graph.replay()
+        return results
+
+    return replay
+
+
+def _mlp(
+    tensors: list[Tensor], theirs: Any, ours: Any, seconds: float, *, graphs: bool = False
+) -> Figures:
     gradient, wide = torch.randn_like(tensors[0]), [x.detach().float() for x in tensors]
 
     def step(mlp: Any, tensors: list[Tensor] = tensors) -> Sequence[Tensor]:
@@ -81,10 +95,13 @@ def _mlp(tensors: list[Tensor], theirs: Any, ours: Any, seconds: float) -> Figur
 
     exact = step(theirs, [x.requires_grad_() for x in wide])
     error = relative_error(step(ours), exact) / relative_error(step(theirs), exact)
-    return _race(partial(step, theirs), partial(step, ours), seconds) | {"gradient error": error}
+    steps = [_replaying(x) if graphs else x for x in (partial(step, theirs), partial(step, ours))]
+    return _race(steps[0], steps[1], seconds) | {"gradient error": error}
 
 
-def gelu_mlp(images: int, layer: Callable[..., Tensor] | None, seconds: float) -> Figures:
+def gelu_mlp(
+    layer: Callable[..., Tensor] | None, images: int, graphs: bool, seconds: float
+) -> Figures:
     def theirs(x: Tensor, up: Tensor, up_bias: Tensor, *down: Tensor) -> Tensor:
         return functional.linear(functional.gelu(functional.linear(x, up, up_bias)), *down)
 
@@ -94,7 +111,7 @@ def gelu_mlp(images: int, layer: Callable[..., Tensor] | None, seconds: float) -
         return tg.linear(tg.linear(x, up, up_bias, activation="gelu"), down, bias)
 
     weights = _weight(3072, 768), _random(3072), _weight(768, 3072), _random(768)
-    return _mlp([_random(images, 197, 768), *weights], theirs, ours, seconds)
+    return _mlp([_random(images, 197, 768), *weights], theirs, ours, seconds, graphs=graphs)
 
 
 def gated_mlp(seconds: float) -> Figures:
@@ -110,7 +127,7 @@ def gated_mlp(seconds: float) -> Figures:
 
 
 def llama_step(seconds: float) -> Figures:
-    """As docs/loss.md changes it. A step includes fused AdamW."""
+    """With `gated_linear` and the fused loss. A step includes fused AdamW."""
     with torch.device("cuda"):
         model = programs.llama()
         text = torch.randint(model.config.vocab_size, (2, 2048))
@@ -153,9 +170,15 @@ def llama_step(seconds: float) -> Figures:
 _users_gelu = tg.fuse(lambda product, bias: functional.gelu(product + bias))
 STEPS: dict[str, tuple[Callable[[float], Figures], float]] = {
     **{
-        f"{name}, {images} images": (partial(gelu_mlp, images, layer), 1.08)
-        for name, layer in (("ViT-B's GELU MLP", None), ("The same with `@tg.fuse`", _users_gelu))
-        for images in (64, 256)
+        f"{name}, {images} images{', in a CUDA graph' * graphs}": (
+            partial(gelu_mlp, layer, images, graphs),
+            1.08,
+        )
+        for name, layer in (
+            ("ViT-B's GELU MLP", None),
+            ("ViT-B's MLP with `@tg.fuse`", _users_gelu),
+        )
+        for images, graphs in ((256, False), (64, True), (64, False))
     },
     "Llama-1B's gated MLP": (gated_mlp, 1.08),
     "A Llama-1B step with the loss and the MLPs fused": (llama_step, 1.2),
