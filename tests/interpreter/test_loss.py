@@ -3,8 +3,10 @@
 import copy
 import math
 
+import numpy as np
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import triton_gemm as tg
@@ -192,6 +194,45 @@ def test_a_scaled_loss_and_a_second_backward():
         torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
+def test_a_hook_may_unpack_any_strides():
+    tensors = layer(20, 70, 8, bias=True)
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda x: torch.stack([x, x], -1)[..., 0], lambda x: x
+    ):
+        found = outcome(ours, tensors, 3)
+    torch.testing.assert_close(found, outcome(ours, tensors, 3), rtol=0, atol=0)
+
+
+def test_fp16_keeps_small_gradients_with_no_loss_scale():
+    x, weight, bias, target = layer(40, 70, 16, FP16, bias=True)
+    bias.detach()[50:] = -14
+    tensors = [x * 1000, weight / 1000, bias, target.clamp(max=40)]
+    mine, true = (
+        outcome(f, tensors, dtype=d)[2][50:] for f, d in ((ours, None), (eager, torch.float64))
+    )
+    assert (mine - true).norm() < 0.01 * true.norm()
+
+
+def test_forward_mode_and_then_backward():
+    x, weight, _, target = tensors = layer(6, 20, 8)
+    with forward_ad.dual_level():
+        loss, tangent = forward_ad.unpack_dual(
+            ours(forward_ad.make_dual(x, x.detach()), weight, None, target)
+        )
+    (found,), expected = (
+        torch.autograd.grad(loss, x),
+        outcome(eager, tensors, dtype=torch.float64)[1],
+    )
+    assert (found - expected).norm() < 0.01 * expected.norm()
+    torch.testing.assert_close(tangent.double(), (expected * x).sum(), rtol=1e-3, atol=1e-4)
+
+
+def test_numpy_numbers_as_options():
+    tensors = layer(6, 20, 8)
+    found = ours(*tensors, temperature=np.float32(2), ignore_index=np.int64(-100))
+    assert torch.equal(found, ours(*tensors, temperature=2))
+
+
 def test_fp16_gradients_follow_the_loss_scale():
     x, weight, _, target = layer(20, 70, 8, FP16)
     assert_as_close_as_torch([x * 1e-4, weight, None, target], factor=2**14)
@@ -245,9 +286,12 @@ def test_transforms_and_export_take_the_plain_route():
             return ours(x, weight, None, target)
 
     inputs = x.detach(), weight.detach(), target
-    program = torch.export.export(Head(), inputs)
+    tokens = {0: torch.export.Dim("tokens")}
+    program = torch.export.export(Head(), inputs, dynamic_shapes=(tokens, None, tokens))
     assert "triton_gemm.cross_entropy" not in str(program.graph)
     torch.testing.assert_close(program.module()(*inputs), expected[0])
+    x, weight, _, target = layer(40, 20, 8)
+    torch.testing.assert_close(program.module()(x, weight, target), ours(x, weight, None, target))
 
 
 def test_a_quantised_weight_is_frozen():

@@ -1,6 +1,7 @@
 """The public function: its checks, the tokens' weights, and the choice of a route."""
 
 import math
+from numbers import Integral, Real
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from triton_gemm.quantized.tensor import QuantizedTensor
 
 _NAME = "linear_cross_entropy"
 _REDUCTIONS = ("mean", "sum", "none")
-_TARGET_DTYPES = (torch.int64, torch.int32, torch.uint8)
+_TARGET_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
 def linear_cross_entropy(
@@ -43,14 +44,14 @@ def linear_cross_entropy(
         input: Of shape (..., width).
         linear_weight: Of shape (vocabulary, width).
         target: Class indices, of shape (...). One that is out of range and is not `ignore_index`
-            makes the loss and the gradients NaN. On a CPU it raises `IndexError`.
+            makes the loss and the gradients NaN. On a CPU, in eager mode, it raises `IndexError`.
         reduction: `"mean"`, over the tokens that are not ignored, `"sum"` or `"none"`.
         softcap: Replaces the logits by `softcap * tanh(logits / softcap)`.
         temperature: Divides the logits, after any soft cap.
     """
     options = _options(reduction, ignore_index, label_smoothing, softcap, temperature)
     x, weight, bias = _layer(input, linear_weight, linear_bias, target)
-    indices, weights = _targets(target.reshape(-1), weight.shape[0], ignore_index)
+    indices, weights = _targets(target.reshape(-1), weight.shape[0], int(ignore_index))
     count = (weights != 0).sum() if reduction == "mean" else None
     layer = x, weight, bias, indices
 
@@ -80,7 +81,7 @@ def _options(
 ) -> Options:
     if reduction not in _REDUCTIONS:
         raise ValueError(f"reduction must be one of {_REDUCTIONS}, but got {reduction!r}")
-    if not isinstance(ignore_index, (int, torch.SymInt)):
+    if not isinstance(ignore_index, (int, Integral, torch.SymInt)):
         raise TypeError(
             f"{_NAME} needs an int for ignore_index, but got {type(ignore_index).__name__}"
         )
@@ -88,13 +89,14 @@ def _options(
     for name, value in given.items():
         if value is None and name == "softcap":
             continue
-        if not isinstance(value, (int, float, torch.SymFloat)):
+        if not isinstance(value, (int, float, Real, torch.SymFloat)):
             raise TypeError(f"{_NAME} needs a number for {name}, but got {type(value).__name__}")
         if name == "label_smoothing" and not 0 <= value <= 1:
             raise ValueError(f"label_smoothing must be from 0 to 1, but got {value}")
         if name != "label_smoothing" and not 0 < value < math.inf:
             raise ValueError(f"{name} must be positive and finite, but got {value}")
-    return Options(float(smoothing), softcap and float(softcap), float(temperature), modes.active)
+    cap = None if softcap is None else float(softcap)
+    return Options(float(smoothing), cap, float(temperature), modes.active)
 
 
 def _layer(x: Any, weight: Any, bias: Any, target: Any) -> tuple[Tensor, Tensor, Tensor | None]:

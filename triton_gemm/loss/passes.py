@@ -16,6 +16,7 @@ from triton_gemm.runtime.public import run_once
 
 Gradients = tuple[Tensor, Tensor, Tensor]  # of x, the weight and the bias; empty if not wanted
 _SCALING_PROGRAMS = 1024
+_FP16_BITS = 15  # the highest power of two that fp16 holds
 
 
 def losses(logits: Logits) -> tuple[Tensor, Tensor, Tensor]:
@@ -31,16 +32,21 @@ def gradients(
 ) -> Gradients:
     """Of the losses' weighted sum, after `losses`. It takes three products more."""
     (of_x, of_weight, of_bias), mode = _allocate(logits, wanted), logits.options.mode
-    weights = weights / logits.options.temperature
+    weights, scale = weights / logits.options.temperature, None
+    if logits.x.dtype is torch.float16:
+        weights = weights / (scale := _scale_for_fp16(weights))
     for chunk in logits.chunks():
         logits.store_gradient(chunk, log_sum[chunk], share[chunk], weights[chunk])
-        gradient, x = logits.of(chunk), logits.x[chunk]
-        if of_x is not None:
-            dispatch.multiply(Call((gradient, logits.weight), of_x[chunk], mode=mode))
+        call, x = Call((logits.of(chunk), logits.weight), mode=mode), logits.x[chunk]
+        if of_x is not None and scale is None:
+            dispatch.multiply(call._replace(out=of_x[chunk]))
+        elif of_x is not None:
+            sums = dispatch.multiply(call._replace(out_dtype=torch.float32))
+            torch.mul(sums, scale, out=of_x[chunk])
         if of_weight:
-            _add(logits, chunk, of_weight, x)
+            _add(logits, chunk, of_weight, x, scale)
         if of_bias:
-            _add(logits, chunk, of_bias, x.new_ones(len(x), 1))
+            _add(logits, chunk, of_bias, x.new_ones(len(x), 1), scale)
     return _results(logits, of_x, of_weight, of_bias)
 
 
@@ -74,6 +80,7 @@ def losses_and_gradients(
 
 
 def scale_in_place(gradient: Tensor, factor: Tensor) -> Tensor:
+    gradient = gradient.contiguous()  # a hook for saved tensors may give it any strides
     with torch.cuda.device_of(gradient):
         programs = min(triton.cdiv(gradient.numel(), COLS.value), _SCALING_PROGRAMS)
         run_once(
@@ -115,8 +122,19 @@ def _subtract_targets(
             )  # fmt: skip
 
 
-def _add(logits: Logits, chunk: slice, sums: Sums, right: Tensor) -> None:
-    (sums.finish if chunk.stop == len(logits.x) else sums.add)(logits.of(chunk).T, right)
+def _scale_for_fp16(weights: Tensor) -> Tensor:
+    """A power of two that the logits' gradient is divided by, so that small ones do not flush."""
+    most = weights.nan_to_num(0, 0, 0).abs().amax().clamp(min=2.0**-100)
+    return (most.log2().ceil() - _FP16_BITS).exp2()
+
+
+def _add(
+    logits: Logits, chunk: slice, sums: Sums, right: Tensor, scale: Tensor | None = None
+) -> None:
+    if chunk.stop < len(logits.x):
+        sums.add(logits.of(chunk).T, right)
+    else:
+        sums.finish(logits.of(chunk).T, right, scale)
 
 
 def _allocate(

@@ -3,12 +3,16 @@
 Each chunk is a checkpoint, so its logits are computed again in backward and are never kept.
 """
 
+from functools import partial
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from triton_gemm.core.call import Call
 from triton_gemm.internals import torch_internals
+from triton_gemm.internals.symbolic import surely
 from triton_gemm.loss.logits import Options, chunk_size
 from triton_gemm.ops import routing
 
@@ -20,25 +24,19 @@ def losses(
 ) -> Tensor:
     """Each token's. A target of -1 counts as 0."""
     dtype = torch.promote_types(x.dtype, torch.float32)
-    if not len(x):
-        return _of_a_chunk(x, weight, bias, target, options)
     if weight.requires_grad and torch.is_grad_enabled():  # or autograd would sum in 16 bits
         x, weight = x.to(dtype), weight.to(dtype)
     bias = None if bias is None else bias.to(dtype)
+    # A saved program must take any number of tokens, so it cannot have a number of chunks.
+    if routing.is_being_saved() or surely(x.shape[0] == 0):
+        return _of_a_chunk(x, weight, bias, target, options)
+    run: Any = _of_a_chunk
+    is_transformed = torch_internals.is_transforming() or torch_internals.is_in_dual_level()
+    if torch.is_grad_enabled() and not is_transformed:
+        run = partial(checkpoint, run, use_reentrant=False, preserve_rng_state=False)
     size = chunk_size(x.shape[0], _COPIES * weight.shape[0] * dtype.itemsize)
-    is_kept = (
-        not torch.is_grad_enabled() or torch_internals.is_transforming() or routing.is_being_saved()
-    )
-    found = [
-        _of_a_chunk(rows, weight, bias, targets, options)
-        if is_kept
-        else checkpoint(
-            _of_a_chunk, rows, weight, bias, targets, options,
-            use_reentrant=False, preserve_rng_state=False,
-        )
-        for rows, targets in zip(x.split(size), target.split(size), strict=True)
-    ]  # fmt: skip
-    return torch.cat(found)
+    chunks = zip(x.split(size), target.split(size), strict=True)
+    return torch.cat([run(rows, weight, bias, targets, options) for rows, targets in chunks])
 
 
 def _of_a_chunk(

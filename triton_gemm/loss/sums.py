@@ -1,5 +1,7 @@
 """A 16-bit gradient that is summed over chunks of tokens in float32, and rounded once."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
@@ -46,18 +48,27 @@ class Sums:
                 call = Call((part, right), sums, epilogue=epilogue, mode=self._mode)
                 dispatch.multiply(call._replace(out_dtype=torch.float32))
 
-    def finish(self, left: Tensor, right: Tensor) -> None:
-        """Adds the last product, and writes the result."""
-        if not self._panels:
+    def finish(self, left: Tensor, right: Tensor, scale: Tensor | None) -> None:
+        """Adds the last product, and writes the result. A `scale` takes a pass of its own."""
+        if scale is not None:
+            self.add(left, right)
+            for rows, sums in self._in_a_safe_order():
+                torch.mul(sums, scale, out=self.result[rows])
+        elif self._panels:
+            for rows, sums in self._in_a_safe_order():
+                call = Call((left[rows], right, sums), self.result[rows], epilogue=_ROUNDING)
+                dispatch.multiply(call._replace(mode=self._mode))
+        else:
             dispatch.multiply(Call((left, right), self.result, mode=self._mode))
-            return
-        (early, late), done = self._panels, 0
-        while done < len(left):
-            end = min(self._free + 2 * done, self.split) if done < self.split else len(left)
-            tensors = left[done:end], right, early[done:end] if done < self.split else late
-            out, done = self.result[done:end], end
-            dispatch.multiply(Call(tensors, out, epilogue=_ROUNDING, mode=self._mode))
         self._panels = ()
+
+    def _in_a_safe_order(self) -> Iterator[tuple[slice, Tensor]]:
+        """Rows of the result, with their sums."""
+        (early, late), done = self._panels, 0
+        while done < self.split:
+            rows = slice(done, done := min(self._free + 2 * done, self.split))
+            yield rows, early[rows]
+        yield slice(self.split, None), late
 
     def _allocate(self) -> tuple[Tensor, ...]:
         rows, cols = self.result.shape
