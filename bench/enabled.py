@@ -2,7 +2,6 @@
 
 import argparse
 import copy
-import gc
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
@@ -31,9 +30,6 @@ _CONTENDERS: tuple[Any, ...] = nullcontext, tg.enable
 
 def measure(program: Program, device: Device, seconds: float) -> Figures:
     """Both contenders run one model, in one process."""
-    gc.collect()
-    torch.cuda.empty_cache()
-    torch.manual_seed(0)
     with torch.device("cuda"):
         work = program.build()
     _compile(work, device)
@@ -133,18 +129,8 @@ def main() -> int:
         return 0
     if (device := current_gpu()) is None:
         parser.error("this needs a GPU; --show bench/results/h100-programs.json needs none")
-    every, texts = _measurements(device, args.seconds), args.only or [""]
-    if not (names := [name for name in every if any(text in name for text in texts)]):
-        parser.error(f"--only matches none of: {'; '.join(every)}")
-    run = recording.new_run(device)
-    with untuned.empty_store():
-        for name in names:
-            found = recording.named(name, every[name]())
-            print(found, flush=True)
-            run.figures |= found
-            run.save(args.out)
-    print(as_table(found_targets := list(targets(run.figures))))
-    return int(any(target.status == "MISSED" for target in found_targets))
+    chosen = recording.chosen(_measurements(device, args.seconds), args.only, parser)
+    return recording.measure_all(chosen, targets, device, args.out)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import argparse
 import statistics
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from torch import Tensor
 import triton_gemm as tg
 from bench import recording, untuned
 from bench.racing import Figures
-from bench.targets import Target, as_table
+from bench.targets import Target
 from triton_gemm.core.call import Call
 from triton_gemm.core.device import Device, current_gpu
 from triton_gemm.dispatch import planning
@@ -98,7 +99,13 @@ def _as_tuple(results: Any) -> tuple[Tensor, ...]:
     return results if isinstance(results, tuple) else (results,)
 
 
-def measure(example: Example, sets: list[Operands], device: Device) -> Figures:
+def measure(example: Example, sizes: tuple[int, int, int], device: Device) -> Figures:
+    m, n, k = sizes
+    sets = [
+        Operands.random(*sizes)
+        for _ in range(timer.input_sets(2 * (m * k + n * k + m * n), device))
+    ]
+
     def eager(a: Tensor, b: Tensor, *others: Any) -> Any:
         return example.function(a @ b, *others)
 
@@ -153,20 +160,13 @@ def main() -> int:
     args = parser.parse_args()
     if (device := current_gpu()) is None:
         parser.error("this needs a GPU")
-    run = recording.new_run(device)
-    with untuned.empty_store():
-        _compile(device)
-        for m, n, k in SIZES:
-            count = timer.input_sets(2 * (m * k + n * k + m * n), device)
-            sets = [Operands.random(m, n, k) for _ in range(count)]
-            for name, example in EXAMPLES.items():
-                torch.cuda.empty_cache()  # or the last example's graphs would keep their memory
-                found = recording.named(name_of(name, (m, n, k)), measure(example, sets, device))
-                print(found, flush=True)
-                run.figures |= found
-                run.save(args.out)
-    print(as_table(found_targets := list(targets(run.figures))))
-    return int(any(target.status == "MISSED" for target in found_targets))
+    every = {
+        name_of(name, sizes): partial(measure, example, sizes, device)
+        for sizes in SIZES
+        for name, example in EXAMPLES.items()
+    }
+    _compile(device)
+    return recording.measure_all(every, targets, device, args.out)
 
 
 if __name__ == "__main__":

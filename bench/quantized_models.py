@@ -10,6 +10,7 @@ import math
 import statistics
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any, NamedTuple
@@ -18,9 +19,9 @@ import torch
 from torch import Tensor
 
 import triton_gemm as tg
-from bench import models, recording, untuned
+from bench import models, recording
 from bench.racing import wall_seconds
-from bench.targets import Target, as_table
+from bench.targets import Target
 from triton_gemm.core.device import current_gpu
 
 SCORED_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -162,19 +163,9 @@ def main() -> int:
     args = parser.parse_args()
     if (device := current_gpu()) is None:
         parser.error("this needs a GPU")
-    run = recording.new_run(device)
-
-    def save(name: str, figures: Figures) -> None:
-        run.figures |= recording.named(name, figures)
-        run.save(args.out)
-        print(name, figures, flush=True)
-
-    with untuned.empty_store():
-        for workload in WORKLOADS:
-            save(workload.name, measure(workload))
-        save("Perplexity", perplexities(args.model))
-    print(as_table(found := list(targets(run.figures))))
-    return int(any(target.status == "MISSED" for target in found))
+    every = {workload.name: partial(measure, workload) for workload in WORKLOADS}
+    every["Perplexity"] = partial(perplexities, args.model)
+    return recording.measure_all(every, targets, device, args.out)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """Forward and backward with fused epilogues and the fused loss, in bf16 and untuned."""
 
 import argparse
-import gc
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -14,9 +13,9 @@ from torch import Tensor, bfloat16
 from torch.nn import functional
 
 import triton_gemm as tg
-from bench import programs, recording, untuned
+from bench import programs, recording
 from bench.racing import Figures, race, relative_error, wall_seconds
-from bench.targets import Target, as_table
+from bench.targets import Target
 from triton_gemm.core.device import current_gpu
 
 TOKENS, MANY_TOKENS = 8192, 65536
@@ -281,26 +280,16 @@ def targets(figures: Figures) -> Iterator[Target]:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.training", description=__doc__)
     parser.add_argument("--only", action="append", metavar="TEXT", help="names that contain it")
-    parser.add_argument("--seconds", type=float, default=1.5, help="for each race")
+    parser.add_argument("--seconds", type=float, default=0.8, help="for each race")
     parser.add_argument("--out", type=Path, default=Path("bench-results/training.json"))
     args = parser.parse_args()
     if (device := current_gpu()) is None:
         parser.error("this needs a GPU")
-    every = {name: measure for name, (measure, _) in STEPS.items()}
-    every |= {head.name: partial(measure_head, head) for head in HEADS}
-    if not (names := [name for name in every if any(x in name for x in args.only or [""])]):
-        parser.error(f"--only matches none of: {'; '.join(every)}")
-    run = recording.new_run(device)
-    with untuned.empty_store():
-        for name in names:
-            gc.collect()
-            torch.cuda.empty_cache()
-            torch.manual_seed(0)
-            print(found := recording.named(name, every[name](args.seconds)), flush=True)
-            run.figures |= found
-            run.save(args.out)
-    print(as_table(found_targets := list(targets(run.figures))))
-    return int(any(target.status == "MISSED" for target in found_targets))
+    every = {name: partial(measure, args.seconds) for name, (measure, _) in STEPS.items()}
+    every |= {head.name: partial(measure_head, head, args.seconds) for head in HEADS}
+    return recording.measure_all(
+        recording.chosen(every, args.only, parser), targets, device, args.out
+    )
 
 
 if __name__ == "__main__":

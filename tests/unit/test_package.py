@@ -10,8 +10,8 @@ def test_the_public_names():
     assert tg.__all__ == [
         "QuantizedTensor", "addmm", "autotune", "baddbmm", "batch_invariant", "bmm", "configs",
         "convert", "disable", "enable", "explain", "fuse", "gated_linear", "grouped_mm", "linear",
-        "load_quantized", "matmul", "mm", "nn", "quantize", "quantize_", "record", "scaled_mm",
-        "summary", "tune",
+        "linear_cross_entropy", "load_quantized", "matmul", "mm", "nn", "quantize", "quantize_",
+        "record", "scaled_mm", "summary", "tune",
     ]  # fmt: skip
     assert tg.nn.__all__ == ["Linear"]
 
