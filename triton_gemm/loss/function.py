@@ -91,9 +91,9 @@ def _options(
             continue
         if not isinstance(value, (int, float, Real, torch.SymFloat)):
             raise TypeError(f"{_NAME} needs a number for {name}, but got {type(value).__name__}")
-        if name == "label_smoothing" and not 0 <= value <= 1:
+        if name == "label_smoothing" and not 0 <= float(value) <= 1:
             raise ValueError(f"label_smoothing must be from 0 to 1, but got {value}")
-        if name != "label_smoothing" and not 0 < value < math.inf:
+        if name != "label_smoothing" and not 0 < float(value) < math.inf:
             raise ValueError(f"{name} must be positive and finite, but got {value}")
     cap = None if softcap is None else float(softcap)
     return Options(float(smoothing), cap, float(temperature), modes.active)

@@ -38,11 +38,12 @@ def gradients(
     for chunk in logits.chunks():
         logits.store_gradient(chunk, log_sum[chunk], share[chunk], weights[chunk])
         call, x = Call((logits.of(chunk), logits.weight), mode=mode), logits.x[chunk]
-        if of_x is not None and scale is None:
-            dispatch.multiply(call._replace(out=of_x[chunk]))
-        elif of_x is not None:
-            sums = dispatch.multiply(call._replace(out_dtype=torch.float32))
-            torch.mul(sums, scale, out=of_x[chunk])
+        if of_x is not None:
+            if scale is None:
+                dispatch.multiply(call._replace(out=of_x[chunk]))
+            else:
+                sums = dispatch.multiply(call._replace(out_dtype=torch.float32))
+                torch.mul(sums, scale, out=of_x[chunk])
         if of_weight:
             _add(logits, chunk, of_weight, x, scale)
         if of_bias:
