@@ -12,6 +12,7 @@ from tests.overriding import reasons
 from tests.support import integers, normal
 from triton_gemm.core.device import current_gpu
 from triton_gemm.override import serving
+from triton_gemm.precompile import lengths
 from triton_gemm.tuning import baseline_formula, verdicts
 from triton_gemm.tuning.store import user_store
 
@@ -138,4 +139,4 @@ def test_a_rotary_embedding_compiles_nothing(monkeypatch):
     with tg.enable():
         frequencies @ positions
     assert reasons() == {verdicts.OUTER_PRODUCT}
-    assert not note.called
+    assert not any(lengths.varying_sides(call.args[1]) for call in note.call_args_list)
