@@ -1,18 +1,24 @@
 """The products of `tg.linear_cross_entropy` build, in the configs that real heads get."""
 
 import pytest
+import triton
 
 from tests.losses import products
 from triton_gemm.core.device import PRESETS
 from triton_gemm.tuning import cost_model
 
 every = pytest.mark.every_config
+spills = pytest.mark.xfail(
+    triton.__version__.startswith("3.9."),
+    reason="Triton 3.9 computes the columns' indices before the main loop, and spills 176 bytes",
+    raises=AssertionError,
+)
 
 
 @pytest.mark.parametrize(
     ("gpu", "step"),
     [
-        pytest.param("h100", "exponentials", marks=pytest.mark.each_triton),
+        pytest.param("h100", "exponentials", marks=[pytest.mark.each_triton, spills]),
         pytest.param("h100", "adding"),
         pytest.param("h100", "softmax_gradient", marks=every),
         *(
