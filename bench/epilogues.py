@@ -19,6 +19,7 @@ from triton_gemm.core.call import Call
 from triton_gemm.core.device import Device, current_gpu
 from triton_gemm.dispatch import planning
 from triton_gemm.epilogues import builtin
+from triton_gemm.fused.products import as_results
 from triton_gemm.ops import library
 from triton_gemm.report.contenders import FUSED_SUITE
 from triton_gemm.tuning import timer
@@ -95,10 +96,6 @@ def name_of(example: str, sizes: tuple[int, int, int]) -> str:
     return f"{example}, {'x'.join(map(str, sizes))}"
 
 
-def _as_tuple(results: Any) -> tuple[Tensor, ...]:
-    return results if isinstance(results, tuple) else (results,)
-
-
 def measure(example: Example, sizes: tuple[int, int, int], device: Device) -> Figures:
     m, n, k = sizes
     sets = [
@@ -113,8 +110,8 @@ def measure(example: Example, sizes: tuple[int, int, int], device: Device) -> Fi
     fused, operands = tg.fuse(example.function), [example.operands(t) for t in sets]
     a, b, *others = operands[0]
     pairs = zip(
-        _as_tuple(fused(a, b, *others)),
-        _as_tuple(eager(a.double(), b.double(), *others)),
+        as_results(fused(a, b, *others))[0],
+        as_results(eager(a.double(), b.double(), *others))[0],
         strict=True,
     )
     error = max(((ours - exact).norm() / exact.norm()).item() for ours, exact in pairs)

@@ -106,7 +106,7 @@ def publications(run: Run) -> dict[str, str]:
     headline = _table(programs, omit=program_tables.DETAILS)
     two_cores = program_tables.compiler_waits(Run.load(RECORDED_TWO_CORES))
     weights, quantized = Run.load(RECORDED_WEIGHTS), Run.load(RECORDED_QUANTIZED)
-    steps, scores = quantized_tables.models(quantized), quantized_tables.perplexities(quantized)
+    steps = quantized_tables.models(quantized)
     trained = Run.load(RECORDED_TRAINING)
     return {
         CHART: suites_chart(suites, BASELINE, _CHART_WIDTH),
@@ -126,7 +126,7 @@ def publications(run: Run) -> dict[str, str]:
             weights=_table(quantized_tables.speed_ups(weights)),
             peers=_table(quantized_tables.peers(weights)),
             quantized_models=_table(steps),
-            perplexity=_table(scores),
+            perplexity=_table(quantized_tables.perplexities(quantized)),
             epilogues=_table(fused_tables.users_epilogues(Run.load(RECORDED_EPILOGUES))),
             fused_steps=_table(fused_tables.steps(trained)),
             fused_loss=_table(fused_tables.losses(trained)),

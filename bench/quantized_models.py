@@ -20,7 +20,7 @@ from torch import Tensor
 
 import triton_gemm as tg
 from bench import models, recording
-from bench.racing import wall_seconds
+from bench.racing import Figures, relative_error, wall_seconds
 from bench.targets import Target
 from triton_gemm.core.device import current_gpu
 
@@ -31,8 +31,6 @@ _LLAMA = models.WIDE._replace(config=models.WIDE.config | {"num_hidden_layers": 
 _CONTEXT = 256  # tokens that a decoding step attends to
 _TEXTS, _TEXT_TOKENS = 16, 1024
 _ROUNDS = 12
-
-Figures = dict[str, float]
 
 
 class Workload(NamedTuple):
@@ -113,12 +111,11 @@ def measure(workload: Workload) -> Figures:
     for who in [0, 1, 1, 0] * (_ROUNDS // 2):
         times[who].append(1000 * wall_seconds(steps[who]))
     theirs, ours = map(statistics.median, times)
-    difference = (found.float() - expected.float()).norm() / expected.float().norm()
     return {
         "torch ms": theirs,
         "ours ms": ours,
         "ratio": theirs / ours,
-        "logits": float(difference),
+        "logits": relative_error([found], [expected]),
     }
 
 

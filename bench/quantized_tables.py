@@ -62,8 +62,7 @@ def perplexities(run: Run) -> list[Row]:
         }
         return {"Weights": format, **cells(run, "Perplexity", columns)}
 
-    formats = ("bf16", *quantized_models.FORMATS)
-    return [row(format) for format in formats if f"Perplexity: {format}" in run.figures]
+    return [row(format) for format in ("bf16", *quantized_models.FORMATS)]
 
 
 def _mean(results: Sequence[Result], name: str = weight_only.OURS) -> str:

@@ -11,7 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import triton_gemm as tg
 from tests.backward import every_form, found_and_expected, layer_gradients, traced
 from tests.fused import capped
-from tests.interpreter.test_fuse import BINARY, BOUNDED, SMOOTH, UNARY
+from tests.interpreter.test_fuse import BINARY, SMOOTH, UNARY, random_steps
 from tests.layers import ACTIVATIONS, EAGER
 from tests.support import DEVICE, among_nans, integers, normal
 from triton_gemm import runtime
@@ -76,12 +76,10 @@ def test_a_cast_rounds_the_gradient_as_torchs_does():
 @pytest.mark.parametrize("seed", range(12))
 def test_random_functions(seed):
     draw = random.Random(seed)
-    steps = [(draw.choice(BINARY), draw.choice(BOUNDED), draw.randrange(5 + i)) for i in range(5)]
+    values_of = random_steps(draw, count=5, operands=5)
 
-    def function(product, *values):
-        values = [*values, product]
-        for binary, unary, other in steps:
-            values.append(unary(binary(values[-1], values[other])))
+    def function(product, *others):
+        values = values_of(product, *others)
         return values[-1] + product, values[-2] * 0.3
 
     shapes = (2, 9, 7), (7,), (2, 9, 1), draw.choice([(9, 7), (2, 1, 7), (9, 1)]), ()

@@ -57,6 +57,22 @@ BINARY = [
 BOUNDED = [torch.tanh, torch.sin, torch.abs, torch.sigmoid, functional.elu, *SMOOTH.values()]
 
 
+def random_steps(draw, count, operands):
+    """A function of the product and the other operands, which returns every value on the way."""
+    steps = [
+        (draw.choice(BINARY), draw.choice(BOUNDED), draw.randrange(operands + i))
+        for i in range(count)
+    ]
+
+    def values_of(product, *others):
+        values = [*others, product]
+        for binary, unary, other in steps:
+            values.append(unary(binary(values[-1], values[other])))
+        return values
+
+    return values_of
+
+
 def in_float64(function, a, b, *args):
     args = [x.double() if torch.is_tensor(x) and x.is_floating_point() else x for x in args]
     return function(a.double() @ b.double(), *args)
@@ -93,14 +109,10 @@ def test_each_operator_is_as_accurate_as_float32(name):
 
 @pytest.mark.parametrize("seed", range(16))
 def test_random_functions_and_their_gradients(seed):
-    draw = random.Random(seed)
-    steps = [(draw.choice(BINARY), draw.choice(BOUNDED), draw.randrange(4 + i)) for i in range(4)]
+    values_of = random_steps(random.Random(seed), count=4, operands=4)
 
-    def function(product, *values):
-        values = [*values, product]
-        for binary, unary, other in steps:
-            values.append(unary(binary(values[-1], values[other])))
-        return values[-1] + product
+    def function(product, *others):
+        return values_of(product, *others)[-1] + product
 
     shapes = (2, 9, 12), (12, 7), (7,), (9, 1), (2, 9, 7)
     tensors = [normal(*x, dtype=torch.float32, seed=seed).requires_grad_() for x in shapes]

@@ -9,13 +9,12 @@ from typing import Any
 
 import torch
 
-from triton_gemm.epilogues import backward
+from triton_gemm.epilogues.pointwise import BACKWARDS, ROUNDINGS
 
 Step = Callable[..., str]
 
 # Views, and memory that torch then fills with a constant.
 NO_NEW_VALUE = {"detach", "alias", "view", "expand", "lift_fresh", "empty"}
-_ROUNDINGS = {torch.float16: "float16", torch.bfloat16: "bfloat16", torch.bool: "bool"}
 
 
 def spell(
@@ -23,7 +22,7 @@ def spell(
 ) -> Any:
     """The operator's result, of this dtype. Raises `KeyError` or `TypeError` if it cannot."""
     value = _SPELLINGS[name.removesuffix("_")](step, *args, **kwargs)
-    return value if dtype in (torch.float32, torch.float64) else step(_ROUNDINGS[dtype], value)
+    return value if dtype in (torch.float32, torch.float64) else step(ROUNDINGS[dtype], value)
 
 
 def _same(name: str, step: Step, *operands: Any) -> str:
@@ -78,7 +77,7 @@ _ALIKE = """mul div neg abs exp exp2 expm1 log log2 log1p sqrt rsqrt sin cos erf
     tanh relu silu maximum minimum clamp_min clamp_max where lt le gt ge eq ne"""
 
 _SPELLINGS: dict[str, Callable[..., Any]] = {
-    **{name: partial(_same, name) for name in (*_ALIKE.split(), *backward.OPERATIONS)},
+    **{name: partial(_same, name) for name in (*_ALIKE.split(), *BACKWARDS)},
     **{name: partial(_sum, name) for name in ("add", "sub")},
     # Only truth values reach the bitwise ones.
     **{

@@ -1,21 +1,9 @@
-"""The backward functions of the built-in epilogues, as programs.
-
-Importing this adds each activation's backward to the operations: `gelu_backward(gradient, x)`.
-"""
+"""The backward functions of the built-in epilogues, as programs."""
 
 import functools
 
-from triton_gemm.epilogues import pointwise
-from triton_gemm.epilogues.activations import ACTIVATIONS
 from triton_gemm.epilogues.description import Epilogue
 from triton_gemm.epilogues.program import PRODUCT, Program, Step, epilogue_of
-
-OPERATIONS = {
-    f"{name}_backward": pointwise.Operation(f"{name}_backward({{0}}, {{1}})", x.backward)
-    for name, x in ACTIVATIONS.items()
-}
-pointwise.OPERATIONS |= OPERATIONS
-pointwise.NAMESPACE |= {f"{name}_backward": x.backward_function for name, x in ACTIVATIONS.items()}
 
 
 @functools.cache

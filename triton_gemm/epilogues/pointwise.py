@@ -95,6 +95,7 @@ NAMESPACE = {
     **{x.__name__: x for x in (maximum, minimum, logistic, tanh, expm1, log1p, softplus, power)},
     "to_bfloat16": to_bfloat16,
     **{name: activation.function for name, activation in ACTIVATIONS.items()},
+    **{f"{name}_backward": x.backward_function for name, x in ACTIVATIONS.items()},
 }
 
 
@@ -115,6 +116,13 @@ _COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": 
 _LOGIC = {"and": "&", "or": "|", "xor": "^"}
 _IN_TRITON = "abs exp exp2 log log2 sqrt rsqrt sin cos erf floor ceil"
 
+# The operation that rounds a float32 to each dtype.
+ROUNDINGS = {torch.float16: "float16", torch.bfloat16: "bfloat16", torch.bool: "bool"}
+# Each takes the result's gradient and then the activation's input.
+BACKWARDS = {
+    f"{name}_backward": Operation(f"{name}_backward({{0}}, {{1}})", x.backward)
+    for name, x in ACTIVATIONS.items()
+}
 OPERATIONS: dict[str, Operation] = {
     "add": Operation("{0} + {1}", torch.add),
     "sub": Operation("{0} - {1}", torch.sub),
@@ -147,6 +155,7 @@ OPERATIONS: dict[str, Operation] = {
         name: _test(f"({{0}} != 0) {x} ({{1}} != 0)", getattr(torch, f"logical_{name}"))
         for name, x in _LOGIC.items()
     },
+    **BACKWARDS,
 }
 
 # Those that take more than one instruction: (ordinary ones, those of the special-function unit).

@@ -55,7 +55,7 @@ def _may_fuse() -> bool:
     """The operator has no rule for a transform, and is no part of a stored format."""
     if routing.is_being_saved():
         return False
-    return not (torch_internals.is_transforming() or torch_internals.is_in_dual_level())
+    return not torch_internals.is_transforming_or_dual()
 
 
 class _Noting:

@@ -12,13 +12,13 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
+from triton_gemm.epilogues.pointwise import ROUNDINGS
 from triton_gemm.epilogues.program import PRODUCT, Program, Step
 from triton_gemm.fused import spellings
 from triton_gemm.internals import torch_internals
 
 CASTS = {"to", "type", "type_as", "float", "double", "half", "bfloat16", "bool", "int", "long"}
-_ROUNDINGS = {torch.float16: "float16", torch.bfloat16: "bfloat16", torch.bool: "bool"}
-DTYPES = (*_ROUNDINGS, torch.float32)  # whose values a float32 holds
+DTYPES = (*ROUNDINGS, torch.float32)  # whose values a float32 holds
 _MAX_REMEMBERED = 4096  # each new number starts a new path
 
 
@@ -105,7 +105,7 @@ class Recording:
         name, spelling = spellings.spelling_of(function)
         if name in CASTS:
             dtype, has_dimensions = self._result_of(function, args, kwargs)
-            rounding = _ROUNDINGS.get(dtype)
+            rounding = ROUNDINGS.get(dtype)
             result = self._step(rounding, args[0]) if rounding else args[0]
         else:
             if spelling is None:
@@ -123,7 +123,7 @@ class Recording:
 
     def _comparing(self, *operands: Any) -> Callable[..., str]:
         """torch compares in the operands' common dtype, so a bf16 0.1 equals the number 0.1."""
-        rounding = _ROUNDINGS.get(torch.result_type(*map(_example_of, operands[:2])))
+        rounding = ROUNDINGS.get(torch.result_type(*map(_example_of, operands[:2])))
         if rounding is None:
             return self._step
         return lambda name, *sides: self._step(name, *(self._step(rounding, x) for x in sides))

@@ -107,6 +107,11 @@ def is_in_dual_level() -> bool:
     return forward_ad._current_level >= 0
 
 
+def is_transforming_or_dual() -> bool:
+    """Under a `torch.func` transform, or in forward-mode autograd."""
+    return is_transforming() or is_in_dual_level()
+
+
 @contextmanager
 def in_dual_level() -> Iterator[None]:
     """Tells Python of a level that is open already, in C++ alone."""

@@ -155,5 +155,6 @@ def _suits_the_kernels(layer: tuple[Any, ...]) -> bool:
         return False
     if any(t is not None and type(t) not in PLAIN_TYPES for t in layer):
         return False
-    is_transformed = torch_internals.is_transforming() or torch_internals.is_in_dual_level()
-    return not (is_transformed or routing.is_being_saved()) and routing.has_kernels(x.device)
+    if torch_internals.is_transforming_or_dual() or routing.is_being_saved():
+        return False
+    return routing.has_kernels(x.device)

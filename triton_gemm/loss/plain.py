@@ -31,8 +31,7 @@ def losses(
     if routing.is_being_saved() or surely(x.shape[0] == 0):
         return _of_a_chunk(x, weight, bias, target, options)
     run: Any = _of_a_chunk
-    is_transformed = torch_internals.is_transforming() or torch_internals.is_in_dual_level()
-    if torch.is_grad_enabled() and not is_transformed:
+    if torch.is_grad_enabled() and not torch_internals.is_transforming_or_dual():
         run = partial(checkpoint, run, use_reentrant=False, preserve_rng_state=False)
     size = chunk_size(x.shape[0], _COPIES * weight.shape[0] * dtype.itemsize)
     chunks = zip(x.split(size), target.split(size), strict=True)
