@@ -100,6 +100,24 @@ def weight_only_cases(seed: int, suite: str) -> Iterator[Case]:
         yield Case(log_uniform(draw, *rows), n, k, dtype, "nt", 1, "mm", suite)
 
 
+def less_work_cases(seed: int) -> Iterator[Case]:
+    """Eight for each of the suites `symmetric`, `symmetric-fp32`, `complex` and `long-k`."""
+    draw = random.Random(seed)
+
+    def size(least: int, most: int) -> int:
+        unit = draw.choice((8, 128, 256))
+        return max(least, log_uniform(draw, least, most) // unit * unit)
+
+    for _ in range(8):
+        for dtype, suite in (("bf16", "symmetric"), ("fp32", "symmetric-fp32")):
+            side, layout = size(2048, 8192), draw.choice(("nt", "tn"))
+            yield Case(side, side, size(2048, 14336), dtype, layout, 1, "symmetric", suite)
+        m, n, k = (size(2048, 8192) for _ in "mnk")
+        yield Case(m, n, k, "complex64", draw.choice(("nn", "nt", "tn")), 1, "mm", "complex")
+        m, n, k = size(512, 2048), size(512, 2048), size(100_000, 1_000_000)
+        yield Case(m, n, k, "fp32", draw.choice(("nn", "nt", "tn")), 1, "mm", "long-k")
+
+
 def packed_cases() -> Iterator[Case]:
     """For fitting: layers with quantised weights, most of them with few rows."""
     draw = random.Random(100)

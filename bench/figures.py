@@ -48,21 +48,23 @@ HOST_CASES = {
 
 
 def host_time() -> dict[str, float]:
-    """Microseconds on the host for a warm call, on 256 sets of operands in turn."""
-    figures = {}
-    for label, case in HOST_CASES.items():
-        operands = _operand_sets(case, 256)
+    return {
+        f"host us, {label}, {who}": us
+        for label, case in HOST_CASES.items()
+        for who, us in zip(("torch", "ours"), host_us(case), strict=True)
+    }
 
-        pair: list[Callable[..., object]] = [torch.matmul, tg.matmul]
-        arguments: list[tuple[torch.Tensor, ...]] = [(a, b) for a, b, _ in operands]
-        if not case.is_plain:
-            pair = [torch.nn.functional.linear, tg.linear]
-            arguments = [(a, b.mT, out[0]) for a, b, out in operands]
 
-        calls = [functools.partial(_call_in_turn, multiply, arguments) for multiply in pair]
-        times = timer.host_us(calls, rounds=31, burst=len(operands))
-        figures[f"host us, {label}, torch"], figures[f"host us, {label}, ours"] = times
-    return figures
+def host_us(case: Case) -> list[float]:
+    """torch's microseconds on the host and ours, for warm calls on 256 sets of operands in turn."""
+    operands = _operand_sets(case, 256)
+    pair: list[Callable[..., object]] = [torch.matmul, tg.matmul]
+    arguments: list[tuple[torch.Tensor, ...]] = [(a, b) for a, b, _ in operands]
+    if not case.is_plain:
+        pair = [torch.nn.functional.linear, tg.linear]
+        arguments = [(a, b.mT, out[0]) for a, b, out in operands]
+    calls = [functools.partial(_call_in_turn, multiply, arguments) for multiply in pair]
+    return timer.host_us(calls, rounds=31, burst=len(operands))
 
 
 def _operand_sets(case: Case, sets: int) -> list[tuple[torch.Tensor, ...]]:

@@ -53,6 +53,29 @@ def store_path(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def limit_scratch(monkeypatch):
+    """Give it the bytes that copies may take, and a small product is divided into panels."""
+    from triton_gemm.kernels import panels, repack
+    from triton_gemm.kernels.hopper import split_fp32
+
+    def forget():
+        repack._panels.cache_clear()
+        split_fp32.panels_of.cache_clear()
+
+    def limit(size, side_unit=128, depth_unit=256):
+        for module in (repack, split_fp32):
+            monkeypatch.setattr(module, "scratch_limit", lambda problem: size)
+            monkeypatch.setattr(module, "_PARTIAL_SUMS", 0)
+        monkeypatch.setattr(split_fp32, "_LEAST_PANEL_SIDE", 0)
+        monkeypatch.setattr(panels, "_SIDE_UNIT", side_unit)
+        monkeypatch.setattr(panels, "_DEPTH_UNIT", depth_unit)
+        forget()
+
+    yield limit
+    forget()
+
+
+@pytest.fixture
 def without_the_interpreter(monkeypatch):
     """With no GPU, torch multiplies. For tests of autograd that have too many products."""
     from triton_gemm import runtime

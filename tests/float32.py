@@ -9,7 +9,6 @@ from tests.split_model import BF16X6, FP16X3, UNSPLIT
 from tests.support import DEVICE
 from triton_gemm.core import reference
 from triton_gemm.core.call import Call
-from triton_gemm.kernels.hopper.split_fp32 import panels
 from triton_gemm.report import inputs
 
 UNIT = 2.0**-24
@@ -29,12 +28,6 @@ def steered(a, b, routes):
     for band, rows in enumerate(a.split(128, -2)):
         rows[..., -1] = OUTLIERS[routes[band % len(routes)]]
     return a, b
-
-
-def limit_scratch(monkeypatch, size):
-    """So that a small product is cut into panels."""
-    monkeypatch.setattr(panels, "float32_room", lambda problem: size)
-    monkeypatch.setattr(panels, "_LEAST_PANEL_SIDE", 128)
 
 
 def worst(result, a, b):
@@ -188,6 +181,18 @@ def infinities_and_nans_stay_in_place(multiply, shape):
     assert_within(bound(k), multiply(a, b), a, b)
 
 
+def infinities_meet_tiny_elements_and_each_other(multiply, shape):
+    """On each route. A part that underflowed, or a low part of the other sign, would give NaN."""
+    for route in (FP16X3, BF16X6, UNSPLIT):
+        a, b = steered(*operands("all-positive", shape), [route])
+        a, b = a - 0.1, b - 0.1 * (b != 0)
+        a[0, 1], b[1, 0], b[2, -1], a[-1, 2] = math.inf, 1e-20, -math.inf, -1e-20
+        a[0, 2], b[1, -1], a[0, 3] = 1, -math.inf, -LARGEST
+        result = multiply(a, b)
+        assert result[0].isinf().any()
+        assert_within(bound(shape[2]), result, a, b)
+
+
 def only_sums_that_are_too_large_overflow(multiply, shape):
     for route in (FP16X3, UNSPLIT):
         a, b = operands("all-positive", shape)
@@ -217,6 +222,7 @@ CLAUSES = [
     small_integers_are_exact,
     integers_of_any_size_are_exact,
     infinities_and_nans_stay_in_place,
+    infinities_meet_tiny_elements_and_each_other,
     only_sums_that_are_too_large_overflow,
     the_ends_of_the_range_lose_nothing,
 ]

@@ -26,7 +26,9 @@ def shifts(lines, route):
     largest = lines.abs().amax(1, keepdim=True)
     exponent = (largest.view(torch.int32) >> 23 & 255) - 127
     shift = (14 - exponent) // 2 * 2
-    return shift if route == FP16X3 else (shift + 16).clamp(min=0)
+    if route == FP16X3:
+        return shift
+    return (shift + 16).clamp(min=0).where(largest.isfinite(), shift + 16)
 
 
 def planes(lines, route):
@@ -36,7 +38,11 @@ def planes(lines, route):
         if plane == 2:
             may_be_exact = (rest == 0) | ((lines == lines.floor()) & (lines.abs() < 2**24))
             rest = rest.where(may_be_exact, fma(scaled, CORRECTION, rest))
-        parts.append(rest.to(torch.float16 if route == FP16X3 else torch.bfloat16))
+        part = rest if plane == route - 1 else rest.where(rest.isfinite(), 0)
+        if plane == 0:
+            least = (lines != 0) * (2.0**-24 if route == FP16X3 else 2.0**-126)
+            part = part.abs().maximum(least).copysign(lines)
+        parts.append(part.to(torch.float16 if route == FP16X3 else torch.bfloat16))
         rest = rest - parts[-1].float()
     return parts
 
@@ -46,17 +52,17 @@ def fma(x, factor, addend):
 
 
 def sampled(lines):
+    """A line that is not finite counts as an ordinary one."""
     k, index = lines.shape[1], torch.arange(128, device=lines.device)
-    return F.pad(lines, (0, 128))[:, index // 8 * max(k // 16, 8) + index % 8]
+    found = F.pad(lines, (0, 128))[:, index // 8 * max(k // 32 * 2, 8) + index % 8]
+    return found.where(lines.isfinite().all(1, keepdim=True), index % 2 - 0.5)
 
 
 def samples(lines):
     scaled = (lines.abs().double() * two_to(shifts(lines, FP16X3))).float()
     largest = scaled.amax(1, keepdim=True)
     levels = sampled(scaled) * (127 * 64 / largest.double()).float()
-    return (
-        torch.where(largest == 0, 127, levels.where(largest.isfinite(), 0)).clamp(max=127).floor()
-    )
+    return levels.where((largest > 0) & largest.isfinite(), 127).clamp(max=127).floor()
 
 
 def largest_integers(lines):
@@ -71,7 +77,7 @@ def are_short(lines):
     sizes = lines.abs()
     largest, smallest = sizes.amax(1), sizes.where(sizes > 0, math.inf).amin(1)
     low_bits = (largest.view(torch.int32) | smallest.view(torch.int32)) & 255
-    return (largest_integers(lines) > 0) | (low_bits == 0) & (largest > 0)
+    return (largest_integers(lines) > 0) | (low_bits == 0) & (largest > 0) & largest.isfinite()
 
 
 def sign_classes(lines):
@@ -101,8 +107,9 @@ def would_drift(a, b):
 def ceilings(lines):
     """A bound on each line's thirds. Infinite if they would not add up to it."""
     last_bits = exponents(lines, -126) - 23 + shifts(lines, BF16X6)
-    fits = (lines.isfinite() & ((last_bits >= -126) | (lines == 0))).all(1)
-    return lines.abs().amax(1).clamp(min=2.0**31).where(fits, math.inf)
+    fits = ((last_bits >= -126) | (lines == 0)).all(1)
+    bounds = lines.abs().amax(1).clamp(min=2.0**31).where(fits, math.inf)
+    return bounds.where(lines.isfinite().all(1), 2.0**31)
 
 
 def route_of(a, b):

@@ -193,7 +193,7 @@ def grouped_mm(
 
 
 def _plain(op: str, a: Any, b: Any, out: Any, dtype: Any, precision: Any, config: Any) -> Call:
-    fields = (a, b), out, (), op, PLAIN, modes.active, dtype, precision, config, False, None
+    fields = (a, b), out, (), op, PLAIN, modes.active, dtype, precision, config, False, None, False
     return tuple.__new__(Call, fields)
 
 
@@ -205,7 +205,7 @@ def _linear(op: str, x: Any, weight: Any, bias: Any, *options: Any) -> Call:
         Call,
         (
             tensors if residual is None else (*tensors, residual),
-            None, (), op, epilogue, modes.active, None, precision, config, False, None,
+            None, (), op, epilogue, modes.active, None, precision, config, False, None, False,
         ),
     )  # fmt: skip
 
@@ -298,6 +298,8 @@ def _examine(op: Callable[..., torch.Tensor], args: Any, kwargs: Any) -> plannin
     if not all(map(rules.is_dense, call.all_tensors)):
         return "the kernels take dense tensors only"
     call = foreign.materialised(call)
+    if call.tensors[0].is_complex():
+        call = planning.with_real_rows(call)
     is_cast = program.is_traced(call.epilogue)
     return foreign.why_left_to_torch(call) or planning.examine(
         call if is_cast else autocast.cast(call)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from triton_gemm import kernels
 from triton_gemm.core.device import Device
+from triton_gemm.core.embedding import as_real
 from triton_gemm.core.problem import Problem
 from triton_gemm.kernels.config import Config
 from triton_gemm.kernels.scheduler import Tiling
@@ -45,7 +46,8 @@ def explain_problem(
     if record is not None:
         origin += f" ({record.time_us} us at M {record.m} under Triton {record.triton})"
     tile = kernels.fitted(problem, device, config)
-    tiles = f"{Tiling.of(problem, tile).tiles} of {tile.block_m}x{tile.block_n}"
+    count = Tiling.of(kernels.first_panel(problem, config), tile).tiles
+    tiles = f"{count} of {tile.block_m}x{tile.block_n}"
     details = [
         ("problem", f"{problem} on {device.name}"),
         ("kernel", config.kernel),
@@ -60,7 +62,7 @@ def explain_problem(
         details.append(("guarded", "tiles that fp16x3 might get wrong take longer"))
     usable = {route.family for route in kernels.routes(problem, device)}
     details += [
-        ("not used", f"the {name} kernel {family.why_not(problem, device)}")
+        ("not used", f"the {name} kernel {family.why_not(as_real(problem), device)}")
         for name, family in kernels.FAMILIES.items()
         if family not in usable
     ]

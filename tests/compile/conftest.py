@@ -5,7 +5,6 @@ import pytest
 from tests.compile.toolchain import accesses_before_waiting, toolchain
 from tests.support import H100
 from triton_gemm import kernels
-from triton_gemm.kernels import repack
 
 
 @pytest.fixture(scope="session")
@@ -20,8 +19,7 @@ def build(compile_all):
 
     def checked(lowered, device, config, *, known_to_spill=False):
         *copies, product = compile_all(lowered, device, config)
-        way = config.option("repack")
-        seen = repack.repacked(lowered, way) if way else lowered
+        seen = kernels.first_panel(lowered, config)
         bound = kernels.FAMILIES[config.kernel].shared_bytes(seen, device, config)
         assert product.shared_bytes <= bound <= device.shared_bytes
         for binary in (*copies, product):

@@ -15,6 +15,7 @@ from tests.support import (
     DEVICE,
     among_nans,
     assert_only_wrote,
+    chunks_in,
     config_of,
     configs_of,
     launches_of,
@@ -183,12 +184,43 @@ def test_batches(a_batch, b_batch):
 
 
 @pytest.mark.parametrize("batch", [(), (2,)])
-def test_panels(batch, monkeypatch):
-    float32.limit_scratch(monkeypatch, 1_000_000)
-    a, b = floats(*batch, 260, 264), floats(*batch, 264, 264)
+def test_panels(batch, limit_scratch):
+    limit_scratch(2_200_000)
+    a, b = floats(*batch, 516, 264), floats(*batch, 264, 520)
     launches = launches_of(planes_config(a, b), a, b, precision="fp32")
-    assert sum("traits" in launch.arguments for launch in launches) == 9 * math.prod(batch)
-    assert_every_route_works(a, b, "nt", out_for(*batch, 260, 264))
+    assert chunks_in(launches) == 4 * math.prod(batch)
+    assert_every_route_works(a, b, "nt", out_for(*batch, 516, 520))
+
+
+@pytest.mark.parametrize("layout", ["nt", "tn"])
+def test_the_contract_with_k_in_runs(layout, limit_scratch):
+    limit_scratch(4_000_000)
+    shape = 260, 136, 3000
+
+    def multiply(a, b):
+        a, b = in_layout(layout, a, b)
+        return ours(a, b, config=planes_config(a, b))
+
+    a, b = operands("normal", shape)
+    assert chunks_in(launches_of(planes_config(a, b), a, b, precision="fp32")) > 3
+    assert_contract(multiply, shape)
+
+
+@pytest.mark.parametrize("layout", ["nt", "tn"])
+def test_a_k_past_any_scratch(layout):
+    a, b = in_layout(layout, *operands("all-positive", (512, 520, 300_001)))
+    assert tg.explain(tg.matmul, a, b, precision="fp32").kernel == "planes"
+    assert_within(FLOOR, ours(a, b), a, b)
+
+
+@pytest.mark.parametrize("shape", [(128, 128, 8192), (384, 260, 4100), (2048, 2048, 300)])
+def test_unsplit_tiles_are_shared_out_in_pieces(shape):
+    """From one tile, whose K is split 32 ways, to more pieces than there are programs."""
+    for routes in ([UNSPLIT], [FP16X3, UNSPLIT]):
+        a, b = steered(*operands("normal", shape), routes)
+        multiply = partial(ours, a, b, config=planes_config(a, b))
+        assert_within(FLOOR, first := multiply(), a, b)
+        assert all(torch.equal(multiply(), first) for _ in range(10))
 
 
 @pytest.mark.parametrize("family", ["planes", "planes stream"])
@@ -236,7 +268,7 @@ def test_a_route_without_scratch_runs_when_memory_is_short():
     assert_within(FLOOR, out, a, b)
 
 
-@pytest.mark.parametrize("shape", [(4096, 4096, 4096), (65536, 128, 4096)], ids=["whole", "panels"])
+@pytest.mark.parametrize("shape", [(4096, 4096, 4096), (65536, 128, 4096), (8192, 8192, 8192)])
 def test_peak_memory(shape):
     (a, b), out = operands("normal", shape), nans(*shape[:2], dtype=torch.float32)
     config = planes_config(a, b, family="planes stream")
@@ -244,7 +276,7 @@ def test_peak_memory(shape):
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     ours(a, b, out=out, config=config)
     scratch = torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
-    assert a.nbytes < scratch <= min(2.5 * (a.nbytes + b.nbytes) + 64 * MIB, 2048 * MIB)
+    assert b.nbytes < scratch <= min(2.5 * (a.nbytes + b.nbytes) + 64 * MIB, 512 * MIB)
     assert_within(FLOOR, out[127::128], a[127::128], b)
 
 

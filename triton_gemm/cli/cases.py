@@ -11,10 +11,10 @@ from triton_gemm.workloads.case import Case
 
 # The options that refine a shape, with their help. Each is an argument of `Case.parse`.
 _FIELDS = {
-    "dtype": "fp16, bf16 (default), fp32, tf32, ieee, fp64, e4m3, e5m2, int8, or as bf16*int4",
+    "dtype": "fp16, bf16 (default), fp32, tf32, ieee, fp64, complex64, e4m3, int8, bf16*int4...",
     "layout": "a then b, each n (row-major) or t (transposed); default nt",
     "batch": "the number of matrices; default 1",
-    "op": "mm (default), bmm, grouped, or such as linear+bias+gelu, gated+silu and scaled+row",
+    "op": "mm (default), bmm, symmetric, grouped, or as linear+bias+gelu, gated+silu, scaled+row",
 }
 
 

@@ -87,7 +87,7 @@ def _cells(record: Record) -> tuple[str, ...]:
         key.gpu,
         key.op,
         f"{record.m}x{key.n}x{key.k}",
-        (key.precision or key.dtype) + widened,
+        (key.precision if key.dtype == "fp32" else key.dtype) + widened,
         key.layout,
         ",".join(map(str, key.alignment)),
         "x".join(map(str, key.batch)) or "1",

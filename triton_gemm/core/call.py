@@ -37,6 +37,7 @@ class Call(NamedTuple):
     config: Any = None  # a `Config`, its string or None
     fast_accum: bool = False
     packed: PackedShape | None = None
+    aliased: bool = False  # a and b start at one address; stated for `TensorSpec`s, which have none
 
     @classmethod
     def fused(

@@ -4,13 +4,11 @@ import functools
 from dataclasses import replace
 from itertools import permutations
 
-import torch
-
 from triton_gemm import modes
 from triton_gemm.core import rules
 from triton_gemm.core.call import GROUPED, SCALED, Call
 from triton_gemm.core.operand import Operand, TensorSpec, round_up
-from triton_gemm.core.problem import FP8, Groups, Problem
+from triton_gemm.core.problem import FLOATS, FP8, WITH_PRECISION, Groups, Problem
 from triton_gemm.epilogues import builtin
 from triton_gemm.formats import scaled
 from triton_gemm.formats.description import Format
@@ -29,7 +27,22 @@ def lower(call: Call) -> Problem:
     """For a call of `TensorSpec`s that passed `rules.check`."""
     if call.packed:
         return _packed(call, call.packed)
-    return _dense(call, may_widen=True)
+    # A complex result's columns must stay contiguous, which a batch among them might not be.
+    problem = _dense(call, may_widen=not call.tensors[0].dtype.is_complex)
+    return replace(problem, symmetric=True) if call.aliased and _is_symmetric(problem) else problem
+
+
+def _is_symmetric(problem: Problem) -> bool:
+    """For operands that start at one address.
+
+    Batch-invariant mode needs no such flag, since it sums every element in the same order.
+    """
+    a, b, epilogue = problem.a, problem.b.transposed(), problem.epilogue
+    if a.dtype not in FLOATS or problem.groups or problem.split_length or not problem.flops:
+        return False
+    if epilogue.weights or epilogue.is_by_blocks or epilogue.adds_to_out:
+        return False
+    return a.rows == b.rows > 1 and a.lies_like(b)
 
 
 def _packed(call: Call, packed: PackedShape) -> Problem:
@@ -93,8 +106,8 @@ def _dense(call: Call, *, may_widen: bool) -> Problem:
         x, is_right = tensors[i], 0 < i <= len(rights)
         make, height = (_shared_operand, k) if is_right else (Operand, m)
         strides = x.stride(-2) if is_right else down[i], across[i] if i else x.stride(-1)
-        width = n if i else k
-        return make(name, Format(x.dtype), height, width, *strides, steps[i], x.base_aligned)
+        width, format = n if i else k, Format(x.dtype, conjugated=x.conjugated)
+        return make(name, format, height, width, *strides, steps[i], x.base_aligned)
 
     names = ("a", *call.b_like, "out", *epilogue.inputs)
     left, right, *others = map(lowered, names, range(len(names)))
@@ -107,7 +120,7 @@ def _dense(call: Call, *, may_widen: bool) -> Problem:
         right = _with_scales(right.transposed(), of_b, "scale_b", named["scale_b"].t()).transposed()
     return Problem(
         sizes, left, right, others[0],
-        modes.allowed_precision(call.precision) if a.dtype == torch.float32 else None,
+        modes.allowed_precision(call.precision) if a.dtype in WITH_PRECISION else None,
         epilogue, tuple(others[1:]), up,
         split_length=split_length(shape[-1], k) if invariant else 0,
         fast_accum=call.fast_accum and a.dtype in FP8 and not left.format.scale_depth,

@@ -25,11 +25,12 @@ class TensorSpec(NamedTuple):
     strides: tuple[int, ...]
     dtype: torch.dtype
     base_aligned: bool = True
+    conjugated: bool = False
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "TensorSpec":
         aligned = tensor.data_ptr() % VECTOR_BYTES == 0
-        return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype, aligned)
+        return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype, aligned, tensor.is_conj())
 
     @classmethod
     def contiguous(cls, shape: tuple[int, ...], dtype: torch.dtype) -> "TensorSpec":
@@ -63,6 +64,18 @@ class TensorSpec(NamedTuple):
         )
 
 
+class Embedding(NamedTuple):
+    """How a real matrix is read from a complex one (`embedding.py`)."""
+
+    pairs_rows: bool  # two rows come from one row of complex elements
+    pairs_cols: bool
+    signs: int  # bit 2 * (row % 2) + col % 2 negates an element
+
+    def transposed(self) -> "Embedding":
+        signs = self.signs & 0b1001 | (self.signs & 0b0010) << 1 | (self.signs & 0b0100) >> 1
+        return Embedding(self.pairs_cols, self.pairs_rows, signs)
+
+
 @dataclass(frozen=True)
 class Operand:
     """Where a batch of matrices lies in memory.
@@ -81,11 +94,13 @@ class Operand:
     zero_padded: bool = False  # zeros follow each contiguous row or column, up to 16 bytes
     offset: int = 0  # in bytes, from the start of the tensor
     scales: "Operand | None" = None  # as its format sees them, with K along the columns
+    embedding: Embedding | None = None  # the strides then lead from pair to pair
 
     def transposed(self) -> "Operand":
         return Operand(
             self.tensor, self.format, self.cols, self.rows, self.col_stride, self.row_stride,
             self.batch_strides, self.base_aligned, self.zero_padded, self.offset, self.scales,
+            self.embedding and self.embedding.transposed(),
         )  # fmt: skip
 
     def lies_like(self, other: "Operand") -> bool:
@@ -94,7 +109,9 @@ class Operand:
 
     def spec(self, batch: tuple[int, ...] = ()) -> TensorSpec:
         shape = *batch, self.rows, self.cols
-        return TensorSpec(shape, self.strides, self.dtype, self.base_aligned)
+        return TensorSpec(
+            shape, self.strides, self.dtype, self.base_aligned, self.format.conjugated
+        )
 
     @property
     def dtype(self) -> torch.dtype:
@@ -158,7 +175,7 @@ class Operand:
         """All but the sizes."""
         return (
             self.format, self.layout, self.row_stride == 1, self.col_stride == 1,
-            self.vector, self.pitch_alignment, self.has_huge_stride,
+            self.vector, self.pitch_alignment, self.has_huge_stride, self.embedding is not None,
         )  # fmt: skip
 
 

@@ -16,18 +16,21 @@ from triton_gemm.formats.description import Format
 from triton_gemm.formats.packed import PackedShape, Packing
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+WITH_PRECISION = (torch.float32, torch.complex64)  # the dtypes that `precision` applies to
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 DTYPE_NAMES = {
     torch.float16: "fp16",
     torch.bfloat16: "bf16",
     torch.float32: "fp32",
     torch.float64: "fp64",
+    torch.complex64: "complex64",
     torch.float8_e4m3fn: "e4m3",
     torch.float8_e5m2: "e5m2",
     torch.int8: "int8",
     torch.int32: "int32",
 }
 PRECISIONS = ("fp32", "ieee", "tf32")
+SYMMETRIC = "symmetric"
 
 _OVERFLOWING_K = 2**17  # so many products of int8 can pass int32's range
 
@@ -52,7 +55,7 @@ class Problem:
     a: Operand
     b: Operand
     out: Operand
-    precision: str | None  # None unless the operands are float32
+    precision: str | None  # None unless the operands are float32 or complex64
     epilogue: Epilogue = PLAIN
     inputs: tuple[Operand, ...] = ()  # the epilogue's, with out's sizes
     up: Operand | None = None  # the epilogue's second weight, with b's sizes
@@ -60,6 +63,7 @@ class Problem:
     split_length: int = 0
     groups: Groups | None = None
     fast_accum: bool = False
+    symmetric: bool = False  # b is a's own transpose, so the product must be exactly symmetric
     up_is_left: bool = False  # in a transposed problem, `up` is a second a
     scratch_bytes: int = 0  # taken by copies of the operands; a kernel's own scratch follows
 
@@ -108,6 +112,10 @@ class Problem:
         return self.b.format.packing or self.a.format.packing
 
     @property
+    def is_complex(self) -> bool:
+        return self.a.dtype.is_complex
+
+    @property
     def is_weight_gradient(self) -> bool:
         """Whether it has the layout of one, in which K counts the tokens."""
         return self.a.layout + self.b.layout == "tn"
@@ -125,7 +133,7 @@ class Problem:
         """The format that the hardware multiplies in: a dtype's name, `fp8` or `tf32`."""
         if self.a.dtype in FP8:
             return "fp8"
-        return "tf32" if self.precision == "tf32" else DTYPE_NAMES[self.a.dtype]
+        return "tf32" if self.precision == "tf32" else DTYPE_NAMES[self.a.dtype.to_real()]
 
     @property
     def dtype_name(self) -> str:
@@ -152,9 +160,10 @@ class Problem:
             return "+".join(self._variant)
         activation = self.epilogue.activation_name
         if self.epilogue.name == PLAIN.name and not (activation or self.matrices_read):
-            return "mm"
+            return SYMMETRIC if self.symmetric else "mm"
         words = [self.epilogue.name, *(x for x in self.words if x in ("bias", activation))]
-        return "+".join(words + ["residual"] * (self.matrices_read > 0 and not self.up))
+        words += ["residual"] * (self.matrices_read > 0 and not self.up)
+        return "+".join(words + [SYMMETRIC] * self.symmetric)
 
     @property
     def words(self) -> list[str]:
@@ -165,7 +174,7 @@ class Problem:
         words += [epilogue.name] * (epilogue.name != PLAIN.name)
         words += ["scaled"] * bool(epilogue.scalars) + list(dict.fromkeys(added))
         words += filter(None, [epilogue.activation_name])
-        return words + ["residual"] * ("residual" in epilogue.inputs)
+        return words + ["residual"] * ("residual" in epilogue.inputs) + [SYMMETRIC] * self.symmetric
 
     @property
     def _variant(self) -> list[str]:
@@ -188,7 +197,8 @@ class Problem:
     @property
     def may_update_in_place(self) -> bool:
         """Whether the addend lies as out does, so that a call may pass one tensor as both."""
-        return any(x.tensor == "addend" and x.lies_like(self.out) for x in self.inputs)
+        names = "addend", self.out.tensor  # the second, where K is divided into panels
+        return any(x.tensor in names and x.lies_like(self.out) for x in self.inputs)
 
     @cached_property
     def kind(self) -> Hashable:
@@ -197,19 +207,21 @@ class Problem:
             self.precision, bool(self.batch), bool(self.split_length), self.has_fixed_splits,
             *self.a.kind, *self.b.kind, *self.out.kind, self.up and self.up.kind, self.up_is_left,
             self.epilogue, *((x.form, x.kind) for x in self.inputs), self.may_update_in_place,
-            self.promotes, self.groups and self.groups.side,
+            self.promotes, self.groups and self.groups.side, self.symmetric,
         )  # fmt: skip
 
     @property
     def flops(self) -> int:
+        """As cuBLAS does them: for both triangles of a symmetric product."""
         matrices = min(self.matrices, 1) if self.groups else self.matrices
-        return 2 * matrices * self.m * self.n * self.k * self.products
+        return (8 if self.is_complex else 2) * matrices * self.m * self.n * self.k * self.products
 
     @cached_property
     def bytes_moved(self) -> int:
         """The least traffic: each distinct element read or written once."""
         total = 0
-        for x in filter(None, (*self.operands, self.up, *self.inputs)):
+        b = None if self.symmetric else self.b
+        for x in filter(None, (self.a, b, self.out, self.up, *self.inputs)):
             if x.format.packing:
                 total += math.prod(PackedShape(x.format.packing, self.n, self.k).stored)
                 continue
@@ -227,7 +239,8 @@ class Problem:
     def with_rows(self, m: int) -> "Problem":
         """The same strides, for another M."""
         a, out, *inputs = (replace(x, rows=m) for x in (self.a, self.out, *self.inputs))
-        return replace(self, a=a, out=out, inputs=tuple(inputs))
+        symmetric = self.symmetric and m == self.m
+        return replace(self, a=a, out=out, inputs=tuple(inputs), symmetric=symmetric)
 
     def specs(self) -> list[TensorSpec]:
         """Tensors a, b and out that have this problem's layout."""
@@ -252,10 +265,13 @@ class Problem:
         call = Call(tuple(tensors), out, scalars, op, self.epilogue)
         if self.packing:
             return with_packed_weights(call, PackedShape(self.packing, self.n, self.k))
-        return call._replace(precision=self.precision, fast_accum=self.fast_accum)
+        return call._replace(
+            precision=self.precision, fast_accum=self.fast_accum, aliased=self.symmetric
+        )
 
     def __str__(self) -> str:
-        words = [f"{self.m}x{self.n}x{self.k}", self.arithmetic, self.a.layout + self.b.layout]
+        dtype = self.dtype_name if self.is_complex else self.arithmetic
+        words = [f"{self.m}x{self.n}x{self.k}", dtype, self.a.layout + self.b.layout]
         words += [f"batch={'x'.join(map(str, self.batch))}"] * bool(self.batch)
         words += ["+".join(self.words)] * bool(self.words)
         return " ".join(words + ["batch-invariant"] * bool(self.split_length))

@@ -46,6 +46,11 @@ def judge(
     show them.
     """
     entries = [*results] if torch_result is None else [*results, torch_result]
+    if entries[0].is_complex():
+        reals = [_interleaved(x) for x in entries]
+        options: Any = {"stepwise": stepwise, "tf32": tf32}
+        options["torch_result"] = None if torch_result is None else reals.pop()
+        return judge(_as_real(call.as_matmul()), reals, **options)
     if not entries[0].is_floating_point():
         return _judge_exactly(call, results)
     call = call.dequantized().as_matmul()
@@ -103,13 +108,26 @@ def judge(
 
 def spoil(out: torch.Tensor) -> torch.Tensor:
     """Fill it with what no right result holds: NaN, or for integers the least."""
-    return out.fill_(math.nan if out.is_floating_point() else torch.iinfo(out.dtype).min)
+    is_integer = not (out.is_floating_point() or out.is_complex())
+    return out.fill_(torch.iinfo(out.dtype).min if is_integer else math.nan)
 
 
 def is_spoilt(out: torch.Tensor) -> bool:
     """Anywhere."""
-    least = out.amin()
-    return bool(least.isnan() if out.is_floating_point() else least == torch.iinfo(out.dtype).min)
+    least = out.real.amin()
+    return bool(least.isnan() if least.is_floating_point() else least == torch.iinfo(out.dtype).min)
+
+
+def _as_real(call: Call) -> Call:
+    """A complex product's real and imaginary parts are each a real sum of 2K terms."""
+    a, b = call.tensors[:2]
+    blocks = torch.stack([_interleaved(b), _interleaved(torch.complex(-b.imag, b.real))], -2)
+    inputs = [_interleaved(x.expand(*x.shape[:-1], b.shape[-1])) for x in call.tensors[2:]]
+    return call._replace(tensors=(_interleaved(a), blocks.flatten(-3, -2), *inputs))
+
+
+def _interleaved(x: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(x.resolve_conj()).flatten(-2)
 
 
 def _judge_exactly(call: Call, results: Sequence[torch.Tensor]) -> list[Verdict]:

@@ -10,8 +10,11 @@ from triton_gemm.core.call import GROUPED, LAYERS, SCALED, UPDATES, Call
 from triton_gemm.core.operand import TensorSpec
 from triton_gemm.core.problem import FLOATS, FP8, PRECISIONS
 from triton_gemm.epilogues import program
+from triton_gemm.epilogues.builtin import PLAIN
 from triton_gemm.formats.packed import PackedShape
 from triton_gemm.internals.symbolic import may_equal, surely
+
+KERNELS_DTYPES = "fp16, bf16, fp32, fp64, complex64 with a linear epilogue, and int8 into int32"
 
 _RANKS = {"mm": 2, "bmm": 3, "addmm": 2, "baddbmm": 3, SCALED: 2}
 _HALVES = (torch.float16, torch.bfloat16)
@@ -119,9 +122,18 @@ def check_dtypes(call: Call) -> None:
 
 
 def suits_the_kernels(call: Call) -> bool:
-    dtype = call.tensors[0].dtype
+    dtype, epilogue = call.tensors[0].dtype, call.epilogue
+    if dtype == torch.complex64:  # the epilogue sees real and imaginary parts, and must be linear
+        return epilogue.name == PLAIN.name and epilogue.activation_name is None
     is_integer = dtype == torch.int8 and call.out_dtype == torch.int32
     return dtype in FLOATS or is_integer or call.op == SCALED
+
+
+def has_real_rows(x: torch.Tensor, call: Call) -> bool:
+    """Whether a complex `out` or addend lies as the kernels need: as a real one twice as wide."""
+    b = call.as_matmul().tensors[1]
+    n = b.shape[-1] if b.dim() > 1 else 1
+    return not x.is_conj() and (n <= 1 or (x.shape[-1:] == (n,) and x.stride(-1) == 1))
 
 
 def check_precision(precision: object) -> None:

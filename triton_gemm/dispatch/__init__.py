@@ -18,8 +18,12 @@ def multiply(call: Call, plan: Plan | None = None) -> torch.Tensor:
     if counting.tallies and not counting.thread.paused:
         with counting.counted(call):
             return multiply(call, plan)
-    if plan is None and (plan := plans.find(call) or _plan_for(call)) is None:
-        return fallback.multiply(call)
+    if plan is None and (plan := plans.find(call)) is None:
+        if call.tensors[0].is_complex() and (plain := planning.with_real_rows(call)) is not call:
+            result = multiply(plain)
+            return result if call.out is plain.out else fallback.deliver(result, call.out)
+        if (plan := _plan_for(call)) is None:
+            return fallback.multiply(call)
     if plan.gpu is not None and plan.gpu != torch_internals.current_device():
         with torch.cuda.device(plan.gpu):
             return multiply(call, plan)

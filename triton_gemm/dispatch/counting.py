@@ -110,8 +110,14 @@ def _describe(call: Call, is_torchs: bool) -> Seen:
         mode=(call.mode or 0) & modes.INVARIANT,
         precision=modes.allowed_precision(call.precision),
         config=None,
+        aliased=_start_together(*call.tensors[:2]),
     )
     return Product(described, is_torchs)
+
+
+def _start_together(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """A meta tensor has no address to compare."""
+    return a.untyped_storage() is b.untyped_storage() and a.storage_offset() == b.storage_offset()
 
 
 def _spec(tensor: torch.Tensor) -> TensorSpec:
@@ -119,4 +125,4 @@ def _spec(tensor: torch.Tensor) -> TensorSpec:
     if tensor.is_cuda:
         return TensorSpec.of(tensor)
     aligned = int(tensor.storage_offset()) * tensor.itemsize % VECTOR_BYTES == 0
-    return TensorSpec(tuple(tensor.shape), tensor.stride(), tensor.dtype, aligned)
+    return TensorSpec(tuple(tensor.shape), tensor.stride(), tensor.dtype, aligned, tensor.is_conj())

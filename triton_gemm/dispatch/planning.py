@@ -45,10 +45,11 @@ def examine(call: Call) -> Lowered | str:
     if (device := runtime.device_for(where)) is None:
         return f"{where} is not an NVIDIA GPU of sm_{OLDEST_CAPABILITY} or later that Triton knows"
     if not rules.suits_the_kernels(call):
-        return f"{call.op}'s kernels take fp16, bf16, fp32, fp64, and int8 into int32, not {dtype}"
+        return f"{call.op}'s kernels take {rules.KERNELS_DTYPES}, not {dtype}"
     fits = call.out is not None and call.out.shape == result.shape
     out = TensorSpec.of(call.out) if fits else None
     specs = Call(tuple(map(TensorSpec.of, call.tensors)), out, *call[2:])
+    specs = specs._replace(aliased=call.tensors[0].data_ptr() == call.tensors[1].data_ptr())
     if call.packed and not all(_is_as_allocated(specs.named[x]) for x in call.b_like):
         raise RuntimeError("a packed weight must be contiguous and start on 16 bytes; clone it")
     problem = lower(specs)
@@ -56,6 +57,19 @@ def examine(call: Call) -> Lowered | str:
         raise RuntimeError(lack)
     config = None if call.config is None else Config.parse(call.config)
     return Lowered(problem, device, where, config, specs, result)
+
+
+def with_real_rows(call: Call) -> Call:
+    """A complex call, with copies of the inputs that lie otherwise, and without such an `out`."""
+    (shape, _), named = rules.check(call), call.named
+    odd = tuple(name for name in call.epilogue.inputs if not rules.has_real_rows(named[name], call))
+    if odd:
+        call = call.map(lambda x: x.new_empty((*x.shape[:-1], *shape[-1:])).copy_(x), odd)
+    if call.out is not None and not (
+        call.out.shape == shape and rules.has_real_rows(call.out, call)
+    ):
+        call = call._replace(out=None)
+    return call
 
 
 def _is_as_allocated(x: TensorSpec) -> bool:

@@ -10,12 +10,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import float32
 
 from triton_gemm.core.call import FIRST_SETTING, Call
 from triton_gemm.core.device import Device
 from triton_gemm.core.operand import VECTOR_BYTES, TensorSpec
-from triton_gemm.core.problem import Problem
+from triton_gemm.core.problem import WITH_PRECISION, Problem
 from triton_gemm.internals import torch_internals
 from triton_gemm.internals.torch_internals import is_deterministic
 from triton_gemm.kernels.config import Config
@@ -90,7 +89,7 @@ def find_by_layout(call: Call) -> Plan | None:
 
 
 def layout_of(x: torch.Tensor) -> tuple[Any, ...]:
-    return x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % VECTOR_BYTES == 0
+    return x.shape, x.stride(), x.dtype, x.device, x.is_conj(), x.data_ptr() % VECTOR_BYTES == 0
 
 
 def extents_of(specs: Iterable[TensorSpec]) -> Extents:
@@ -102,7 +101,8 @@ def key_of(call: Call) -> Hashable:
     a, b = call.tensors[0], call.tensors[1]
     return (
         call[FIRST_SETTING:], a.shape, b.numel(), call.out is None, is_deterministic(),
-        a.dtype is float32 and (call.precision or default_precision()),
+        a.data_ptr() == b.data_ptr(),  # a symmetric product's plan reads only one of them
+        a.dtype in WITH_PRECISION and (call.precision or default_precision()),
         call.scalars and tuple([(type(x), x == 0, x == 1) for x in call.scalars]),
     )  # fmt: skip
 

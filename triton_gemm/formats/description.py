@@ -20,6 +20,7 @@ class Format(NamedTuple):
     scale_depth: int = 0
     # A quantised weight's. `dtype` is then what it is unpacked to, and its strides are nominal.
     packing: Packing | None = None
+    conjugated: bool = False  # a complex value is the stored element's conjugate
 
     @property
     def bits(self) -> int:

@@ -61,7 +61,7 @@ def pointers_to(
 @triton.jit
 def pointers_at(operand: Strided, matrix: tl.tuple, rows: tl.tensor, cols: tl.tensor) -> tl.tensor:
     """Offsets take 64 bits: a small view can have strides that overflow 32."""
-    pointer, _, strides = operand
+    pointer, strides = operand[0], operand[2]
     start = tl.cast(0, tl.int64)
     for dim in tl.static_range(len(matrix)):
         start += matrix[dim].to(tl.int64) * strides[dim]
@@ -71,5 +71,5 @@ def pointers_at(operand: Strided, matrix: tl.tuple, rows: tl.tensor, cols: tl.te
 
 @triton.jit
 def inside(operand: Strided, rows: tl.tensor, cols: tl.tensor) -> tl.tensor:
-    _, sizes, _ = operand
+    sizes = operand[1]
     return (rows < sizes[0]) & (cols < sizes[1])

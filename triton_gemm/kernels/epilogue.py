@@ -87,6 +87,26 @@ def run_epilogue(
 
 
 @triton.jit
+def store_twice(
+    accumulators: tl.tuple, out: Strided, args: EpilogueArguments, epilogue: tl.constexpr,
+    place: Place, crosses_the_diagonal: tl.constexpr,
+) -> None:  # fmt: skip
+    """A tile of a symmetric product, and then its mirror image, which has other inputs."""
+    for is_mirrored in tl.static_range(2):
+        target = in_triangle(place, is_mirrored, crosses_the_diagonal)
+        store(out, run_epilogue(accumulators, args, epilogue, target), target)
+
+
+@triton.jit
+def in_triangle(place: Place, is_mirrored: tl.constexpr, is_masked: tl.constexpr) -> Place:
+    """Where a symmetric tile goes: on or below the diagonal, or mirrored and above it."""
+    matrix, rows, cols, mask = place
+    if is_masked:
+        mask = mask & (rows >= cols + is_mirrored)
+    return Place(matrix, cols, rows, mask) if is_mirrored else Place(matrix, rows, cols, mask)
+
+
+@triton.jit
 def run_by_blocks(
     total: tl.tensor, out: Strided, args: EpilogueArguments, epilogue: tl.constexpr,
     rows: tl.tensor, col: tl.tensor, mask: tl.tensor,

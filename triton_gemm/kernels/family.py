@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 
 from triton_gemm.core.device import Device
 from triton_gemm.core.problem import Problem
@@ -17,15 +18,24 @@ class Family(ABC):
     unpacks = False  # it takes a quantised weight
     reduces = False  # it can run an epilogue on a block of columns at a time
     adds_to_out = False  # it takes an epilogue that does
+    mirrors = False  # it computes one triangle of a symmetric product, and stores that twice
+    sums_alike = False  # in one order for every element, so such a product is symmetric anyway
+    reads_complex = False  # it loads the real embedding of a complex operand
 
     @property
     def failure(self) -> str | None:
         """Why this Triton cannot run the family at all."""
         return None
 
+    def seen(self, problem: Problem) -> Problem:
+        is_plain = problem.symmetric and self.sums_alike
+        return replace(problem, symmetric=False) if is_plain else problem
+
     def why_not(self, problem: Problem, device: Device) -> str | None:
         if problem.packing and not self.unpacks:
             return "takes no quantised weight"
+        if (problem.a.embedding or problem.b.embedding) and not self.reads_complex:
+            return "takes complex operands only once they are repacked"
         if problem.epilogue.is_by_blocks and not self.reduces:
             return "takes no row reduction"
         if problem.epilogue.adds_to_out and not self.adds_to_out:
@@ -45,6 +55,8 @@ class Family(ABC):
         return ()
 
     def space_in_mode(self, problem: Problem, device: Device) -> Sequence[Config]:
+        if problem.symmetric and not self.mirrors:
+            return ()
         return (self.invariant_space if problem.split_length else self.space)(problem, device)
 
     @abstractmethod

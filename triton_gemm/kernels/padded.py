@@ -16,8 +16,8 @@ from triton_gemm.core.operand import (
 from triton_gemm.core.problem import Problem
 from triton_gemm.formats.description import Format
 
-_OPERAND_SHARE, _SPARE_BYTES, _MOST_BYTES = 2.5, 64 * 2**20, 2 * 2**30
-_SPLIT_K_BYTES = 32 * 2**20
+MOST_SCRATCH = 512 * 2**20  # bytes, for any product
+_OPERAND_SHARE, _SPARE_BYTES = 2.5, 64 * 2**20  # float32 keeps to this too
 
 
 class Padded(NamedTuple):
@@ -46,11 +46,13 @@ class Padded(NamedTuple):
         return self.elements * self.operand.dtype.itemsize
 
 
-def float32_room(problem: Problem) -> float:
-    """The bytes that copies of float32 operands may take, beside split-K's partial sums."""
+def scratch_limit(problem: Problem) -> float:
+    """The bytes for copies of the operands and for split-K's partial sums together."""
+    if problem.precision is None or problem.b.embedding:
+        return MOST_SCRATCH
     elements = 0
     for spec in problem.specs()[:2]:
         distinct = math.prod(n for n, step in zip(spec.shape, spec.strides, strict=True) if step)
         elements += min(distinct, spec.span)  # an unfolded matrix's elements overlap
     allowed = _OPERAND_SHARE * elements * torch.float32.itemsize + _SPARE_BYTES
-    return min(allowed, _MOST_BYTES) - _SPLIT_K_BYTES
+    return min(allowed, MOST_SCRATCH)

@@ -3,12 +3,13 @@
 TMA cannot address rows that are off 16-byte boundaries, and pointers read them an element at a
 time, once for every tile that needs them. The copy pays for those narrow reads only once.
 It also transposes an operand whose instructions need the other layout, and aligns a heavily reused
-operand to 32-byte sectors.
+operand to 32-byte sectors, and writes out the real embedding of a complex one.
 """
 
 import functools
 import math
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import triton
@@ -24,14 +25,16 @@ from triton_gemm.core.operand import (
     round_up,
 )
 from triton_gemm.core.problem import Problem
+from triton_gemm.kernels import embedding, panels
 from triton_gemm.kernels.addressing import inside, pointers_to, strided
 from triton_gemm.kernels.launch import ABSENT, Argument, Constant, Launch
-from triton_gemm.kernels.padded import Padded, float32_room
+from triton_gemm.kernels.padded import Padded, scratch_limit
 from triton_gemm.kernels.scheduler import MAX_COUNT, uses_pdl, wait_for_previous_kernel
 
 _BLOCK_ELEMENTS = tl.constexpr(4096)
 _WIDE_BLOCK, _SQUARE_BLOCK, _NARROW_BLOCK = 256, 64, 32  # columns
 _NUM_WARPS = 4
+_PARTIAL_SUMS = 48 * 2**20  # bytes: two splits for each program, in any family
 USES_FOR_A_COPY = 2048  # results that each element must feed to repay aligning it to sectors
 
 # The values of a config's option "repack". They differ where transposing either operand would do.
@@ -57,14 +60,13 @@ def repack(
 
 @triton.jit
 def _copy_block(block: tl.tensor, argument: tl.tuple, block_cols: tl.constexpr) -> None:
-    source, copy, batch, blocks_down, blocks_across = argument
+    _, copy, batch, blocks_down, blocks_across = argument
     block_rows: tl.constexpr = _BLOCK_ELEMENTS // block_cols
     row_block, across = block // blocks_across, block % blocks_across
     matrix, down = row_block // blocks_down, row_block % blocks_down
     rows = down * block_rows + tl.arange(0, block_rows)[:, None]
     cols = across * block_cols + tl.arange(0, block_cols)[None, :]
-    pointers = pointers_to(source, batch, matrix, rows, cols)
-    values = tl.load(pointers, inside(source, rows, cols), 0.0)
+    values = embedding.load(argument[0], batch, matrix, rows, cols, "")
     tl.store(pointers_to(copy, batch, matrix, rows, cols), values, inside(copy, rows, cols))
 
 
@@ -107,12 +109,49 @@ class _Copy(NamedTuple):
 
     def argument(self) -> Argument:
         target = strided(replace(self.padded.operand, offset=self.offset))
-        return strided(self.source, wide=False), target, self.padded.batch, *self.grid
+        return embedding.source(self.source, wide=False), target, self.padded.batch, *self.grid
+
+
+class _Panel(NamedTuple):
+    problem: Problem  # what is left of it after the copies
+    copies: list[_Copy]  # those that the panel before did not make
 
 
 @functools.lru_cache(maxsize=16)
-def _copies(problem: Problem, way: int) -> dict[str, _Copy]:
-    """The copies to make, keyed by the operand's name: a, b or up."""
+def _panels(problem: Problem, way: int) -> list[_Panel]:
+    """Empty if there is nothing to copy, or no room. Most products are one panel."""
+    if not (wanted := _wanted(problem, way)):
+        return []
+
+    def copies(panel: Problem) -> dict[str, _Copy]:
+        return {name: _Copy.of(getattr(panel, name), panel.batch, x) for name, x in wanted.items()}
+
+    def needs(panel: Problem) -> panels.Needs:
+        sizes = {name: copy.end for name, copy in copies(panel).items()}
+        return panels.Needs(sizes.pop("a", 0), sum(sizes.values()))
+
+    if not (parts := panels.divided(problem, scratch_limit(problem) - _PARTIAL_SUMS, needs)):
+        return []
+    largest = copies(parts[0]).values()
+    if max(parts[0].m, parts[0].n, parts[0].k, sum(copy.blocks for copy in largest)) > MAX_COUNT:
+        return []
+    # All panels lay scratch out as the largest does, so that a copy can outlast a panel.
+    *starts, end = accumulate((copy.end for copy in largest), initial=parts[0].scratch_bytes)
+    found, before = [], {}
+    for part in parts:
+        pairs = zip(copies(part).items(), starts, strict=True)
+        placed = {name: copy._replace(offset=start) for (name, copy), start in pairs}
+        results: dict[str, Any] = {name: copy.result for name, copy in placed.items()}
+        if _shares_a_copy(problem, wanted):
+            results["b"] = results["a"].transposed()
+        new = [copy for name, copy in placed.items() if copy != before.get(name)]
+        found.append(_Panel(replace(part, scratch_bytes=end, **results), new))
+        before = placed
+    return found
+
+
+def _wanted(problem: Problem, way: int) -> dict[str, bool]:
+    """For each of a, b and up that is to be copied, whether it is transposed too."""
     transposed = _needing_a_transpose(problem)
     if way == TRANSPOSING_A:
         if not (transposed and _may_transpose_a_instead(problem)):
@@ -120,22 +159,17 @@ def _copies(problem: Problem, way: int) -> dict[str, _Copy]:
         transposed = ("a",)
     if problem.flops == 0:
         return {}
-    inputs = {name: x for name in ("a", "b", "up") if (x := getattr(problem, name))}
-    wanted = [n for n, x in inputs.items() if n in transposed or x.alignment < VECTOR_BYTES]
-    if not (wanted := wanted or _off_sectors(problem, inputs)):
-        return {}
     if problem.split_length and problem.a.dtype.itemsize > 2:  # it might reorder their sums
         return {}
-    copies, end = {}, 0
-    for name in wanted:
-        if not _repeats_elements(inputs[name]):
-            copy = _Copy.of(inputs[name], problem.batch, name in transposed)
-            copies[name] = copy._replace(offset=end)
-            end = copies[name].end
-    if problem.precision and end > float32_room(problem):
-        return {}
-    counts = (problem.m, problem.n, problem.k, sum(copy.blocks for copy in copies.values()))
-    return copies if max(counts) <= MAX_COUNT else {}
+    inputs = {name: x for name in ("a", "b", "up") if (x := getattr(problem, name))}
+    names = [n for n, x in inputs.items() if n in transposed or x.alignment < VECTOR_BYTES]
+    names = [n for n in names or _off_sectors(problem, inputs) if not _repeats_elements(inputs[n])]
+    wanted = {name: name in transposed for name in names}
+    return {"a": False} if _shares_a_copy(problem, wanted) else wanted
+
+
+def _shares_a_copy(problem: Problem, wanted: dict[str, bool]) -> bool:
+    return problem.symmetric and "a" in wanted and not any(wanted.values())
 
 
 def _off_sectors(problem: Problem, inputs: dict[str, Operand]) -> list[str]:
@@ -181,16 +215,12 @@ def _may_transpose_a_instead(problem: Problem) -> bool:
 def _repeats_elements(operand: Operand) -> bool:
     """True of an expanded or unfolded matrix, whose copy could be far larger than its storage."""
     matrix = TensorSpec((operand.rows, operand.cols), operand.strides[-2:], operand.dtype)
-    return matrix.span < operand.rows * operand.cols
+    return matrix.span < operand.rows * operand.cols and not operand.embedding
 
 
-@functools.lru_cache(maxsize=16)
-def repacked(problem: Problem, way: int) -> Problem | None:
-    """The problem that is left after the copy; None if there is nothing to copy."""
-    if not (copies := _copies(problem, way)):
-        return None
-    results: dict[str, Any] = {name: copy.result for name, copy in copies.items()}
-    return replace(problem, scratch_bytes=max(copy.end for copy in copies.values()), **results)
+def repacked(problem: Problem, way: int) -> list[Problem]:
+    """The panels that are left after the copies. Empty if there is nothing to copy, or no room."""
+    return [panel.problem for panel in _panels(problem, way)]
 
 
 def only_on_request(problem: Problem) -> bool:
@@ -202,12 +232,12 @@ def only_on_request(problem: Problem) -> bool:
 
 def traffic(problem: Problem, way: int) -> tuple[int, int]:
     """The bytes that the copy reads and writes, and its programs."""
-    copies = _copies(problem, way).values()
+    copies = [copy for panel in _panels(problem, way) for copy in panel.copies]
     return sum(2 * copy.padded.bytes for copy in copies), sum(copy.blocks for copy in copies)
 
 
-def launches(problem: Problem, way: int, device: Device) -> list[Launch]:
-    """The copies, two to a launch."""
+def launches(problem: Problem, way: int, device: Device) -> list[list[Launch]]:
+    """Each panel's copies, two to a launch."""
 
     def copying(pair: list[_Copy]) -> Launch:
         arguments: dict[str, Argument] = {
@@ -220,5 +250,7 @@ def launches(problem: Problem, way: int, device: Device) -> list[Launch]:
         blocks = sum(copy.blocks for copy in pair)
         return Launch(repack, blocks, arguments, _NUM_WARPS, 1, uses_pdl(device), pair[-1].end)
 
-    copies = list(_copies(problem, way).values())
-    return [copying(copies[first : first + 2]) for first in range(0, len(copies), 2)]
+    return [
+        [copying(copies[first : first + 2]) for first in range(0, len(copies), 2)]
+        for _, copies in _panels(problem, way)
+    ]

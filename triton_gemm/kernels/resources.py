@@ -27,6 +27,7 @@ class ResourceUsage(NamedTuple):
     split_cost: float = 1.0  # from `stream_k.split_cost`
     splits_operands: bool = False  # earlier launches split float32 into 16-bit parts
     shifts_edges: bool = False  # edge tiles move back inside the result (`hopper/edges.py`)
+    mirrors: bool = False  # it computes one triangle, and stores each tile twice
     niche: float = 0  # up to 1: it wins on few sizes, so must win by enough to repay compiling it
     arrangement: Any = ()  # of a tile that each launch fits (`hopper/cluster/geometry.py`)
 

@@ -60,7 +60,7 @@ def why_unreadable(problem: Problem) -> str | None:
 def scales_argument(problem: Problem) -> Argument:
     """`Scales` for a and for b, or nothing."""
     return tuple(
-        Scales(Pointer(x.tensor, torch.float32, False), rows, x.cols, x.row_stride, x.col_stride)
+        Scales(Pointer(x.tensor, torch.float32, False, x.offset), rows, x.cols, *x.strides)
         for x, rows in ((problem.a.scales, problem.m), (problem.b.scales, problem.n))
         if x is not None
     )

@@ -9,6 +9,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from triton_gemm.core.device import Device
 from triton_gemm.core.problem import Problem
+from triton_gemm.kernels import triangle
 from triton_gemm.kernels.config import Config
 
 # Grids and indices are signed 32-bit numbers, and a pipeline looks a few blocks past the end.
@@ -22,7 +23,7 @@ _GROUPS, _WIDE_TILE_GROUPS = (8, 16, 4), (16, 8, 4)
 class Tiling(NamedTuple):
     tiles_m: int
     tiles_n: int
-    tiles: int  # over the whole batch
+    tiles: int  # over the whole batch; of a symmetric product, those in its lower triangle
     steps: int  # along K; an empty K takes one, with every load masked
 
     @classmethod
@@ -33,7 +34,10 @@ class Tiling(NamedTuple):
         if problem.groups and problem.groups.side == "m":  # at worst, each offset adds a tile row
             tiles_m = min(tiles_m + problem.matrices, m)
             tiles = tiles_m * tiles_n
-        return cls(tiles_m, tiles_n, tiles, max(1, -(-problem.k // config.block_k)))
+        if problem.symmetric:
+            tiles = problem.matrices * triangle.count_tiles(m, config.block_m, config.block_n)
+        steps = max(1, -(-problem.k // config.block_k))
+        return cls(tiles_m, tiles_n, tiles, steps)
 
 
 def in_each_order(kernel: str, tiles: Iterable[tuple[int, int, int, int, int]]) -> list[Config]:
@@ -48,6 +52,13 @@ def in_each_order(kernel: str, tiles: Iterable[tuple[int, int, int, int, int]]) 
 def tile_order(tiling: Tiling, config: Config) -> tuple[int, int, int]:
     """`locate_tile`'s `order`. A rasterisation group taller than the result might overflow."""
     return tiling.tiles_m, tiling.tiles_n, min(config.option("group"), tiling.tiles_m)
+
+
+def order_of(problem: Problem, config: Config) -> tuple[int, ...]:
+    """`tile_corner`'s `order`."""
+    if problem.symmetric:
+        return triangle.Triangle.of(problem.m, config)
+    return tile_order(Tiling.of(problem, config), config)
 
 
 def even_programs(tiles: int, programs: int) -> int:
@@ -86,7 +97,10 @@ def tile_corner(
     tile: tl.tensor, batch: tl.tuple, order: tl.tuple, block_m: tl.constexpr, block_n: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The matrix, first row and first column of tile number `tile`."""
-    matrix, tile_m, tile_n = locate_tile(tile, order, len(batch) > 0)
+    if len(order) == triangle.FIELDS:
+        matrix, tile_m, tile_n = triangle.locate_tile(tile, order, len(batch) > 0, block_m, block_n)
+    else:
+        matrix, tile_m, tile_n = locate_tile(tile, order, len(batch) > 0)
     return matrix, tile_m * block_m, tile_n * block_n
 
 

@@ -64,7 +64,7 @@ def plan_for(
 ) -> _Plan | None:
     specs = [
         TensorSpec(tuple(shape), steps, dtype, aligned)
-        for shape, steps, dtype, _, aligned in layouts
+        for shape, steps, dtype, *_, aligned in layouts
     ]
     whole, (where, *elsewhere) = specs[0].shape, {layout[3] for layout in layouts}
     dtypes = {x.dtype for x in specs} | {x.dtype for x in outputs}

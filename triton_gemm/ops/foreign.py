@@ -7,6 +7,7 @@ import torch
 from triton_gemm import modes
 from triton_gemm.core import fallback
 from triton_gemm.core.call import GROUPED, SCALED, Call
+from triton_gemm.core.problem import WITH_PRECISION
 from triton_gemm.dispatch.plans import PLAIN_TYPES
 from triton_gemm.internals import torch_internals
 from triton_gemm.ops import autocast
@@ -37,7 +38,7 @@ def why_left_to_torch(call: Call) -> str | None:
     for tensor in call.all_tensors:
         if type(tensor) not in PLAIN_TYPES and _has_its_own_products(type(tensor)):
             mode = modes.active if call.mode is None else call.mode
-            precision = call.precision if tensor.dtype == torch.float32 else None
+            precision = call.precision if tensor.dtype in WITH_PRECISION else None
             if call.config is not None or mode & modes.INVARIANT:
                 return None
             if precision is not None and precision != modes.default_precision():

@@ -9,6 +9,7 @@ from torch import Tensor
 from triton_gemm import modes
 from triton_gemm.core.call import LAYERS, Call
 from triton_gemm.core.operand import VECTOR_BYTES
+from triton_gemm.core.problem import WITH_PRECISION
 from triton_gemm.dispatch.plans import Plan
 from triton_gemm.epilogues import builtin
 from triton_gemm.internals import torch_internals
@@ -59,7 +60,7 @@ class _Derivatives(library.LeanFunction):
         ctx.set_materialize_grads(False)
 
         precision = call.precision
-        if precision is None and a.dtype is torch.float32 and not torch_internals.is_traced():
+        if precision is None and a.dtype in WITH_PRECISION and not torch_internals.is_traced():
             precision = modes.default_precision()  # backward follows the settings of forward
         ctx.settings = epilogue, call.scalars or (1, 1), call.mode, precision, a.dtype
         ctx.packed = call.packed
@@ -79,6 +80,8 @@ class _Derivatives(library.LeanFunction):
         epilogue, (alpha, beta), mode, precision, dtype = ctx.settings
         a_shape, b_shape, up_shape = layer_backward.shapes(layer) if layer else ctx.shapes
         b, up = _dense(ctx, b, up)
+        if dtype is torch.complex64:  # torch's gradients are the conjugate derivatives
+            a, b, layer = *(x if x is None else x.conj() for x in (a, b)), None
 
         of_x, of_factor = of_result, None  # x is the pre-activation, and the factor is up's
         sums: dict[str, Tensor] = {}  # the biases' gradients, where the kernel has made them

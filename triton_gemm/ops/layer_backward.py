@@ -93,4 +93,7 @@ def _if_unobserved(layer: Plan, gradient: Any, x: Any, weight: Any) -> tuple[Ten
     if layer.gpu is not None and layer.gpu != torch_internals.current_device():
         return None
     saved = (weight,) if x is None else (x,) if weight is None else (x, weight)
-    return tensors if plans.suit_a_guard(tensors := (gradient, *saved)) else None
+    if not plans.suit_a_guard(tensors := (gradient, *saved)):
+        return None
+    # A guard does not see that two tensors are one, which would make their product symmetric.
+    return None if gradient.data_ptr() in (saved[0].data_ptr(), saved[-1].data_ptr()) else tensors

@@ -11,6 +11,7 @@ from triton_gemm import dispatch, modes, runtime
 from triton_gemm.core import fallback, rules
 from triton_gemm.core.call import GROUPED, SCALED, Call
 from triton_gemm.dispatch import plans
+from triton_gemm.epilogues.builtin import PLAIN
 from triton_gemm.internals import torch_internals
 from triton_gemm.internals.torch_internals import (
     any_requires_grad,
@@ -33,7 +34,9 @@ def multiply(call: Call) -> Tensor:
         if is_any_autocast_enabled() and _PLAIN_TYPES.issuperset(map(type, call.tensors)):
             call = autocast.cast(call, may_be_watched=False)
         # The fast start: having a plan stands for all of the checks.
-        if (plan := plans.find(call)) is not None or has_plain_tensors(call):
+        if (plan := plans.find(call)) is not None or (
+            has_plain_tensors(call) and not _has_complex_scalars(call)
+        ):
             tracks = call.out is not None and call.out.requires_grad
             for x in call.tensors:  # quicker than `any`
                 tracks = tracks or x.requires_grad
@@ -66,11 +69,30 @@ def _check_and_multiply(call: Call) -> Tensor:
     if not suits and call.op not in (SCALED, GROUPED):  # torch has no more general form of these
         return fallback.multiply(call)
     rules.check(call)
+    if _has_complex_scalars(call):
+        on_kernels = has_kernels(call.tensors[0].device)
+        return _with_complex_scalars(call) if on_kernels else fallback.multiply(call)
     sharding.register_once_imported()
     # In inference mode, torch cannot track a view of a DTensor that was made outside it.
     untracked = not is_dynamo_compiling() and torch.is_inference_mode_enabled()
     with torch_internals.below_view_tracking() if untracked else nullcontext():
         result = _multiply_as_matrices(call._replace(out=None))
+    return result if call.out is None else fallback.deliver(result, call.out)
+
+
+def _has_complex_scalars(call: Call) -> bool:
+    return any(isinstance(x, complex) for x in call.scalars)
+
+
+def _with_complex_scalars(call: Call) -> Tensor:
+    """The kernels' alpha and beta are real, so torch's pointwise operators apply these."""
+    a, b, addend = call.tensors
+    if call.scalars[0] == 0:  # as in BLAS, a NaN in an operand must not reach the result
+        a, b = a[..., :0], b[..., :0, :]
+    product = multiply(
+        call._replace(tensors=(a, b), out=None, scalars=(), op="matmul", epilogue=PLAIN)
+    )
+    result, _ = call.evaluate([product], {"addend": addend})
     return result if call.out is None else fallback.deliver(result, call.out)
 
 

@@ -169,7 +169,7 @@ class Call {
     if (a.dim() != 3 || b.dim() != 3 || a.size(0) < 2 || !a.stride(0) || !b.stride(0)) return {};
     double matrices = a.size(0), m = a.size(1), k = a.size(2), n = b.size(2);
     // An addend and a result may each be twice as wide as the operands.
-    return Amounts{matrices, 2 * matrices * m * n * k,
+    return Amounts{matrices, (a.is_complex() ? 8 : 2) * matrices * m * n * k,
                    matrices * (m * k + k * n + 4 * m * n) * a.itemsize()};
   }
 
@@ -188,7 +188,9 @@ class Call {
         if (!x.defined() || !x.has_storage()) return {};
         Span span = spans.emplace_back(span_of(x));
         auto limit = reinterpret_cast<uintptr_t>(x.storage().data()) + x.storage().nbytes();
-        int64_t flags = (span.first % 16 == 0) | (span.end > limit) << 1;
+        // b follows a in every schema. If they start at one address, the plan may read only one.
+        bool is_aliased = spans.size() > 1 && spans[spans.size() - 2].first == span.first;
+        int64_t flags = (span.first % 16 == 0) | (span.end > limit) << 1 | is_aliased << 2;
         key.push_back(x.key_set().raw_repr());
         int64_t device = static_cast<uint8_t>(x.get_device());
         int64_t dtype = static_cast<int64_t>(x.scalar_type());
@@ -196,8 +198,8 @@ class Call {
         for (int64_t size : x.sizes()) key.push_back(size);
         for (int64_t stride : x.strides()) key.push_back(stride);
       } else if (op_.schema().arguments()[position].type()->kind() == c10::NumberType::Kind) {
-        if (value.isComplexDouble()) return {};
-        double x = value.toScalar().toDouble();  // alpha and beta are patched in, like addresses
+        // alpha and beta are patched in, like addresses. A complex one is left, as a NaN is.
+        double x = value.isComplexDouble() ? NAN : value.toScalar().toDouble();
         key.push_back(x == 0 ? -2 : x == 1 ? -3 : std::abs(x) <= FLT_MAX ? -4 : -5);
       } else {
         key.push_back(value.isNone() ? -1 : value.isBool() ? value.toBool() : value.toInt());

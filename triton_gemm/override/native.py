@@ -19,7 +19,14 @@ from triton_gemm.runtime.parameters import FIRST_ADDRESSES, WORD_BYTES
 NEW_RESULT = -4
 _SOURCES = {"stream": -1, SCRATCH: -2, COUNTERS: -3, "out": NEW_RESULT}  # `Source`
 # Values of c10::ScalarType.
-_DTYPES = {torch.int32: 3, torch.float16: 5, torch.float32: 6, torch.float64: 7, torch.bfloat16: 15}
+_DTYPES = {
+    torch.int32: 3,
+    torch.float16: 5,
+    torch.float32: 6,
+    torch.float64: 7,
+    torch.complex64: 9,
+    torch.bfloat16: 15,
+}
 # The members of `Driver`, after the first.
 _DRIVER = "cuLaunchKernelEx", "cuTensorMapReplaceAddress", "cuStreamIsCapturing", "cuStreamGetId"
 

@@ -35,7 +35,7 @@ def overridden(key: str) -> Iterator[Any]:
 def as_call(product: TorchProduct) -> Call | str:
     """The call for our kernels, or why there is none."""
     name = product.name.removesuffix("_")
-    if product.operands[0].dtype not in (*FLOATS, *FP8, torch.int8):
+    if product.operands[0].dtype not in (*FLOATS, *FP8, torch.int8, torch.complex64):
         return OTHER_DTYPE
     if (call := product.whole()) is None or not all(map(_is_plain, call.all_tensors)):
         return OTHER_FORM
@@ -62,11 +62,16 @@ def _is_plain(x: Tensor) -> bool:
 
 
 def _dense(call: Call, given: dict[str, Any], shape: tuple[int, ...]) -> bool:
+    if any(isinstance(x, complex) for x in call.scalars):
+        return False
     if any(math.isnan(x) or abs(x) > torch.finfo(torch.float32).max for x in call.scalars):
         return False
     # With `out_dtype`, some releases of torch do not broadcast the addend, or do not resize `out`.
     wanted = [x for x in (call.named.get("addend"), call.out) if x is not None]
     is_exact = call.out_dtype is None or all(x.shape == shape for x in wanted)
+    if call.tensors[0].is_complex():
+        lies_well = all(rules.has_real_rows(x, call) for x in wanted)
+        return is_exact and lies_well and rules.suits_the_kernels(call)
     return call.tensors[0].dtype in FLOATS and is_exact
 
 

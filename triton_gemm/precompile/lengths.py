@@ -26,7 +26,8 @@ def varying_sides(problem: Problem) -> tuple[str, ...]:
     """Which of m, n and k count tokens, judged by the layout. Equal sides allow several answers."""
     if problem.groups:
         return (problem.groups.side,)
-    if problem.k == 1:  # an outer product has no layout to judge by
+    # An outer product has no layout to judge by, and a symmetric one seldom counts tokens.
+    if problem.k == 1 or problem.symmetric:
         return ()
     if not problem.batch:
         return ("k" if problem.is_weight_gradient and problem.m > 1 else "m",)

@@ -56,6 +56,8 @@ def bind(argument: Argument, values: Values, *, gluon: bool = False) -> Any:
 def _tensor(argument: Pointer | Descriptor, values: Values) -> torch.Tensor:
     tensor, offset = values[argument.tensor], argument.offset
     if argument.tensor != SCRATCH:
+        if tensor.is_complex():  # the kernels take its memory as it is
+            tensor = torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor)
         start = tensor.storage_offset() + offset // tensor.itemsize
         return tensor.as_strided((1,), (1,), start) if offset else tensor
     if tensor is None:  # this launch will not touch it

@@ -18,8 +18,9 @@ import numpy as np
 
 from triton_gemm import kernels
 from triton_gemm.core.device import Device
+from triton_gemm.core.embedding import as_real
 from triton_gemm.core.problem import Problem
-from triton_gemm.kernels import Route
+from triton_gemm.kernels import Route, repack
 from triton_gemm.kernels.config import Config
 from triton_gemm.kernels.hopper import cluster
 from triton_gemm.tuning import cluster_formula, formula, packed_formula
@@ -63,6 +64,23 @@ _ranked_spans: dict[Hashable, set[range]] = {}
 
 def predictions(problem: Problem, device: Device) -> Iterator[tuple[Config, float]]:
     """Every legal config with its microseconds, the best first. Ties keep the families' order."""
+    whole = _predictions(problem, device)
+    panels = {
+        way: parts for way in repack.WAYS if len(parts := kernels.panels_of(problem, way)) > 1
+    }
+    if not panels:
+        return whole
+    # A panel has other waves than the whole product. Its copies are priced as the whole's are.
+    times, real = dict(whole), as_real(problem)
+    for way, parts in panels.items():
+        copying_us = formula.copying_us(*repack.traffic(real, way), formula.Weights(), device)
+        for config, us in _predictions(parts[0], device):
+            if not config.option("repack") and config.with_option("repack", way) in times:
+                times[config.with_option("repack", way)] = us * len(parts) + float(copying_us)
+    return iter(sorted(times.items(), key=lambda item: item[1]))
+
+
+def _predictions(problem: Problem, device: Device) -> Iterator[tuple[Config, float]]:
     found = table(problem, device)
     for row, time_us in zip(*_ranking(found, problem), strict=True):
         for config in found.designs[row]:
@@ -88,7 +106,7 @@ def _ranking(found: Table, problem: Problem) -> _Ranking:
     all_but_m = (found, problem.batch, problem.n, problem.k)
     if (spans := _ranked_spans.get(all_but_m)) is None:
         _ranked_spans[all_but_m] = set()
-    elif span not in spans:
+    elif span not in spans and not problem.symmetric:
         spans.add(span)
         wanted += _sizes_in(span, problem)
     rankings = _evaluate(found, wanted)
@@ -132,10 +150,11 @@ def rank(problem: Problem, device: Device) -> list[Config]:
 
 def table(problem: Problem, device: Device) -> Table:
     routes = kernels.routes(problem, device)
-    forms = {route.repacks: route.problem for route in routes}
+    forms = {route.repacks: route.kinds for route in routes}
     key = (
         device,
-        *(form.kind for form in forms.values()),
+        problem.symmetric,
+        *(form.kind for kinds in forms.values() for form in kinds),
         *((r.family, r.repacks) for r in routes),
     )
     if (found := _tables.get(key)) is None:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from triton_gemm.core.device import Device
+from triton_gemm.core.embedding import as_real
 from triton_gemm.core.operand import LINE_BYTES, SECTOR_BYTES, Operand
 from triton_gemm.core.problem import Problem
 from triton_gemm.epilogues import program
@@ -36,11 +37,12 @@ class Sizes(NamedTuple):
 
     @classmethod
     def of(cls, problem: Problem) -> "Sizes":
-        if short := rounded_rows(problem.m) - problem.m:
+        if not problem.symmetric and (short := rounded_rows(problem.m) - problem.m):
             problem = problem.with_rows(problem.m + short)
             if (a := problem.a).row_stride == 1 and a.col_stride:
                 # Longer columns must not seem to overlap.
                 problem = replace(problem, a=replace(a, col_stride=a.col_stride + _LARGEST_UNIT))
+        problem = as_real(problem)
         written = problem.matrices * problem.m * problem.n * problem.out.dtype.itemsize
         sizes = (*problem.sides, max(problem.k, 1), problem.matrices)
         if problem.groups:
@@ -112,6 +114,7 @@ class Features(NamedTuple):
         rate = device.flops_per_clock(problem.arithmetic)
         if usage.splits_operands:
             rate = device.flops_per_clock("fp16") // 3
+        results = (1 + usage.mirrors) / problem.products  # for each accumulator element
         return cls(
             Block.of(problem.a, config.block_m, config),
             Block.of(problem.b.transposed(), config.block_n, config),
@@ -120,8 +123,8 @@ class Features(NamedTuple):
             config.num_warps,
             2 * math.prod(block) / rate,
             problem.a.dtype.itemsize,
-            _epilogue_clocks(problem, usage) / problem.products,
-            problem.out.dtype.itemsize / problem.products,
+            _epilogue_clocks(problem, usage) * results,
+            problem.out.dtype.itemsize * results,
             *_misalignment(problem.out),
             config.option("repack") > 0,
             config.option("repack") == repack.TRANSPOSING_A,

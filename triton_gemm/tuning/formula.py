@@ -11,7 +11,7 @@ import numpy as np
 
 from triton_gemm.core.device import Device
 from triton_gemm.core.operand import LINE_BYTES
-from triton_gemm.kernels import stream_k
+from triton_gemm.kernels import stream_k, triangle
 from triton_gemm.kernels.hopper import edges
 from triton_gemm.tuning.features import Block, Features, Sizes
 
@@ -124,7 +124,7 @@ class _Fetch(NamedTuple):
 def estimate(t: Features, s: Sizes, w: Weights, device: Device) -> Any:
     """In microseconds."""
     rows, cols, depth = _Side.of(s.m, t.block_m), _Side.of(s.n, t.block_n), _Side.of(s.k, t.block_k)
-    tiles, steps = np.ceil(s.matrices / t.block_batch) * rows.blocks * cols.blocks, depth.blocks
+    tiles, steps = np.ceil(s.matrices / t.block_batch) * _tiles(t, rows, cols), depth.blocks
     waves, usage = tiles / device.sm_count, t.usage
     of_a = _Fetch.of(t.a, rows.fetched(t.block_m, usage.shifts_edges), depth, t, w)
     of_b = _Fetch.of(t.b, cols.fetched(t.block_n, usage.shifts_edges), depth, t, w)
@@ -188,12 +188,25 @@ def estimate(t: Features, s: Sizes, w: Weights, device: Device) -> Any:
     return w.launch_us + clocks / device.clock_mhz + copy_us
 
 
+def _tiles(t: Features, rows: _Side, cols: _Side) -> Any:
+    """Of one matrix."""
+    if not np.any(t.usage.mirrors):
+        return rows.blocks * cols.blocks
+    count = np.vectorize(lambda *sides: triangle.count_tiles(*map(int, sides)))
+    in_triangle = count(rows.size * t.usage.mirrors, t.block_m, t.block_n)
+    return np.where(t.usage.mirrors, in_triangle, rows.blocks * cols.blocks)
+
+
 def repacking_us(t: Features, s: Sizes, w: Any, device: Device) -> Any:
     copied_bytes = np.where(t.transposes_a, s.transposed_bytes, s.copied_bytes)
     copied_blocks = np.where(t.transposes_a, s.transposed_blocks, s.copied_blocks)
+    return t.repacks * copying_us(copied_bytes, copied_blocks, w, device)
+
+
+def copying_us(copied_bytes: Any, copied_blocks: Any, w: Any, device: Device) -> Any:
     dram = w.copy * copied_bytes / device.memory_bytes_per_clock
     clocks = _overlapped(dram, w.copy_block * copied_blocks / device.sm_count)
-    return t.repacks * (w.copy_us + clocks / device.clock_mhz)
+    return w.copy_us + clocks / device.clock_mhz
 
 
 def _split_us(t: Features, s: Sizes, w: Weights, device: Device) -> Any:

@@ -104,6 +104,8 @@ def random_calls(specs: Call, sets: int, where: torch.device, seed: int = 0) -> 
     a, b = specs.tensors[:2]
     generator = torch.Generator(where).manual_seed(seed)  # torch's global one is left alone
     drawn = {"a": _random(a, sets, generator), "b": _random(b, sets, generator)}
+    if specs.aliased:
+        drawn["b"] = [x.mT for x in drawn["a"]]
     outs = _random(specs.out, sets, generator)
     generator = torch.Generator(where).manual_seed(seed + 1)
     for name, spec in list(specs.named.items())[2:]:
@@ -120,7 +122,7 @@ def random_calls(specs: Call, sets: int, where: torch.device, seed: int = 0) -> 
             drawn[name] = _random_blocks(specs.packed, sets, generator)
     elif specs.op != SCALED and specs.epilogue is not PLAIN:  # keep the epilogue's input near 1
         for name in specs.b_like:
-            _all_sets(drawn[name][0]).mul_(a.shape[-1] ** -0.5)
+            _all_sets(drawn[name][0]).mul_(a.shape[-1] ** (-0.25 if specs.aliased else -0.5))
     each_set = zip(*drawn.values(), strict=True)
     return [specs._replace(tensors=x, out=out) for x, out in zip(each_set, outs, strict=True)]
 
@@ -151,9 +153,10 @@ def _random_offsets(spec: TensorSpec, size: int, where: torch.device, seed: int)
 def _random(spec: TensorSpec, sets: int, generator: torch.Generator) -> Sequence[Any]:
     offset, where = 0 if spec.base_aligned else 1, generator.device
     pitch = math.ceil((offset + spec.span) / _SET_ALIGNMENT) * _SET_ALIGNMENT
-    drawn = spec.dtype if spec.dtype in FLOATS else torch.float16
+    drawn = spec.dtype if spec.dtype in (*FLOATS, torch.complex64) else torch.float16
     memory = torch.randn(sets * pitch, dtype=drawn, device=where, generator=generator)
-    if spec.dtype not in FLOATS:
+    memory = memory.conj() if spec.conjugated else memory
+    if spec.dtype != drawn:
         memory = memory.clamp_(-3.9, 3.9).mul_(_SPREADS.get(spec.dtype, 1))
         memory = (memory.add_(8) if spec.dtype == torch.uint8 else memory).to(spec.dtype)
     return memory.as_strided((sets, *spec.shape), (pitch, *spec.strides), offset).unbind()

@@ -11,7 +11,13 @@ from triton_gemm.core.call import GROUPED, Call
 from triton_gemm.core.device import Device
 from triton_gemm.core.lowering import lower
 from triton_gemm.core.operand import TensorSpec
-from triton_gemm.core.problem import DTYPE_NAMES, PRECISIONS, Problem, with_packed_weights
+from triton_gemm.core.problem import (
+    DTYPE_NAMES,
+    PRECISIONS,
+    SYMMETRIC,
+    Problem,
+    with_packed_weights,
+)
 from triton_gemm.epilogues.activations import ACTIVATIONS
 from triton_gemm.formats import scaled
 from triton_gemm.formats.packed import PACKINGS, PackedShape
@@ -26,20 +32,22 @@ _DTYPE_ALIASES = {str(dtype).removeprefix("torch."): name for dtype, name in DTY
 _DTYPE_ALIASES |= {"half": "fp16", "float": "fp32", "double": "fp64"}
 _DTYPE_ALIASES |= {"f16": "fp16", "f32": "fp32", "f64": "fp64", "i8": "int8", "i32": "int32"}
 _DTYPE_ALIASES |= {"h": "fp16", "s": "fp32", "single": "fp32", "d": "fp64"}  # as in BLAS
+_DTYPE_ALIASES |= dict.fromkeys(("c", "c64", "cfloat", "cuda_c_32f", "f32_c"), "complex64")
 _DTYPE_ALIASES |= {"16f": "fp16", "16bf": "bf16", "32f": "fp32", "64f": "fp64"}  # and in CUDA
 _DTYPE_ALIASES |= {"8i": "int8", "32i": "int32", "8f_e4m3": "e4m3", "8f_e5m2": "e5m2"}
 _PLAIN_OPS = ("mm", "bmm")
-_FUSED_OPS = {"linear": ("bias", "residual"), "gated": ("bias",)}  # and any one activation
+# The words that each may add, beside any one activation.
+_FUSED_OPS = {"linear": ("bias", "residual", SYMMETRIC), "gated": ("bias",)}
 _SCALED_OP = re.compile(rf"scaled(\+({'|'.join(scaled.SCALINGS)}))?(\+bias|\+fast)*")
 _GROUPED_OPS = ("grouped", "grouped+k")
-_DTYPES = ("fp16", "bf16", "fp32", "fp64", "ieee", "tf32", *_FP8, "int8")
+_DTYPES = ("fp16", "bf16", "fp32", "fp64", "ieee", "tf32", *_FP8, "int8", "complex64")
 # x's dtype, then the quantised weight's format, as in `bf16*int4`.
 _PACKED = {
     f"{x}*{packing.name(_TORCH_DTYPES[x])}": packing
     for x in ("bf16", "fp16")
     for packing in PACKINGS
 }
-_OPS = (*_PLAIN_OPS, *_FUSED_OPS, "scaled", "grouped")
+_OPS = (*_PLAIN_OPS, SYMMETRIC, *_FUSED_OPS, "scaled", "grouped")
 _MAX_SIZE = 2**40
 
 
@@ -100,7 +108,9 @@ class Case:
         """The case whose `problem()` this is."""
         a, b, out = problem.operands
         op = "bmm" if problem.batch and problem.op == "mm" else problem.op
-        dtype = problem.precision or problem.dtype_name
+        dtype = (
+            problem.dtype_name if problem.is_complex else problem.precision or problem.dtype_name
+        )
         dense = cls(
             problem.m,
             problem.n,
@@ -127,6 +137,10 @@ class Case:
         is_narrow = self.dtype in (*_FP8, "int8")
         if self.dtype in _PACKED and (self.layout[1] != "t" or product in ("scaled", "grouped")):
             return f"dtype {self.dtype} takes the layouts nt and tt, and a layer's ops"
+        if SYMMETRIC in (product, *words) and (cause := self._why_not_symmetric()):
+            return cause
+        if self.dtype == "complex64" and (product == "gated" or set(words) & ACTIVATIONS.keys()):
+            return "dtype complex64 takes no activation and no gate"
         if product == "scaled":
             if not _SCALED_OP.fullmatch(self.op):
                 return f"op scaled adds {' or '.join(scaled.SCALINGS)}, and then only bias and fast"
@@ -142,6 +156,15 @@ class Case:
             if others[1:] or not set(others) <= ACTIVATIONS.keys():
                 allowed = ", ".join(_FUSED_OPS[product])
                 return f"op {product} adds only {allowed} and one of {', '.join(ACTIVATIONS)}"
+        return None
+
+    def _why_not_symmetric(self) -> str | None:
+        if self.op.startswith(f"{SYMMETRIC}+"):
+            return f"op {SYMMETRIC} comes last, as in linear+bias+{SYMMETRIC}"
+        if self.dtype not in ("fp16", "bf16", "fp64", *PRECISIONS):
+            return f"op {SYMMETRIC} takes real operands of 16 bits or more"
+        if self.m != self.n or not (self.m == 1 or self.problem().symmetric):
+            return f"op {SYMMETRIC} needs b to be a's transpose: equal m and n, and layout nt or tn"
         return None
 
     def unsupported_on(self, device: Device) -> str | None:
@@ -195,6 +218,7 @@ class Case:
         up, up_bias = (b, bias) if product == "gated" else (None, None)
         activation = next(filter(ACTIVATIONS.get, words), None)
         call = Call.fused(a, b, bias, residual, up, up_bias, activation, **settings)
+        call = call._replace(aliased=SYMMETRIC in (product, *words))
         if packing := _PACKED.get(self.dtype):
             return with_packed_weights(call, PackedShape(packing, self.n, self.k))
         return call

@@ -28,9 +28,10 @@ class Edge(NamedTuple):
 
 
 def may_shift(problem: Problem) -> bool:
-    """An update in place would add twice, and a tile must keep to its group or block of scales."""
+    """An update in place would add twice, and a tile must keep to its group, its block of scales
+    or its triangle."""
     adds = problem.may_update_in_place or problem.epilogue.adds_to_out
-    return not (adds or problem.groups or problem.has_block_scales)
+    return not (adds or problem.groups or problem.has_block_scales or problem.symmetric)
 
 
 def argument(problem: Problem, config: Config, whole_tiles: int) -> tuple[Edge, ...]:

@@ -43,7 +43,7 @@ _MOST_BESIDE_A_TILE = 64  # accumulators of a thread
 
 class PointerFamily(Family):
     name = "pointer"
-    unpacks = reduces = adds_to_out = True
+    unpacks = reduces = adds_to_out = mirrors = reads_complex = True
 
     def refusal(self, problem: Problem, device: Device) -> None:
         return None
@@ -108,6 +108,7 @@ class PointerFamily(Family):
             stores=results / out.vector,
             split_programs=config.option("split") * min(resident, _MAX_SPLIT_K_PROGRAMS),
             split_cost=split_cost(problem, config),
+            mirrors=problem.symmetric,
             niche=math_path == "wgmma",  # the Gluon kernel usually serves these problems
         )
 
@@ -156,7 +157,7 @@ class _Widths(NamedTuple):
     @classmethod
     def of(cls, problem: Problem, device: Device) -> "_Widths":
         a, b, out = problem.operands
-        narrow_stores = out.vector * out.dtype.itemsize < VECTOR_BYTES
+        narrow_stores = out.vector * out.dtype.itemsize < VECTOR_BYTES or problem.symmetric
         widened = a.dtype == torch.float32 and accumulator_dtype(problem, device) == torch.float64
         a_vector, b_vector = a.vector, min(b.vector, (problem.up or b).vector)
         if problem.groups and problem.groups.side == "m":  # a group starts on any element

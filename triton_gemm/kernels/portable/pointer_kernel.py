@@ -7,7 +7,7 @@ can prove that a thread's access is at least 4 bytes wide. The launch tells it h
 import triton
 import triton.language as tl
 
-from triton_gemm.kernels import groups, split_k
+from triton_gemm.kernels import embedding, groups, split_k, triangle
 from triton_gemm.kernels.addressing import Strided, inside, pointers_to, unravel
 from triton_gemm.kernels.arguments import labelled
 from triton_gemm.kernels.arithmetic import multiply_add
@@ -17,6 +17,7 @@ from triton_gemm.kernels.epilogue import (
     run_by_blocks,
     run_epilogue,
     store,
+    store_twice,
 )
 from triton_gemm.kernels.packed import load_weights
 from triton_gemm.kernels.scales import apply_scale, load_scales, promote
@@ -62,7 +63,10 @@ def pointer_gemm(
         tile, order = tile.to(tl.int64), [x.to(tl.int64) for x in order]
     m, a_k, b_k = a.sizes[0], a.sizes[1], b.sizes[0]
     start = tl.cast(first_step, tl.int64) * block_k
-    if grouped == "":
+    if len(order) == triangle.FIELDS:
+        matrix, tile_m, tile_n = triangle.locate_tile(tile, order, len(batch) > 0, block_m, width)
+        row, col = tile_m.to(tl.int64) * block_m, tile_n.to(tl.int64) * width
+    elif grouped == "":
         matrix, tile_m, tile_n = locate_tile(tile, order, len(batch) > 0)
         row, col = tile_m.to(tl.int64) * block_m, tile_n.to(tl.int64) * width
     else:
@@ -98,8 +102,13 @@ def pointer_gemm(
     for step in range(first_step, last_step):
         # Past K both blocks must read as zero: zero times a stray NaN would still be NaN.
         done = tl.cast(step, a_k.dtype) * block_k
-        a_block = tl.load(a_pointers, (rows < m) & (depth < a_k - done)[None, :], 0.0)
-        if packing is None:
+        if len(a) > embedding.STRIDED_FIELDS:
+            a_block = embedding.load(a, batch, matrix, rows, done + depth[None, :], "")
+        else:
+            a_block = tl.load(a_pointers, (rows < m) & (depth < a_k - done)[None, :], 0.0)
+        if len(b) > embedding.STRIDED_FIELDS:
+            b_block = embedding.load(b, batch, matrix, done + depth[:, None], cols, "")
+        elif packing is None:
             b_block = _load(b_pointers, (b_k, b.sizes[1]), done, depth, cols)
         else:
             b_block = _unpack(b, col + tl.arange(0, width), step, packing)
@@ -132,6 +141,12 @@ def pointer_gemm(
         totals, is_last = (tl.where(number < offsets.count, acc, 0.0),), rows < m
     if epilogue.is_by_blocks:
         run_by_blocks(totals[0], out, epilogue_args, epilogue, rows, col, is_last)
+    elif len(order) == triangle.FIELDS:
+        place = Place(unravel(matrix, batch), rows, cols, is_last)
+        if row >= col + width:  # the masks are then uniform, and stores can be wide
+            store_twice(totals, out, epilogue_args, epilogue, place, crosses_the_diagonal=False)
+        else:
+            store_twice(totals, out, epilogue_args, epilogue, place, crosses_the_diagonal=True)
     else:
         place = Place(unravel(matrix, batch), rows, cols, is_last)
         results = run_epilogue(totals, epilogue_args, epilogue, place)

@@ -116,6 +116,7 @@ _DEEP = 128
 
 class VectorFamily(Family):
     name = "vector"
+    sums_alike = True
 
     def refusal(self, problem: Problem, device: Device) -> str | None:
         if problem.a.dtype.itemsize == 1 or problem.groups:

@@ -24,7 +24,7 @@ PACKED_PATH = f"{configs.NAME}, packed"
 
 class ClusterFamily(Family):
     name = configs.NAME
-    unpacks = reduces = adds_to_out = True
+    unpacks = reduces = adds_to_out = sums_alike = True
 
     @property
     def failure(self) -> str | None:

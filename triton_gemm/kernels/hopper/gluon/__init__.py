@@ -30,6 +30,7 @@ _USUAL_ACCUMULATOR = 128  # registers of a thread
 
 class GluonFamily(Family):
     name = "gluon"
+    mirrors = True
 
     @property
     def failure(self) -> str | None:
@@ -84,6 +85,7 @@ class GluonFamily(Family):
             split_programs=config.option("stream"),
             split_cost=split_cost(problem, config),
             shifts_edges=edges.may_shift(problem),
+            mirrors=problem.symmetric,
             niche=problem.arithmetic != "fp64"
             and (config.block_m, config.block_n, traits.ping_pong) in configs.NICHES,
         )

@@ -9,7 +9,7 @@ class Schedule(NamedTuple):
     stream_k: Any
     first_tile: Any  # of this launch chunk
     batch: Any
-    order: Any  # `scheduler.tile_order`
+    order: Any  # `scheduler.order_of`
     edges: Any  # `edges.argument`
     offsets: Any  # `groups.argument`
     rows: Any  # of a
@@ -56,6 +56,8 @@ class Results(NamedTuple):
     outputs: Any  # the epilogue's extra outputs, such as pre-activations
     staged: Any  # the epilogue's input that TMA loads
     workspace: Any  # for split tiles
+    mirror: Any  # of a symmetric product: out again, for subtiles that are stored transposed
+    strided: Any  # and as a `Strided`, for those that cross the diagonal
 
 
 class Buffers(NamedTuple):

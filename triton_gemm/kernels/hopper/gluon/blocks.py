@@ -46,6 +46,14 @@ def as_dtype(
 
 
 @gluon.jit
+def as_block_of(
+    block: gl.shared_memory_descriptor, descriptor: tma.tensor_descriptor
+) -> gl.shared_memory_descriptor:
+    """The same memory, for a descriptor whose blocks have as many bytes."""
+    return reinterpret(block, descriptor.dtype, descriptor.block_type.shape, descriptor.layout)
+
+
+@gluon.jit
 def for_bytes(
     buffers: gl.shared_memory_descriptor, descriptor: tma.tensor_descriptor
 ) -> gl.shared_memory_descriptor:

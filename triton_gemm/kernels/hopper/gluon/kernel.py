@@ -5,7 +5,7 @@ empty stage, so it runs ahead into the next tile while this one is stored. Three
 
     scheduler   which tiles a program takes, and where each lies        (schedulers.py)
     mainloop    how a step along K is loaded and multiplied             (mainloops.py)
-    epilogue    what happens to the accumulators before they are stored (stores.py)
+    epilogue    what happens to the accumulators before they are stored (stores.py, mirror.py)
 
 Triton's tensors have power-of-two sides, so other tiles are put together from pieces: rows come
 from the number of consumers, and columns from a wide accumulator and a narrow one.
@@ -18,7 +18,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from triton_gemm.kernels import split_k
 from triton_gemm.kernels.arguments import labelled
 from triton_gemm.kernels.epilogue import EpilogueArguments
-from triton_gemm.kernels.hopper.gluon import prefetch, stores
+from triton_gemm.kernels.hopper.gluon import mirror, prefetch, stores
 from triton_gemm.kernels.hopper.gluon.arguments import Operands, Results, Schedule, Tile
 from triton_gemm.kernels.hopper.gluon.pipeline import Pipeline, allocate_pipeline, wait_for_turn
 from triton_gemm.kernels.scheduler import wait_for_previous_kernel
@@ -42,6 +42,8 @@ def gluon_gemm(
     output1_narrow: tma.tensor_descriptor,
     staged_wide: tma.tensor_descriptor,
     staged_narrow: tma.tensor_descriptor,
+    mirror_wide: tma.tensor_descriptor,
+    mirror_narrow: tma.tensor_descriptor,
     out_strided: gl.tuple,
     workspace: gl.tuple,
     scheduler: gl.constexpr,
@@ -59,6 +61,8 @@ def gluon_gemm(
         _pairs(output0_wide, output0_narrow, output1_wide, output1_narrow),
         _pair(staged_wide, staged_narrow),
         () if workspace is None else workspace,
+        _pair(mirror_wide, mirror_narrow),
+        out_strided if traits.mirrors else (),
     )
     pipeline = allocate_pipeline(operands, traits)
     # The first role runs on the launch's own warps, with the registers that the others leave.
@@ -152,10 +156,15 @@ def _consume(
                     accumulators, prefetched, mainloop_args, tile, stages, traits
                 )
                 totals, out, target = scheduler.clip(totals, results.out, tile, schedule, traits)
-                stores.store_tile(
-                    totals, out, target, results, buffers, biases, tiles_stored,
-                    epilogue_args, epilogue, traits,
-                )  # fmt: skip
+                if traits.mirrors:
+                    mirror.store_tile(
+                        totals, target, results, buffers, epilogue_args, epilogue, traits
+                    )
+                else:
+                    stores.store_tile(
+                        totals, out, target, results, buffers, biases, tiles_stored,
+                        epilogue_args, epilogue, traits,
+                    )  # fmt: skip
                 tiles_stored += 1
         position += (work.last_step - work.first_step) * stages
         units_done += 1

@@ -25,7 +25,7 @@ from triton_gemm.kernels.hopper.gluon.traits import (
 from triton_gemm.kernels.hopper.split_fp32.split import PARTS
 from triton_gemm.kernels.launch import ABSENT, Argument, Constant, Launch
 from triton_gemm.kernels.scales import scales_argument
-from triton_gemm.kernels.scheduler import Tiling, even_programs, tile_order, uses_pdl
+from triton_gemm.kernels.scheduler import Tiling, even_programs, order_of, uses_pdl
 from triton_gemm.kernels.stream_k import StreamK
 
 _RAGGED = {"": (), "m": ("out",), "k": ("a", "b")}  # by the side that offsets divide
@@ -43,9 +43,10 @@ def launches(
     size, dtype = traits.rows * traits.block_n, accumulator_dtype(problem, device)
     workspace = split_k.workspace(problem, stream_k, traits.cooperating, size, dtype)
     may_split = supports_stream_k(config) and not problem.groups
+    uses_pointers = traits.mirrors or not traits.store.buffers
     arguments: dict[str, Argument] = {
         **_descriptors(problem, traits, (PARTS, *problem.batch) if split else problem.batch),
-        "out_strided": ABSENT if traits.store.buffers else strided(problem.out, wide=False),
+        "out_strided": strided(problem.out, wide=False) if uses_pointers else ABSENT,
         "workspace": workspace.argument if may_split else ABSENT,
         "scheduler": Constant(scheduler_for(problem)),
         "mainloop": Constant(SPLIT_FP32 if split else mainloop_for(problem)),
@@ -63,7 +64,7 @@ def launches(
     )  # fmt: skip
     # Tiles of float32 may take different routes, and so differ in their last bits.
     shifts = () if split else edges.argument(problem, config, stream_k.whole_tiles)
-    rest = problem.batch, tile_order(tiling, config), shifts, groups.argument(problem), problem.m
+    rest = problem.batch, order_of(problem, config), shifts, groups.argument(problem), problem.m
     return [
         launch.given(schedule=Schedule(stream_k.up_to(chunk.stop), chunk.start, *rest))
         for chunk in launch_chunks.of(problem, device, config, stream_k.whole_tiles, programs)
@@ -87,8 +88,11 @@ def _descriptors(
     a_up, b_up = (problem.up, None) if problem.up_is_left else (None, problem.up)
     out, *outputs = (problem.out, *problem.outputs) if store.buffers else (None,)
     assert len(outputs) <= 2, "the kernel has descriptors for two outputs"
+    outputs = [] if traits.mirrors else outputs  # they leave by pointers
     staged = problem.inputs[store.staged] if store.staged >= 0 else None
-    results = zip_longest(("staged", "out", "output0", "output1"), (staged, out, *outputs))
+    mirror = out.transposed() if out and traits.mirrors else None
+    names = "staged", "mirror", "out", "output0", "output1"
+    results = zip_longest(names, (staged, mirror, out, *outputs))
 
     blocks: dict[str, tuple[Operand | None, int, int, bool]] = {}
     for name, x in (("a", problem.a), ("a_up", a_up)):

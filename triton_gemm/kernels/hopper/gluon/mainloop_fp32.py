@@ -33,7 +33,7 @@ _RUN_STEPS = gl.constexpr(8)
 
 @gluon.jit
 def stages_per_step(args: SplitOperands, work: Work) -> gl.tensor:
-    """The number of parts in the tile's route, or 0 if the guard has computed the tile."""
+    """The number of parts in the tile's route, or 0 if an earlier launch computed the tile."""
     wait_for_previous_kernel(True)
     return gl.load(args.routes + work.tile) % INEXACT
 
@@ -71,15 +71,18 @@ def multiply(
     middle = (totals.to(gl.int32, bitcast=True) & -16 | 8).to(gl.float32, bitcast=True)
     is_rounded = remainder != 0
     remainder = gl.where(is_rounded, remainder, (totals - middle) * 0.0625)
-    correction = gl.fma(totals, gl.where(route != BF16X6, MEAN_TRUNCATION, 0.0), remainder)
+    correction = gl.where(route != BF16X6, gl.fma(totals, MEAN_TRUNCATION, remainder), remainder)
     return (totals + gl.where(is_rounded | (route >= INEXACT), correction, 0.0),)
 
 
 @gluon.jit
 def _two_sum(large: gl.tensor, small: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
-    """The rounded sum, and what the rounding left out (Dekker's Fast2Sum)."""
+    """The rounded sum, and what the rounding left out (Dekker's Fast2Sum).
+
+    If the sum is infinite, that would be a NaN, and spoil it. A maximum gives its other operand.
+    """
     total = large + small
-    return total, small - (total - large)
+    return total, gl.maximum(small - (total - large), -(2.0**126))
 
 
 @gluon.jit

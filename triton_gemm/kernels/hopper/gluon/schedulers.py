@@ -1,4 +1,7 @@
-"""The tile schedulers: one for a batch of matrices, and one for each side that groups divide."""
+"""The tile schedulers: one for a batch of matrices, and one for each side that groups divide.
+
+The first takes only a triangle of each matrix if `Schedule.order` is a `triangle.Triangle`.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Any

@@ -64,7 +64,7 @@ def store_tile(
             _store_by_tma(out, buffers, tile, result, i, len(results.outputs), traits)
         else:
             corner = (tile.row, tile.col + i * traits.store.subtile_n)
-            _store_by_pointers(out, tile.matrix, corner, result, traits)
+            store_by_pointers(out, tile.matrix, corner, result, "", traits)
         prefetch.request_next(results, buffers, i, tile, traits)
 
 
@@ -97,27 +97,39 @@ def _store_by_tma(
 
 
 @gluon.jit
-def _store_by_pointers(
-    out: gl.tuple, matrix: gl.tuple, corner: gl.tuple, subtile: gl.tensor, traits: gl.constexpr
-) -> None:
+def store_by_pointers(
+    out: gl.tuple, matrix: gl.tuple, corner: gl.tuple, subtile: gl.tensor,
+    triangle: gl.constexpr, traits: gl.constexpr,
+) -> None:  # fmt: skip
     """Through shared memory, to coalesce stores: in wgmma's layout only four lanes share a row."""
+    if traits.store.transposed:
+        subtile = subtile.T
+    swizzled: gl.constexpr = gl.NVMMASharedLayout.get_default_for(subtile.shape, subtile.dtype)
+    buffer = gl.allocate_shared_memory(subtile.dtype, subtile.shape, swizzled, subtile)
+    copy_out(out, matrix, corner, buffer, triangle, traits)
+
+
+@gluon.jit
+def copy_out(
+    out: gl.tuple, matrix: gl.tuple, corner: gl.tuple, buffer: gl.shared_memory_descriptor,
+    triangle: gl.constexpr, traits: gl.constexpr,
+) -> None:  # fmt: skip
+    """`buffer` lies as out does. `triangle` is "", or "lower" or "upper" to store only that."""
     pointer, sizes, strides = out
     for dim in gl.static_range(len(matrix)):
         pointer += matrix[dim].to(gl.int64) * strides[dim]
     down: gl.constexpr = 1 if traits.store.transposed else 0  # the side whose stride is long
-    if traits.store.transposed:
-        subtile = subtile.T
-    length: gl.constexpr = subtile.shape[1]
-    swizzled: gl.constexpr = gl.NVMMASharedLayout.get_default_for(subtile.shape, subtile.dtype)
-    buffer = gl.allocate_shared_memory(subtile.dtype, subtile.shape, swizzled, subtile)
-
+    length: gl.constexpr = buffer.shape[1]
     lanes: gl.constexpr = min(32, length)
     layout: gl.constexpr = gl.BlockedLayout([1, 1], [32 // lanes, lanes], [4, 1], [1, 0])
     rows = corner[down] + gl.arange(0, _ROWS, gl.SliceLayout(1, layout))[:, None]
     along = corner[1 - down] + gl.arange(0, length, gl.SliceLayout(0, layout))[None, :]
     pitch = gl.cast(strides[len(matrix) + down], gl.int64)
     pointers = pointer + along.to(gl.int64) * strides[len(matrix) + 1 - down] + rows * pitch
-    for first in gl.static_range(0, subtile.shape[0], _ROWS):
-        values = buffer.slice(first, _ROWS).load(layout)
-        gl.store(pointers, values, (rows < sizes[down] - first) & (along < sizes[1 - down]))
+    for first in gl.static_range(0, gl.constexpr(buffer.shape[0]), _ROWS):
+        mask = (rows < sizes[down] - first) & (along < sizes[1 - down])
+        if triangle != "":
+            below = along - (rows + first) if down else rows + first - along
+            mask &= below >= 0 if triangle == "lower" else below < 0
+        gl.store(pointers, buffer.slice(first, _ROWS).load(layout), mask)
         pointers += _ROWS * pitch

@@ -87,6 +87,7 @@ class KernelTraits:
     row_products: int
     col_products: int
     grouped: str  # the side that offsets divide, or ""
+    mirrors: bool  # each tile of a symmetric product is stored twice
     roles: RoleTraits
     mma: MmaTraits
     scaling: ScaleTraits
@@ -158,7 +159,7 @@ def _work_out(problem: Problem, device: Device, config: Config) -> KernelTraits:
     return KernelTraits(
         config.block_m, config.block_n, config.block_k, config.num_stages, stage_bytes,
         shared_bytes, config.ping_pong, cooperating, rows, widths, row_products, col_products,
-        grouped, RoleTraits.of(consumers), mma, scaling, store,
+        grouped, problem.symmetric, RoleTraits.of(consumers), mma, scaling, store,
     )  # fmt: skip
 
 
@@ -187,6 +188,8 @@ def _staged_input(problem: Problem) -> int:
 
     It has out's dtype, or is a mask, which fills half of a 16-bit buffer.
     """
+    if problem.symmetric:  # a subtile and its mirror image take the buffers in turn
+        return -1
     out = problem.out
     dtypes = (out.dtype, torch.int8) if out.dtype.itemsize == 2 else (out.dtype,)
     for i, x in reversed(list(enumerate(problem.inputs))):
@@ -199,7 +202,9 @@ def _staged_input(problem: Problem) -> int:
 def _room_for_biases(problem: Problem, config: Config, a_in_registers: bool) -> int:
     """The subtiles whose bias fits in spare registers. Only the plain main loop has any."""
     is_plain = config.kernel != "planes" and not problem.promotes and problem.arithmetic != "fp64"
-    if not (is_plain and problem.inputs) or problem.inputs[0].form == "matrix" or problem.up:
+    if not (is_plain and problem.inputs) or problem.inputs[0].form == "matrix":
+        return 0
+    if problem.up or problem.symmetric:
         return 0
     registers, _ = _REGISTERS[config.num_warps // WARPGROUP]
     taken = _accumulated_per_thread(config) + _OTHER_REGISTERS + _REGISTERS_FOR_A * a_in_registers

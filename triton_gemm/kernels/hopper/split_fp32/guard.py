@@ -1,14 +1,14 @@
-"""Chooses each tile's route on the device, and computes the tiles that no split can serve.
+"""Chooses each tile's route on the device.
 
 docs/internals/float32.md derives its tests.
 """
 
+from typing import Any, NamedTuple
+
 import triton
 import triton.language as tl
 
-from triton_gemm.kernels.addressing import Strided, inside, pointers_to, unravel
-from triton_gemm.kernels.arithmetic import multiply_add
-from triton_gemm.kernels.epilogue import EpilogueArguments, Place, run_epilogue, store
+from triton_gemm.kernels.addressing import pointers_to
 from triton_gemm.kernels.hopper.split_fp32.split import (
     BF16X6,
     CEILING,
@@ -32,27 +32,35 @@ _LARGEST_SUM = tl.constexpr(2.0**126)
 _FEW_SAMPLES = tl.constexpr(4)
 _TILES_AT_ONCE = tl.constexpr(16)
 _UNSURE = tl.constexpr(8)  # a flag beside FP16X3: the samples have yet to be compared
-_PIECE, _PIECE_DEPTH = tl.constexpr(64), tl.constexpr(16)
+MOST_ARRIVALS = tl.constexpr(512)
+
+
+class Verdicts(NamedTuple):
+    """What the guard leaves in scratch, all as int32."""
+
+    counts: Any  # whether any tile takes bf16x6, and how many stay unsplit; both start at 0
+    routes: Any  # of each tile
+    unsplit: Any  # the numbers of those tiles, in any order
+    arrivals: Any  # zeros, for split-K over them
 
 
 @triton.jit
 def guard_tiles(
     a: Rows,
     b: Rows,
-    out: Strided,
-    epilogue_args: EpilogueArguments,
-    routes: tl.tensor,
-    needs_bf16: tl.tensor,
+    verdicts: Verdicts,
     batch: tl.tuple,
     order: tl.tuple,
     tiles: tl.tensor,
+    k: tl.tensor,
     block_m: tl.constexpr,
     block_n: tl.constexpr,
     pdl: tl.constexpr,
-    epilogue: tl.constexpr,
 ) -> None:
     """Statistics settle most tiles. Only the rest need their samples, or another route."""
     wait_for_previous_kernel(pdl)
+    routes = verdicts.routes
+    tl.store(verdicts.arrivals + tl.arange(0, MOST_ARRIVALS), 0, tl.program_id(0) == 0)
     if _screen_tiles(a, b, routes, batch, order, tiles, block_m, block_n) == 0:
         return
 
@@ -69,20 +77,15 @@ def guard_tiles(
             if route == UNSPLIT:
                 ceiling = tl.max(_statistic(a, batch, matrix, rows, CEILING))
                 ceiling *= tl.max(_statistic(b, batch, matrix, cols, CEILING))
-                fits = ceiling * a.source.sizes[1] < _LARGEST_SUM
+                fits = ceiling * k < _LARGEST_SUM
                 route = tl.where(
                     fits & ~_would_drift(a, b, batch, matrix, rows, cols), BF16X6, route
                 )
             tl.debug_barrier()  # all have read the route
             tl.store(routes + tile, route)
-            tl.store(needs_bf16, 1, route == BF16X6)
+            tl.store(verdicts.counts, 1, route == BF16X6)
             if route == UNSPLIT:
-                across: tl.constexpr = block_n // _PIECE
-                for piece in range(block_m // _PIECE * across):
-                    corner = row + piece // across * _PIECE, col + piece % across * _PIECE
-                    _multiply_unsplit(
-                        a.source, b.source, out, epilogue_args, epilogue, batch, matrix, corner
-                    )
+                tl.store(verdicts.unsplit + tl.atomic_add(verdicts.counts + 1, 1), tile)
 
 
 @triton.jit
@@ -178,28 +181,3 @@ def _tendencies(x: Rows, batch: tl.tuple, matrix: tl.tensor, rows: tl.tensor) ->
 @triton.jit
 def _mean(values: tl.tensor) -> tl.tensor:
     return tl.sum(values.to(tl.float32)) / values.numel
-
-
-@triton.jit
-def _multiply_unsplit(
-    a: Strided,
-    b: Strided,
-    out: Strided,
-    epilogue_args: EpilogueArguments,
-    epilogue: tl.constexpr,
-    batch: tl.tuple,
-    matrix: tl.tensor,
-    corner: tl.tuple,
-) -> None:
-    """In float64, which holds every float32 product. A split would turn infinities into NaNs."""
-    rows = corner[0] + tl.arange(0, _PIECE)[:, None]
-    cols = corner[1] + tl.arange(0, _PIECE)[None, :]
-    sums = tl.zeros((_PIECE, _PIECE), tl.float64)
-    for start in range(0, a.sizes[1], _PIECE_DEPTH):
-        across = start + tl.arange(0, _PIECE_DEPTH)[None, :]
-        down = start + tl.arange(0, _PIECE_DEPTH)[:, None]
-        a_block = tl.load(pointers_to(a, batch, matrix, rows, across), inside(a, rows, across), 0.0)
-        b_block = tl.load(pointers_to(b, batch, matrix, cols, down), inside(b, cols, down), 0.0)
-        sums = multiply_add(a_block, b_block, sums, tf32="")
-    place = Place(unravel(matrix, batch), rows, cols, True)
-    store(out, run_epilogue((sums,), epilogue_args, epilogue, place), place)

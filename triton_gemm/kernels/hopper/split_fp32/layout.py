@@ -7,14 +7,16 @@ from typing import NamedTuple
 import torch
 
 from triton_gemm.core.operand import LINE_BYTES, VECTOR_BYTES, Operand, round_up
+from triton_gemm.kernels import embedding
 from triton_gemm.kernels.addressing import Strided, strided
-from triton_gemm.kernels.hopper.split_fp32.split import MOST_SPANS, PARTS, SAMPLES, STATISTICS, Rows
+from triton_gemm.kernels.hopper.split_fp32.split import PARTS, SAMPLES, STATISTICS, Rows
 from triton_gemm.kernels.launch import Multiple
 from triton_gemm.kernels.padded import Padded
 
 _BLOCK_ELEMENTS = 2048
 _DEPTHS = (256, 1024, 2048)
 _M_MAJOR_ROWS = 64  # a cache line of a part
+_SPANS, _MANY_SPANS, _LONG_K = 16, 64, 2**14
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Block:
     rows: int
     depth: int
     m_major: bool  # whether neighbours in memory belong to different rows
+    spans: int = 1  # the most that K is cut into, to fill the GPU
 
 
 class Layout(NamedTuple):
@@ -44,13 +47,13 @@ class Layout(NamedTuple):
             table(source.cols, torch.float16, m_major),
             table(SAMPLES.value, torch.int8, False),
             table(STATISTICS, torch.float32, True),
-            table(2 * MOST_SPANS.value * m_major, torch.int32, True),
+            table(2 * _spans(source) * m_major, torch.int32, True),
         )
 
     @property
     def block(self) -> Block:
         if self.source.is_column_major:
-            return Block(_M_MAJOR_ROWS, _BLOCK_ELEMENTS // _M_MAJOR_ROWS, m_major=True)
+            return Block(_M_MAJOR_ROWS, _BLOCK_ELEMENTS // _M_MAJOR_ROWS, True, _spans(self.source))
         depth = next((depth for depth in _DEPTHS if self.source.cols <= 2 * depth), _DEPTHS[-1])
         return Block(_BLOCK_ELEMENTS // depth, depth, m_major=False)
 
@@ -76,7 +79,7 @@ class Layout(NamedTuple):
             return strided(replace(part.operand, offset=place), wide=part is not self.statistics)
 
         return Rows(
-            strided(self.source),
+            embedding.source(self.source),
             in_scratch(self.part, 0),
             in_scratch(self.samples, 1),
             in_scratch(self.statistics, 2),
@@ -91,7 +94,7 @@ class Layout(NamedTuple):
         """A matrix's groups of rows, their spans, and the steps in each."""
         block = self.block
         steps = -(-self.source.cols // block.depth)
-        span_steps = -(-steps // MOST_SPANS.value) if block.m_major else steps
+        span_steps = -(-steps // block.spans)
         return -(-self.source.rows // block.rows), -(-steps // span_steps), span_steps
 
     @property
@@ -99,3 +102,8 @@ class Layout(NamedTuple):
         tables = self.samples, self.statistics, self.extremes
         sizes = PARTS * self.part.bytes, *(table.bytes for table in tables)
         return [round_up(size, LINE_BYTES) for size in sizes]
+
+
+def _spans(source: Operand) -> int:
+    """Every program reads every span's extremes, so more repay that only if each is long."""
+    return _MANY_SPANS if source.cols >= _LONG_K else _SPANS

@@ -3,6 +3,10 @@
 An operand is seen with K along its columns, so b is transposed. Each row is first scaled by a power
 of two of its own. Part 0 is the row rounded to 16 bits, and each further part is what the parts
 before it left over.
+
+An infinity or a NaN goes into the last part, which meets only the other operand's first. A first
+part has its element's sign, and is zero only if that is. So tensor cores make the infinities and
+NaNs that float32 would, at full speed.
 """
 
 import math
@@ -11,6 +15,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from triton_gemm.kernels import embedding
 from triton_gemm.kernels.addressing import Strided, inside, pointers_to
 from triton_gemm.kernels.arithmetic import round_to, widen
 from triton_gemm.kernels.scheduler import wait_for_previous_kernel
@@ -44,7 +49,6 @@ MEAN_TRUNCATION = tl.constexpr(2.0**-24 / math.log(4))
 # In bf16x6 each operand makes up for half of that, less what the tensor core's guard bits save.
 _CORRECTION = tl.constexpr(2.0**-24 / 3)
 
-MOST_SPANS = tl.constexpr(16)
 MEASURE = tl.constexpr(1)  # the first `phase`; the other two are FP16X3 and BF16X6
 
 _MAGNITUDE, _INFINITY = tl.constexpr(0x7FFF_FFFF), tl.constexpr(0x7F80_0000)
@@ -70,7 +74,7 @@ class Rows(NamedTuple):
 def split_operands(
     first: Rows,
     second: Rows,
-    needs_bf16: tl.tensor,
+    counts: tl.tensor,
     first_units: tl.tensor,
     units: tl.tensor,
     first_block: tl.constexpr,
@@ -78,17 +82,24 @@ def split_operands(
     phase: tl.constexpr,
     pdl: tl.constexpr,
 ) -> None:
+    """The phases that every product has. The second also clears the guard's `Verdicts.counts`."""
+    wait_for_previous_kernel(pdl)
+    if phase == FP16X3:
+        tl.store(counts + tl.arange(0, 2), 0, tl.program_id(0) == 0)
+    split_units(first, second, first_units, units, first_block, second_block, phase)
+
+
+@triton.jit
+def split_units(
+    first: Rows, second: Rows, first_units: tl.tensor, units: tl.tensor,
+    first_block: tl.constexpr, second_block: tl.constexpr, phase: tl.constexpr,
+) -> None:  # fmt: skip
     """A work unit is a group of rows.
 
     K-major rows go a few at a time, so one program finds their scale and reads them again from the
     cache. M-major rows go 64 at a time, to fill cache lines, and in spans of K, to fill the GPU; an
     earlier phase measures each span.
     """
-    wait_for_previous_kernel(pdl)
-    if phase == FP16X3:
-        tl.store(needs_bf16, 0, tl.program_id(0) == 0)
-    if phase == BF16X6:
-        units *= tl.load(needs_bf16)
     for number in range(tl.program_id(0), units, tl.num_programs(0)):
         # The first pass over an operand goes backward, since L2 has the end of what the kernel
         # before wrote. L2 is then left with what the next pass starts on.
@@ -128,17 +139,17 @@ def _split_unit(x: Rows, unit: tl.tensor, block: tl.constexpr, phase: tl.constex
         if block.m_major:
             largest, smallest = _measure(x, matrix, rows, depth, m_major=True)
             _save(x.extremes, x, matrix, rows, span, largest)
-            _save(x.extremes, x, matrix, rows, MOST_SPANS + span, smallest)
+            _save(x.extremes, x, matrix, rows, block.spans + span, smallest)
     elif phase == FP16X3:
         if block.m_major:
             # The spans share out the rows, so that no program takes much longer than the others.
             count: tl.constexpr = _ROWS_SAMPLED_AT_ONCE
             for first in range(span * count, block_rows, x.spans * count):
                 some = first_row + first + tl.arange(0, count)[:, None]
-                top = tl.max(_measured(x, matrix, some, 0), 1, keep_dims=True)
-                bottom = tl.min(_measured(x, matrix, some, MOST_SPANS), 1, keep_dims=True)
+                top = tl.max(_measured(x, matrix, some, 0, block), 1, keep_dims=True)
+                bottom = tl.min(_measured(x, matrix, some, block.spans, block), 1, keep_dims=True)
                 _save_statistics(x, matrix, some, top, bottom)
-            largest = tl.max(_measured(x, matrix, rows, 0), 1, keep_dims=True)
+            largest = tl.max(_measured(x, matrix, rows, 0, block), 1, keep_dims=True)
         else:
             largest, smallest = _measure(x, matrix, rows, depth, m_major=False)
             _save_statistics(x, matrix, rows, largest, smallest)
@@ -173,8 +184,11 @@ def _measure(
 
 
 @triton.jit
-def _measured(x: Rows, matrix: tl.tensor, rows: tl.tensor, first: tl.constexpr) -> tl.tensor:
-    spans = first + tl.minimum(tl.arange(0, MOST_SPANS), x.spans - 1)[None, :]
+def _measured(
+    x: Rows, matrix: tl.tensor, rows: tl.tensor, first: tl.constexpr, block: tl.constexpr
+) -> tl.tensor:
+    count: tl.constexpr = block.spans
+    spans = first + tl.minimum(tl.arange(0, count), x.spans - 1)[None, :]
     pointers = pointers_to(x.extremes, x.batch, matrix, rows, spans)
     return tl.load(pointers, inside(x.extremes, rows, spans), 0)
 
@@ -199,10 +213,19 @@ def _save_parts(
         for i in tl.static_range(route):
             if i == BF16X6 - 1:
                 rest = _with_correction(rest, scaled, values)
-            part = round_to(rest, dtype)
+            part = rest if i == route - 1 else tl.where(tl.abs(rest) < float("inf"), rest, 0.0)
+            part = round_to(_with_sign_of(values, part, dtype) if i == 0 else part, dtype)
             tl.store(pointers, part.to(tl.float16, bitcast=True), inside(x.parts, rows, here))
             rest -= widen(part)  # exact
             pointers += x.part_stride
+
+
+@triton.jit
+def _with_sign_of(values: tl.tensor, part: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Times an infinity, an element that underflowed to zero would make a NaN."""
+    least: tl.constexpr = 2.0**-24 if dtype == tl.float16 else 2.0**-126
+    size = tl.maximum(tl.abs(part), tl.where(values == 0, 0.0, least)).to(tl.int32, bitcast=True)
+    return (size | values.to(tl.int32, bitcast=True) & ~_MAGNITUDE).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -233,14 +256,17 @@ def _save_statistics(
     power = _power(largest)
     integer = _save_samples(x, matrix, rows, _two_to(power), largest)
     # bf16 has float32's range, so bf16x6 only scales up, to lift last bits out of underflow.
-    lift = tl.maximum(power + 8, 0)  # the largest is then 2^29 or more, and under 2^31 if lifted
+    # If a row is not finite, then neither are its results, and only its elements' signs matter.
+    is_finite = largest < _INFINITY
+    lift = power + 8  # the largest is then 2^29 or more, and under 2^31
+    lift = tl.where(is_finite, tl.maximum(lift, 0), lift)
     last_bit = tl.maximum(smallest >> _FRACTION_BITS, 1) - _FRACTION_BITS + 2 * lift
-    is_exact = (last_bit > 0) & (largest < _INFINITY)
     ceiling = tl.maximum(largest.to(tl.float32, bitcast=True), 2.0**31)
-    _save(x.statistics, x, matrix, rows, CEILING, tl.where(is_exact, ceiling, float("inf")))
+    ceiling = tl.where(is_finite, tl.where(last_bit > 0, ceiling, float("inf")), 2.0**31)
+    _save(x.statistics, x, matrix, rows, CEILING, ceiling)
     _save(x.statistics, x, matrix, rows, scale_column(FP16X3), _two_to(-power))
     _save(x.statistics, x, matrix, rows, scale_column(BF16X6), _two_to(-lift))
-    short = tl.where(((largest | smallest) & 255 == 0) & (largest != 0), _SHORT, 0.0)
+    short = tl.where(((largest | smallest) & 255 == 0) & (largest != 0) & is_finite, _SHORT, 0.0)
     _save(x.statistics, x, matrix, rows, LARGEST_INTEGER, tl.maximum(integer, short))
 
 
@@ -253,13 +279,14 @@ def _save_samples(
     It saves the statistics that they give, and returns the largest if the row may be all integers.
     """
     sample = tl.arange(0, SAMPLES)[None, :]
-    spacing = tl.maximum(x.source.sizes[1] // (SAMPLES // _RUN), _RUN)
+    spacing = tl.maximum(x.source.sizes[1] // (SAMPLES // _RUN) & -2, _RUN)  # pairs stay whole
     values = _load(x, matrix, rows, sample // _RUN * spacing + sample % _RUN, "")
     top = largest.to(tl.float32, bitcast=True)
     gain = tl.div_rn(1.0 * FULL_SAMPLE * _SAMPLE_GAIN, top * root * root)
     levels = tl.abs(values) * root * root * gain
-    # A row of zeros loses nothing, and one that is not finite must be refused.
-    levels = tl.where(largest == 0, FULL_SAMPLE, tl.where(largest < _INFINITY, levels, 0))
+    # A row of zeros loses nothing. Nor does one that is not finite, which counts as ordinary.
+    levels = tl.where((largest > 0) & (largest < _INFINITY), levels, FULL_SAMPLE)
+    values = tl.where(largest < _INFINITY, values, sample % 2 - 0.5)
     pointers = pointers_to(x.samples, x.batch, matrix, rows, sample)
     tl.store(pointers, tl.minimum(levels, FULL_SAMPLE).to(tl.int8), inside(x.samples, rows, sample))
 
@@ -302,8 +329,7 @@ def _save(
 def _load(
     x: Rows, matrix: tl.tensor, rows: tl.tensor, depth: tl.tensor, eviction: tl.constexpr
 ) -> tl.tensor:
-    pointers = pointers_to(x.source, x.batch, matrix, rows, depth)
-    return tl.load(pointers, inside(x.source, rows, depth), 0.0, eviction_policy=eviction)
+    return embedding.load(x.source, x.batch, matrix, rows, depth, eviction)
 
 
 @triton.jit
