@@ -118,6 +118,17 @@ def less_work_cases(seed: int) -> Iterator[Case]:
         yield Case(m, n, k, "fp32", draw.choice(("nn", "nt", "tn")), 1, "mm", "long-k")
 
 
+def symmetric_cases() -> Iterator[Case]:
+    """For fitting: 16-bit symmetric products, from where a triangle starts to pay."""
+    draw = random.Random(200)
+    for least, most in [(512, 2048), (2048, 3072), (2048, 8192)] * 16:
+        side, k = (
+            log_uniform(draw, *limits) // (unit := draw.choice((8, 128, 256))) * unit
+            for limits in ((least, most), (512, 14336))
+        )
+        yield Case(side, side, k, "bf16", draw.choice(("nt", "tn")), 1, "symmetric", "")
+
+
 def packed_cases() -> Iterator[Case]:
     """For fitting: layers with quantised weights, most of them with few rows."""
     draw = random.Random(100)

@@ -42,6 +42,7 @@ Times = dict[Config, float]  # in microseconds, the fastest first if they were s
 SETS = {
     "fitting": draws.fitting_cases,
     "packed": draws.packed_cases,
+    "symmetric": draws.symmetric_cases,
     "held-out": draws.held_out_cases,
 }
 

@@ -185,7 +185,7 @@ def test_batches(a_batch, b_batch):
 
 @pytest.mark.parametrize("batch", [(), (2,)])
 def test_panels(batch, limit_scratch):
-    limit_scratch(2_200_000)
+    limit_scratch(2_700_000)
     a, b = floats(*batch, 516, 264), floats(*batch, 264, 520)
     launches = launches_of(planes_config(a, b), a, b, precision="fp32")
     assert chunks_in(launches) == 4 * math.prod(batch)

@@ -70,6 +70,9 @@ _SPACE = with_stream_k(
     ]
 )
 _HALF_SPACE = _SPACE + in_each_order("gluon", _BETWEEN_TILES)
+# A triangle of 128x128 tiles is often a few more than whole waves.
+_TRIANGLE_TILES = [(128, 144, 64, 8, 5), (128, 160, 64, 8, 5), (128, 128, 64, 8, 6)]
+_TRIANGLE_SPACE = _HALF_SPACE + with_stream_k(in_each_order("gluon", _TRIANGLE_TILES))
 
 # Sides are after any swap of the operands. A stage has as many bytes as with 16-bit tiles.
 _TF32_TILES = [
@@ -145,7 +148,7 @@ def space(problem: Problem) -> list[Config]:
     if problem.a.dtype.itemsize == 1:
         return _PROMOTING_SPACE if problem.promotes else _BYTE_SPACE
     if problem.precision != "tf32":
-        configs = _HALF_SPACE
+        configs = _TRIANGLE_SPACE if problem.symmetric else _HALF_SPACE
     elif problem.b.layout != "t":
         configs = _TF32_SWAPPED_SPACE
     else:
