@@ -66,7 +66,7 @@ def limit_scratch(monkeypatch):
         for module in (repack, split_fp32):
             monkeypatch.setattr(module, "scratch_limit", lambda problem: size)
             monkeypatch.setattr(module, "_PARTIAL_SUMS", 0)
-        monkeypatch.setattr(split_fp32, "_LEAST_PANEL_SIDE", 0)
+        monkeypatch.setattr(split_fp32, "_LEAST_PANEL_SIDE", 1)
         monkeypatch.setattr(panels, "_SIDE_UNIT", side_unit)
         monkeypatch.setattr(panels, "_DEPTH_UNIT", depth_unit)
         forget()

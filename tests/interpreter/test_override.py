@@ -205,7 +205,7 @@ def another_librarys_override():
 
 
 def left_to_torch():
-    z = torch.eye(2, dtype=torch.complex64, device=DEVICE)
+    z = torch.eye(2, dtype=torch.complex128, device=DEVICE)
     assert torch.equal(z @ z, z)
 
 
@@ -215,7 +215,7 @@ def test_an_earlier_override_gets_what_we_leave_and_stays_after_us():
             assert is_taken()
             left_to_torch()
         assert not is_taken()
-    assert calls == [torch.complex64, A.dtype]
+    assert calls == [torch.complex128, A.dtype]
 
 
 def test_an_earlier_override_may_go_first():
@@ -272,7 +272,7 @@ def test_the_summary_counts_since_it_was_switched_on():
     assert first == "triton_gemm took 3 products and left 4 to torch."
     assert "estimated GPU time" in times
     assert taken.split()[:3] == ["taken", "fp16", "3"]
-    assert any("complex64" in line and operators.OTHER_DTYPE in line for line in left)
+    assert any("complex128" in line and operators.OTHER_DTYPE in line for line in left)
 
 
 @pytest.mark.parametrize(

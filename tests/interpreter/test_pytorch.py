@@ -63,7 +63,7 @@ def test_a_traced_program_still_multiplies(trace):
 def test_what_the_kernels_do_not_take_goes_to_torch_and_says_so():
     real = integers(5, 5, dtype=torch.float32)
     for a, b, reason in [
-        (real.cfloat().conj(), real.cfloat() * 1j, "not torch.complex64"),
+        (real.cdouble().conj(), real.cdouble() * 1j, "not torch.complex128"),
         (real.to_sparse(), real, "dense tensors only"),
     ]:
         assert torch.equal(tg.mm(a, b), torch.mm(a, b))

@@ -156,11 +156,11 @@ def test_fake_and_empty_tensors_and_failed_calls_are_no_products(path):
 
 def test_what_a_row_cannot_hold_is_named(path):
     a, b = ones(4, 5, device="cpu"), ones(5, 6, device="cpu")
-    kinds = r"complex64 \(2\); sparse or nested tensors \(1\); torch._scaled_mm \(1\)"
+    kinds = r"complex128 \(2\); sparse or nested tensors \(1\); torch._scaled_mm \(1\)"
     with pytest.warns(UserWarning, match=kinds) as caught, tg.record(path):  # noqa: PT031
         a @ b
-        a.cfloat() @ b.cfloat()
-        tg.mm(a.cfloat(), b.cfloat())
+        a.cdouble() @ b.cdouble()
+        tg.mm(a.cdouble(), b.cdouble())
         a.to_sparse() @ b
         x, one = torch.empty(16, 16, dtype=E4M3, device="meta"), ones(device="meta")
         torch._scaled_mm(x, x.T, one, one)  # gives FP8

@@ -99,7 +99,7 @@ def test_rows_that_start_in_mid_sector(family):
     ],
 )
 def test_only_the_more_used_operand_is_moved_onto_sectors(shape, options, pitches):
-    seen = repack.repacked(problem(shape, layout="nt", **options), repack.USUAL)
+    seen = next(iter(repack.repacked(problem(shape, layout="nt", **options), repack.USUAL)), None)
     assert (seen and (seen.a.row_stride, seen.b.col_stride)) == pitches
     assert not seen or not seen.up or seen.up.lies_like(seen.b)
 
@@ -121,9 +121,9 @@ def test_float32_is_turned_where_it_lies_the_wrong_way(precision, layouts, way, 
     assert best
     for config in best.values():
         assert_exact(tg.bmm(a, b, config=config, precision=precision), a, b)
-    seen = repack.repacked(problem("20x68x72", dtype=precision, layout=layouts), way)
+    (seen,) = repack.repacked(problem("20x68x72", dtype=precision, layout=layouts), way)
     assert seen.a.layout + seen.b.layout == turned
-    assert repack.repacked(problem("20x68x72", dtype=precision, layout=turned), way) is None
+    assert not repack.repacked(problem("20x68x72", dtype=precision, layout=turned), way)
 
 
 def test_a_matrix_that_repeats_its_elements_is_not_repacked():

@@ -9,7 +9,7 @@ import torch
 import triton.language as tl
 
 from tests import split_model as model
-from tests.float32 import FLOOR, assert_same, assert_within, limit_scratch
+from tests.float32 import FLOOR, assert_same, assert_within
 from tests.split_model import BF16X6, FP16X3, UNSPLIT
 from tests.support import among_nans, assert_only_wrote, nans, normal
 from triton_gemm import runtime
@@ -65,15 +65,12 @@ def tiles_in_order(batch, order):
 
 def checked_lines(lines, stack, statistics, samples, routes):
     """Holds one matrix's scratch to the model. Gives what each route's planes add up to."""
-    finite = lines.isfinite().all(1)
     assert_same(samples.float(), model.samples(lines))
     assert_same(statistics[:, 0], model.ceilings(lines))
     assert_same(
         statistics[:, 3], model.largest_integers(lines).maximum(model.are_short(lines) * 2.0**-20)
     )
-    assert_same(
-        statistics[finite, 4], (model.sign_classes(lines) + 3 * model.are_sparse(lines))[finite]
-    )
+    assert_same(statistics[:, 4], model.sign_classes(lines) + 3 * model.are_sparse(lines))
     assert_same(statistics[:, 5], model.nonzero_samples(lines))
     assert_same(statistics[:, 6], (model.samples(lines) == 127).sum(1).float())
     joined = {}
@@ -81,12 +78,12 @@ def checked_lines(lines, stack, statistics, samples, routes):
         undo = statistics[:, route - 1, None].double() ** 2
         assert_same(undo, model.two_to(-model.shifts(lines, route)))
         if route == FP16X3 or BF16X6 in routes:
-            assert_same(planes[:, finite], torch.stack(model.planes(lines, route))[:, finite])
+            assert_same(planes, torch.stack(model.planes(lines, route)))
             joined[route] = planes.double().sum(0) * undo
     return joined
 
 
-def finish_panel(guard, product, tensors):
+def finish_panel(refused, product, tensors):
     """Checks what the launches before `product` left, and does its work. Gives the routes."""
     schedule, traits = product["schedule"], product["traits"].value
     batch, stores = schedule.batch, traits.store
@@ -94,13 +91,14 @@ def finish_panel(guard, product, tensors):
     tiles = list(tiles_in_order(batch, schedule.order))
     flagged = bind(route_table, tensors)[: len(tiles)]
     routes, flags = (flagged % INEXACT.value).tolist(), (flagged >= INEXACT.value).tolist()
-    assert bind(guard["needs_bf16"], tensors)[0] == (BF16X6 in routes)
+    counts = bind(refused["verdicts"].counts, tensors)[:2].tolist()
+    assert counts == [BF16X6 in routes, routes.count(UNSPLIT)]
 
     def operand(name, blocks, turned, statistics):
         stack = view(product[blocks], batch, tensors)
         stack = (stack.mT if turned else stack).movedim(0, -3)
-        lines = view(guard[name].source, batch, tensors)
-        tables = (view(x, batch, tensors) for x in (statistics, guard[name].samples))
+        lines = view(refused[name].source, batch, tensors)
+        tables = (view(x, batch, tensors) for x in (statistics, refused[name].samples))
         parts = lines, stack.expand(*batch, -1, -1, -1), *tables
         return lines, {
             matrix: checked_lines(*(part[matrix] for part in parts), routes)
@@ -137,10 +135,10 @@ def routes_of(a, b, config=SQUARE, out=None):
     memory = torch.full((size + 2 * MARGIN,), JUNK, dtype=torch.uint8)
     tensors, routes = {"a": a, "b": b, "out": out, "scratch": memory[MARGIN:-MARGIN]}, []
     for launch in launches:
-        if "routes" in launch.arguments:
-            guard = launch.arguments
+        if "partial_sums" in launch.arguments:
+            refused = launch.arguments
         if "traits" in launch.arguments:
-            routes.append(finish_panel(guard, launch.arguments, tensors))
+            routes.append(finish_panel(refused, launch.arguments, tensors))
         else:
             public.interpreted_runner(launch)(tensors)
     assert (torch.cat([memory[:MARGIN], memory[-MARGIN:]]) == JUNK).all()
@@ -153,7 +151,7 @@ def routes_of(a, b, config=SQUARE, out=None):
 @pytest.mark.parametrize("layout", ["nn", "tt"])
 def test_every_route_on_ragged_unaligned_operands(layout):
     a, b = floats(131, 67), floats(67, 70)
-    a[130, 5], b[66, 69] = 1e9, math.inf
+    a[130, 5], a[0, 0], b[66, 69], a[:, 66] = 1e9, math.inf, 2.0**120, 0
     a, b = among_nans(a, layout[0], pad=1, offset=1), among_nans(b, layout[1], pad=3)
     assert routes_of(a, b, NARROW) == [[FP16X3, BF16X6, UNSPLIT, UNSPLIT]]
 
@@ -218,33 +216,41 @@ def test_large_integers_and_sums_that_would_drift_are_refused():
 
 def test_broadcast_batches_with_any_strides():
     a, b = floats(2, 1, 130, 3)[..., ::2, :].mT, floats(1, 2, 65, 10)[..., ::2]
-    a[1, 0, 2, 64], b[0, 1, 0, 0] = 1e9, math.nan
+    a[1, 0, 2, 64], b[0, 1, 0, 0], b[0, 0, 0, 0] = 1e9, 2.0**120, math.nan
     out = among_nans(nans(2, 2, 3, 5, dtype=torch.float32), "t", pad=3, offset=1)
     assert routes_of(a, b, out=out) == [[FP16X3, UNSPLIT, BF16X6, UNSPLIT]]
 
 
-def test_panels_take_the_same_scratch_in_turn(monkeypatch):
-    """The second has one row, and must not inherit the first's need for thirds."""
-    limit_scratch(monkeypatch, 104_320)
+def test_a_few_unsplit_tiles_are_spread_over_programs_along_k():
+    a, b = floats(70, 400), floats(400, 3)
+    a[0, 0], b[0] = 2.0**120, 0
+    assert routes_of(a, b) == [[UNSPLIT]]
+
+
+def test_panels_take_the_same_scratch_in_turn(limit_scratch):
+    """The second must not inherit the first's need for bf16x6."""
+    limit_scratch(85_000, side_unit=32)
     a, b = floats(129, 64), floats(2, 64).T
     a[0, 0] = 1e9
-    assert routes_of(a, b) == [[BF16X6], [FP16X3]]
+    first, *others = routes_of(a, b)
+    assert first == [BF16X6]
+    assert others == [[FP16X3]]
 
 
 @pytest.mark.parametrize("layout", ["nn", "tt"])
 @pytest.mark.parametrize("long_side", ["m", "n"])
 def test_a_later_panel_keeps_the_other_operands_parts_and_may_need_more(
-    layout, long_side, monkeypatch
+    layout, long_side, limit_scratch
 ):
-    limit_scratch(monkeypatch, 135_000)
+    limit_scratch(135_000, side_unit=32)
     long, short = floats(190, 64), floats(3, 64, seed=1)
     long[-1, 0] = 1e9
     a, b = (long, short.T) if long_side == "m" else (short, long.T)
     assert routes_of(among_nans(a, layout[0]), among_nans(b, layout[1])) == [[FP16X3], [BF16X6]]
 
 
-def test_panels_of_a_batch(monkeypatch):
-    limit_scratch(monkeypatch, 8000)
+def test_panels_of_a_batch(limit_scratch):
+    limit_scratch(11_000)
     a, b = floats(3, 2, 64), floats(3, 2, 64, seed=1).mT
-    a[0, 0, 0], b[2, 0, 0] = 1e9, -math.inf
+    a[0, 0, 0], b[2, 0, 0] = 1e9, -(2.0**120)
     assert routes_of(a, b) == [[BF16X6, FP16X3], [UNSPLIT]]

@@ -119,7 +119,7 @@ with another_librarys_override() as calls:
     wait_until(lambda: is_taken() and "in Python" not in kernels()[-1], seconds=60)
     calls.clear()
     left_to_torch()
-    assert is_taken() and tg.summary().left == 1 and calls == [torch.complex64, A.dtype]
+    assert is_taken() and tg.summary().left == 1 and calls == [torch.complex128, A.dtype]
     tg.disable()
     assert not is_taken()
 """)
@@ -142,7 +142,7 @@ class Subclass(torch.Tensor):
 @pytest.mark.filterwarnings("ignore:Warning only once")
 @pytest.mark.parametrize("with_keyset", [False, True])
 def test_an_earlier_override_in_python_still_gets_modes_and_subclasses(with_keyset):
-    z, calls = torch.eye(2, dtype=torch.complex64, device=DEVICE), []
+    z, calls = torch.eye(2, dtype=torch.complex128, device=DEVICE), []
 
     def kernel(*args, out):
         calls.append(len(args))

@@ -117,7 +117,8 @@ def _describe(call: Call, is_torchs: bool) -> Seen:
 
 def _start_together(a: torch.Tensor, b: torch.Tensor) -> bool:
     """A meta tensor has no address to compare."""
-    return a.untyped_storage() is b.untyped_storage() and a.storage_offset() == b.storage_offset()
+    is_shared = a.untyped_storage() is b.untyped_storage()
+    return is_shared and bool(a.storage_offset() == b.storage_offset())
 
 
 def _spec(tensor: torch.Tensor) -> TensorSpec:

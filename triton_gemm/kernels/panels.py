@@ -35,7 +35,7 @@ class Needs(NamedTuple):
 
 
 def divided(
-    problem: Problem, room: float, needs: Callable[[Problem], Needs]
+    problem: Problem, room: float, needs: Callable[[Problem], Needs], least_side: int = 1
 ) -> list[Problem] | None:
     """The panels, of which the first is the largest. None if none are small enough.
 
@@ -43,42 +43,56 @@ def divided(
     """
     if sum(needs(problem)) <= room:
         return [problem]
-    most, counts = _most_counts(problem), [1] * len(_sides(problem))
+    most, counts, sums = _most_counts(problem), [1] * len(_sides(problem)), _sums(problem)
+    most[-3:-1] = (
+        min(count, max(1, side // least_side))
+        for count, side in zip(most[-3:-1], (problem.m, problem.n), strict=True)
+    )
 
-    def fits(counts: list[int]) -> bool:
-        sums = _sums(problem) if counts[-1] > 1 else None
-        return sum(needs(_first_panel(problem, counts))) + _scratch_of(sums) <= room
+    def needs_of(counts: list[int]) -> Needs:
+        a, b, other = needs(_first_panel(problem, counts))
+        return Needs(a, b, other + _scratch_of(sums) * (counts[-1] > 1))
 
     def fewest(dim: int, counts: list[int]) -> list[int]:
-        """Along `dim`: as few as fit, or else as many as there can be."""
+        """Along `dim`, from its count up: as few as fit, or else as many as there can be."""
         counts = counts.copy()
-        counts[dim] = min(
-            math.ceil(sum(needs(_first_panel(problem, counts))) / room / 2), most[dim]
-        )
-        while not fits(counts) and counts[dim] < most[dim]:
+        while sum(needs_of(counts)) > room and counts[dim] < most[dim]:
             counts[dim] = min(_next_count(counts[dim]), most[dim])
         return counts
 
     for dim in range(len(problem.batch)):  # matrices go first, since they seldom share operands
-        if fits(counts := fewest(dim, counts)):
+        if sum(needs_of(counts := fewest(dim, counts))) <= room:
             return _panels(problem, counts)
 
     best_cost, best = math.inf, None
-    for sides in sorted(itertools.product(*map(_counts_to, most[-3:-1])), key=math.prod):
-        if math.prod(sides) * _PANEL_COST >= best_cost or math.prod(sides) > _MOST_PANELS:
+    for least, sides in sorted(_estimates(problem, needs_of(counts), room, most)):
+        if least >= best_cost:
             break
-        if fits(trial := fewest(-1, [*counts[:-3], *sides, 1])):
-            best_cost, best = min((best_cost, best or trial), (_cost(problem, trial, needs), trial))
+        found = needs_of(trial := fewest(-1, [*counts[:-3], *sides]))
+        if sum(found) <= room and (cost := _cost(problem, trial[-3:], *found[:2])) < best_cost:
+            best_cost, best = cost, trial
     return _panels(problem, best) if best else None
 
 
-def _cost(problem: Problem, counts: list[int], needs: Callable[[Problem], Needs]) -> float:
+def _estimates(
+    problem: Problem, whole: Needs, room: float, most: list[int]
+) -> Iterator[tuple[float, list[int]]]:
+    """The least cost of each way to divide a matrix: that of panels with no padding."""
+    for_a_run = max(room - _scratch_of(_sums(problem)), 1)
+    for down, across in itertools.product(*map(_counts_to, most[-3:-1])):
+        a, b, other = whole.a / down, whole.b / across, whole.other / (down * across)
+        runs = 1 if a + b + other <= room else max(2, math.ceil((a + b) / for_a_run))
+        if runs <= most[-1] and down * across * runs <= _MOST_PANELS:
+            counts = [down, across, runs]
+            yield _cost(problem, counts, a / runs, b / runs), counts
+
+
+def _cost(problem: Problem, counts: list[int], a_bytes: float, b_bytes: float) -> float:
     """Of one matrix. N is the inner loop, so b is copied for each panel unless N is whole."""
-    (down, across, runs), panel = counts[-3:], _first_panel(problem, counts)
-    copied = needs(panel)
+    down, across, runs = counts
     a_copies, b_copies = runs * down, runs * (down * across if across > 1 else 1)
     sums = (runs - 1) * problem.m * problem.n * _SUM_COST
-    return a_copies * copied.a + b_copies * copied.b + sums + down * across * runs * _PANEL_COST
+    return a_copies * a_bytes + b_copies * b_bytes + sums + down * across * runs * _PANEL_COST
 
 
 def _counts_to(most: int) -> Iterator[int]:
@@ -136,11 +150,12 @@ def _panels(problem: Problem, counts: list[int]) -> list[Problem] | None:
 def _part(problem: Problem, *extents: range) -> Problem:
     *matrices, rows, cols, depth = extents
     a = _block(problem.a, matrices, rows, depth)
-    b, up = (x and _block(x.transposed(), matrices, cols, depth) for x in (problem.b, problem.up))
+    weights = filter(None, (problem.b, problem.up))
+    b, *up = (_block(x.transposed(), matrices, cols, depth).transposed() for x in weights)
     out, *inputs = (_block(x, matrices, rows, cols) for x in (problem.out, *problem.inputs))
     return replace(
-        problem, batch=tuple(map(len, matrices)), a=a, b=b and b.transposed(),
-        up=up and up.transposed(), out=out, inputs=tuple(inputs),
+        problem, batch=tuple(map(len, matrices)), a=a, b=b, up=up[0] if up else None, out=out,
+        inputs=tuple(inputs),
     )  # fmt: skip
 
 
@@ -155,8 +170,9 @@ def _block(x: Operand, matrices: list[range], rows: range, cols: range) -> Opera
         scaled = range(rows.start // sharing, -(-rows.stop // sharing))
         scales = _block(scales, [], scaled, range(scales.cols))
     aligned = x.base_aligned and offset % VECTOR_BYTES == 0
-    sizes = {"rows": len(rows), "cols": len(cols)}
-    return replace(x, **sizes, base_aligned=aligned, offset=offset, scales=scales)
+    return replace(
+        x, rows=len(rows), cols=len(cols), base_aligned=aligned, offset=offset, scales=scales
+    )
 
 
 def _sums(problem: Problem) -> Padded | None:

@@ -123,8 +123,7 @@ def _panels(problem: Problem, way: int) -> list[_Panel]:
     if not (wanted := _wanted(problem, way)):
         return []
 
-    def copies(panel: Problem) -> dict[str, _Copy]:
-        return {name: _Copy.of(getattr(panel, name), panel.batch, x) for name, x in wanted.items()}
+    copies = functools.partial(_copies, wanted)
 
     def needs(panel: Problem) -> panels.Needs:
         sizes = {name: copy.end for name, copy in copies(panel).items()}
@@ -137,7 +136,7 @@ def _panels(problem: Problem, way: int) -> list[_Panel]:
         return []
     # All panels lay scratch out as the largest does, so that a copy can outlast a panel.
     *starts, end = accumulate((copy.end for copy in largest), initial=parts[0].scratch_bytes)
-    found, before = [], {}
+    found, before = [], dict[str, _Copy]()
     for part in parts:
         pairs = zip(copies(part).items(), starts, strict=True)
         placed = {name: copy._replace(offset=start) for (name, copy), start in pairs}
@@ -148,6 +147,10 @@ def _panels(problem: Problem, way: int) -> list[_Panel]:
         found.append(_Panel(replace(part, scratch_bytes=end, **results), new))
         before = placed
     return found
+
+
+def _copies(wanted: dict[str, bool], panel: Problem) -> dict[str, _Copy]:
+    return {name: _Copy.of(getattr(panel, name), panel.batch, x) for name, x in wanted.items()}
 
 
 def _wanted(problem: Problem, way: int) -> dict[str, bool]:
@@ -230,9 +233,11 @@ def only_on_request(problem: Problem) -> bool:
     return problem.a.alignment == problem.b.alignment == VECTOR_BYTES
 
 
-def traffic(problem: Problem, way: int) -> tuple[int, int]:
-    """The bytes that the copy reads and writes, and its programs."""
-    copies = [copy for panel in _panels(problem, way) for copy in panel.copies]
+def traffic(problem: Problem, way: int, *, in_panels: bool = False) -> tuple[int, int]:
+    """The bytes that the copies read and write, and their programs. Panels repeat some copies."""
+    copies = list(_copies(_wanted(problem, way), problem).values())
+    if in_panels:
+        copies = [copy for panel in _panels(problem, way) for copy in panel.copies]
     return sum(2 * copy.padded.bytes for copy in copies), sum(copy.blocks for copy in copies)
 
 

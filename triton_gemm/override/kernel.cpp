@@ -17,7 +17,6 @@
 #include <cmath>
 #include <mutex>
 #include <optional>
-#include <string_view>
 #include <unordered_map>
 #include <vector>
 
@@ -77,17 +76,22 @@ struct Answer {
 
 // The answers -------------------------------------------------------------------------------------
 
+struct Operator;
+
 struct Entry : Answer {
+  const Operator* state;
   std::vector<int64_t> words;
   std::vector<TensorMap> maps;
   std::vector<Patch> patches;
   std::vector<Step> steps;  // none if the product is left to torch
 };
 
+using Kernel = std::shared_ptr<const c10::SafeKernelFunction>;
+
 struct Operator {
   c10::DispatchKey key;
   c10::OperatorHandle python;  // takes the same arguments, and returns None to leave the product
-  std::shared_ptr<const c10::SafeKernelFunction> torchs;
+  Kernel torchs;
   std::optional<c10::RegistrationHandleRAII> registration;
 };
 
@@ -95,8 +99,9 @@ using Key = c10::SmallVector<int64_t, 48>;  // most need no allocation
 
 struct KeyHash {
   size_t operator()(const Key& key) const noexcept {
-    auto bytes = reinterpret_cast<const char*>(key.data());
-    return std::hash<std::string_view>{}({bytes, key.size_in_bytes()});
+    uint64_t hash = 0;
+    for (int64_t word : key) hash = hash * 0x9E3779B97F4A7C15 + word;
+    return hash;
   }
 };
 
@@ -112,7 +117,7 @@ Driver driver;
 std::atomic<int64_t> settings;    // Python's, as one number; 0 is off
 std::atomic<int64_t> generation;  // grows when the answers are forgotten
 thread_local bool bypassed;
-thread_local std::shared_ptr<const Entry> answered;
+thread_local std::shared_ptr<Entry> answered;
 
 // One call ----------------------------------------------------------------------------------------
 
@@ -120,13 +125,13 @@ struct Span {
   uintptr_t first, end;
 };
 
-Span span_of(const at::Tensor& x) {
-  auto sizes = x.sizes(), strides = x.strides();
-  int64_t elements = x.numel() > 0;
-  for (size_t dim = 0; elements && dim < sizes.size(); ++dim) {
-    elements += (sizes[dim] - 1) * strides[dim];
+Span span_of(const c10::TensorImpl& x, uintptr_t storage) {
+  int64_t elements = x.numel();
+  if (elements && !x.is_non_overlapping_and_dense()) {
+    elements = 1;
+    for (int64_t dim = 0; dim < x.dim(); ++dim) elements += (x.size(dim) - 1) * x.stride(dim);
   }
-  auto first = reinterpret_cast<uintptr_t>(x.storage().data()) + x.storage_offset() * x.itemsize();
+  uintptr_t first = storage + x.storage_offset() * x.itemsize();
   return {first, first + elements * x.itemsize()};
 }
 
@@ -149,15 +154,18 @@ class Call {
   // What Python's answer depends on, apart from the arguments' sizes, layouts and values.
   Key kind(int64_t current_settings) const {
     const auto& a = argument(first_operand()).toTensor();
+    bool has_precision = a.scalar_type() == at::kFloat || a.is_complex();  // it is slow to read
+    const auto& context = at::globalContext();
     return {
         current_settings,
         generation,
         static_cast<int64_t>(std::hash<c10::OperatorHandle>{}(op_)),
         a.get_device(),
         static_cast<int64_t>(a.scalar_type()),
-        at::globalContext().deterministicAlgorithms(),
-        static_cast<int64_t>(
-            at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL)),
+        context.deterministicAlgorithms(),
+        has_precision ? static_cast<int64_t>(context.float32Precision(at::Float32Backend::CUDA,
+                                                                      at::Float32Op::MATMUL))
+                      : 0,
     };
   }
 
@@ -184,19 +192,25 @@ class Call {
     for (size_t position = 0; position < count_; ++position) {
       const auto& value = argument(position);
       if (value.isTensor()) {
-        const auto& x = value.toTensor();
-        if (!x.defined() || !x.has_storage()) return {};
-        Span span = spans.emplace_back(span_of(x));
-        auto limit = reinterpret_cast<uintptr_t>(x.storage().data()) + x.storage().nbytes();
+        const auto& x = *value.toTensor().unsafeGetTensorImpl();
+        const auto& storage = x.unsafe_storage();
+        if (!storage) {
+          key.clear();
+          return key;
+        }
+        auto start = reinterpret_cast<uintptr_t>(storage.data());
+        Span span = spans.emplace_back(span_of(x, start));
+        bool is_freed = span.end > start + storage.nbytes();
         // b follows a in every schema. If they start at one address, the plan may read only one.
         bool is_aliased = spans.size() > 1 && spans[spans.size() - 2].first == span.first;
-        int64_t flags = (span.first % 16 == 0) | (span.end > limit) << 1 | is_aliased << 2;
-        key.push_back(x.key_set().raw_repr());
+        int64_t flags = (span.first % 16 == 0) | is_freed << 1 | is_aliased << 2;
         int64_t device = static_cast<uint8_t>(x.get_device());
-        int64_t dtype = static_cast<int64_t>(x.scalar_type());
-        key.push_back(x.dim() << 24 | device << 16 | dtype << 8 | flags);
-        for (int64_t size : x.sizes()) key.push_back(size);
-        for (int64_t stride : x.strides()) key.push_back(stride);
+        int64_t dtype = static_cast<int64_t>(x.dtype().toScalarType());
+        auto sizes = x.sizes(), strides = x.strides();
+        key.push_back(x.key_set().raw_repr());
+        key.push_back(sizes.size() << 24 | device << 16 | dtype << 8 | flags);
+        for (int64_t size : sizes) key.push_back(size);
+        for (int64_t stride : strides) key.push_back(stride);
       } else if (op_.schema().arguments()[position].type()->kind() == c10::NumberType::Kind) {
         // alpha and beta are patched in, like addresses. A complex one is left, as a NaN is.
         double x = value.isComplexDouble() ? NAN : value.toScalar().toDouble();
@@ -294,10 +308,18 @@ void count(const Answer& answer) {
   answer.tally->our_ns += answer.our_ns;
 }
 
-std::shared_ptr<const Entry> find(const Key& key) {
+// If the answer is to leave the product, this counts it and sets `torchs`, all under one lock.
+std::shared_ptr<const Entry> find(const Key& key, Kernel& torchs, const Amounts* batch = nullptr) {
   std::lock_guard lock(mutex);
   auto found = entries.find(key);
-  return found == entries.end() ? nullptr : found->second;
+  if (found == entries.end()) return nullptr;
+  const Entry& entry = *found->second;
+  if (!entry.steps.empty()) return found->second;
+  if (!batch || batch->is_under(entry.batch_limits)) {
+    count(entry);
+    torchs = entry.state->torchs;
+  }
+  return nullptr;
 }
 
 const Operator& state_of(const c10::OperatorHandle& op) {
@@ -305,7 +327,7 @@ const Operator& state_of(const c10::OperatorHandle& op) {
   return operators.at(op);
 }
 
-std::shared_ptr<const c10::SafeKernelFunction> kernel_under_ours(const c10::OperatorHandle& op) {
+Kernel kernel_under_ours(const c10::OperatorHandle& op) {
   std::lock_guard lock(mutex);
   return operators.at(op).torchs;
 }
@@ -319,6 +341,7 @@ bool ask_python(const c10::OperatorHandle& op, Call& call, const Key& key) {
 
   // The key differs now if `out` was resized, or if another thread changed a setting meanwhile.
   if (auto entry = std::move(answered); entry && key == call.key(entry->settings)) {
+    entry->state = &state;
     std::lock_guard lock(mutex);
     if (entries.size() >= kMostEntries) entries.clear();
     entries[key] = entry;
@@ -329,33 +352,29 @@ bool ask_python(const c10::OperatorHandle& op, Call& call, const Key& key) {
   return true;
 }
 
-// Returns whether the product was computed.
-bool serve(const c10::OperatorHandle& op, Stack& stack) {
+// Returns the kernel that is to compute the product, or none if we have.
+Kernel serve(const c10::OperatorHandle& op, Stack& stack) {
   int64_t current = settings;
-  if (!current || bypassed) return false;
+  if (!current || bypassed) return kernel_under_ours(op);
   Call call(op, stack);
+  Kernel torchs;
   // Attention's sizes change with each token, and asking about each would take too long.
-  if (auto batch = call.batch()) {
-    if (auto left = find(call.kind(current)); left && batch->is_under(left->batch_limits)) {
-      count(*left);
-      return false;
-    }
-  }
+  if (auto batch = call.batch()) find(call.kind(current), torchs, &*batch);
+  if (torchs) return torchs;
   Key key = call.key(current);
-  if (key.empty()) return false;
-  auto entry = find(key);
-  if (entry && (entry->steps.empty() || call.launch(*entry))) {
+  if (key.empty()) return kernel_under_ours(op);
+  if (auto entry = find(key, torchs); entry && call.launch(*entry)) {
     count(*entry);
-    return !entry->steps.empty();
+    return nullptr;
   }
-  return ask_python(op, call, key);
+  return torchs || ask_python(op, call, key) ? torchs : kernel_under_ours(op);
 }
 
 // It has no functor, because torch does not update its table of kernels atomically: a thread that
 // calls while the kernel is being replaced may get this function with the other kernel's functor.
 void kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
-  if (serve(op, *stack)) return;
-  auto torchs = kernel_under_ours(op);
+  Kernel torchs = serve(op, *stack);
+  if (!torchs) return;
   try {
     torchs->callBoxed(op, keys, stack);
   } catch (const c10::Error& error) {

@@ -73,7 +73,8 @@ def predictions(problem: Problem, device: Device) -> Iterator[tuple[Config, floa
     # A panel has other waves than the whole product. Its copies are priced as the whole's are.
     times, real = dict(whole), as_real(problem)
     for way, parts in panels.items():
-        copying_us = formula.copying_us(*repack.traffic(real, way), formula.Weights(), device)
+        traffic = repack.traffic(real, way, in_panels=True)
+        copying_us = formula.copying_us(*traffic, formula.Weights(), device)
         for config, us in _predictions(parts[0], device):
             if not config.option("repack") and config.with_option("repack", way) in times:
                 times[config.with_option("repack", way)] = us * len(parts) + float(copying_us)

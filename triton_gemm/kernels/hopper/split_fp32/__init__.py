@@ -97,12 +97,11 @@ class SplitFamily(Family):
 def panels_of(problem: Problem) -> list[Problem]:
     """Empty if they would be too small to gain."""
     room, (short, long) = scratch_limit(problem) - _PARTIAL_SUMS, sorted(problem.sides)
-    is_long = long >= max(_LONG_SIDE, _LONG_OVER_SHORT * short)
+    rooms, is_long = [room], long >= max(_LONG_SIDE, _LONG_OVER_SHORT * short)
     if is_long and (undivided := sum(needs(problem))) > _LARGE_SCRATCH:
-        room = min(room, undivided - 1)
-    parts = panels.divided(problem, room, needs) or []
-    sides = zip(parts[0].sides, problem.sides, strict=True) if parts else ()
-    return [] if any(side < min(whole, _LEAST_PANEL_SIDE) for side, whole in sides) else parts
+        rooms.insert(0, min(room, 0.75 * undivided))  # only halving the long operand saves that
+    attempts = (panels.divided(problem, each, needs, _LEAST_PANEL_SIDE) for each in rooms)
+    return next(filter(None, attempts), [])
 
 
 def _passes(problem: Problem) -> list[Problem]:

@@ -22,7 +22,7 @@ from triton_gemm.kernels.panels import Needs
 from triton_gemm.kernels.scheduler import Tiling, uses_pdl
 
 _SPLIT_WARPS, _GUARD_WARPS, _REFUSED_STAGES = 4, 8, 3
-_REFUSED_PROGRAMS, _REFUSED_REGISTERS = 3, 168  # on each SM, and for each of their threads
+_REFUSED_PROGRAMS, _REFUSED_REGISTERS = 2, 128  # on each SM, and for each of their threads
 _TILE_M, _NARROWEST_TILE_N = 128, 64
 
 
@@ -59,8 +59,9 @@ def of_panel(
     kept = layouts(before) if before else (None, None)
     is_new = a != kept[0], b != kept[1] and not panel.symmetric
     tiles, pdl = Tiling.of(panel, config).tiles, uses_pdl(device)
-    arguments = common_arguments(panel, device, config) | {"verdicts": verdicts, "tiles": tiles}
-    tables = {"a": a_rows._replace(source=()), "b": b_rows._replace(source=()), "k": panel.k}
+    arguments = common_arguments(panel, device, config)
+    arguments |= {"verdicts": verdicts, "tiles": tiles, "k": panel.k}
+    tables = {"a": a_rows._replace(source=()), "b": b_rows._replace(source=())}
     guards = min(tiles, device.sm_count)
 
     parts = replace(one_part(panel), a=a.stack(0), b=b.stack(b_start).transposed())

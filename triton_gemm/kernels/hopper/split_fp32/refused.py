@@ -18,7 +18,7 @@ from triton_gemm.kernels.scheduler import tile_corner, wait_for_previous_kernel
 PIECE, _DEPTH = tl.constexpr(64), tl.constexpr(16)
 # One program adds up a piece's splits, in about the time of two steps for each.
 MOST_SPLITS, _LEAST_STEPS = tl.constexpr(32), tl.constexpr(8)
-WARPS = 4
+WARPS = 8
 _REGISTERS = tl.constexpr(2 * PIECE.value**2 // (32 * WARPS))  # that the sums take in a thread
 
 

@@ -1,6 +1,7 @@
-"""How much scratch a float32 product takes, and the panels that keep it so."""
+"""How much scratch a product takes, and the panels that keep it so."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,8 +11,8 @@ from triton_gemm import kernels
 from triton_gemm.core.call import Call
 from triton_gemm.core.lowering import lower
 from triton_gemm.core.operand import TensorSpec
-from triton_gemm.kernels.hopper.split_fp32 import _scratch_bytes
-from triton_gemm.kernels.hopper.split_fp32.panels import panel_sides, panels_of
+from triton_gemm.kernels.hopper.split_fp32 import panels_of
+from triton_gemm.tuning import cost_model
 
 MIB = 2**20
 # Each is a shape and a batch.
@@ -50,7 +51,7 @@ def test_scratch_keeps_to_its_limit(dtype, layout):
     for shape, batch in CASES:
         product = problem(shape, dtype=dtype, layout=layout, batch=str(batch))
         operand_bytes = 4 * batch * (product.m + product.n) * product.k
-        limit = min(2.5 * operand_bytes + 64 * MIB, 2048 * MIB)
+        limit = min(2.5 * operand_bytes + 64 * MIB, 512 * MIB)
         sizes = most_scratch(product)
         assert max(sizes.values(), default=0) <= limit, (shape, sizes)
         checked += bool(sizes)
@@ -58,29 +59,56 @@ def test_scratch_keeps_to_its_limit(dtype, layout):
 
 
 @pytest.mark.parametrize(
+    ("shape", "fields"),
+    [
+        ("16384x768x50257", {"dtype": "bf16", "layout": "nn"}),
+        ("50257x768x16384", {"dtype": "bf16", "layout": "tn"}),
+        ("32768x32768x32768", {"dtype": "e4m3", "layout": "nn"}),
+        ("8192x8192x8192", {"dtype": "complex64"}),
+        ("8192x8192x100001", {"dtype": "fp32", "op": "symmetric"}),
+        ("1536x1408x524288", {"dtype": "fp32"}),
+    ],
+)
+def test_large_products_take_a_fast_route_within_512_mib(shape, fields):
+    product = problem(shape, **fields)
+    config = cost_model.rank(product, H100)[0]
+    assert config.kernel != "pointer"
+    assert 0 < max(x.scratch_bytes for x in kernels.launches(product, H100, config)) <= 512 * MIB
+
+
+def test_so_do_the_partial_sums_of_batch_invariant_mode():
+    product = replace(problem("400000x512x16384"), split_length=2048)
+    launches = kernels.launches(product, H100, cost_model.rank(product, H100)[0])
+    assert len(launches) > 1
+    assert max(x.scratch_bytes for x in launches) <= 512 * MIB
+
+
+@pytest.mark.parametrize(
     ("a_shape", "b_shape"),
     [
         ((32768, 32768), (32768, 32768)),
+        ((600, 1000003), (1000003, 700)),
         ((20001, 10007), (10007, 30003)),
         ((3000000, 257), (257, 129)),
         ((7, 9000, 9000), (7, 9000, 9000)),
         ((3, 1, 20000, 20000), (1, 2, 20000, 1000)),
     ],
 )
-def test_panels_cover_the_output_once(a_shape, b_shape):
+def test_panels_cover_the_product_once(a_shape, b_shape):
     shape = (*torch.broadcast_shapes(a_shape[:-2], b_shape[:-2]), a_shape[-2], b_shape[-1])
     a, b, out = (TensorSpec.contiguous(x, torch.float32) for x in (a_shape, b_shape, shape))
     whole = lower(Call((a, b), out, precision="fp32"))
-    sides, boxes = (*whole.batch, whole.m, whole.n), []
-    for part in panels_of(whole, panel_sides(whole, _scratch_bytes)):
+    sides, boxes = (*whole.batch, whole.m, whole.n, whole.k), []
+    for part in panels_of(whole):
         a_offset, b_offset, out_offset = (x.offset for x in part.operands)
-        corner = [out_offset // 4 // x % n for x, n in zip(whole.out.strides, sides, strict=True)]
-        *matrix, row, col = corner
-        for offset, x, index in ((a_offset, whole.a, (row, 0)), (b_offset, whole.b, (0, col))):
-            assert offset == 4 * torch.tensor([*matrix, *index]) @ torch.tensor(x.strides)
+        steps = zip(whole.out.strides, sides, strict=False)
+        *matrix, row, col = corner = [out_offset // 4 // x % n for x, n in steps]
+        corner.append(run := a_offset // 4 % whole.k)
+        for offset, x, at in ((a_offset, whole.a, (row, run)), (b_offset, whole.b, (run, col))):
+            assert offset == 4 * torch.tensor([*matrix, *at]) @ torch.tensor(x.strides)
         assert [x.strides for x in part.operands] == [x.strides for x in whole.operands]
-        assert part.k == whole.k
-        extents = zip(corner, (*part.batch, part.m, part.n), strict=True)
+        assert len(part.inputs) == (run > 0)  # the sums so far
+        extents = zip(corner, (*part.batch, part.m, part.n, part.k), strict=True)
         boxes.append(tuple((first, first + size) for first, size in extents))
 
     # The boxes are a grid, whose cuts run from end to end of each side.
@@ -94,15 +122,15 @@ def test_panels_cover_the_output_once(a_shape, b_shape):
 
 @pytest.mark.parametrize(
     ("shape", "panels"),
-    [("12608x768x3072", 2), ("1024x4096x8192", 2), ("12608x768x768", 1), ("8192x8192x8192", 1)],
+    [("12608x768x3072", 2), ("1024x4096x8192", 2), ("12608x768x768", 1), ("4096x4096x4096", 1)],
 )
 def test_a_layers_long_operand_is_split_half_at_a_time(shape, panels):
     whole = problem(shape, dtype="fp32")
-    assert len(panels_of(whole, panel_sides(whole, _scratch_bytes))) == panels
+    assert len(panels_of(whole)) == panels
 
 
-@pytest.mark.parametrize("shape", ["1536x1408x524288", "8x8x128", "4096x4096x64"])
-def test_planes_are_refused_where_panels_would_be_small_or_sums_short(shape):
+@pytest.mark.parametrize("shape", ["8x8x128", "4096x4096x64"])
+def test_planes_are_refused_where_sums_are_short(shape):
     assert kernels.FAMILIES["planes"].refusal(problem(shape, dtype="fp32"), H100)
 
 
