@@ -65,8 +65,12 @@ def driver(monkeypatch):
         CFUNCTYPE(c_int, c_void_p, POINTER(c_int64))(
             lambda stream, found: driver.cuStreamGetId(c_void_p(stream), found)
         ),
+        CFUNCTYPE(c_int, *[c_void_p] * 3)(
+            lambda *x: driver.cuGraphExecKernelNodeSetParams_v2(*map(c_void_p, x))
+        ),
+        CFUNCTYPE(c_int, *[c_void_p] * 2)(lambda *x: driver.cuGraphLaunch(*map(c_void_p, x))),
     )
-    native.library().use_driver((c_void_p * 5)(*[ctypes.cast(x, c_void_p) for x in callbacks]))
+    native.library().use_driver((c_void_p * 7)(*[ctypes.cast(x, c_void_p) for x in callbacks]))
     monkeypatch.setattr(runtime, "prepare", prepare)
     monkeypatch.setattr(runtime, "device_for", lambda where: H100)
     monkeypatch.setattr(runtime, "launcher_name", lambda: "direct")
@@ -116,6 +120,20 @@ def test_a_repeated_call_launches_the_same_on_its_own_tensors(driver, name, dtyp
     assert first
     assert later == [first, first]
     assert (serving.serve.call_count, tg.summary().taken) == (1, 3)
+
+
+def test_a_split_product_is_one_graph_outside_a_capture(driver):
+    driver.graph_status = 0
+    sets = [[empty(2048, 2048, dtype=torch.float32) for _ in "ab"] for _ in range(3)]
+    first, second = (launches_of(driver, torch.mm, tensors) for tensors in sets[:2])
+    assert len(first) == 5
+    assert (second, serving.serve.call_count, driver.clusters) == (first, 1, [])
+
+    launches_of(driver, tg.mm, sets[2])  # Python makes itself another graph
+    assert (launches_of(driver, torch.mm, sets[0]), len(driver.graphs)) == (first, 2)
+    driver.capturing = True
+    launches_of(driver, torch.mm, sets[2])
+    assert len(driver.clusters) == 5  # an entry for each kernel that was launched alone
 
 
 def test_python_is_asked_again_whenever_its_answer_could_differ(driver, matmul_settings):

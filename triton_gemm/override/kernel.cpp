@@ -37,6 +37,8 @@ struct Driver {
   int (*replace_address)(TensorMap* map, void* address);
   int (*is_capturing)(void* stream, int* status);
   int (*stream_id)(void* stream, int64_t* id);
+  int (*update_node)(void* graph, void* node, const void* description);
+  int (*launch_graph)(void* graph, void* stream);
 };
 
 struct Tally {
@@ -52,8 +54,11 @@ struct Patch {
 };
 
 struct Step {
-  int64_t function, config, parameters;  // the last two are the words at which they start
+  void *function, *node;                    // the node is in the answer's graph, if it has one
+  int64_t config, description, parameters;  // the words at which they start
 };
+
+constexpr int kTableWord = 5;  // where a node's description points at its parameters
 
 struct Amounts {
   double matrices, flops, bytes_moved;
@@ -70,8 +75,10 @@ struct Answer {
   int64_t out;  // the argument that takes the result, or kResult for a new tensor
   int64_t dtype, rank, shape[3];
   int64_t scratch_bytes;
-  int64_t counters, stream_id;  // split-K's counters belong to one stream
-  Amounts batch_limits;         // every batch under these is left too, whatever its sizes
+  int64_t counters, stream_id;  // split-K's counters belong to one stream, and so does the graph
+  void* graph;                  // of all the steps, or null
+  std::atomic<int64_t>* graph_is_busy;
+  Amounts batch_limits;  // every batch under these is left too, whatever its sizes
 };
 
 // The answers -------------------------------------------------------------------------------------
@@ -232,7 +239,8 @@ class Call {
   bool launch(const Entry& entry) {
     auto options = argument(0).toTensor().options();
     c10::DeviceGuard guard(options.device());
-    if (entry.counters && !is_on_stream(entry.stream_id)) return false;
+    bool is_its_stream = (entry.counters || entry.graph) && is_on_stream(entry.stream_id);
+    if (entry.counters && !is_its_stream) return false;
 
     at::Tensor result, scratch;
     try {
@@ -266,10 +274,12 @@ class Call {
         parameters[patch.word] = &maps[patch.map];
       }
     }
-    for (const Step& step : entry.steps) {
-      auto function = reinterpret_cast<void*>(step.function);
-      int status = driver.launch(&words[step.config], function, &parameters[step.parameters], {});
-      if (status && &step == entry.steps.data()) return false;  // a new thread has no context yet
+    bool is_graphed = is_its_stream && replay(entry, words.data(), parameters.data());
+    for (size_t i = 0; !is_graphed && i < entry.steps.size(); ++i) {
+      const Step& step = entry.steps[i];
+      void** table = &parameters[step.parameters];
+      int status = driver.launch(&words[step.config], step.function, table, {});
+      if (status && i == 0) return false;  // a new thread has no context yet
       TORCH_CHECK(!status, "CUDA error ", status, " from the driver");
     }
     finish(std::move(result));
@@ -283,6 +293,21 @@ class Call {
   static int64_t bits_of(const c10::IValue& value) {
     if (value.isTensor()) return reinterpret_cast<int64_t>(value.toTensor().const_data_ptr());
     return c10::bit_cast<int64_t>(value.toScalar().toDouble());
+  }
+
+  // One graph costs the host less than two launches (`runtime/graphs.py`). Returns false, with
+  // nothing enqueued, if another thread has the graph or the driver refuses.
+  bool replay(const Entry& entry, int64_t* words, void** parameters) const {
+    if (!entry.graph || entry.graph_is_busy->exchange(1)) return false;
+    int status = 0;
+    for (const Step& step : entry.steps) {
+      int64_t* description = words + step.description;
+      description[kTableWord] = reinterpret_cast<int64_t>(parameters + step.parameters);
+      status |= driver.update_node(entry.graph, step.node, description);
+    }
+    if (!status) status = driver.launch_graph(entry.graph, stream_);
+    *entry.graph_is_busy = 0;
+    return !status;
   }
 
   bool is_on_stream(int64_t wanted) const {

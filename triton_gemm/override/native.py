@@ -28,7 +28,11 @@ _DTYPES = {
     torch.bfloat16: 15,
 }
 # The members of `Driver`, after the first.
-_DRIVER = "cuLaunchKernelEx", "cuTensorMapReplaceAddress", "cuStreamIsCapturing", "cuStreamGetId"
+_DRIVER = (
+    "cuLaunchKernelEx", "cuTensorMapReplaceAddress", "cuStreamIsCapturing", "cuStreamGetId",
+    "cuGraphExecKernelNodeSetParams_v2", "cuGraphLaunch",
+)  # fmt: skip
+_LEAST_GRAPHED = 4  # fewer launches cost the host less than cuBLAS's call, and start sooner
 
 
 class Tally(ctypes.Structure):
@@ -44,6 +48,8 @@ class Answer(ctypes.Structure):
         *((name, c_int64) for name in ("torch_ns", "our_ns", "out", "dtype", "rank")),
         ("shape", c_int64 * 3),
         *((name, c_int64) for name in ("scratch_bytes", "counters", "stream_id")),
+        ("graph", c_void_p),
+        ("graph_is_busy", c_void_p),
         ("batch_limits", ctypes.c_double * 3),
     )
 
@@ -93,14 +99,19 @@ def answer_taken(
         _DTYPES[out.dtype], out.dim(), runner.scratch_bytes,
     )  # fmt: skip
     answer.shape[: out.dim()] = out.shape
-    if runner.counter_bytes:
-        stream = torch_internals.current_stream(out.get_device())
-        if (stream_id := libcuda.stream_id(stream)) is None:
-            return  # each capture has counters of its own
+    stream = torch_internals.current_stream(out.get_device())
+    template, graph = runner.template, None
+    shared = runner.graphs if len(template.steps) >= _LEAST_GRAPHED else None
+    if (runner.counter_bytes or shared) and (stream_id := libcuda.stream_id(stream)) is not None:
         answer.stream_id = stream_id
-        answer.counters = runner.counters.block(runner.counter_bytes, stream, stream_id)
+        if size := runner.counter_bytes:
+            answer.counters = runner.counters.block(size, stream, stream_id)
+        if shared and (graph := shared.reserved(stream_id)):
+            answer.graph, answer.graph_is_busy = graph.executable, ctypes.addressof(graph.is_busy)
+    elif runner.counter_bytes:
+        return  # each capture has counters of its own
 
-    template, sources = runner.template, [*(_SOURCES[x] for x in FIRST_ADDRESSES), *positions]
+    sources = [*(_SOURCES[x] for x in FIRST_ADDRESSES), *positions]
     any_address = out.data_ptr() // VECTOR_BYTES * VECTOR_BYTES  # each launch replaces it
     maps: list[bytes] = []
     patches, steps = array("q"), array("q")
@@ -110,8 +121,9 @@ def answer_taken(
             if fields is not None:
                 _owner, address = tensor_maps.encode(any_address, fields)
                 maps.append(ctypes.string_at(address, tensor_maps.BYTES))
-    for step in template.steps:
-        steps.extend((step.function, step.config // WORD_BYTES, step.parameters // WORD_BYTES))
-    counts = (c_int64 * 4)(len(template.words), len(maps), len(patches) // 4, len(steps) // 3)
+    for i, step in enumerate(template.steps):
+        steps.extend((step.function, (graph and graph.nodes[i].value) or 0))
+        steps.extend(start // WORD_BYTES for start in (step.config, step.node, step.parameters))
+    counts = (c_int64 * 4)(len(template.words), len(maps), len(patches) // 4, len(template.steps))
     arrays = template.words.tobytes(), b"".join(maps), patches.tobytes(), steps.tobytes()
     library().answer(ctypes.byref(answer), counts, *arrays)

@@ -75,8 +75,8 @@ class DirectRunner:
     """Not a closure, whose cells would each be one more object for the garbage collector."""
 
     __slots__ = (
-        "_allocate", "_enqueue", "_graphs", "_idle_buffers", "_index",
-        "counter_bytes", "counters", "scratch_bytes", "template",
+        "_allocate", "_enqueue", "_idle_buffers", "_index",
+        "counter_bytes", "counters", "graphs", "scratch_bytes", "template",
     )  # fmt: skip
 
     def __init__(
@@ -93,10 +93,10 @@ class DirectRunner:
         self.scratch_bytes = scratch_bytes
         self._enqueue = libcuda.library().cuLaunchKernelEx
         self._idle_buffers: list[ParameterBuffer] = []
-        self._graphs = None
+        self.graphs = None
         if graphed:
             functions, pdl, *_ = zip(*template.steps, strict=True)
-            self._graphs = graphs.of(functions, pdl)
+            self.graphs = graphs.of(functions, pdl)
 
     def run(self, tensors: Sequence[Tensor], out: Tensor, scalars: Sequence[float] = ()) -> None:
         try:
@@ -104,7 +104,7 @@ class DirectRunner:
         except IndexError:  # the first call, or other threads have them all
             buffer = ParameterBuffer(self.template)
         stream = torch_internals.current_stream(self._index)
-        size, graphed = self.counter_bytes, self._graphs
+        size, graphed = self.counter_bytes, self.graphs
         stream_id = libcuda.stream_id(stream) if size or graphed else None
         scratch = self._allocate and self._allocate()
         addresses = [

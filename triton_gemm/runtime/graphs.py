@@ -4,6 +4,7 @@ A launch costs the host about twice as much as a whole graph does, and four time
 update. An update does not affect the replays that are already enqueued.
 """
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Sequence
@@ -24,7 +25,8 @@ class Graphs:
 
     def __init__(self, pdl: Sequence[bool]) -> None:
         self._pdl = pdl
-        self._idle: dict[int, list[_Graph]] = {}  # by the stream's id
+        self._idle: dict[int, list[Graph]] = {}  # by the stream's id
+        self._reserved: dict[int, Graph] = {}
         self._refused: set[int] = set()
 
     def replay(self, buffer: ParameterBuffer, stream: int, stream_id: int) -> bool:
@@ -37,6 +39,13 @@ class Graphs:
         self._idle[stream_id].append(graph)
         return True
 
+    def reserved(self, stream_id: int) -> "Graph | None":
+        """One for `override/kernel.cpp` alone. None unless the stream has replayed one."""
+        if stream_id not in self._reserved:
+            with contextlib.suppress(LookupError):
+                self._reserved.setdefault(stream_id, self._idle[stream_id].pop())
+        return self._reserved.get(stream_id)
+
     def _replay_a_new_one(self, buffer: ParameterBuffer, stream: int, stream_id: int) -> bool:
         is_full = len(self._idle) + len(self._refused) >= _MAX_STREAMS
         if stream_id in self._refused or (is_full and stream_id not in self._idle):
@@ -45,7 +54,7 @@ class Graphs:
             try:
                 # A node runs in the context that it was made in, not in that of the stream.
                 is_green = libcuda.is_green(stream)
-                graph = None if is_green else _Graph(buffer, self._pdl, stream)
+                graph = None if is_green else Graph(buffer, self._pdl, stream)
             except (AttributeError, RuntimeError):  # an older driver, or no memory
                 graph = None
             if graph is None:
@@ -61,33 +70,34 @@ def of(functions: tuple[int, ...], pdl: tuple[bool, ...]) -> Graphs:
     return Graphs(pdl)
 
 
-class _Graph:
+class Graph:
     def __init__(self, buffer: ParameterBuffer, pdl: Sequence[bool], stream: int) -> None:
         driver, graph = libcuda.library(), c_void_p()
         self._update, self._launch = driver.cuGraphExecKernelNodeSetParams_v2, driver.cuGraphLaunch
-        self._stream, self._executable, self._cursor = c_void_p(stream), c_void_p(), c_void_p()
-        self._nodes = [c_void_p() for _ in buffer.steps]
+        self._stream, self.executable, self._cursor = c_void_p(stream), c_void_p(), c_void_p()
+        self.nodes = [c_void_p() for _ in buffer.steps]
         self._addresses: object = None  # the last call's tensor addresses
+        self.is_busy = c_uint64()  # `kernel.cpp` sets this while it updates a reserved one
 
         libcuda.check(driver.cuGraphCreate(byref(graph), 0))
-        for node, step in zip(self._nodes, buffer.steps, strict=True):
+        for node, step in zip(self.nodes, buffer.steps, strict=True):
             described = c_void_p(buffer.start + step.node)
             libcuda.check(
                 driver.cuGraphAddKernelNode_v2(byref(node), graph, None, c_size_t(0), described)
             )
-        for pair, overlaps in zip(itertools.pairwise(self._nodes), pdl[1:], strict=True):
+        for pair, overlaps in zip(itertools.pairwise(self.nodes), pdl[1:], strict=True):
             ends, edge = map(byref, pair), libcuda.edge(overlaps)
             libcuda.check(driver.cuGraphAddDependencies_v2(graph, *ends, edge, c_size_t(1)))
         libcuda.check(
-            driver.cuGraphInstantiateWithFlags(byref(self._executable), graph, c_uint64(0))
+            driver.cuGraphInstantiateWithFlags(byref(self.executable), graph, c_uint64(0))
         )
 
     def replay(self, buffer: ParameterBuffer) -> None:
         # `buffer.moved` holds only if this graph ran the previous call. Each call has a new list.
         moved = buffer.moved if buffer.earlier_addresses is self._addresses else ~0
         self._addresses = buffer.addresses
-        executable, cursor = self._executable, self._cursor
-        for node, step in zip(self._nodes, buffer.steps):  # noqa: B905 (strict takes time)
+        executable, cursor = self.executable, self._cursor
+        for node, step in zip(self.nodes, buffer.steps):  # noqa: B905 (strict takes time)
             if step.uses & moved:
                 cursor.value = buffer.start + step.node
                 if status := self._update(executable, node, cursor):
