@@ -73,11 +73,11 @@ test-gpu: $(SETUP)
 	$(RUN) $(PYTEST) tests/gpu -m own_process
 
 # These two replace files that the project ships, and need an H100.
-# The table holds every suite but weight-only, and the shapes of the suite fp32 again as "ieee".
+# The table leaves out the suites that are judged untuned, and has the suite fp32 again as "ieee".
 table: $(SETUP)
 	mkdir -p bench-results
-	sed '/^weight-only,/d; /^fp32,mm,fp32,/{p; s//fp32,mm,ieee,/}' triton_gemm/workloads/suites.csv \
-		> bench-results/table.csv
+	sed -E '/^(weight-only|symmetric|complex|long-k)/d; /^fp32,mm,fp32,/{p; s//fp32,mm,ieee,/}' \
+		triton_gemm/workloads/suites.csv > bench-results/table.csv
 	TRITON_GEMM_STORE=bench-results/h100.jsonl $(RUN) -m triton_gemm tune --shapes bench-results/table.csv
 	mv bench-results/h100.jsonl triton_gemm/tuning/tables/h100.jsonl
 
@@ -91,8 +91,9 @@ record: $(SETUP) $(VENV)/triton-oldest
 		$(RUN) -m bench.weight_only --out $(RECORDED:.json=-weight-only.json); status=$$(($$? | status)); \
 		$(RUN) -m bench.quantized_models --out $(RECORDED:.json=-quantized-models.json); \
 		status=$$(($$? | status)); \
-		for name in epilogues training; do \
-			$(RUN) -m bench.$$name --out $(RECORDED:.json=)-$$name.json; status=$$(($$? | status)); \
+		for name in epilogues training less_work; do \
+			$(RUN) -m bench.$$name --out $(RECORDED:.json=)-$$(echo $$name | tr _ -).json; \
+			status=$$(($$? | status)); \
 		done; \
 		for suite in mixed layers prefill; do \
 			$(RUN) -m bench.mixed --suite $$suite --out $(RECORDED:.json=)-$$suite.json; \

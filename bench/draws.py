@@ -121,7 +121,7 @@ def less_work_cases(seed: int) -> Iterator[Case]:
 def symmetric_cases() -> Iterator[Case]:
     """For fitting: 16-bit symmetric products, from where a triangle starts to pay."""
     draw = random.Random(200)
-    for least, most in [(512, 2048), (2048, 3072), (2048, 8192)] * 16:
+    for least, most in [(512, 2048), (2048, 3072), (2048, 8192)] * 32:
         side, k = (
             log_uniform(draw, *limits) // (unit := draw.choice((8, 128, 256))) * unit
             for limits in ((least, most), (512, 14336))

@@ -79,7 +79,8 @@ def _contention(whole: _Timing, predicted: Any) -> Any:
 
 def _timings() -> Iterator[_Timing]:
     """The survey's timings, and the suites' timings from the shipped table."""
-    measured = [(*timed, 1.0) for name in ("fitting", "packed") for timed in survey.timings(name)]
+    sets = "fitting", "packed", "symmetric"
+    measured = [(*timed, 1.0) for name in sets for timed in survey.timings(name)]
     for problem in dict.fromkeys(case.problem() for case in shapes.suite("all")):
         if problem.groups:  # grouped products use the weights of batched ones
             continue

@@ -18,6 +18,7 @@ from bench import draws, figures, mixed, recording, untuned
 from bench.racing import Figures, race, relative_error, wall_seconds
 from bench.targets import Target
 from triton_gemm.core.device import Device, current_gpu
+from triton_gemm.override import extension
 from triton_gemm.tuning import timer
 from triton_gemm.workloads import shapes
 from triton_gemm.workloads.case import Case
@@ -33,13 +34,13 @@ SUITES = {
 DRAWN = ", drawn"
 MUON = {"Muon, bf16 weights": torch.bfloat16, "Muon, float32 weights": torch.float32}
 MUON_TARGET, NOT_FINITE_TARGET, HOST_TARGET = 1.15, 0.7, 0.95
-HOST_CASE = "split float32"
+HOST = {"host time, `tg.matmul`": False, "host time, under `tg.enable()`": True}
 
 _SHORT, _LONG = timer.Pace(9, sample_ms=4, warm_ms=60), timer.Pace(3, sample_ms=4, warm_ms=0)
 _LONG_FLOPS = 5e11  # cuBLAS then takes 10 ms in float32, which is warming enough
 _LLAMA_LAYERS = 16
 _LLAMA_MATRICES = [(2048, 2048), (512, 2048), (8192, 2048)] * 2 + [(2048, 8192)]
-_SPOILT_SHAPES = ["512x512x512", "1024x1024x1024", "768x768x65536", "4096x4096x4096"]
+SPOILT_SHAPES = ["512x512x512", "1024x1024x1024", "768x768x65536", "4096x4096x4096"]
 
 
 def _one_nan(a: Tensor, b: Tensor) -> None:
@@ -108,7 +109,7 @@ def muon(dtype: torch.dtype) -> Figures:
 def on_spoilt_input(spoil: Callable[[Tensor, Tensor], None], device: Device) -> Figures:
     """A ratio of 0 means that our infinities and NaNs are not where cuBLAS's are."""
     found = {}
-    for shape in _SPOILT_SHAPES:
+    for shape in SPOILT_SHAPES:
         m, n, k = map(int, shape.split("x"))
         a, b = torch.randn(m, k, device="cuda"), torch.randn(k, n, device="cuda")
         spoil(a, b)
@@ -128,8 +129,14 @@ def _kinds_of(result: Tensor) -> Tensor:
     return result.isnan() + 2 * result.isposinf() + 3 * result.isneginf()
 
 
-def host_time() -> Figures:
-    theirs, ours = figures.host_us(figures.HOST_CASES[HOST_CASE])
+def host_time(*, enabled: bool) -> Figures:
+    """Of `tg.matmul`, or of `torch.matmul` under `tg.enable()`."""
+    case = figures.HOST_CASES["split float32"]
+    theirs, ours = figures.host_us(case)
+    if enabled:  # the override cannot be switched between the bursts of one race
+        extension.build().result()
+        with tg.enable():
+            ours, _ = figures.host_us(case)
     return {"torch us": theirs, "ours us": ours, "ratio": theirs / ours}
 
 
@@ -148,7 +155,8 @@ def targets(found: Figures) -> Iterator[Target]:
         yield Target(name, ">=", MUON_TARGET, found.get(f"{name}: ratio"))
     for name in NOT_FINITE:
         yield Target(name, ">=", NOT_FINITE_TARGET, min(ratios(found, name), default=None))
-    yield Target("host time", ">=", HOST_TARGET, found.get("host time: ratio"))
+    for name in HOST:
+        yield Target(name, ">=", HOST_TARGET, found.get(f"{name}: ratio"))
 
 
 def main() -> int:
@@ -166,7 +174,7 @@ def main() -> int:
         **{name: partial(suite_ratios, each, device) for name, each in cases.items()},
         **{name: partial(muon, dtype) for name, dtype in MUON.items()},
         **{name: partial(on_spoilt_input, x, device) for name, x in (NOT_FINITE | UNSPLIT).items()},
-        "host time": host_time,
+        **{name: partial(host_time, enabled=x) for name, x in HOST.items()},
     }
     chosen = recording.chosen(every, args.only, parser)
     untuned.compile_choices((x.problem() for name in chosen for x in cases.get(name, ())), device)

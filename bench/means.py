@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from bench import mixed, recording, untuned, weight_only
+from bench import less_work, mixed, recording, untuned, weight_only
 from triton_gemm.core.device import current_gpu
 from triton_gemm.report import text
 from triton_gemm.report.results import Run
@@ -32,7 +32,7 @@ def main() -> int:
     args = parser.parse_args()
     if (device := current_gpu()) is None:
         parser.error("this needs a GPU")
-    left_out = *mixed.REPEATING_SUITES, weight_only.SUITE
+    left_out = *mixed.REPEATING_SUITES, weight_only.SUITE, *less_work.SUITES
     cases = [case for case in shapes.suite("all") if case.suite not in left_out]
     cases += [case for name in mixed.MODEL_SUITES for case in mixed.SUITES[name].draw(mixed.SEED)]
     run, summary = (recording.new_run(device, seed=str(mixed.SEED)) for _ in range(2))

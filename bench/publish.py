@@ -8,6 +8,8 @@ from statistics import geometric_mean
 from bench import (
     fused_tables,
     ladder_tables,
+    less_work,
+    less_work_tables,
     mixed,
     models,
     program_tables,
@@ -40,6 +42,7 @@ RECORDED_WEIGHTS = RECORDED.with_name("h100-weight-only.json")
 RECORDED_QUANTIZED = RECORDED.with_name("h100-quantized-models.json")
 RECORDED_EPILOGUES = RECORDED.with_name("h100-epilogues.json")
 RECORDED_TRAINING = RECORDED.with_name("h100-training.json")
+RECORDED_LESS_WORK = RECORDED.with_name("h100-less-work.json")
 RECORDED_MIXED = RECORDED.with_name("h100-mixed.json")
 RECORDED_MEANS = RECORDED.with_name("h100-means.json")  # under the oldest Triton
 CHART = "docs/speed.svg"
@@ -81,11 +84,8 @@ def main() -> None:
 
 def publications(run: Run) -> dict[str, str]:
     """The full text that each published file should have, by its path from the root."""
-    suites = [
-        s
-        for s in by_suite(run)
-        if (s.comparisons or s.wrong) and s.name not in (*mixed.REPEATING_SUITES, weight_only.SUITE)
-    ]
+    left_out = *mixed.REPEATING_SUITES, weight_only.SUITE, *less_work.SUITES
+    suites = [s for s in by_suite(run) if (s.comparisons or s.wrong) and s.name not in left_out]
     if not suites:
         raise ValueError("the run has no timed suite")
     drawn = [Run.load(RECORDED.with_name(f"h100-{name}.json")) for name in mixed.MODEL_SUITES]
@@ -107,7 +107,7 @@ def publications(run: Run) -> dict[str, str]:
     two_cores = program_tables.compiler_waits(Run.load(RECORDED_TWO_CORES))
     weights, quantized = Run.load(RECORDED_WEIGHTS), Run.load(RECORDED_QUANTIZED)
     steps = quantized_tables.models(quantized)
-    trained = Run.load(RECORDED_TRAINING)
+    trained, with_less_work = Run.load(RECORDED_TRAINING), Run.load(RECORDED_LESS_WORK)
     return {
         CHART: suites_chart(suites, BASELINE, _CHART_WIDTH),
         "README.md": _fill(
@@ -115,6 +115,7 @@ def publications(run: Run) -> dict[str, str]:
             programs=f"{headline}\n\n{programs_caption}",
             quantized_models=_table(steps, omit=("Logits differ by", "Target")),
             fused_loss=_table(fused_tables.headline(trained)),
+            less_work=_table(less_work_tables.suites(with_less_work), less_work_tables.DETAILS),
             speed=f"{chart}\n\n{brief}\n\n{_caption(run)}",
         ),
         "docs/performance.md": _fill(
@@ -131,6 +132,10 @@ def publications(run: Run) -> dict[str, str]:
             fused_steps=_table(fused_tables.steps(trained)),
             fused_loss=_table(fused_tables.losses(trained)),
             suites=_table(rows),
+            less_work=_table(less_work_tables.suites(with_less_work)),
+            muon=_table(less_work_tables.muon(with_less_work)),
+            spoilt=_table(less_work_tables.spoilt(with_less_work)),
+            split_host=_table(less_work_tables.host(with_less_work)),
             models=_table([_model_row(each, model_run) for each in models.WORKLOADS]),
             float32=_table([_goal_row(goal, run) for goal in FLOAT32_GOALS]),
         ),

@@ -43,12 +43,12 @@ def assert_same(result, expected):
     torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
 
 
-def assert_within(share, result, a, b):
+def assert_within(share, result, a, b, roundings=1):
     """Of |A||B|, but for the result's own underflow. What is not finite must match."""
     exact, magnitude = a.double() @ b.double(), a.double().abs() @ b.double().abs()
     finite = exact.float().isfinite()
     assert_same(result[~finite], exact.float()[~finite])
-    assert ((result - exact).abs() <= share * magnitude + 2.0**-149)[finite].all()
+    assert ((result - exact).abs() <= share * magnitude + roundings * 2.0**-149)[finite].all()
 
 
 def assert_accurate_on(kinds, multiply, rival, shape):
@@ -204,8 +204,8 @@ def only_sums_that_are_too_large_overflow(multiply, shape):
         assert_within(bound(shape[2]), result, a, b)
 
 
-def the_ends_of_the_range_lose_nothing(multiply, shape):
-    """The floor holds, as it does for the same values near 1."""
+def the_ends_of_the_range_lose_nothing(multiply, shape, roundings=1):
+    """The floor holds, as it does near 1. A subnormal result is rounded after each run of K."""
     ends = (LARGEST, 2.0**-127), (2.0**-132, 2.0**120), (2.0**-126, 2.0**60), (2.0**-70, 2.0**-70)
     for scales in (*ends, *(pair[::-1] for pair in ends[:3])):
         a, b = operands("uniform", shape)
@@ -214,7 +214,7 @@ def the_ends_of_the_range_lose_nothing(multiply, shape):
             x, y = a * rest, b.clone()
             x[:, -1], y[-1] = 1, 0
             x, y = ((z.double() * scale).float() for z, scale in zip((x, y), scales, strict=True))
-            assert_within(FLOOR, multiply(x, y), x, y)
+            assert_within(FLOOR, multiply(x, y), x, y, roundings)
 
 
 CLAUSES = [

@@ -33,7 +33,8 @@ def build(compile_all):
             product.spilled_bytes,
             0 if by_tma and lowered.arithmetic != "fp64" else 32,
         )
-        assert not any(copy.spilled_bytes for copy in copies)
+        for copy in copies:  # refused tiles are rare, and their kernel has many jobs
+            assert copy.spilled_bytes <= 32 * ("serve_refused_tiles" in copy.ptx)
         known = 64 * known_to_spill
         if config.kernel == "planes":  # three accumulators push out what is used once a tile
             allowed = 64

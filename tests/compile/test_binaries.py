@@ -184,6 +184,26 @@ def test_the_choice_for_an_unaligned_problem(build, gpu, dtype):
     build(lowered, device, config, known_to_spill=known)
 
 
+@pytest.mark.parametrize(
+    ("tile", "needs_a_mask"),
+    [pytest.param("128x256x64-warps8-stages4", False, marks=pytest.mark.each_triton),
+     ("128x160x64-warps8-stages5", True)],
+)  # fmt: skip
+def test_a_symmetric_tile_leaves_twice_by_tma(build, tile, needs_a_mask):
+    lowered = problem("4096x4096x4096", op="symmetric")
+    ptx = build(lowered, H100, Config.parse(f"gluon-{tile}-group8")).ptx
+    assert re.search(r"stmatrix\S*\.trans", ptx)
+    assert bool(re.search(r"st\.global\S*\.b16", ptx)) == needs_a_mask
+
+
+@pytest.mark.parametrize("gpu", ["h100", "a100"])
+def test_a_complex_product(build, gpu):
+    lowered, device = problem("2048x2048x2048", dtype="complex64", layout="nn"), PRESETS[gpu]
+    config = cost_model.rank(lowered, device)[0]
+    assert (config.kernel == "planes") == (device == H100)
+    build(lowered, device, config)
+
+
 def test_sizes_past_32_bits(build):
     lowered = problem(f"{2**31 + 8}x8x{2**31 + 8}")
     build(lowered, H100, Config.parse("pointer-64x64x64-warps4-stages3-group8"))

@@ -68,7 +68,7 @@ def assert_as_modelled(result, a, b, width):
     return routes
 
 
-def assert_every_route_works(a, b, layout, out, width=128, **padding):
+def assert_every_route_works(a, b, layout, out, width=128, in_panels=False, **padding):
     """Each band of rows, the ragged one too, takes each route in turn. NaN surrounds all three."""
     for turn in range(len(ROUTES)):
         x, y = in_layout(layout, *steered(a, b, ROUTES[turn:] + ROUTES[:turn]), **padding)
@@ -77,7 +77,8 @@ def assert_every_route_works(a, b, layout, out, width=128, **padding):
             assert_within(FLOOR, out, x, y)
             assert_only_wrote(out)
     last = (-1,) * (out.ndim - 2)
-    assert assert_as_modelled(out[last], x[last], y[last], width) == set(ROUTES)
+    if not in_panels:  # those always use stream-K, and the model does not
+        assert assert_as_modelled(out[last], x[last], y[last], width) == set(ROUTES)
 
 
 def out_for(*shape, layout="n", **padding):
@@ -189,7 +190,7 @@ def test_panels(batch, limit_scratch):
     a, b = floats(*batch, 516, 264), floats(*batch, 264, 520)
     launches = launches_of(planes_config(a, b), a, b, precision="fp32")
     assert chunks_in(launches) == 4 * math.prod(batch)
-    assert_every_route_works(a, b, "nt", out_for(*batch, 516, 520))
+    assert_every_route_works(a, b, "nt", out_for(*batch, 516, 520), in_panels=True)
 
 
 @pytest.mark.parametrize("layout", ["nt", "tn"])
@@ -202,8 +203,13 @@ def test_the_contract_with_k_in_runs(layout, limit_scratch):
         return ours(a, b, config=planes_config(a, b))
 
     a, b = operands("normal", shape)
-    assert chunks_in(launches_of(planes_config(a, b), a, b, precision="fp32")) > 3
-    assert_contract(multiply, shape)
+    runs = chunks_in(launches_of(planes_config(a, b), a, b, precision="fp32"))
+    assert runs > 3
+    *clauses, at_the_ends = float32.CLAUSES
+    for clause in clauses:
+        clause(multiply, shape)
+    at_the_ends(multiply, shape, roundings=runs)
+    float32.assert_accurate_on(KINDS, multiply, torch.matmul, shape)
 
 
 @pytest.mark.parametrize("layout", ["nt", "tn"])

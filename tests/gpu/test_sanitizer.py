@@ -19,7 +19,7 @@ from triton_gemm import dispatch
 from triton_gemm.core import fallback
 from triton_gemm.core.call import Call
 from triton_gemm.dispatch import planning, plans
-from triton_gemm.kernels.hopper import launch_chunks
+from triton_gemm.kernels.hopper import launch_chunks, split_fp32
 from triton_gemm.loss import logits, sums
 from triton_gemm.tuning import cost_model
 
@@ -35,7 +35,10 @@ WORKLOADS = {
     "planes": lambda: (integers(2, 133, 262).float(), integers(2, 262, 77).float().triu()),
     "float64": lambda: (integers(35, 18).double(), integers(78, 18).double().T),
 }
-OTHERS = ["epilogues", "scaled", "grouped", "chunks", "clusters", "cluster_edges", "packed", "loss"]
+OTHERS = [
+    "epilogues", "scaled", "grouped", "chunks", "clusters", "cluster_edges", "packed", "loss",
+    "less_work",
+]  # fmt: skip
 
 
 def sanitize(workload, tool="memcheck"):
@@ -96,8 +99,25 @@ def run_every_binary(a, b):
     configs = {c.unordered: c for c in tg.configs(tg.matmul, a, b)}.values()
     for config in configs:
         assert_exact(tg.matmul(a, b, config=config).cpu(), a.cpu(), b.cpu())
-        if config.kernel == "planes":  # the guard's own product
-            assert tg.matmul(a * torch.nan, b, config=config).isnan().all()
+        if config.kernel == "planes":  # tiles that stay unsplit
+            large = a * 2.0**110
+            assert_exact(tg.matmul(large, b, config=config).cpu(), large.cpu(), b.cpu())
+
+
+def run_less_work():
+    """Symmetric products that leave by TMA and by pointers, complex ones, and runs of K."""
+    for x in (integers(328, 1032), integers(2, 1032, 136).mT, integers(133, 262).float()):
+        configs = tg.configs(tg.matmul, x, x.mT)[::-1]
+        for config in {(c.kernel, c.block_n % 64 > 0): c for c in configs}.values():
+            assert_exact(tg.matmul(x, x.mT, config=config).cpu(), x.cpu(), x.mT.cpu())
+
+    a, b = (torch.view_as_complex(integers(1031, n, 2).float()) for n in (67, 45))
+    expected = (a.mH.cpu().cdouble() @ b.cpu().cdouble()).cfloat()
+    with mock.patch.object(split_fp32, "scratch_limit", return_value=22 * 2**20):
+        configs = {c.kernel: c for c in tg.configs(tg.mm, a.mH, b)[::-1]}
+        assert chunks_in(launches_of(configs["planes"], a.mH, b)) > 1
+        for config in configs.values():
+            assert torch.equal(tg.mm(a.mH, b, config=config).cpu(), expected)
 
 
 def run_packed():

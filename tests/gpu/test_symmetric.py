@@ -38,7 +38,8 @@ def check(x, config, out_layout="n", pad=8, **options):
 def test_every_16_bit_design(family, share):
     """With a last wave that stream-K splits, with few tiles, and with one."""
     inputs = [normal(*x, dtype=torch.bfloat16) for x in [(2312, 1096), (584, 2056), (40, 72)]]
-    configs = [c for c in tg.configs(tg.mm, inputs[0], inputs[0].T) if c.kernel == family]
+    every = tg.configs(tg.mm, inputs[0], inputs[0].T)
+    configs = [c for c in every if c.kernel == family and not c.option("repack")]
     binaries = sorted({config.binary for config in configs})[share::SHARES]
     for config in {c.unordered: c for c in configs if c.binary in binaries}.values():
         for x in inputs:

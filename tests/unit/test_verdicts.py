@@ -3,12 +3,16 @@
 from dataclasses import replace
 
 import pytest
+import torch
 
 from bench import fit_baseline
 from tests.support import H100, problem
 from triton_gemm import runtime
+from triton_gemm.core.call import Call
 from triton_gemm.core.device import PRESETS
-from triton_gemm.tuning import selection, verdicts
+from triton_gemm.core.lowering import lower
+from triton_gemm.core.operand import TensorSpec
+from triton_gemm.tuning import baseline_formula, selection, verdicts
 from triton_gemm.tuning.store import Record, Records
 
 A100 = PRESETS["a100"]
@@ -106,3 +110,12 @@ def test_few_held_out_products_are_taken_and_then_lose():
 def test_the_shipped_table_decides_its_own_shapes():
     assert not why_left(problem("16384x3072x768"))
     assert why_left(problem("2048x2048x2048", dtype="fp64", layout="nn")) == verdicts.TUNED_SLOWER
+
+
+@pytest.mark.parametrize("copies", [True, False])
+def test_an_addend_is_taken_where_torch_would_first_copy_it(copies, monkeypatch):
+    monkeypatch.setattr(baseline_formula, "_COPIES_EVERY_ADDEND", copies)
+    a, b = (TensorSpec.contiguous((2048, n), torch.bfloat16) for n in (2048, 8192))
+    lowered = lower(Call.fused(a, b, b, beta=2.0)._replace(out=b))
+    assert why_left(lowered) == ("" if copies else verdicts.NO_GAIN)
+    assert verdicts.verdict(lowered, H100, Records(), in_place=True).why_left == verdicts.NO_GAIN

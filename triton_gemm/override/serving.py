@@ -86,7 +86,9 @@ def decide(call: Call) -> Decision:
         return Decision(Verdict(_NO_KERNELS))
     problem, device, where = lowered[:3]
     is_final = planning.tune_at_first_sight(problem, device, where, call.mode or 0)
-    verdict = verdicts.verdict(problem, device, records := planning.current_records())
+    addend, records = call.named.get("addend"), planning.current_records()
+    in_place = addend is not None and call.out is not None and call.out.is_set_to(addend)
+    verdict = verdicts.verdict(problem, device, records, in_place)
     background.note(call, problem, device, may_be_left=True)
     if verdict.why_left == verdicts.TOO_SMALL:
         may_be_tuned = modes.autotuning(call.mode or 0) or any(x.key.batch for x in records.all)

@@ -11,6 +11,8 @@ import operator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+
 from triton_gemm.core.device import PRESETS, Device
 from triton_gemm.core.operand import VECTOR_BYTES
 from triton_gemm.core.problem import Problem
@@ -24,6 +26,8 @@ _SMALLEST_BATCH_US = 10.0
 _MANY_MATRICES = 4096  # cuBLAS's time then grows with their number, however small they are
 # An adapter adds some twenty short products to a model, and each new length needs plans for all.
 _HIGHEST_RANK, _NARROWEST_LAYER, _SHORT_ADAPTER_US = 64, 256, 15.0
+_COPY_LAUNCH_US = 1.5
+_COPIES_EVERY_ADDEND = torch.__version__ < "2.14"  # later ones pass a row-major matrix to cuBLAS
 
 
 class Weights(NamedTuple):
@@ -65,6 +69,15 @@ def torch_us(problem: Problem, device: Device) -> float:
     return estimate(_weights_for(problem), *rooflines_us(problem, device), problem.matrices)
 
 
+def addend_copy_us(problem: Problem, device: Device) -> float:
+    """cuBLAS adds to its result, so torch first copies an addend there, unless it is a bias."""
+    addend = next((x for x in problem.inputs if (x.tensor, x.form) == ("addend", "matrix")), None)
+    if not addend or not (_COPIES_EVERY_ADDEND or problem.batch or addend.is_column_major):
+        return 0
+    moved = 2 * problem.matrices * problem.m * problem.n * problem.out.dtype.itemsize
+    return _COPY_LAUNCH_US + _weights_for(problem).memory * moved / _peaks(problem, device)[1]
+
+
 def small_batch_limits(problem: Problem, device: Device) -> Amounts:
     """A batch with the problem's dtype and precision is small if it is under all three."""
     return Amounts(_MANY_MATRICES, *(int(_SMALLEST_BATCH_US * x) for x in _peaks(problem, device)))
@@ -93,17 +106,16 @@ def is_measured(device: Device) -> bool:
     return device.name == PRESETS["h100"].name
 
 
-def wins(problem: Problem, device: Device, our_us: float) -> bool:
-    """On the GPU that the weights were fitted on."""
-    return torch_us(problem, device) > _weights_for(problem).margin * our_us
+def wins(problem: Problem, ratio: float) -> bool:
+    """By torch's estimate over ours, on the GPU that the weights were fitted on."""
+    return ratio > _weights_for(problem).margin
 
 
-def surely_wins(problem: Problem, device: Device, our_us: float) -> bool:
+def surely_wins(problem: Problem, device: Device, ratio: float) -> bool:
     """On any GPU: by far, and because cuBLAS uses a slower part of the hardware than we do."""
     has_slow_loads = problem.a.dtype.itemsize == 2 and _is_unaligned(problem)
     has_cuda_cores = problem.precision == "fp32" and device.architecture.has_wgmma
-    is_far_ahead = torch_us(problem, device) > _SURE_WIN * our_us
-    return (has_slow_loads or has_cuda_cores) and is_far_ahead and wins(problem, device, our_us)
+    return (has_slow_loads or has_cuda_cores) and ratio > _SURE_WIN and wins(problem, ratio)
 
 
 @functools.cache

@@ -196,7 +196,9 @@ def _variant(route: Route, config: Config) -> str:
         return "promoted" if problem.promotes else "8-bit"
     if route.family is cluster.FAMILY:
         return "float32" * (problem.out.dtype.itemsize == 4)
-    if problem.a.dtype.itemsize == 2 or problem.precision == "ieee":
+    if problem.a.dtype.itemsize == 2:
+        return "symmetric" * (problem.symmetric and config.kernel == "gluon")
+    if problem.precision == "ieee":
         return ""
     if config.kernel == "gluon":
         return "1 consumer" * (config.num_warps == 4)

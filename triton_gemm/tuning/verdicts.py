@@ -3,6 +3,7 @@
 The verdict follows from data and never from a clock, so a program's runs repeat bit for bit.
 """
 
+import math
 from typing import NamedTuple
 
 from triton_gemm import modes, runtime
@@ -31,8 +32,11 @@ class Verdict(NamedTuple):
     config: Config | None = None  # that must load for the verdict to hold; None if any will do
 
 
-def verdict(problem: Problem, device: Device, records: Records) -> Verdict:
+def verdict(problem: Problem, device: Device, records: Records, in_place: bool = False) -> Verdict:
+    """`in_place` says that the addend is also the result."""
     torch_us = baseline_formula.torch_us(problem, device)
+    if not in_place:
+        torch_us += baseline_formula.addend_copy_us(problem, device)
     is_required = _is_required(problem)
     if not (is_required or device.interpreted):
         if runtime.launcher_name() != "direct":
@@ -51,7 +55,9 @@ def verdict(problem: Problem, device: Device, records: Records) -> Verdict:
             return Verdict(TUNED_SLOWER * (ratio <= 1), record.torch_us, record.time_us, config)
         if max(ratio, 1 / ratio) > _OTHER_M_MARGIN:
             return Verdict(TUNED_SLOWER * (ratio <= 1), our_us * ratio, our_us, config)
-    return Verdict(_why_left(problem, device, our_us), torch_us, our_us, config)
+    return Verdict(
+        _why_left(problem, device, torch_us / (our_us or math.inf)), torch_us, our_us, config
+    )
 
 
 def why_not_planned(problem: Problem, device: Device) -> str:
@@ -69,11 +75,11 @@ def _is_required(problem: Problem) -> bool:
     return bool(problem.split_length or (is_stricter and modes.for_torchs_products().precision))
 
 
-def _why_left(problem: Problem, device: Device, our_us: float) -> str:
+def _why_left(problem: Problem, device: Device, ratio: float) -> str:
     if problem.precision == "ieee":
         return CUDA_CORES
     if device.interpreted:  # nothing is fast there, and the point is to test our kernels
         return ""
     if baseline_formula.is_measured(device):
-        return "" if baseline_formula.wins(problem, device, our_us) else NO_GAIN
-    return "" if baseline_formula.surely_wins(problem, device, our_us) else UNMEASURED
+        return "" if baseline_formula.wins(problem, ratio) else NO_GAIN
+    return "" if baseline_formula.surely_wins(problem, device, ratio) else UNMEASURED

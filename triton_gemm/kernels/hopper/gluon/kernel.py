@@ -158,8 +158,9 @@ def _consume(
                 totals, out, target = scheduler.clip(totals, results.out, tile, schedule, traits)
                 if traits.mirrors:
                     mirror.store_tile(
-                        totals, target, results, buffers, epilogue_args, epilogue, traits
-                    )
+                        totals, target, results, buffers, schedule.stream_k.splits > 1,
+                        epilogue_args, epilogue, traits,
+                    )  # fmt: skip
                 else:
                     stores.store_tile(
                         totals, out, target, results, buffers, biases, tiles_stored,

@@ -4,8 +4,9 @@ Both copies come from the same accumulators, so the product is exactly symmetric
 epilogue for itself, since an addend need not be. The transposition is free: `stmatrix` does it on
 the way to shared memory.
 
-TMA has no mask, so a subtile that crosses the diagonal leaves by pointers. Its elements above the
-diagonal are dropped, since another tile may own them, and sum them in another order.
+A subtile that crosses the diagonal also holds elements whose mirror images are computed elsewhere.
+If both are summed in one order, they have the same bits, and TMA may store them twice. If not, the
+subtile leaves by pointers, which have a mask, and that takes microseconds longer.
 """
 
 from triton.experimental import gluon
@@ -20,19 +21,28 @@ from triton_gemm.kernels.hopper.gluon.arguments import Buffers, Results, Tile
 
 @gluon.jit
 def store_tile(
-    totals: gl.tuple, tile: Tile, results: Results, buffers: Buffers,
+    totals: gl.tuple, tile: Tile, results: Results, buffers: Buffers, is_k_split: gl.tensor,
     args: EpilogueArguments, epilogue: gl.constexpr, traits: gl.constexpr,
 ) -> None:  # fmt: skip
     pieces = subtiles.split(totals, traits)
+    if not traits.may_store_twice:
+        needs_mask: gl.constexpr = True
+    elif traits.block_n % traits.store.rows == 0:  # the consumer has the mirror images itself
+        needs_mask: gl.constexpr = False
+    else:
+        needs_mask = is_k_split
     for i in gl.static_range(len(pieces)):
         if tile.col + i * traits.store.subtile_n < tile.row + traits.store.rows:
-            _store_subtile(pieces, i, 0, tile, results, buffers, args, epilogue, traits)
-            _store_subtile(pieces, i, 1, tile, results, buffers, args, epilogue, traits)
+            for is_mirrored in gl.static_range(2):
+                _store_subtile(
+                    pieces, i, is_mirrored, needs_mask, tile, results, buffers,
+                    args, epilogue, traits,
+                )  # fmt: skip
 
 
 @gluon.jit
 def _store_subtile(
-    pieces: gl.tuple, i: gl.constexpr, is_mirrored: gl.constexpr,
+    pieces: gl.tuple, i: gl.constexpr, is_mirrored: gl.constexpr, needs_mask: gl.tensor,
     tile: Tile, results: Results, buffers: Buffers,
     args: EpilogueArguments, epilogue: gl.constexpr, traits: gl.constexpr,
 ) -> None:  # fmt: skip
@@ -51,7 +61,7 @@ def _store_subtile(
         descriptor = results.mirror[narrow] if is_mirrored else results.out[narrow]
         buffer = blocks.as_block_of(_free_buffer(buffers, 2 * i + is_mirrored, traits), descriptor)
         blocks.as_matrix(buffer, transposed).store(result)
-        if corner[1] + result.shape[1] <= corner[0]:
+        if not needs_mask or corner[1] + result.shape[1] <= corner[0]:
             hopper.fence_async_shared()
             blocks.store(descriptor, tile.matrix, corner, transposed, buffer)
         else:

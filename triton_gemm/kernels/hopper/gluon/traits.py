@@ -88,6 +88,7 @@ class KernelTraits:
     col_products: int
     grouped: str  # the side that offsets divide, or ""
     mirrors: bool  # each tile of a symmetric product is stored twice
+    may_store_twice: bool  # two programs that store one element of it would give the same bits
     roles: RoleTraits
     mma: MmaTraits
     scaling: ScaleTraits
@@ -156,10 +157,13 @@ def _work_out(problem: Problem, device: Device, config: Config) -> KernelTraits:
         _staged_input(problem), biases,
     )  # fmt: skip
     shared_bytes = pipeline_bytes + (max(buffers, 1) * subtile_n + last_n) * column_bytes
+    # A split product adds its parts' products in an order that depends on the side. An input may be
+    # out itself, which one program could read after the other has written it.
+    may_store_twice = problem.symmetric and config.kernel != "planes" and not problem.inputs
     return KernelTraits(
         config.block_m, config.block_n, config.block_k, config.num_stages, stage_bytes,
         shared_bytes, config.ping_pong, cooperating, rows, widths, row_products, col_products,
-        grouped, problem.symmetric, RoleTraits.of(consumers), mma, scaling, store,
+        grouped, problem.symmetric, may_store_twice, RoleTraits.of(consumers), mma, scaling, store,
     )  # fmt: skip
 
 

@@ -16,6 +16,7 @@ from triton_gemm.kernels.padded import Padded
 _BLOCK_ELEMENTS = 2048
 _DEPTHS = (256, 1024, 2048)
 _M_MAJOR_ROWS = 64  # a cache line of a part
+_M_MAJOR_PERIOD, _K_MAJOR_PERIOD = 8, 1
 _SPANS, _MANY_SPANS, _LONG_K = 16, 64, 2**14
 
 
@@ -26,6 +27,7 @@ class Block:
     rows: int
     depth: int
     m_major: bool  # whether neighbours in memory belong to different rows
+    period: int  # the distance along K between the elements that one thread holds
     spans: int = 1  # the most that K is cut into, to fill the GPU
 
 
@@ -53,9 +55,10 @@ class Layout(NamedTuple):
     @property
     def block(self) -> Block:
         if self.source.is_column_major:
-            return Block(_M_MAJOR_ROWS, _BLOCK_ELEMENTS // _M_MAJOR_ROWS, True, _spans(self.source))
+            depth = _BLOCK_ELEMENTS // _M_MAJOR_ROWS
+            return Block(_M_MAJOR_ROWS, depth, True, _M_MAJOR_PERIOD, _spans(self.source))
         depth = next((depth for depth in _DEPTHS if self.source.cols <= 2 * depth), _DEPTHS[-1])
-        return Block(_BLOCK_ELEMENTS // depth, depth, m_major=False)
+        return Block(max(_BLOCK_ELEMENTS // depth, 1), depth, False, min(depth, _K_MAJOR_PERIOD))
 
     @property
     def units(self) -> int:

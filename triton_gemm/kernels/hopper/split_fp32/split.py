@@ -137,7 +137,7 @@ def _split_unit(x: Rows, unit: tl.tensor, block: tl.constexpr, phase: tl.constex
 
     if phase == MEASURE:
         if block.m_major:
-            largest, smallest = _measure(x, matrix, rows, depth, m_major=True)
+            largest, smallest = _measure(x, matrix, rows, depth, block.period)
             _save(x.extremes, x, matrix, rows, span, largest)
             _save(x.extremes, x, matrix, rows, block.spans + span, smallest)
     elif phase == FP16X3:
@@ -151,7 +151,7 @@ def _split_unit(x: Rows, unit: tl.tensor, block: tl.constexpr, phase: tl.constex
                 _save_statistics(x, matrix, some, top, bottom)
             largest = tl.max(_measured(x, matrix, rows, 0, block), 1, keep_dims=True)
         else:
-            largest, smallest = _measure(x, matrix, rows, depth, m_major=False)
+            largest, smallest = _measure(x, matrix, rows, depth, block.period)
             _save_statistics(x, matrix, rows, largest, smallest)
         _save_parts(x, matrix, rows, depth, _two_to(_power(largest)), FP16X3, tl.float16)
     else:
@@ -163,18 +163,19 @@ def _split_unit(x: Rows, unit: tl.tensor, block: tl.constexpr, phase: tl.constex
 
 @triton.jit
 def _measure(
-    x: Rows, matrix: tl.tensor, rows: tl.tensor, depth: tl.tensor, m_major: tl.constexpr
+    x: Rows, matrix: tl.tensor, rows: tl.tensor, depth: tl.tensor, period: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Each row's largest and smallest nonzero magnitude, as bits. NaN counts as the largest."""
+    """Each row's largest and smallest nonzero magnitude, as bits. NaN counts as the largest.
+
+    A thread holds elements that are `period` apart. It reduces those in the loop, and the reduction
+    across threads is done once, at the end.
+    """
     block_k: tl.constexpr = depth.shape[1]
-    # Where rows are M-major, a thread holds every eighth element of its own. It reduces those
-    # in the loop, and the reduction across threads is done once, at the end.
-    kept: tl.constexpr = 8 if m_major else 1
-    largest = tl.zeros((rows.shape[0], kept), tl.int32)
+    largest = tl.zeros((rows.shape[0], period), tl.int32)
     below_smallest = tl.full(largest.shape, _INFINITY, tl.uint32)
     for step in range(x.steps):
         values = _load(x, matrix, rows, step * block_k + depth, "")
-        bits = values.to(tl.int32, bitcast=True).reshape(rows.shape[0], block_k // kept, kept)
+        bits = values.to(tl.int32, bitcast=True).reshape(rows.shape[0], block_k // period, period)
         bits &= _MAGNITUDE
         largest = tl.maximum(largest, tl.max(bits, 1))
         below = (bits - 1).to(tl.uint32)  # 0 wraps round to the top
