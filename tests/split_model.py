@@ -136,10 +136,11 @@ def wgmma(a, b, sums):
     a, b, sums = a.double()[..., None], b.double()[..., None, :], sums.double()
     highest = (exponents(a, least) + exponents(b, least)).amax(-3)
     unit = two_to(torch.maximum(highest, exponents(sums, -126)) - 25)
+    exact = (a[..., 0].mT @ b[..., 0, :]) + sums
     products = (a * b).div_(unit.unsqueeze(-3)).trunc_()
     total = (products.sum(-3) + (sums / unit).trunc()) * unit
     unit = two_to(exponents(total, -126) - 23)
-    return ((total / unit).trunc() * unit).float()
+    return ((total / unit).trunc() * unit).where(exact.isfinite(), exact).float()
 
 
 def partial_sums(a, b, route):
@@ -161,7 +162,7 @@ def partial_sums(a, b, route):
 
 def two_sum(large, small):
     total = large + small
-    return total, small - (total - large)
+    return total, (small - (total - large)).fmax(total.new_tensor(-(2.0**126)))
 
 
 def multiply(a, b, route):

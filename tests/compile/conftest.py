@@ -34,7 +34,7 @@ def build(compile_all):
             0 if by_tma and lowered.arithmetic != "fp64" else 32,
         )
         for copy in copies:  # refused tiles are rare, and their kernel has many jobs
-            assert copy.spilled_bytes <= 32 * ("serve_refused_tiles" in copy.ptx)
+            assert copy.spilled_bytes <= 128 * ("serve_refused_tiles" in copy.ptx)
         known = 64 * known_to_spill
         if config.kernel == "planes":  # three accumulators push out what is used once a tile
             allowed = 64

@@ -64,7 +64,7 @@ def test_it_is_complete(program, cli, tmp_path, monkeypatch, may_enable):
         return "it is only counted"
 
     def plan_for(function, layouts, outputs):
-        specs = [TensorSpec(tuple(x[0]), *x[1:3], x[4]) for x in layouts]
+        specs = [TensorSpec(tuple(x[0]), *x[1:3], x[-1]) for x in layouts]
         for_slopes.add(compiler.variant_of(kernel.launch(function, specs, outputs, H100)))
 
     monkeypatch.setattr(planning, "examine", examine)

@@ -94,7 +94,7 @@ def test_each_call_counts_once_and_keeps_its_result(path, name, device):
 def test_torchs_own_out_dtype(path):
     a = ones(4, 5, device="meta" if DEVICE == "cpu" else DEVICE).half()
     with tg.record(path):
-        torch.mm(a, a.T, out_dtype=torch.float32)
+        torch.mm(a, a.clone().T, out_dtype=torch.float32)
     assert counts(path) == {"4x4x5 fp16->fp32 nt mm": 1}
 
 

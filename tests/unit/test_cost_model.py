@@ -84,6 +84,6 @@ def test_a_gluon_kernels_traits_depend_on_no_size():
     """So problems of one kind share it."""
     fused = [replace(case, m=case.m + 1, n=case.n - 8) for case in shapes.suite("fused")]
     for case in [*draws.held_out_cases(), *shapes.suite("fused"), *fused]:
-        for family, lowered, _ in kernels.routes(case.problem(), H100):
+        for family, (lowered, *_), _ in kernels.routes(case.problem(), H100):
             for config in family.space(lowered, H100)[::7] if family.name == "gluon" else ():
                 assert traits_of(lowered, H100, config) == _work_out(lowered, H100, config)

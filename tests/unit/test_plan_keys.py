@@ -124,7 +124,9 @@ def test_every_field_of_a_call_is_in_its_key():
     assert tuple(data) == Call._fields[:FIRST_SETTING]
     for field in Call._fields:
         assert key_of(call._replace(**{field: data.get(field, object())})) != key_of(call), field
-    assert key_of(Call.fused(x + 1, x, x, alpha=3)) == key_of(call)
+    y = x + 1
+    assert key_of(Call.fused(y, y, x, alpha=3)) == key_of(call)
+    assert key_of(Call.fused(y, x, x, alpha=3)) != key_of(call)  # a and b no longer start together
 
 
 def test_every_field_of_an_epilogue_is_in_a_calls_key():

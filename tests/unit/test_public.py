@@ -5,7 +5,6 @@ from unittest import mock
 import pytest
 import torch
 
-from tests import float32
 from tests.support import H100, legal_configs, problem
 from triton_gemm import kernels
 from triton_gemm.kernels.launch import Descriptor, Pointer
@@ -44,9 +43,9 @@ def assert_passed(value, argument, tensors):
         ("260x264x264", "fp32", "nt"),
     ],
 )
-def test_every_launch_finds_its_tensors(shape, dtype, layout, monkeypatch):
+def test_every_launch_finds_its_tensors(shape, dtype, layout, monkeypatch, limit_scratch):
     """Repacked operands, planes and panels start part of the way into theirs."""
-    float32.limit_scratch(monkeypatch, 1_000_000)
+    limit_scratch(1_000_000, side_unit=64)
     monkeypatch.setattr(public, "bind_context", lambda: None)
     lowered = problem(shape, dtype=dtype, layout=layout)
     operands = [torch.empty(spec.shape, dtype=spec.dtype) for spec in lowered.specs()]

@@ -54,7 +54,7 @@ def call_of(a: Any, b: Any, precision: Any, config: Any) -> Call:
     op = "matmul"
     if type(b) is quantized.TransposedWeight and not (b.requires_grad and torch.is_grad_enabled()):
         op, b = "linear", b.weight
-    fields = (a, b), None, (), op, PLAIN, modes.active, None, precision, config, False, None
+    fields = (a, b), None, (), op, PLAIN, modes.active, None, precision, config, False, None, False
     return tuple.__new__(Call, fields)
 
 

@@ -61,8 +61,8 @@ def _packed(call: Call) -> Call:
         x = x.contiguous()
     if call.epilogue.weights:
         others[0] = others[0].codes
-    fields = (x, weight.codes, *others), None, (), PACKED, *call[4:-1], weight.header.packed
-    return tuple.__new__(Call, fields)
+    settings = PACKED, *call[4:-2], weight.header.packed, False
+    return tuple.__new__(Call, ((x, weight.codes, *others), None, (), *settings))
 
 
 def _dense(call: Call) -> Call:

@@ -25,12 +25,10 @@ def store_tile(
     args: EpilogueArguments, epilogue: gl.constexpr, traits: gl.constexpr,
 ) -> None:  # fmt: skip
     pieces = subtiles.split(totals, traits)
-    if not traits.may_store_twice:
-        needs_mask: gl.constexpr = True
-    elif traits.block_n % traits.store.rows == 0:  # the consumer has the mirror images itself
-        needs_mask: gl.constexpr = False
+    if traits.may_store_twice and traits.block_n % traits.store.rows != 0:
+        needs_mask = is_k_split  # another tile has some of the mirror images
     else:
-        needs_mask = is_k_split
+        needs_mask: gl.constexpr = not traits.may_store_twice  # type: ignore[no-redef]
     for i in gl.static_range(len(pieces)):
         if tile.col + i * traits.store.subtile_n < tile.row + traits.store.rows:
             for is_mirrored in gl.static_range(2):
