@@ -136,7 +136,7 @@ def wgmma(a, b, sums):
     a, b, sums = a.double()[..., None], b.double()[..., None, :], sums.double()
     highest = (exponents(a, least) + exponents(b, least)).amax(-3)
     unit = two_to(torch.maximum(highest, exponents(sums, -126)) - 25)
-    exact = (a[..., 0].mT @ b[..., 0, :]) + sums
+    exact = a[..., 0].mT @ b[..., 0, :] + sums
     products = (a * b).div_(unit.unsqueeze(-3)).trunc_()
     total = (products.sum(-3) + (sums / unit).trunc()) * unit
     unit = two_to(exponents(total, -126) - 23)
@@ -179,8 +179,9 @@ def multiply(a, b, route):
     totals, remainder = two_sum(totals, run)
     is_inexact = route == FP16X3 and not (are_short(a).any() and are_short(b.T).any())
     dither = (totals - (totals.view(torch.int32) & -16 | 8).view(torch.float32)) / 16
-    growth = MEAN_TRUNCATION if route == FP16X3 else 0.0
-    correction = fma(totals, growth, remainder.where(remainder != 0, dither))
+    correction = remainder.where(remainder != 0, dither)
+    if route == FP16X3:
+        correction = fma(totals, MEAN_TRUNCATION, correction)
     totals = totals + correction.where((remainder != 0) | is_inexact, 0)
     root = two_to(-(shifts(a, route) + shifts(b.T, route).T) // 2).float()
     return totals * root * root

@@ -45,7 +45,7 @@ def assert_passed(value, argument, tensors):
 )
 def test_every_launch_finds_its_tensors(shape, dtype, layout, monkeypatch, limit_scratch):
     """Repacked operands, planes and panels start part of the way into theirs."""
-    limit_scratch(1_000_000, side_unit=64)
+    limit_scratch(1_300_000, side_unit=64)
     monkeypatch.setattr(public, "bind_context", lambda: None)
     lowered = problem(shape, dtype=dtype, layout=layout)
     operands = [torch.empty(spec.shape, dtype=spec.dtype) for spec in lowered.specs()]

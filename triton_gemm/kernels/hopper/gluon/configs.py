@@ -72,7 +72,12 @@ _SPACE = with_stream_k(
 _HALF_SPACE = _SPACE + in_each_order("gluon", _BETWEEN_TILES)
 # A triangle of 128x128 tiles is often a few more than whole waves.
 _TRIANGLE_TILES = [(128, 144, 64, 8, 5), (128, 160, 64, 8, 5), (128, 128, 64, 8, 6)]
-_TRIANGLE_SPACE = _HALF_SPACE + with_stream_k(in_each_order("gluon", _TRIANGLE_TILES))
+# Stream-K over those few makes the square ping-pong tile far slower than the cost model expects.
+_TRIANGLE_SPACE = [
+    c
+    for c in _HALF_SPACE + with_stream_k(in_each_order("gluon", _TRIANGLE_TILES))
+    if not (c.ping_pong and c.option("stream") and c.block_m == c.block_n == 128)
+]
 
 # Sides are after any swap of the operands. A stage has as many bytes as with 16-bit tiles.
 _TF32_TILES = [

@@ -21,8 +21,9 @@ from triton_gemm.kernels.launch import Argument, Constant, Launch, Pointer
 from triton_gemm.kernels.panels import Needs
 from triton_gemm.kernels.scheduler import Tiling, uses_pdl
 
-_SPLIT_WARPS, _GUARD_WARPS, _REFUSED_STAGES = 4, 8, 3
+_GUARD_WARPS, _REFUSED_STAGES = 8, 3
 _REFUSED_PROGRAMS, _REFUSED_REGISTERS = 2, 128  # on each SM, and for each of their threads
+_REFUSED_DEPTH, _DEPTH_BESIDE_M_MAJOR = 2048, 4096  # of a K-major block
 _TILE_M, _NARROWEST_TILE_N = 128, 64
 
 
@@ -35,7 +36,10 @@ def needs(problem: Problem) -> Needs:
 @functools.lru_cache(maxsize=64)  # planning a call asks several times
 def layouts(problem: Problem) -> tuple[Layout, Layout]:
     a = Layout.of(problem.a, problem.batch)
-    return a, a if problem.symmetric else Layout.of(problem.b.transposed(), problem.batch)
+    b = a if problem.symmetric else Layout.of(problem.b.transposed(), problem.batch)
+    if a.block.m_major or b.block.m_major:
+        return a.no_deeper_than(_DEPTH_BESIDE_M_MAJOR), b.no_deeper_than(_DEPTH_BESIDE_M_MAJOR)
+    return a, b
 
 
 def one_part(problem: Problem) -> Problem:
@@ -70,7 +74,7 @@ def of_panel(
     return [
         *_splitting([(a, a_rows, is_new[0]), (b, b_rows, is_new[1])], verdicts, pdl),
         Launch(guard_tiles, guards, arguments | tables, _GUARD_WARPS, 1, pdl),
-        _serving_refused(panel, arguments | {"a": a_rows, "b": b_rows}, tiles, end, device),
+        _serving_refused(panel, arguments, b_start, end, device),
         *launches(replace(parts, scratch_bytes=end), device, config, name, statistics),
     ]
 
@@ -93,7 +97,8 @@ def _splitting(
             "second_block": Constant(second[0].block),
             "phase": Constant(phase),
         }
-        return Launch(split_operands, max(sum(units), 1), arguments, _SPLIT_WARPS, 1, pdl)
+        warps = first[0].block.warps
+        return Launch(split_operands, max(sum(units), 1), arguments, warps, 1, pdl)
 
     to_split = [x.units * is_new for x, _, is_new in operands]
     to_measure = [x.units * (is_new and x.block.m_major) for x, _, is_new in operands]
@@ -101,14 +106,16 @@ def _splitting(
 
 
 def _serving_refused(
-    panel: Problem, arguments: dict[str, Argument], tiles: int, free: int, device: Device
+    panel: Problem, arguments: dict[str, Argument], b_start: int, free: int, device: Device
 ) -> Launch:
     """Its partial sums lie at byte `free` of scratch, as the Gluon kernel's do after it."""
-    a, b = layouts(panel)
+    a, b = (layout.no_deeper_than(_REFUSED_DEPTH) for layout in layouts(panel))
     programs = min(_REFUSED_PROGRAMS * device.sm_count, guard.MOST_ARRIVALS.value)
-    most_pieces = tiles * (_TILE_M // refused.PIECE.value) ** 2
+    most_pieces = _most_tiles(panel) * (_TILE_M // refused.PIECE.value) ** 2
     saved = min(programs, most_pieces * refused.MOST_SPLITS.value) * refused.PIECE.value**2
     arguments = arguments | {
+        "a": a.argument(0),
+        "b": b.argument(b_start),
         "out": strided(panel.out, wide=False),
         "partial_sums": Pointer(SCRATCH, torch.float64, True, free),
         "a_units": a.units,
@@ -121,8 +128,12 @@ def _serving_refused(
     return Launch(refused.serve_refused_tiles, programs, arguments, *settings, *memory)
 
 
+def _most_tiles(problem: Problem) -> int:
+    return problem.matrices * -(-problem.m // _TILE_M) * -(-problem.n // _NARROWEST_TILE_N)
+
+
 def _verdict_bytes(problem: Problem) -> list[int]:
     """Of each of `Verdicts`, whatever the config."""
-    tiles = problem.matrices * -(-problem.m // _TILE_M) * -(-problem.n // _NARROWEST_TILE_N)
+    tiles = _most_tiles(problem)
     counts = Verdicts(counts=2, routes=tiles, unsplit=tiles, arrivals=guard.MOST_ARRIVALS.value)
     return [round_up(count * torch.int32.itemsize, LINE_BYTES) for count in counts]

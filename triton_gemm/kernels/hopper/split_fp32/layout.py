@@ -13,10 +13,6 @@ from triton_gemm.kernels.hopper.split_fp32.split import PARTS, SAMPLES, STATISTI
 from triton_gemm.kernels.launch import Multiple
 from triton_gemm.kernels.padded import Padded
 
-_BLOCK_ELEMENTS = 2048
-_DEPTHS = (256, 1024, 2048)
-_M_MAJOR_ROWS = 64  # a cache line of a part
-_M_MAJOR_PERIOD, _K_MAJOR_PERIOD = 8, 1
 _SPANS, _MANY_SPANS, _LONG_K = 16, 64, 2**14
 
 
@@ -26,9 +22,22 @@ class Block:
 
     rows: int
     depth: int
-    m_major: bool  # whether neighbours in memory belong to different rows
-    period: int  # the distance along K between the elements that one thread holds
+    m_major: bool = False  # whether neighbours in memory belong to different rows
+    period: int = 1  # how many extremes of a row `_measure` keeps until its loop ends
     spans: int = 1  # the most that K is cut into, to fill the GPU
+    warps: int = 4
+
+
+_M_MAJOR = Block(64, 32, m_major=True, period=8)  # 64 rows are a cache line of a part
+# By the longest K that each takes. A row is read twice, and L2 must keep it meanwhile. So long rows
+# get deep blocks, which keep DRAM busy with few rows in progress.
+_K_MAJOR = {
+    512: Block(8, 256),
+    2048: Block(2, 1024),
+    8192: Block(1, 4096),
+    32768: Block(1, 8192),
+    math.inf: Block(1, 16384, period=2048, warps=8),
+}
 
 
 class Layout(NamedTuple):
@@ -37,28 +46,29 @@ class Layout(NamedTuple):
     samples: Padded
     statistics: Padded
     extremes: Padded
+    block: Block
 
     @classmethod
     def of(cls, source: Operand, batch: tuple[int, ...]) -> "Layout":
         def table(cols: int, dtype: torch.dtype, by_columns: bool) -> Padded:
             return Padded.like(replace(source, cols=cols), batch, dtype, by_columns=by_columns)
 
-        m_major = source.is_column_major
+        block = next(block for longest, block in _K_MAJOR.items() if source.cols <= longest)
+        if m_major := source.is_column_major:
+            # Every program reads every span's extremes, so more repay that only if each is long.
+            block = replace(_M_MAJOR, spans=_MANY_SPANS if source.cols >= _LONG_K else _SPANS)
         return cls(
             source,
             table(source.cols, torch.float16, m_major),
             table(SAMPLES.value, torch.int8, False),
             table(STATISTICS, torch.float32, True),
-            table(2 * _spans(source) * m_major, torch.int32, True),
+            table(2 * block.spans * m_major, torch.int32, True),
+            block,
         )
 
-    @property
-    def block(self) -> Block:
-        if self.source.is_column_major:
-            depth = _BLOCK_ELEMENTS // _M_MAJOR_ROWS
-            return Block(_M_MAJOR_ROWS, depth, True, _M_MAJOR_PERIOD, _spans(self.source))
-        depth = next((depth for depth in _DEPTHS if self.source.cols <= 2 * depth), _DEPTHS[-1])
-        return Block(max(_BLOCK_ELEMENTS // depth, 1), depth, False, min(depth, _K_MAJOR_PERIOD))
+    def no_deeper_than(self, depth: int) -> "Layout":
+        """For a kernel that has other work too, and so no registers for a deep block."""
+        return self._replace(block=Block(1, depth)) if self.block.depth > depth else self
 
     @property
     def units(self) -> int:
@@ -105,8 +115,3 @@ class Layout(NamedTuple):
         tables = self.samples, self.statistics, self.extremes
         sizes = PARTS * self.part.bytes, *(table.bytes for table in tables)
         return [round_up(size, LINE_BYTES) for size in sizes]
-
-
-def _spans(source: Operand) -> int:
-    """Every program reads every span's extremes, so more repay that only if each is long."""
-    return _MANY_SPANS if source.cols >= _LONG_K else _SPANS

@@ -167,8 +167,8 @@ def _measure(
 ) -> tuple[tl.tensor, tl.tensor]:
     """Each row's largest and smallest nonzero magnitude, as bits. NaN counts as the largest.
 
-    A thread holds elements that are `period` apart. It reduces those in the loop, and the reduction
-    across threads is done once, at the end.
+    The loop combines only elements that are `period` apart. If one thread holds those, the
+    reduction across threads is done once, at the end.
     """
     block_k: tl.constexpr = depth.shape[1]
     largest = tl.zeros((rows.shape[0], period), tl.int32)
