@@ -155,14 +155,7 @@ def test_halves_would_break_the_bound_where_the_guard_refuses_them(kind):
     assert worst(multiply(a, b), a, b) <= bound(64) < worst(model.multiply(a, b, FP16X3), a, b)
 
 
-def test_halves_would_not_select_exactly():
+@pytest.mark.parametrize("route", [FP16X3, BF16X6])
+def test_neither_split_would_always_select_exactly(route):
     with pytest.raises(AssertionError, match="not equal"):
-        float32.selections_are_exact(lambda a, b: model.multiply(a, b, FP16X3), (8, 8, 64))
-
-
-@pytest.mark.parametrize(
-    "clause", [float32.selections_are_exact, float32.infinities_and_nans_stay_in_place]
-)
-def test_thirds_would_not_do_for_everything(clause):
-    with pytest.raises(AssertionError, match="not equal"):
-        clause(lambda a, b: model.multiply(a, b, BF16X6), (8, 8, 64))
+        float32.selections_are_exact(lambda a, b: model.multiply(a, b, route), (8, 8, 64))

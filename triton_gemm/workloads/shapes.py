@@ -11,7 +11,7 @@ from itertools import islice, pairwise, takewhile
 from pathlib import Path
 
 from triton_gemm.core.files import printable
-from triton_gemm.workloads import columns, spreadsheet, variants
+from triton_gemm.workloads import columns, spreadsheet, tunableop, variants
 from triton_gemm.workloads.case import Case
 from triton_gemm.workloads.spreadsheet import DELIMITERS, Line, Numbers
 
@@ -50,6 +50,8 @@ def suite(name: str) -> list[Case]:
 def read_shapes(path: Path, **defaults: str) -> list[Case]:
     """`defaults` fill the cells that a file leaves out. Raises `ValueError` with line and cause."""
     lines = _filled_lines(path)
+    if tunableop.is_its_file(rows := [line for line in lines if not _COMMENT.match(line.text)]):
+        return tunableop.read(path, rows)
     try:
         # Line by line first, so that a stray quote in a note cannot swallow the rows after it.
         return _Reader(path, lines, defaults).read()
