@@ -85,9 +85,9 @@ def _case(operator: str, parameters: str) -> Case:
             raise _Unsupported("FP8 results")
 
     layout = (given["a_layout"] + given["b_layout"]).replace("c", "t")  # a conjugate is free
-    fields = *given.group("m", "n", "k"), dtype, layout, given["batch"] or "1", op
-    dense = Case.parse(*fields, out_dtype=out_dtype)
-    case = Case.parse(*fields, out_dtype=out_dtype, strides=_strides(dense, given))
+    fields = {name: given[name] for name in "mnk"} | {"batch": given["batch"] or "1", "op": op}
+    fields |= {"dtype": dtype, "layout": layout, "out_dtype": out_dtype}
+    case = Case.parse(**fields, strides=_strides(Case.parse(**fields), given))
     return replace(case, variants="bias" if kind == "GemmAndBias" else "plain" * (not others))
 
 
