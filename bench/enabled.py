@@ -120,7 +120,7 @@ def _measurements(device: Device, seconds: float) -> dict[str, Callable[[], Figu
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.enabled", description=__doc__)
     parser.add_argument("--only", action="append", metavar="TEXT", help="names that contain it")
-    parser.add_argument("--seconds", type=float, default=1.5, help="to time each program for")
+    parser.add_argument("--seconds", type=float, default=3, help="to time each program for")
     parser.add_argument("--out", type=Path, default=Path("bench-results/programs.json"))
     parser.add_argument("--show", type=Path, metavar="RESULTS", help="print a saved run; no GPU")
     args = parser.parse_args()

@@ -23,7 +23,7 @@ from triton_gemm.tuning import timer
 from triton_gemm.workloads import shapes
 from triton_gemm.workloads.case import Case
 
-SEED = 2  # once its results have guided a change, take the next
+SEED = 3  # once its results have guided a change, take the next
 # The lowest mean, and the lowest ratio of any shape.
 SUITES = {
     "symmetric": (1.7, 1.4),

@@ -37,7 +37,7 @@ def split_cost(problem: Problem, config: Config) -> float:
     cost = 4 * config.block_m * config.block_n / step_elements
     if problem.arithmetic in ("fp32", "fp64"):
         return min(cost / 2, _DEPTH_FOR_A_SPLIT / config.block_k)
-    return cost / 3 if config.kernel == "planes" else cost  # its step has three products
+    return cost
 
 
 def plan_splits(split_tiles: Any, steps: Any, programs: Any, cost: Any, hidden: Any) -> Splits:
