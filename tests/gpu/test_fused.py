@@ -1,13 +1,12 @@
 """Epilogues and batch invariance in every legal config, and what else of them needs a GPU."""
 
-import math
-
 import pytest
 import torch
 
 import triton_gemm as tg
-from tests import float32
+from tests.float32 import OUTLIERS
 from tests.layers import CROWDING, Layer
+from tests.split_model import UNSPLIT
 from tests.support import integers, normal, of_family, tiles_unmoved
 from triton_gemm.kernels.config import Config
 
@@ -89,8 +88,8 @@ def test_the_best_of_each_family_keeps_what_backward_needs(kind, m, n, k, option
 
 @pytest.mark.parametrize("kind", ["bias+gelu+residual", "gated+bias+silu"])
 @pytest.mark.parametrize("precision", ["fp32", "ieee", "tf32"])
-def test_float32(kind, precision, monkeypatch):
-    float32.limit_scratch(monkeypatch, 12_000_000)  # so planes take panels
+def test_float32(kind, precision, limit_scratch):
+    limit_scratch(12_000_000)  # so planes take panels
     layer = Layer(kind, 1100, 1096, 776, torch.float32)
     for config in {c.kernel: c for c in reversed(layer.configs(precision=precision))}.values():
         print(config)
@@ -103,10 +102,9 @@ def test_a_tile_that_planes_leave_unsplit_gets_the_epilogue():
     config = next((c for c in layer.configs() if c.kernel == "planes"), None)
     if config is None:
         pytest.skip("the planes kernel does not run here")
-    expected = layer(config=config)
-    layer.x[5, 7] = math.nan
-    expected[5] = math.nan
-    torch.testing.assert_close(layer(config=config), expected, equal_nan=True)
+    layer.weight[:, 7], layer.up[:, 7] = 0, 0
+    layer.x[5, 7] = OUTLIERS[UNSPLIT]
+    layer.assert_right(layer(config=config))
 
 
 @each_part

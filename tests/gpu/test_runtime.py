@@ -10,7 +10,6 @@ import triton.language as tl
 from triton.runtime import _allocation
 
 import triton_gemm as tg
-from tests import float32
 from tests.support import (
     SMALL_CONFIG,
     assert_exact,
@@ -264,9 +263,9 @@ def test_the_public_launcher_passes_over_the_cluster_kernel(launcher):
 
 
 @pytest.mark.parametrize("in_panels", [False, True])
-def test_planes_run_through_either_launcher(in_panels, launcher, monkeypatch):
+def test_planes_run_through_either_launcher(in_panels, launcher, limit_scratch):
     if in_panels:
-        float32.limit_scratch(monkeypatch, 1_000_000)
+        limit_scratch(1_300_000, side_unit=64)
     a, b = integers(260, 264).float(), integers(264, 264).float().T.triu()
     assert_exact(forced("planes", a, b), a, b)
 

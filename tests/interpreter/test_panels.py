@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import triton_gemm as tg
+from tests.layers import Layer
 from tests.support import among_nans, assert_exact, assert_only_wrote, integers, nans, of_family
 from triton_gemm import api, kernels
 from triton_gemm.kernels import repack
@@ -60,6 +61,20 @@ def test_runs_of_k_round_once_and_apply_the_epilogue_once(family, limit_scratch)
     expected = (2 * product - residual).half()
     in_panels(family, tg.addmm, residual, x, weight.T, alpha=2, beta=-1, out=residual)
     assert torch.equal(residual, expected)
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes", "limit"),
+    [("bias+gelu", (24, 24, 201), 12_000), ("gated+bias+silu", (71, 69, 35), 12_000)],
+    ids=["runs of K", "rows and columns"],
+)
+def test_panels_save_what_backward_needs(kind, sizes, limit, limit_scratch):
+    limit_scratch(limit, side_unit=16, depth_unit=32)
+    layer = Layer(kind, *sizes, pad=1, offset=1)
+    result, panels = in_panels("pointer repack", layer.op, *layer.args, **layer.options)
+    assert len(panels) > 1
+    layer.assert_right(result)
+    layer.assert_keeps(config=of_family("pointer repack", layer.configs())[0])
 
 
 @each_family
