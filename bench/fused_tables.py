@@ -3,7 +3,7 @@
 from statistics import geometric_mean
 
 from bench import epilogues, training
-from bench.program_tables import Row, cells
+from bench.program_tables import Row, cells, with_targets
 from triton_gemm.report import display
 from triton_gemm.report.results import Run
 
@@ -30,10 +30,8 @@ def steps(run: Run) -> list[Row]:
         "Speed-up": ("ratio", ".2f"),
         "Gradients' error over eager's": ("gradient error", ".2f"),
     }
-    return [
-        {"Forward and backward": name, **cells(run, name, columns), "Target": f"{target:.2f}"}
-        for name, (_, target) in training.STEPS.items()
-    ]
+    targets = {name: target for name, (_, target) in training.STEPS.items()}
+    return with_targets(run, "Forward and backward", targets, columns)
 
 
 def losses(run: Run) -> list[Row]:

@@ -3,8 +3,7 @@
 from statistics import geometric_mean
 
 from bench import less_work
-from bench.program_tables import Row, cells
-from triton_gemm.report import display
+from bench.program_tables import Row, with_targets
 from triton_gemm.report.results import Run
 
 _CONTENTS = {
@@ -36,17 +35,13 @@ def muon(run: Run) -> list[Row]:
         "Speed-up": ("ratio", ".2f"),
         "Updates differ by": ("difference", ".0e"),
     }
-    target = f"{less_work.MUON_TARGET:.2f}"
-    return [{"Step": x, **cells(run, x, columns), "Target": target} for x in less_work.MUON]
+    return with_targets(run, "Step", dict.fromkeys(less_work.MUON, less_work.MUON_TARGET), columns)
 
 
 def spoilt(run: Run) -> list[Row]:
     columns = {shape: (shape, ".2f") for shape in less_work.SPOILT_SHAPES}
     targets = dict.fromkeys(less_work.NOT_FINITE, less_work.NOT_FINITE_TARGET)
-    return [
-        {"Input": x, **cells(run, x, columns), "Target": display.number(targets.get(x), ".2f")}
-        for x in less_work.NOT_FINITE | less_work.UNSPLIT
-    ]
+    return with_targets(run, "Input", {**targets, **dict.fromkeys(less_work.UNSPLIT)}, columns)
 
 
 def host(run: Run) -> list[Row]:
@@ -55,5 +50,5 @@ def host(run: Run) -> list[Row]:
         "Ours, us": ("ours us", ".1f"),
         "Ratio": ("ratio", ".2f"),
     }
-    target = f"{less_work.HOST_TARGET:.2f}"
-    return [{"1024 cubed": x, **cells(run, x, columns), "Target": target} for x in less_work.HOST]
+    targets = dict.fromkeys(less_work.HOST, less_work.HOST_TARGET)
+    return with_targets(run, "1024 cubed", targets, columns)

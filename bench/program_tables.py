@@ -1,8 +1,10 @@
 """The manual's tables of `bench.enabled` and `bench.waits`. Each row maps a heading to its cell."""
 
+from collections.abc import Mapping
+
 from bench import losses, waits
 from bench.enabled import CONVERTED, CONVERTED_TARGET
-from bench.programs import PROGRAMS, Program
+from bench.programs import PROGRAMS
 from triton_gemm.report import display
 from triton_gemm.report.results import Run
 
@@ -29,11 +31,7 @@ Row = dict[str, str]
 
 
 def programs(run: Run) -> list[Row]:
-    def row(program: Program) -> Row:
-        found = cells(run, program.name, _PROGRAM_COLUMNS)
-        return {"Program": program.name, **found, "Target": f"{program.target:.2f}"}
-
-    return [row(program) for program in PROGRAMS]
+    return with_targets(run, "Program", {x.name: x.target for x in PROGRAMS}, _PROGRAM_COLUMNS)
 
 
 def converted(run: Run) -> list[Row]:
@@ -42,12 +40,21 @@ def converted(run: Run) -> list[Row]:
         "Ours, ms": ("ours ms", ".1f"),
         "Ratio": ("ratio", ".2f"),
     }
-    target = f"{CONVERTED_TARGET:.2f}"
-    return [{"Step": name, **cells(run, name, columns), "Target": target} for name in CONVERTED]
+    return with_targets(run, "Step", dict.fromkeys(CONVERTED, CONVERTED_TARGET), columns)
 
 
 def trainings(run: Run) -> list[Row]:
     return [{"Run": name, **cells(run, name, _LOSS_COLUMNS)} for name in losses.TRAININGS]
+
+
+def with_targets(
+    run: Run, heading: str, targets: Mapping[str, float | None], columns: dict[str, tuple[str, str]]
+) -> list[Row]:
+    """A row for each name in `targets`: the name under `heading`, its figures, and its target."""
+    return [
+        {heading: name, **cells(run, name, columns), "Target": display.number(target, ".2f")}
+        for name, target in targets.items()
+    ]
 
 
 def cells(run: Run, name: str, columns: dict[str, tuple[str, str]]) -> Row:

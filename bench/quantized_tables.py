@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from statistics import geometric_mean
 
 from bench import quantized_models, weight_only
-from bench.program_tables import Row, cells
+from bench.program_tables import Row, cells, with_targets
 from triton_gemm.report import display
 from triton_gemm.report.results import Result, Run
 
@@ -47,10 +47,8 @@ def models(run: Run) -> list[Row]:
         "Speed-up": ("ratio", ".2f"),
         "Logits differ by": ("logits", ".0e"),
     }
-    return [
-        {"Llama-3-8B": x.name, **cells(run, x.name, columns), "Target": f"{x.target:.2f}"}
-        for x in quantized_models.WORKLOADS
-    ]
+    targets = {x.name: x.target for x in quantized_models.WORKLOADS}
+    return with_targets(run, "Llama-3-8B", targets, columns)
 
 
 def perplexities(run: Run) -> list[Row]:

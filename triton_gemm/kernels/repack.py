@@ -235,9 +235,10 @@ def only_on_request(problem: Problem) -> bool:
 
 def traffic(problem: Problem, way: int, *, in_panels: bool = False) -> tuple[int, int]:
     """The bytes that the copies read and write, and their programs. Panels repeat some copies."""
-    copies = list(_copies(_wanted(problem, way), problem).values())
     if in_panels:
         copies = [copy for panel in _panels(problem, way) for copy in panel.copies]
+    else:
+        copies = list(_copies(_wanted(problem, way), problem).values())
     return sum(2 * copy.padded.bytes for copy in copies), sum(copy.blocks for copy in copies)
 
 

@@ -70,7 +70,7 @@ def predictions(problem: Problem, device: Device) -> Iterator[tuple[Config, floa
     }
     if not panels:
         return whole
-    # A panel has other waves than the whole product. Its copies are priced as the whole's are.
+    # A panel has other waves than the whole product. So one is priced, and all the copies added.
     times, real = dict(whole), as_real(problem)
     for way, parts in panels.items():
         traffic = repack.traffic(real, way, in_panels=True)
