@@ -6,12 +6,14 @@ from itertools import product
 from triton_gemm.report.inputs import KINDS
 from triton_gemm.report.results import (
     BASELINE,
+    CUBLASLT,
     INDUCTOR,
     OURS,
     RUNG,
     TORCH_TF32,
     Ceilings,
     Entry,
+    Nearby,
     Result,
     Run,
     Sweep,
@@ -21,7 +23,7 @@ from triton_gemm.workloads.case import Case
 
 GPU = "NOT A MEASUREMENT: invented numbers"
 _GB_PER_S = 1000.0
-_TFLOPS = {"bf16": 400.0, "fp16": 400.0, "tf32": 200.0, "fp32": 25.0, "fp64": 20.0}
+_TFLOPS = {"bf16": 400.0, "fp16": 400.0, "tf32": 200.0, "fp32": 25.0, "ieee": 25.0, "fp64": 20.0}
 _TILES = ["128x256x64", "192x192x64", "128x128x64", "64x144x128", "64x64x64"]
 _SUITES = ["model", "prefill", "decode", "vision"]
 # Each route's typical error and speed.
@@ -51,15 +53,19 @@ def invented_run(shapes: int, seed: int = 0) -> Run:
         )
         for i in range(shapes - 1)
     ]
-    results = [_race(case, speeds, [OURS, INDUCTOR]) for case in cases]
-    ladder = Case.parse_shape("4096x4096x4096", dtype="fp32", layout="nn", suite="ladder")
+    results = [_race(case, speeds, [OURS, INDUCTOR, CUBLASLT]) for case in cases]
+    for place, result in enumerate(x for x in results if x.case.count):
+        result.why_left, result.share = "an invented reason" * (place % 2), 0.1
+        result.nearby = Nearby(3, 40, 0.2, 100.0, 90.0, 95.0)
+    ladder = Case.parse_shape("4096x4096x4096", dtype="ieee", layout="nn", suite="ladder")
     results.append(_race(ladder, speeds, [OURS, f"{RUNG}naive", f"{RUNG}padded"]))
     for entry in results[-1].entries:
         entry.counters = {"load_bank_conflicts": speeds.randint(0, 10**6), "registers": 128}
     results[-1].trials = invented_trials(speeds)
     versions = dict.fromkeys(("triton_gemm", "torch", "triton", "cuda"), "0.0")
     ceilings = Ceilings(_GB_PER_S, dict(_TFLOPS))
-    return Run({"gpu": GPU, **versions}, True, "2000-01-01T00:00:00Z", results, {}, ceilings)
+    date = "2000-01-01T00:00:00Z"
+    return Run({"gpu": GPU, **versions}, True, date, results, {}, ceilings, rows=4 * shapes)
 
 
 def invented_trials(speeds: random.Random) -> list[Trial]:

@@ -2,8 +2,7 @@
 
 from bench.targets import LADDER_CASE
 from triton_gemm.report import display
-from triton_gemm.report.contenders import LADDER_SUITE
-from triton_gemm.report.results import BASELINE, OURS, RUNG, Result, Run
+from triton_gemm.report.results import BASELINE, LADDER_SUITE, OURS, RUNG, Result, Run
 
 _STAGES = (1, 2, 3, 4)
 # Each variant's rung, and the technique that it adds.

@@ -11,6 +11,7 @@ from pathlib import Path
 from bench import recording, untuned
 from bench.figures import MEASUREMENTS
 from bench.targets import (
+    CUBLASLT_SUITES,
     INDUCTOR_CASES,
     INVARIANT_CASES,
     LADDER_CASE,
@@ -19,13 +20,14 @@ from bench.targets import (
     targets,
 )
 from triton_gemm import modes, runtime
-from triton_gemm.cli.bench import benchmark_all
+from triton_gemm.cli.bench import Additions, benchmark_all
 from triton_gemm.core.call import Call
 from triton_gemm.core.device import Device, current_gpu
 from triton_gemm.report import contenders, text
 from triton_gemm.report.contenders import Contender
-from triton_gemm.report.results import INVARIANT, Run
+from triton_gemm.report.results import CUBLASLT, INDUCTOR, INVARIANT, LADDER_SUITE, Run
 from triton_gemm.workloads import shapes
+from triton_gemm.workloads.agenda import Agenda
 from triton_gemm.workloads.case import Case
 
 
@@ -72,24 +74,25 @@ def measure(suites: list[str], path: Path, *, inductor: bool, figures: bool) -> 
     finished = {result.case for result in run.results}
     cases = [case for name in suites for case in shapes.suite(name)]
     with untuned.empty_store():
-        left = [case for case in cases if case not in finished]
-        with_inductor = [*INDUCTOR_CASES, *shapes.suite(contenders.FUSED_SUITE)] if inductor else []
-        benchmark_all(
-            left,
-            device,
-            run,
-            path,
-            cuda=False,
-            counted=[LADDER_CASE],
-            inductor=with_inductor,
-            line_up=_line_up,
-            tried=programmes(),
-        )
+        rows = Agenda.of(cases, device).rows
+        left = [row for row in rows if row.case not in finished]
+        left.sort(key=lambda row: cases.index(row.case))
+        untuned.compile_choices((row.problem for row in left if row.problem), device)
+        additions = {case: _additions(case, inductor=inductor) for case in cases}
+        benchmark_all(left, additions, device, run, path, line_up=_line_up)
         for prefix, measurement in MEASUREMENTS.items():
             if figures and not any(name.startswith(prefix) for name in run.figures):
                 run.figures |= {name: round(value, 3) for name, value in measurement().items()}
                 run.save(path)
     return run
+
+
+def _additions(case: Case, *, inductor: bool) -> Additions:
+    is_compiled = inductor and (case in INDUCTOR_CASES or case.suite == contenders.FUSED_SUITE)
+    rivals = (INDUCTOR,) * is_compiled + (CUBLASLT,) * (case.suite in CUBLASLT_SUITES)
+    return Additions(
+        case.suite == LADDER_SUITE, case == LADDER_CASE, rivals, programmes().get(case)
+    )
 
 
 def _line_up(case: Case, calls: Sequence[Call], device: Device, *, cuda: bool) -> list[Contender]:

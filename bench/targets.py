@@ -1,5 +1,6 @@
 """The project's targets on an H100, each beside its figure in a run."""
 
+import functools
 import operator
 from collections.abc import Iterable, Iterator
 from itertools import product
@@ -34,6 +35,7 @@ _FIGURE_TARGETS = {
 LADDER_CASE = shapes.suite("ladder")[0]  # 4096 cubed
 ACCURACY_CASE = shapes.suite("fp32")[0]  # also 4096 cubed
 INDUCTOR_CASES = [cases[end] for cases in shapes.suites().values() for end in (0, -1)]
+CUBLASLT_SUITES = (*_SUITE_TARGETS, "fp32", "fp32-small", "tf32", "int8")
 INVARIANT_CASES = [case for name in INVARIANT_TARGETS for case in shapes.suite(name)]
 _COMPARISONS = {">=": operator.ge, "<=": operator.le, "<": operator.lt}
 
@@ -96,6 +98,7 @@ def as_table(targets: Iterable[Target]) -> str:
     return text.table([list(rows[0]), *(list(row.values()) for row in rows)], right=(1, 2))
 
 
+@functools.cache
 def programmes() -> dict[Case, accuracy.Programme]:
     """The kinds of input and the routes that the targets need, for each case."""
     needed: dict[Case, dict[str, list[str]]] = {}

@@ -1,10 +1,16 @@
 """The parts of a run that only a GPU can measure."""
 
 import pytest
+import torch
 
-from tests.support import run_python
+from tests.support import assert_right, run_python
 from triton_gemm.core.device import current_gpu
+from triton_gemm.report.contenders import search_cublaslt
 from triton_gemm.report.results import BASELINE, INDUCTOR, Run
+from triton_gemm.tuning.workbench import random_calls
+from triton_gemm.workloads.case import LAYOUTS, Case
+
+WHERE = torch.device("cuda")
 
 
 @pytest.mark.own_process
@@ -24,3 +30,21 @@ def test_a_run_has_plausible_ceilings_and_races_inductor(tmp_path):
     assert inductors.tflops == pytest.approx(2 * 64 * 256 * 256 / inductors.time_us / 1e6, rel=0.02)
     for words in ("bf16: roofline", "Against Inductor"):
         assert words in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    "fields",
+    [
+        *({"dtype": dtype} for dtype in ("bf16", "fp32", "tf32", "fp64", "complex64")),
+        {"dtype": "fp16", "out_dtype": "fp32", "batch": "3"},
+        {"strides": "out=1x80+1"},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("shape", ["72x136x264", "1x33x67"])
+def test_cublaslt_has_an_algorithm_that_is_right(shape, fields, layout):
+    calls = random_calls(Case.parse_shape(shape, layout=layout, **fields).call(), 2, WHERE)
+    rival, (a, b, out) = search_cublaslt(calls, current_gpu()), calls[1].all_tensors
+    rival.call(1)
+    assert_right(out, a, b, tf32=fields.get("dtype") == "tf32")

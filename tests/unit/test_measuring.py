@@ -1,22 +1,34 @@
 """What a run records beside the timings: Inductor, the sweep and the ceilings."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from tests.support import DEVICE, H100, SMALL_CONFIG, assert_right
 from triton_gemm import runtime
-from triton_gemm.cli.bench import benchmark_all
+from triton_gemm.cli.bench import Additions, benchmark_all
 from triton_gemm.kernels.config import Config
 from triton_gemm.report import ceilings, contenders, profiled
 from triton_gemm.report import measure as measuring
 from triton_gemm.report.contenders import Contender
 from triton_gemm.report.measure import measure
-from triton_gemm.report.results import BASELINE, INDUCTOR, OURS, Ceilings, Entry, Result, Run
+from triton_gemm.report.results import (
+    BASELINE,
+    CUBLASLT,
+    INDUCTOR,
+    OURS,
+    Ceilings,
+    Entry,
+    Result,
+    Run,
+    environment,
+)
 from triton_gemm.tuning import timer
 from triton_gemm.tuning.store import Record, Records, user_store
 from triton_gemm.tuning.workbench import random_calls
+from triton_gemm.workloads.agenda import Row
 from triton_gemm.workloads.case import Case
 
 WHERE = torch.empty(0, device=DEVICE).device
@@ -52,7 +64,7 @@ def test_inductor_compiles_once_for_each_shape_and_never_copies_into_out():
             outs = [out.clone() for _, _, out in operands]
             graphs = utils.counters["stats"]["unique_graphs"]
             with contenders.torch_precision(case):
-                entrant = contenders.compile_inductor(calls)
+                entrant = contenders.compile_inductor(calls, HERE)
                 products = [entrant.call(turn) for turn in range(3, 6)]
             assert utils.counters["stats"]["unique_graphs"] == graphs + 1
             for (a, b, out), product, before in zip(operands, products, outs, strict=True):
@@ -63,7 +75,7 @@ def test_inductor_compiles_once_for_each_shape_and_never_copies_into_out():
 @pytest.mark.parametrize("scale", [1, 2])
 def test_inductor_is_checked_and_its_mistake_is_not_ours(scale, monkeypatch, fake_timer):
     monkeypatch.setattr(torch, "compile", lambda f, **options: lambda *args: scale * f(*args))
-    result = measure(CASE, H100, CPU, inductor=True, line_up=torch_twice)
+    result = measure(CASE, H100, CPU, rivals=[INDUCTOR], line_up=torch_twice)
     theirs = result.entries[-1]
     assert theirs.name == INDUCTOR
     assert (theirs.right, theirs.time_us) == ((True, 300.0) if scale == 1 else (False, None))
@@ -76,7 +88,7 @@ def test_inductors_failure_to_compile_costs_only_its_entry(monkeypatch, fake_tim
         raise AssertionError("no valid choice\nand pages of advice")
 
     monkeypatch.setattr(torch, "compile", fail)
-    result = measure(CASE, H100, CPU, inductor=True, line_up=torch_twice)
+    result = measure(CASE, H100, CPU, rivals=[INDUCTOR], line_up=torch_twice)
     assert [entry.name for entry in result.entries if entry.time_us] == [BASELINE, OURS]
     assert result.left_out == {INDUCTOR: "AssertionError: no valid choice"}
 
@@ -90,6 +102,21 @@ def test_every_contender_can_write_an_output_wider_than_its_operands(batch):
         out.fill_(torch.nan)
         entrant.call(0)
         assert_right(out, a, b)
+
+
+@pytest.mark.parametrize(
+    ("scales", "found"), [((2, 1, 1), "algorithm 2 of 3"), ((2, None), None), ((), None)]
+)
+def test_cublaslts_fastest_right_algorithm_is_raced(scales, found, monkeypatch, fake_timer):
+    def run(scale, a, b, out):
+        return scale and torch.mm(a * scale, b, out=out)
+
+    product = SimpleNamespace(algorithms=lambda: scales, run=run)
+    monkeypatch.setattr(contenders.cublaslt, "Product", lambda *tensors, tf32: product)
+    result = measure(CASE, H100, CPU, rivals=[CUBLASLT], line_up=torch_twice)
+    assert getattr(result.timed(CUBLASLT), "config", None) == found
+    assert ("error rule" in result.left_out.get(CUBLASLT, "")) == (found is None)
+    assert result.ratio
 
 
 def test_counters_pass_over_inductor(monkeypatch):
@@ -143,14 +170,8 @@ def test_a_shape_that_runs_out_of_memory_is_skipped_and_the_rest_are_measured(
 
     monkeypatch.setattr(measuring, "random_calls", allocate)
     path, cases = tmp_path / "results.json", [replace(CASE, m=64), replace(CASE, count=7)]
-    benchmark_all(
-        cases,
-        HERE,
-        Run({"gpu": "", "torch": "", "triton": ""}, timed=False),
-        path,
-        cuda=False,
-        counted=(),
-    )
+    run, additions = Run(environment(HERE), timed=False), dict.fromkeys(cases, Additions())
+    benchmark_all(list(map(Row, cases)), additions, HERE, run, path)
     skipped, measured = Run.load(path).results
     assert "does not fit" in skipped.skipped
     assert measured.entries

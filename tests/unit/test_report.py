@@ -22,12 +22,14 @@ from triton_gemm.report.results import (
     OURS,
     Ceilings,
     Entry,
+    Nearby,
     Result,
     Run,
     Sweep,
     Trial,
 )
-from triton_gemm.report.summary import LOSS, TIE, WIN, Saving, accuracy_rows, by_suite
+from triton_gemm.report.saving import Saving
+from triton_gemm.report.summary import LOSS, TIE, WIN, accuracy_rows, by_suite
 from triton_gemm.workloads.case import Case
 
 
@@ -81,11 +83,38 @@ def test_time_saved_is_weighted_by_counts_and_names_what_it_lacks(report):
         benchmarked(3, 1, count=7, right=False),
     )
     saving = Saving.of([*results, benchmarked(4, 1)])
-    assert (saving.saved_us, saving.saved_by_wins_us, saving.untimed_calls) == (-500, 500, 7)
+    assert (saving.by_all.saved_us, saving.by_wins.saved_us, saving.untimed_calls) == (-500, 500, 7)
+    assert saving.by_enable is None
     for said in report(run_of(*results)):
         assert "500 us lost" in said
         assert "4.5% of the 11 ms that cuBLAS takes for 110 calls" in said
         assert "leave out 7 more" in said
+
+
+def test_the_headline_is_what_enable_saves_and_part_of_a_recording_says_so(report):
+    nearby = Nearby(rows=3, calls=10, share=0.15, their_us=100, our_us=60, enabled_us=80)
+    taken_win = replace(benchmarked(1, 50, count=10), why_left="", share=0.2, nearby=nearby)
+    taken_loss = replace(benchmarked(2, 110, count=10), why_left="", share=0.2)
+    left_win = replace(benchmarked(3, 10, count=10), why_left="it is too small", share=0.2)
+    run = replace(run_of(taken_win, taken_loss, left_win), rows=9)
+    terminal, page, markdown = report(run)
+    assert re.search(r"^- .*", markdown, re.M)[0].startswith("- With tg.enable(): **600 us saved**")
+    for said in (terminal, page, markdown):
+        assert "15.0% of the 4 ms that cuBLAS takes for 40 calls" in said
+        assert "1.7 ms saved" in said  # if all were converted
+        assert "Only 3 of 9 shapes measured, covering 60.0%" in said
+        assert (
+            "3 more that are estimated from a nearby length, the weighted times cover 75.0%" in said
+        )
+    assert "| it is too small | 1 |" in markdown
+    assert "Only" not in "".join(report(replace(run, rows=3)))
+
+
+@pytest.mark.parametrize("version", [1, 3])
+def test_a_shape_that_ran_as_ieee_does_not_read_as_fp32(version, report):
+    for said in report(Run.load(SAMPLES / f"results-v{version}.json"))[1:]:
+        assert "Kernels at 4096x4096x4096 ieee" in said
+        assert "4096x4096x4096 fp32" not in said
 
 
 def test_a_wrong_result_has_no_speed_even_if_its_file_gives_one(report):
@@ -100,12 +129,13 @@ def test_a_wrong_result_has_no_speed_even_if_its_file_gives_one(report):
 
 
 def test_the_sections_come_in_reading_order_and_are_filled(report):
-    _, page, markdown = report(Run.load(SAMPLES / "results-v3.json"))
+    _, page, markdown = report(Run.load(SAMPLES / "results-v4.json"))
     parts = [
+        "Time saved",
         "Wrong results",
         "Against cuBLAS",
         "Against Inductor",
-        "The recorded program",
+        "Against cuBLASLt",
         "InductorError: an invented failure",
         "fp32 within its limit",
         "copied memory at 1,000 GB/s",
@@ -267,7 +297,7 @@ def test_only_rendering_needs_matplotlib(tmp_path):
 
 @pytest.mark.parametrize("stop", ["Ctrl-C", "kill"])
 def test_an_interrupted_bench_leaves_its_results_and_a_report(stop, tmp_path):
-    shapes = [f"{m}x256x64" for m in range(1, 140)]
+    shapes = [f"{m}x256x64" for m in range(144, 5, -1)]
     command = [sys.executable, "-m", "triton_gemm", "bench", *shapes, f"--out={tmp_path}"]
     variables = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
     with subprocess.Popen(
@@ -278,7 +308,7 @@ def test_an_interrupted_bench_leaves_its_results_and_a_report(stop, tmp_path):
         text=True,
         start_new_session=True,
     ) as bench:
-        next(line for line in bench.stdout if line.startswith("2x256x64"))
+        next(line for line in bench.stdout if line.startswith("143x256x64"))
         if stop == "Ctrl-C":
             os.killpg(bench.pid, signal.SIGINT)
         else:
@@ -287,5 +317,5 @@ def test_an_interrupted_bench_leaves_its_results_and_a_report(stop, tmp_path):
     assert bench.returncode == 130
     assert 2 <= len(Run.load(tmp_path / "results.json").results) < len(shapes)
     for name in ("report.html", "report.md"):
-        assert "2x256x64" in (tmp_path / name).read_text()
+        assert "143x256x64" in (tmp_path / name).read_text()
         assert "Nothing was timed" in (tmp_path / name).read_text()

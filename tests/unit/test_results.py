@@ -26,6 +26,9 @@ def test_each_version_opens_whole(version, tmp_path):
     original = json.loads(sample.read_text())
     assert original["version"] == version
     Run.load(sample).save(again)
+    for result in original["results"]:
+        if result["case"]["suite"] == "ladder":  # these ran as "ieee", whatever the file said
+            result["case"]["dtype"] = "ieee"
     assert holds(json.loads(again.read_text()), original | {"version": FORMAT_VERSION})
 
 
@@ -36,14 +39,14 @@ def test_version_1_claims_nothing_that_it_did_not_measure():
     assert all(result.sweep is None and result.case.count is None for result in run.results)
 
 
-@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("version", [2, 3, 4])
 def test_an_invented_sample_says_so(version):
     assert Run.load(SAMPLES / f"results-v{version}.json").environment["gpu"] == GPU
 
 
 def test_the_file_is_whole_after_each_result_and_is_not_rewritten(tmp_path):
     whole, path = invented_run(5), tmp_path / "results.json"
-    run = Run(whole.environment, True, whole.date, ceilings=whole.ceilings)
+    run = Run(whole.environment, True, whole.date, ceilings=whole.ceilings, rows=whole.rows)
     with run.saving(path) as add:
         inode = path.stat().st_ino
         for done, result in enumerate(whole.results):

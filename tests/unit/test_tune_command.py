@@ -1,5 +1,6 @@
 """What `tune` measures, in which order, for how long and on which rank. The search is scripted."""
 
+import re
 import sys
 import time
 from dataclasses import replace
@@ -12,13 +13,14 @@ import torch
 
 from tests.support import H100, run_python
 from triton_gemm import runtime
-from triton_gemm.cli import agenda, tune
+from triton_gemm.cli import tune
 from triton_gemm.cli.tune import Limits, tune_all
 from triton_gemm.core.device import PRESETS
 from triton_gemm.tuning.search import Outcome, Step, TuningError, candidates
-from triton_gemm.tuning.store import Record, Records, Store, bucket
+from triton_gemm.tuning.store import Record, Records, Store
 from triton_gemm.workloads.case import Case
 from triton_gemm.workloads.ranks import Rank
+from triton_gemm.workloads.shapes import VERSION_LINE
 
 FAILING_N = 13
 
@@ -49,7 +51,7 @@ def case(shape, count=None, **fields):
 
 
 def planned(*cases, device=H100, rank=None):
-    return [job.case.m for job in agenda.plan(cases, device, rank or Rank()).jobs]
+    return [row.case.m for row in tune.share_of(rank or Rank(), cases, device)[0]]
 
 
 def saved_ms(store_path):
@@ -64,21 +66,29 @@ def test_the_costliest_come_first_by_count_and_predicted_time():
     assert planned(once, *[replace(often, count=2, suite=str(i)) for i in range(50)]) == [16, 4096]
 
 
-def test_thousands_of_recorded_m_take_one_search_for_each_bucket():
-    recorded = [case(f"{m}x4096x4096", 5000 if m == 1025 else 1) for m in range(1, 4097)]
-    jobs, served, _ = agenda.plan(recorded, H100, Rank())
-    *large, first, second = (bucket(job.case.m) for job in jobs)
-    assert large == [2048, 4096, 1024, 512, 256, 128, 64]
-    assert {first, second} == {16, 32}  # as many calls, which the weights' bytes set the time of
-    assert jobs[0].case.m == 1025
-    assert 2900 < jobs[1].case.m < 3500
-    assert served == 4096 - 9
+def test_a_recording_is_tuned_at_a_few_lengths_and_says_what_that_covers(cli, two_gpus, tmp_path):
+    rows = "".join(f"{m},4096,4096,1\n" for m in range(8, 2049, 8))
+    (tmp_path / "shapes.csv").write_text(f"{VERSION_LINE}\nm,n,k,count\n{rows}")
+    printed = cli("tune", "--shapes", tmp_path / "shapes.csv")
+    assert (
+        "5 tuned, 0 already tuned, 0 skipped, 0 failed, 243 served by a nearby M, 8 left" in printed
+    )
+    assert re.search(r"The records cover 9\d\.\d% of", printed)
+    assert "3 tuned, 5 already" in cli("tune", "--shapes", tmp_path / "shapes.csv", "--lengths=8")
 
 
-def test_every_m_that_is_named_with_no_count_is_tuned_but_shared_buckets_wait():
-    order = planned(*(case(f"{m}x4096x4096") for m in (*range(4000, 4010), 16)))
-    assert order[1] == 16
-    assert sorted(order) == [16, *range(4000, 4010)]
+def test_the_shapes_to_come_are_compiled_during_a_search(store_path, monkeypatch):
+    ordered, known = {}, []
+
+    def compile_ahead(problems, device, *, to_tune):
+        ordered.update(dict.fromkeys((x.m for x in problems), to_tune))
+
+    monkeypatch.setattr(tune.background, "compile_ahead", compile_ahead)
+    cases, store = [case(f"{m}x4096x4096") for m in (256, 4096, 1024)], Store(store_path)
+    store.save(ScriptedSweep().tune(cases[2].problem(), print).record)
+    sweep = ScriptedSweep(step=lambda: known.append(list(ordered.items())))
+    tune_all(cases, H100, sweep, store, force=False)
+    assert known[0] == [(4096, True), (256, True)]
 
 
 def test_ranks_divide_the_work_even_on_different_gpus():
@@ -87,11 +97,8 @@ def test_ranks_divide_the_work_even_on_different_gpus():
         planned(*cases, device=PRESETS[gpu], rank=Rank(number, 3, number))
         for number, gpu in enumerate(("h100", "rtx4090", "a100"))
     ]
-    assert [sorted(share) for share in shares] == [
-        [64, 512, 4096],
-        [32, 256, 2048],
-        [16, 128, 1024],
-    ]
+    assert sorted(m for share in shares for m in share) == [x.m for x in cases]
+    assert list(map(len, shares)) == [3, 3, 3]
 
 
 @pytest.mark.parametrize(
@@ -117,11 +124,14 @@ def test_a_record_from_before_torch_was_timed_is_measured_again(store_path, chan
     assert len(saved_ms(store_path)) == records
 
 
-@pytest.mark.parametrize("budget", ["0", "-5", "nan", "10m"])
-def test_a_bad_budget_is_refused(cli, capsys, budget):
+@pytest.mark.parametrize("command", ["tune", "bench"])
+@pytest.mark.parametrize(
+    "limit", ["budget=0", "budget=nan", "budget=10m", "lengths=0", "lengths=1.5"]
+)
+def test_a_bad_limit_is_refused(cli, capsys, command, limit):
     with pytest.raises(SystemExit):
-        cli("tune", "1x1x1", f"--budget={budget}")
-    assert f"seconds above 0, but got '{budget}'" in capsys.readouterr().err
+        cli(command, "1x1x1", f"--{limit}")
+    assert re.search(f"above 0.*, but got '{limit.partition('=')[2]}'", capsys.readouterr().err)
 
 
 @pytest.fixture

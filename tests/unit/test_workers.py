@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -13,9 +14,11 @@ import torch
 
 from tests.support import H100, ROOT, problem, run_python
 from tests.workers import servers, wait_until
+from triton_gemm import kernels
 from triton_gemm.core.call import Call
 from triton_gemm.precompile import background, resources, server
 from triton_gemm.runtime import locks
+from triton_gemm.tuning import search
 
 needs_a_spare_core = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="one core")
 START = "import os, signal, time\nfrom tests.workers import *\n"
@@ -41,6 +44,8 @@ wait_until(lambda: len(servers()) == 2)
 worker = next(x for x in servers() if int(open(f"/proc/{x}/stat").read().split()[3]) in servers())
 os.kill(worker, signal.SIGKILL)
 wait_until(lambda: is_built("4096x16x16"))
+background.compile_ahead([problem("16x16x16", dtype="fp64")], DEVICE, to_tune=False)
+wait_until(lambda: is_built("16x16x16", dtype="fp64"))
 multiply("16x16x16")
 try:
     os.wait()
@@ -53,6 +58,24 @@ except ChildProcessError:
 
     warm = 'multiply("4096x16x16", requires_grad=True); print(servers())'
     assert run_python("-c", START + warm, interpret=False, **variables).stdout == "[]\n"
+
+
+def test_orders_are_built_first_and_a_search_has_all_its_binaries(tmp_path, monkeypatch):
+    monkeypatch.setattr(server.compiler, "cached", lambda launch, device: None)
+    monkeypatch.setattr(server.triton.knobs.cache, "dir", str(tmp_path))
+    monkeypatch.setattr(server, "_fork", lambda job: forked.append(job.launch) or len(forked))
+    forked, tuned, (ours, theirs) = [], problem("512x512x512"), socket.socketpair()
+    with ours, theirs:
+        running = server.Server(theirs)
+        guess = problem("512x512x512", dtype="fp16")
+        running._accept(background.Request(guess, H100, (False, False), False, str(tmp_path)))
+        running._accept(background.Order(tuned, H100, True, str(tmp_path)))
+        running._free_slot = lambda: 0
+        ours.close()
+        running.run()
+    needed = (x for c in search.candidates(tuned, H100) for x in kernels.launches(tuned, H100, c))
+    *first, _ = map(server.compiler.variant_of, forked)
+    assert first == list(dict.fromkeys(map(server.compiler.variant_of, needed)))
 
 
 @needs_a_spare_core

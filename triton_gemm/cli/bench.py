@@ -2,39 +2,56 @@
 
 import argparse
 import io
+import math
 import os
 import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from triton_gemm import runtime
 from triton_gemm.cli import report
-from triton_gemm.cli.cases import add_many, read_many
+from triton_gemm.cli.cases import add_limits, add_many, read_many
 from triton_gemm.core.device import INTERPRETER, Device, current_gpu
 from triton_gemm.core.problem import PRECISIONS
+from triton_gemm.precompile import background
 from triton_gemm.report import accuracy, contenders, text
 from triton_gemm.report.ceilings import add_ceilings
 from triton_gemm.report.measure import measure
 from triton_gemm.report.profiled import add_counters
-from triton_gemm.report.results import Run, environment
+from triton_gemm.report.results import CUBLASLT, INDUCTOR, LADDER_SUITE, RIVALS, Run, environment
+from triton_gemm.report.weighing import weigh
+from triton_gemm.workloads.agenda import Agenda, Row
 from triton_gemm.workloads.case import Case
 
 _ADDITIONS = {
     "--cuda": "the CUDA ladder's kernels for fp32 shapes",
     "--counters": "Nsight Compute's counters",
     "--inductor": "Inductor's max-autotune",
+    "--cublaslt": "the fastest of cuBLASLt's algorithms, for plain products",
     "--accuracy": "each float32 route's error and speed on every kind of input",
 }
 
 
+class Additions(NamedTuple):
+    """What a case's benchmark has, beside torch and our kernel."""
+
+    rungs: bool = False
+    counters: bool = False
+    rivals: tuple[str, ...] = ()
+    trials: accuracy.Programme | None = None
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_many(parser)
+    add_limits(parser)
     parser.add_argument(
         "--out", type=Path, metavar="DIR", help="for results and report; default bench-results/TIME"
     )
@@ -43,6 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    deadline = time.monotonic() + args.budget
     device = INTERPRETER if runtime.INTERPRETING else current_gpu()
     if device is None:
         with redirect_stderr(io.StringIO()):  # fail early on bad input; the child prints warnings
@@ -52,26 +70,19 @@ def run(args: argparse.Namespace) -> int:
         return _run_in_interpreter(args.argv)
 
     cases = _read_cases(args)
+    cases = [contenders.beside_the_rungs(x) if _wants_rungs(x, args) else x for x in cases]
     if device.interpreted:
-        cases = list(dict.fromkeys(case.shrunk() for case in cases))
-    record = Run(environment(device), timed=not device.interpreted)
+        cases = [case.shrunk() for case in cases]
+    agenda = Agenda.of(cases, device, args.lengths)
+    record = Run(environment(device), timed=not device.interpreted, rows=agenda.total)
     path = (args.out or Path("bench-results", record.date.replace(":", ""))) / "results.json"
     path.parent.mkdir(parents=True, exist_ok=True)  # fail now, not after the first benchmark
-    counted = cases if args.counters else ()
-    inductor = [case for case in cases if args.inductor or case.suite == contenders.FUSED_SUITE]
-    tried = dict.fromkeys(_float32(cases) if args.accuracy else (), accuracy.EVERYTHING)
+    if args.cuda and not any(map(contenders.rungs_can_run, cases)):
+        print(f"The CUDA ladder is left out: {contenders.RUNGS_NEED}.")
+    additions = {row.case: _additions(row.case, args) for row in agenda.rows}
     with _interrupted_once():
         try:
-            benchmark_all(
-                cases,
-                device,
-                record,
-                path,
-                cuda=args.cuda,
-                counted=counted,
-                inductor=inductor,
-                tried=tried,
-            )
+            benchmark_all(agenda.rows, additions, device, record, path, deadline=deadline)
         finally:
             if record.results:
                 print(f"Saved {path}")
@@ -81,61 +92,86 @@ def run(args: argparse.Namespace) -> int:
 
 
 def benchmark_all(
-    cases: Sequence[Case],
+    rows: Sequence[Row],
+    additions: Mapping[Case, Additions],
     device: Device,
     record: Run,
     path: Path,
     *,
-    cuda: bool,
-    counted: Collection[Case],
-    inductor: Collection[Case] = (),
+    deadline: float = math.inf,
     line_up: contenders.LineUp = contenders.line_up,
-    tried: Mapping[Case, accuracy.Programme] | None = None,
 ) -> None:
-    """Benchmark the cases into `record`, saving after each. Parts that lack a tool are left out."""
+    """Benchmark the rows into `record`, saving after each. The first may pass the deadline."""
     where = torch.device("cpu" if device.interpreted else "cuda")
-    asked = {case for case in cases if cuda or case.suite == contenders.LADDER_SUITE}
-    with_rungs = {case for case in asked if contenders.rungs_can_run(case)}
-    if cuda and not with_rungs:
-        print(f"The CUDA ladder is left out: {contenders.RUNGS_NEED}.")
-    if with_rungs and (missing := contenders.what_the_rungs_lack(device)):
-        print(f"The CUDA ladder is left out: {missing}.")
-        with_rungs.clear()
-    if inductor and device.interpreted:
-        print("Inductor is left out: it needs a GPU.")
-        inductor = ()
-    counted = set(counted)
+    _compile_ahead(rows, device)
+    additions, has_profiler = _available(additions, device), True
     if record.timed:
-        add_ceilings(record.ceilings, cases, device, where)
+        add_ceilings(record.ceilings, (row.case for row in rows), device, where)
 
     print(text.heading(record), flush=True)
     with record.saving(path) as add:
-        for case in cases:
+        for done, row in enumerate(rows):
+            if time.monotonic() >= deadline and any(x.entries for x in record.results):
+                print(f"The budget is spent, with {len(rows) - done} of {len(rows)} shapes to go.")
+                break
+            _compile_ahead(rows[done:], device)
             torch.cuda.empty_cache()  # free the memory of the previous shape's CUDA graphs
-            rungs, compiled = case in with_rungs, case in inductor
-            result = measure(case, device, where, cuda=rungs, inductor=compiled, line_up=line_up)
-            if tried and case in tried and not result.skipped:
-                accuracy.add_trials(result, tried[case], device, where)
-            if case in counted and not result.skipped:
+            rungs, counters, rivals, trials = additions[row.case]
+            result = measure(row.case, device, where, cuda=rungs, rivals=rivals, line_up=line_up)
+            weigh(result, row, device)
+            if trials and not result.skipped:
+                accuracy.add_trials(result, trials, device, where)
+            if counters and has_profiler and not result.skipped:
                 try:
                     add_counters(result, device, cuda=rungs)
                 except RuntimeError as error:
                     print(f"Counters are left out: {error}")
-                    counted = ()
+                    has_profiler = False
             add(result)
             print(text.rows(result, timed=record.timed), flush=True)
     print(f"\n{text.summary(record)}")
 
 
+def _compile_ahead(rows: Sequence[Row], device: Device) -> None:
+    problems = (row.problem for row in rows[: background.LOOKAHEAD] if row.problem)
+    background.compile_ahead(problems, device, to_tune=False)
+
+
+def _available(wanted: Mapping[Case, Additions], device: Device) -> Mapping[Case, Additions]:
+    """Without those that lack a tool or a GPU. It says which."""
+    if any(x.rungs for x in wanted.values()) and (cause := contenders.what_the_rungs_lack(device)):
+        print(f"The CUDA ladder is left out: {cause}.")
+        wanted = {case: x._replace(rungs=False) for case, x in wanted.items()}
+    if device.interpreted:
+        for rival in dict.fromkeys(rival for x in wanted.values() for rival in x.rivals):
+            print(f"{RIVALS[rival]} is left out: it needs a GPU.")
+        wanted = {case: x._replace(rivals=()) for case, x in wanted.items()}
+    return wanted
+
+
+def _additions(case: Case, args: argparse.Namespace) -> Additions:
+    inductor = args.inductor or case.suite == contenders.FUSED_SUITE
+    return Additions(
+        rungs=_wants_rungs(case, args) and contenders.rungs_can_run(case),
+        counters=args.counters,
+        rivals=(INDUCTOR,) * inductor + (CUBLASLT,) * args.cublaslt,
+        trials=accuracy.EVERYTHING if args.accuracy and _is_float32(case) else None,
+    )
+
+
+def _wants_rungs(case: Case, args: argparse.Namespace) -> bool:
+    return args.cuda or case.suite == LADDER_SUITE
+
+
 def _read_cases(args: argparse.Namespace) -> list[Case]:
     cases = read_many(args)
-    if args.accuracy and not _float32(cases):
+    if args.accuracy and not any(map(_is_float32, cases)):
         raise ValueError("--accuracy needs a float32 shape, as with --dtype fp32 or --suite fp32")
     return cases
 
 
-def _float32(cases: Sequence[Case]) -> list[Case]:
-    return [c for c in cases if c.dtype in PRECISIONS and c.is_plain and not c.unsupported]
+def _is_float32(case: Case) -> bool:
+    return case.dtype in PRECISIONS and case.is_plain and not case.unsupported
 
 
 def _run_in_interpreter(argv: Sequence[str]) -> int:

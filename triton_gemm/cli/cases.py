@@ -1,12 +1,13 @@
 """The arguments that name products, which several subcommands share."""
 
 import argparse
+import math
 import sys
 import warnings
 from functools import partial
 from pathlib import Path
 
-from triton_gemm.workloads import shapes
+from triton_gemm.workloads import agenda, shapes
 from triton_gemm.workloads.case import Case
 
 # The options that refine a shape, with their help. Each is an argument of `Case.parse`.
@@ -33,6 +34,23 @@ def add_many(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dry-run", action="store_true", help="only list the problems")
 
 
+def add_limits(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--budget",
+        type=_seconds,
+        default=math.inf,
+        metavar="SECONDS",
+        help="stop after this long; the costliest shapes come first",
+    )
+    parser.add_argument(
+        "--lengths",
+        type=_lengths,
+        default=agenda.LENGTHS,
+        metavar="N",
+        help="how many lengths of each recorded layer to measure, or all; default %(default)s",
+    )
+
+
 def read_many(args: argparse.Namespace) -> list[Case]:
     given = given_fields(args)
     cases = [Case.parse_shape(shape, **given) for shape in args.shape]
@@ -51,3 +69,19 @@ def read_many(args: argparse.Namespace) -> list[Case]:
 
 def given_fields(args: argparse.Namespace) -> dict[str, str]:
     return {name: value for name in _FIELDS if (value := getattr(args, name)) is not None}
+
+
+def _seconds(text: str) -> float:
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not seconds > 0:
+        raise argparse.ArgumentTypeError(f"must be a number of seconds above 0, but got {text!r}")
+    return seconds
+
+
+def _lengths(text: str) -> float:
+    if text != "all" and not (text.isdecimal() and int(text) > 0):
+        raise argparse.ArgumentTypeError(f"must be a whole number above 0 or all, but got {text!r}")
+    return math.inf if text == "all" else int(text)

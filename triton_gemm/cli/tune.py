@@ -9,27 +9,30 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 from triton_gemm import runtime
-from triton_gemm.cli import agenda
-from triton_gemm.cli.cases import add_many, read_many
+from triton_gemm.cli.cases import add_limits, add_many, read_many
 from triton_gemm.cli.progress import Progress
-from triton_gemm.core.device import Device, current_gpu
+from triton_gemm.core.device import PRESETS, Device, current_gpu
 from triton_gemm.core.problem import Problem
+from triton_gemm.precompile import background
+from triton_gemm.report import display
 from triton_gemm.tuning import relevance, selection
 from triton_gemm.tuning.search import Step, TuningError
-from triton_gemm.tuning.store import Store, user_store
+from triton_gemm.tuning.store import Record, Store, user_store
 from triton_gemm.tuning.sweep import Sweep
+from triton_gemm.workloads.agenda import LENGTHS, Agenda, Row
 from triton_gemm.workloads.case import Case
 from triton_gemm.workloads.ranks import Rank
 
 _STATUSES = ("tuned", "already tuned", "skipped", "failed")
 _SERVED = "served by a nearby M"
+_UNCHOSEN = "left to the cost model (--lengths tunes more)"
 _OVER_BUDGET = "left for lack of time"
 _TOO_LARGE = "it does not fit the GPU"  # the start of the sweep's out-of-memory message
 
@@ -39,6 +42,7 @@ class Limits(NamedTuple):
     memory_bytes: float = math.inf
     gpu_lock: Path | None = None  # held by whichever process is measuring on this GPU
     rank: Rank = Rank()
+    lengths: float = LENGTHS
 
 
 class _OutOfTime(Exception):
@@ -48,13 +52,7 @@ class _OutOfTime(Exception):
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_many(parser)
     parser.add_argument("--force", action="store_true", help="measure stored shapes again")
-    parser.add_argument(
-        "--budget",
-        type=_seconds,
-        default=math.inf,
-        metavar="SECONDS",
-        help="stop after this long; the costliest shapes come first",
-    )
+    add_limits(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -74,7 +72,7 @@ def run(args: argparse.Namespace) -> int:
     where = torch.device("cuda", torch.cuda.current_device())
     gpu = torch.cuda.get_device_properties(where)
     lock = Path(tempfile.gettempdir(), f"triton-gemm-{os.getuid()}-{gpu.uuid}.lock")
-    limits = Limits(deadline, gpu.total_memory, lock, rank)
+    limits = Limits(deadline, gpu.total_memory, lock, rank, args.lengths)
     with Sweep(device, where) as sweep:
         return tune_all(cases, device, sweep, user_store(), force=args.force, limits=limits)
 
@@ -99,27 +97,47 @@ def tune_all(
     who = f"rank {rank.number} of {rank.world_size}: " if rank.world_size > 1 else ""
     print(f"{who}Tuning on {device.name} into {store.path}\n", end="", flush=True)
 
-    jobs, served, unsupported = agenda.plan(cases, device, rank)
-    counts = Counter(dict.fromkeys(_STATUSES, 0) | {_SERVED: served, _OVER_BUDGET: 0})
-    for case in unsupported:
-        counts["skipped"] += 1
-        Progress(f"{who}{case}").finish(f"skipped: {case.unsupported_on(device)}")
-    tuner = _Tuner(device, sweep, store, force, limits)
-    for number, job in enumerate(jobs, 1):
-        progress = Progress(f"{who}[{number}/{len(jobs)}] {job.case}")
-        status, detail = tuner.tune(job.problem, progress)
+    rows, unmeasured = share_of(rank, cases, device, limits.lengths)
+    counts = Counter(dict.fromkeys(_STATUSES, 0) | unmeasured | {_OVER_BUDGET: 0})
+    tuner, covered = _Tuner(device, sweep, store, force, limits), 0.0
+    for done, row in enumerate(rows):
+        progress = Progress(f"{who}[{done + 1}/{len(rows)}] {row.case}")
+        tuner.compile_ahead(rows[done : done + background.LOOKAHEAD])
+        status, detail = tuner.tune(row, progress)
         counts[status] += 1
+        if status in _STATUSES[:2]:
+            covered += row.share + sum(other.share for other in _served_by(row))
         if detail:
             progress.finish(f"{status}: {detail}")
     print(f"{who}{_summary(counts)}\n", end="", flush=True)
+    if rank.world_size == 1 and any(case.count for case in cases):
+        print(f"The records cover {display.part(covered)} of the estimated GPU time.")
 
     # torchrun kills the other ranks as soon as one exits with an error, so they end together.
     totals = rank.add_up(counts)
     if totals and rank.number == 0:
         print(f"all ranks: {_summary(totals)}", flush=True)
     final = totals or counts
-    all_skipped = 0 < final["skipped"] == sum(final.values()) - final[_SERVED]
+    all_skipped = 0 < final["skipped"] == sum(final[x] for x in (*_STATUSES, _OVER_BUDGET))
     return int(final["failed"] > 0 or all_skipped)
+
+
+def share_of(
+    rank: Rank, cases: Sequence[Case], device: Device, lengths: float = LENGTHS
+) -> tuple[list[Row], dict[str, int]]:
+    """The rank's rows, and counts of those that no rank measures, which the first one reports."""
+    # Ranks must agree on the order, whatever their GPUs.
+    device = PRESETS["h100"] if rank.world_size > 1 else device
+    agenda = Agenda.of([replace(case, suite="") for case in cases], device, lengths)
+    served = sum(len(_served_by(row)) for row in agenda.rows)
+    counts = {_SERVED: served, _UNCHOSEN: agenda.total - len(agenda.rows) - served}
+    reported = dict.fromkeys(counts, 0) if rank.number else counts
+    return agenda.rows[rank.number :: rank.world_size], reported
+
+
+def _served_by(row: Row) -> list[Row]:
+    """A record serves other values of M, but no other N or K."""
+    return [x for x in row.nearby if (x.case.n, x.case.k) == (row.case.n, row.case.k)]
 
 
 def _summary(counts: dict[str, int]) -> str:
@@ -135,13 +153,18 @@ class _Tuner:
     limits: Limits
     has_tuned: bool = False
 
-    def tune(self, problem: Problem, progress: Progress) -> tuple[str, str]:
+    def compile_ahead(self, rows: Sequence[Row]) -> None:
+        if not self._is_late():
+            problems = (row.problem for row in rows if row.problem)
+            new = (problem for problem in problems if not self._record_of(problem))
+            background.compile_ahead(new, self.device, to_tune=True)
+
+    def tune(self, row: Row, progress: Progress) -> tuple[str, str]:
         """Returns a status, and the detail to print beside it, if any."""
-        for record in selection.legal_records(problem, self.device, self.store.records()):
-            is_usable = record.m == problem.m and not (record.is_old or self.force)
-            is_usable &= bool(record.release)  # 0.1 did not time torch
-            if is_usable and not relevance.is_outdated(record, problem, self.device):
-                return "already tuned", str(record.config)
+        if cause := row.case.unsupported_on(self.device):
+            return "skipped", cause
+        if record := self._record_of(problem := row.case.problem()):
+            return "already tuned", str(record.config)
         needed = sum(spec.span_bytes for spec in problem.specs())
         if needed > self.limits.memory_bytes:
             return "skipped", f"{_TOO_LARGE}: its tensors take {needed / 2**30:,.0f} GiB"
@@ -154,6 +177,14 @@ class _Tuner:
             return _OVER_BUDGET, "run it again to go on"
         except TuningError as error:
             return "skipped" if str(error).startswith(_TOO_LARGE) else "failed", str(error)
+
+    def _record_of(self, problem: Problem) -> Record | None:
+        for record in selection.legal_records(problem, self.device, self.store.records()):
+            is_usable = record.m == problem.m and not (record.is_old or self.force)
+            is_usable &= bool(record.release)  # 0.1 did not time torch
+            if is_usable and not relevance.is_outdated(record, problem, self.device):
+                return record
+        return None
 
     def _measure(self, problem: Problem, progress: Progress) -> str:
         def announce(step: Step) -> None:
@@ -168,9 +199,10 @@ class _Tuner:
         record, timed, rejected = self.sweep.tune(problem, announce)
         self.store.save(record)
         self.has_tuned = True
+        versus = f", {record.torch_us / record.time_us:.2f}x torch" if record.torch_us else ""
         return (
             f"{record.config}, {record.time_us:.1f} us, "
-            f"{problem.flops / record.time_us / 1e6:.1f} TFLOPS "
+            f"{problem.flops / record.time_us / 1e6:.1f} TFLOPS{versus} "
             f"(best of {timed} in {time.perf_counter() - start:.1f} s)"
             + "".join(f"\n  left out: {config} {cause}" for config, cause in rejected.items())
         )
@@ -192,13 +224,3 @@ def _exclusive_gpu(lock: Path | None, progress: Progress) -> Iterator[None]:
             progress.show(Step("waiting for another tuner on this GPU", 0, 1))
             fcntl.flock(file, fcntl.LOCK_EX)
         yield
-
-
-def _seconds(text: str) -> float:
-    try:
-        seconds = float(text)
-    except ValueError:
-        seconds = math.nan
-    if not seconds > 0:
-        raise argparse.ArgumentTypeError(f"must be a number of seconds above 0, but got {text!r}")
-    return seconds

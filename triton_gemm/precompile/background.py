@@ -1,6 +1,6 @@
 """Tells the compile server which products the program has run, and starts it if they need it.
 
-The server starts only when a binary is missing from the cache, so a warm program has none.
+A program starts the server only when a binary is missing from the cache, so a warm one has none.
 Nothing here waits for it, and whatever happens to it costs only time.
 """
 
@@ -10,7 +10,7 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
@@ -25,6 +25,7 @@ from triton_gemm.precompile import lengths, resources
 from triton_gemm.runtime import INTERPRETING, compiler
 
 MOST_FAMILIES = 256  # more are no model's layers, and their binaries would seldom be used again
+LOOKAHEAD = 16  # the shapes that `tune` and `bench` have compiled ahead
 _MOST_STARTS = 10  # a server that always fails must not cost an import of torch at every miss
 
 # The shell leaves at once, so the server is no child that the program might wait for. It would
@@ -44,6 +45,15 @@ class Request(NamedTuple):
     device: Device
     gradients: tuple[bool, bool]  # whether a and b need them
     may_be_left: bool  # it is torch's product, so `tg.enable()` takes only some of its lengths
+    cache: str
+
+
+class Order(NamedTuple):
+    """For a product that is certain to run, unlike those that a `Request` leads to."""
+
+    problem: Problem
+    device: Device
+    to_tune: bool  # so every config that a search tries is needed
     cache: str
 
 
@@ -69,6 +79,11 @@ class _Connection:
                 self.server.send(pickle.dumps(_requests[self.sent]), socket.MSG_NOSIGNAL)
                 self.sent += 1
 
+    def place(self, order: Order) -> bool:
+        with self.lock, suppress(OSError):
+            return bool(self.server and self.server.send(pickle.dumps(order), socket.MSG_NOSIGNAL))
+        return False
+
     def close(self) -> None:
         """The server ends when its socket does."""
         if self.server:
@@ -78,6 +93,7 @@ class _Connection:
 
 _requests: list[Request] = []
 _families: set[Hashable] = set()
+_ordered: set[Order] = set()
 _connection = _Connection()
 _thread = _ThreadState()
 
@@ -98,6 +114,17 @@ def note(call: Call, problem: Problem, device: Device, *, may_be_left: bool = Fa
         cache = os.path.abspath(triton.knobs.cache.dir)
         _requests.append(Request(problem, device, gradients, may_be_left, cache))
         _connection.send(may_start=False)
+
+
+def compile_ahead(problems: Iterable[Problem], device: Device, *, to_tune: bool) -> None:
+    """Have the workers build these products' binaries, in this order and before any others."""
+    cache = os.path.abspath(triton.knobs.cache.dir)
+    for order in (Order(problem, device, to_tune, cache) for problem in problems):
+        if order not in _ordered:
+            start()
+            if not _connection.place(order):
+                return
+            _ordered.add(order)
 
 
 @contextmanager

@@ -21,14 +21,15 @@ from typing import NamedTuple, NoReturn
 
 import triton
 
+from triton_gemm import kernels
 from triton_gemm.core.device import Device
 from triton_gemm.core.problem import Problem
 from triton_gemm.kernels import builtin_backward
 from triton_gemm.kernels.launch import Launch
 from triton_gemm.precompile import lengths, resources
-from triton_gemm.precompile.background import Request
+from triton_gemm.precompile.background import Order, Request
 from triton_gemm.runtime import compiler, locks
-from triton_gemm.tuning import selection, verdicts
+from triton_gemm.tuning import search, selection, verdicts
 from triton_gemm.tuning.store import user_store
 
 _NICENESS = 10
@@ -48,6 +49,7 @@ class Server:
         # Each takes a turn for one length, so all the families get their likeliest binaries first.
         self._searches: deque[tuple[Request, Iterator[Problem]]] = deque()
         self._jobs: deque[_Job] = deque()
+        self._ordered: deque[_Job] = deque()  # these go before the others
         self._seen: set[Hashable] = set()
         self._workers: dict[int, int] = {}  # the slot of each process
 
@@ -55,9 +57,9 @@ class Server:
         """Until the program ends, or has long had nothing to compile."""
         while True:
             self._reap()
-            while self._jobs and (slot := self._free_slot()) is not None:
-                self._workers[_fork(self._jobs.popleft())] = slot
-            is_busy = bool(self._searches or self._jobs or self._workers)
+            while (jobs := self._ordered or self._jobs) and (slot := self._free_slot()) is not None:
+                self._workers[_fork(jobs.popleft())] = slot
+            is_busy = bool(self._searches or jobs or self._workers)
             timeout = 0 if self._searches else _POLL_SECONDS if is_busy else _IDLE_SECONDS
             if select.select([self._program], [], [], timeout)[0]:
                 if not (message := self._program.recv(_MOST_REQUEST_BYTES)):
@@ -68,11 +70,15 @@ class Server:
             elif not is_busy:
                 return
 
-    def _accept(self, request: Request) -> None:
+    def _accept(self, request: Request | Order) -> None:
         """The product that the program is running goes first, and its gradients next."""
+        if isinstance(request, Order):
+            self._ordered.extend(self._new_jobs(request, _ordered_launches(request)))
+            return
         problem, by_torch = request.problem, request.may_be_left
         problems = [problem, *lengths.backward(problem, *request.gradients, by_torch=by_torch)]
-        urgent = [job for problem in problems for job in self._new_jobs(request, problem)]
+        launches = (launch for problem in problems for launch in _launches(request, problem))
+        urgent = list(self._new_jobs(request, launches))
         self._jobs.extendleft(reversed(urgent))
         for problem in problems:
             if (family := (lengths.family_of(problem), *request[1:])) not in self._seen:
@@ -82,11 +88,11 @@ class Server:
     def _search(self) -> None:
         request, problems = self._searches.popleft()
         if problem := next(problems, None):
-            self._jobs.extend(self._new_jobs(request, problem))
+            self._jobs.extend(self._new_jobs(request, _launches(request, problem)))
             self._searches.append((request, problems))
 
-    def _new_jobs(self, request: Request, problem: Problem) -> Iterator[_Job]:
-        for launch in _launches(request, problem):
+    def _new_jobs(self, request: Request | Order, launches: Iterable[Launch]) -> Iterator[_Job]:
+        for launch in launches:
             if (key := (compiler.variant_of(launch), request.device, request.cache)) in self._seen:
                 continue
             self._seen.add(key)
@@ -112,6 +118,14 @@ def _launches(request: Request, problem: Problem) -> Iterable[Launch]:
     if request.may_be_left or not (problem.epilogue.outputs or any(request.gradients)):
         return launches
     return [*launches, *builtin_backward.possible_launches(problem, device)]
+
+
+def _ordered_launches(order: Order) -> Iterable[Launch]:
+    problem, device = order.problem, order.device
+    if not order.to_tune:
+        return selection.first_that_loads(problem, device, user_store().records(), list)[1]
+    designs = {config.unordered: config for config in search.candidates(problem, device)}
+    return (x for config in designs.values() for x in kernels.launches(problem, device, config))
 
 
 def _fork(job: _Job) -> int:

@@ -1,5 +1,7 @@
-"""The contenders: torch, our Triton kernels and, on request, Inductor and the CUDA ladder."""
+"""The contenders: torch, our Triton kernels and, on request, other rivals and the CUDA ladder."""
 
+import functools
+import statistics
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -18,12 +20,21 @@ from triton_gemm.dispatch import planning
 from triton_gemm.explanation import explain_problem
 from triton_gemm.kernels.config import Config
 from triton_gemm.ops import routing
-from triton_gemm.report.results import BASELINE, INDUCTOR, OURS, RUNG, TORCH_TF32
+from triton_gemm.report import cublaslt
+from triton_gemm.report.results import (
+    BASELINE,
+    CUBLASLT,
+    INDUCTOR,
+    LADDER_SUITE,
+    OURS,
+    RUNG,
+    TORCH_TF32,
+)
 from triton_gemm.tuning import baselines, cost_model, timer
 from triton_gemm.workloads.case import Case
 
-LADDER_SUITE = "ladder"
 FUSED_SUITE = "fused"  # Inductor always runs in this suite, since it also fuses epilogues
+_SEARCH_PACE = timer.Pace(rounds=5, sample_ms=3, warm_ms=50)
 _MAX_RUNG_BATCH = 256  # a rung takes one launch for each matrix
 RUNGS_NEED = f"it takes only --dtype fp32, in batches of at most {_MAX_RUNG_BATCH}"
 # Triton at rung 9's tile, with 1 to 4 stages. Not legal on unaligned operands, where it spills.
@@ -45,10 +56,10 @@ LineUp = Callable[..., list[Contender]]  # `line_up`, or a function that takes t
 
 def line_up(case: Case, calls: Sequence[Call], device: Device, *, cuda: bool) -> list[Contender]:
     """A case's contenders, the baseline first. Ours runs as a user's call would."""
-    precision = our_precision(case, cuda=cuda)
+    precision = case.precision
 
     def legal() -> list[Config]:
-        return cost_model.rank(case.problem(precision), device)
+        return cost_model.rank(case.problem(), device)
 
     dense = as_dense(calls)
     program, note = baselines.program(dense[0])
@@ -89,13 +100,7 @@ def route(name: str, case: Case, calls: Sequence[Call]) -> Contender:
     return Contender(name, _in_turn(calls, multiply))
 
 
-def our_precision(case: Case, *, cuda: bool) -> str:
-    """The ladder uses only CUDA cores, so we do too when it runs, and always in its suite."""
-    on_ladder = cuda or (case.suite == LADDER_SUITE and case.dtype == "fp32")
-    return "ieee" if on_ladder else case.precision
-
-
-def compile_inductor(calls: Sequence[Call]) -> Contender:
+def compile_inductor(calls: Sequence[Call], device: Device) -> Contender:
     """`torch.compile` with max-autotune for these sizes. Raises whatever its compiler does."""
     from torch import _dynamo, _inductor  # they take seconds to import
 
@@ -111,13 +116,39 @@ def compile_inductor(calls: Sequence[Call]) -> Contender:
     return _allocating(INDUCTOR, compiled, calls)
 
 
+def search_cublaslt(calls: Sequence[Call], device: Device) -> Contender:
+    """The fastest algorithm that is right. Raises `RuntimeError` if there is none."""
+    calls = as_dense(calls)
+    first, tf32 = calls[0], calls[0].precision == "tf32"
+    if not baselines.is_plain(first):
+        raise RuntimeError("only plain products are searched")
+    product = cublaslt.Product(*first.all_tensors, tf32=tf32)
+    runs = [_in_turn(calls, functools.partial(product.run, x)) for x in product.algorithms()]
+    times = timer.benchmark(runs, device, sets=len(calls), graphs=True, **_SEARCH_PACE._asdict())
+    for place in sorted(range(len(runs)), key=lambda i: statistics.median(times[i])):
+        reference.spoil(first.out)
+        runs[place](0)
+        if reference.judge(first, [first.out], tf32=tf32)[0].right:
+            return Contender(CUBLASLT, runs[place], f"algorithm {place + 1} of {len(runs)}")
+    raise RuntimeError("none of its algorithms keeps the error rule")
+
+
+# How each optional rival is made from the operands.
+ON_REQUEST = {INDUCTOR: compile_inductor, CUBLASLT: search_cublaslt}
+
+
 def rungs_can_run(case: Case) -> bool:
     if case.unsupported or not case.is_plain:
         return False
-    if case.problem().arithmetic != "fp32" or case.batch > _MAX_RUNG_BATCH:
+    if case.dtype not in ("fp32", "ieee") or case.batch > _MAX_RUNG_BATCH:
         return False
     out = case.specs()[2]  # a and b can be copied to row-major, but out cannot
     return len(out.shape) <= 3 and out == TensorSpec.contiguous(out.shape, out.dtype)
+
+
+def beside_the_rungs(case: Case) -> Case:
+    """The ladder uses only CUDA cores, so we do too when it runs."""
+    return replace(case, dtype="ieee") if rungs_can_run(case) else case
 
 
 def what_the_rungs_lack(device: Device) -> str | None:

@@ -23,6 +23,12 @@ def duration(us: float) -> str:
     return f"{three_digits(us / scale)} {unit}"
 
 
+def part(share: float) -> str:
+    """Never rounded to all or nothing."""
+    is_inside = 1e-9 < share < 1 - 1e-6
+    return f"{min(max(share, 0.001), 0.999) if is_inside else share:.1%}"
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 

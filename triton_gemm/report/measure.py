@@ -3,7 +3,7 @@
 import functools
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import cast
 
 import torch
@@ -13,7 +13,7 @@ from triton_gemm.core.call import Call
 from triton_gemm.core.device import Device
 from triton_gemm.report import contenders
 from triton_gemm.report.contenders import Contender
-from triton_gemm.report.results import INDUCTOR, OURS, Entry, Result, Sweep
+from triton_gemm.report.results import OURS, Entry, Result, Sweep
 from triton_gemm.tuning import timer
 from triton_gemm.tuning.selection import shipped_records
 from triton_gemm.tuning.store import Key, user_store
@@ -34,24 +34,24 @@ def measure(
     where: torch.device,
     *,
     cuda: bool = False,
-    inductor: bool = False,
+    rivals: Iterable[str] = (),
     pace: Pace = THOROUGH,
     line_up: contenders.LineUp = contenders.line_up,
 ) -> Result:
-    """With `cuda`, the ladder's rungs join a float32 benchmark."""
+    """With `cuda`, the ladder's rungs join a float32 benchmark. `rivals` are optional ones."""
     if reason := case.unsupported_on(device) or _why_too_large(case, where):
         return Result(case, skipped=reason)
-    result = Result(case, sweep=_find_sweep(case, device, cuda=cuda))
+    result = Result(case, sweep=_find_sweep(case, device))
     try:
         with contenders.torch_precision(case):
             operands = operand_sets(case, device, where)
             entrants = line_up(case, operands, device, cuda=cuda)
-            if inductor:
+            for rival in rivals:
                 try:
-                    entrants.append(contenders.compile_inductor(operands))
-                except Exception as error:  # its compiler raises many kinds
+                    entrants.append(contenders.ON_REQUEST[rival](operands, device))
+                except Exception as error:  # Inductor raises many kinds
                     first_line = str(error).strip().partition("\n")[0]
-                    result.left_out[INDUCTOR] = f"{type(error).__name__}: {first_line}"
+                    result.left_out[rival] = f"{type(error).__name__}: {first_line}"
             result.entries = _check(case, entrants, operands[0])
             if not device.interpreted:
                 _time(result, entrants, device, len(operands), pace)
@@ -92,9 +92,9 @@ def _why_too_large(case: Case, where: torch.device) -> str | None:
     return None
 
 
-def _find_sweep(case: Case, device: Device, *, cuda: bool) -> Sweep | None:
+def _find_sweep(case: Case, device: Device) -> Sweep | None:
     """The tuner's timings for exactly the problem that is benchmarked."""
-    problem = case.problem(contenders.our_precision(case, cuda=cuda))
+    problem = case.problem()
     for source, records in (("store", user_store().records()), ("table", shipped_records())):
         for record in records.near(Key.of(problem, device), problem.m):
             # A store may have been edited by hand, and a results file takes only real times.

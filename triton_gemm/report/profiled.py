@@ -9,11 +9,11 @@ import torch
 
 from triton_gemm.core.device import Device, current_gpu
 from triton_gemm.report import contenders, counters
-from triton_gemm.report.results import INDUCTOR, INVARIANT, Result
+from triton_gemm.report.results import INVARIANT, Result
 from triton_gemm.tuning.workbench import random_calls
 from triton_gemm.workloads.case import Case
 
-_NOT_IN_THE_CHILD = (INDUCTOR, INVARIANT)
+_NOT_IN_THE_CHILD = (*contenders.ON_REQUEST, INVARIANT)
 
 
 def add_counters(result: Result, device: Device, *, cuda: bool) -> None:

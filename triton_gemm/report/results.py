@@ -5,7 +5,7 @@ import os
 import platform
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
@@ -21,13 +21,16 @@ from triton_gemm.version import __version__
 from triton_gemm.workloads.case import Case
 
 FORMAT = "triton-gemm-results"
-# Each version added fields whose defaults say "not measured", so all read with the same code.
-FORMAT_VERSION = 3
+# Each version added fields whose defaults say "not measured", so one decoder reads them all.
+FORMAT_VERSION = 4
 BASELINE = "torch"
 OURS = "triton_gemm"
 INVARIANT = "batch-invariant"  # our kernels in batch-invariant mode
 INDUCTOR = "inductor"
-RIVALS = {BASELINE: "cuBLAS", INDUCTOR: "Inductor"}  # and what a report calls them
+CUBLASLT = "cublaslt"  # its fastest algorithm
+# Those after the first run on request. The values are what a report calls them.
+RIVALS = {BASELINE: "cuBLAS", INDUCTOR: "Inductor", CUBLASLT: "cuBLASLt"}
+LADDER_SUITE = "ladder"
 RUNG = "cuda "  # the prefix of each CUDA ladder kernel's name
 TORCH_TF32 = "torch tf32"
 # The ways to multiply float32, and what a report calls them. Ours are values of `precision`.
@@ -86,6 +89,18 @@ class Sweep:
 
 
 @dataclass
+class Nearby:
+    """Rows of a recording that were not measured, estimated from a result at a nearby length."""
+
+    rows: int
+    calls: int
+    share: Amount
+    their_us: Amount  # the mean for one call, as are the next two
+    our_us: Amount
+    enabled_us: Amount  # ours where `tg.enable()` takes the row, and otherwise theirs
+
+
+@dataclass
 class Result:
     case: Case
     entries: list[Entry] = field(default_factory=list)
@@ -94,6 +109,9 @@ class Result:
     sweep: Sweep | None = None
     left_out: dict[str, str] = field(default_factory=dict)  # why a contender has no entry
     trials: list[Trial] = field(default_factory=list)
+    why_left: str | None = None  # to torch, by `tg.enable()`; empty if that takes it
+    share: Amount | None = None  # of the estimated time of all the rows that were asked for
+    nearby: Nearby | None = None
 
     def entry(self, name: str) -> Entry | None:
         return next((entry for entry in self.entries if entry.name == name), None)
@@ -113,7 +131,7 @@ class Result:
     @property
     def wrong(self) -> bool:
         """Whether a kernel of this project was wrong."""
-        ours = [entry for entry in self.entries if entry.name != INDUCTOR]
+        ours = [entry for entry in self.entries if entry.name not in RIVALS]
         return any(entry.wrong for entry in ours) or any(trial.wrong for trial in self.trials)
 
 
@@ -133,6 +151,7 @@ class Run:
     results: list[Result] = field(default_factory=list)
     figures: dict[str, float] = field(default_factory=dict)  # of no one case, such as host time
     ceilings: Ceilings = field(default_factory=Ceilings)
+    rows: int | None = None  # that were asked for; `results` may have fewer
 
     def save(self, path: Path) -> None:
         """Replace the file in one step, so that an interruption never leaves half a file."""
@@ -181,7 +200,8 @@ class Run:
                 )
             if "results" not in document:
                 raise ValueError("it lacks 'results'")
-            return decode(cls, {"date": "an unknown date"} | document)
+            run = decode(cls, {"date": "an unknown date"} | document)
+            return _with_precisions(run) if version < 4 else run
         except OSError as error:
             cause = error.strerror
         except MemoryError:
@@ -191,6 +211,17 @@ class Run:
         except ValueError as error:
             cause = str(error)
         raise ValueError(f"cannot read results from {path}: {cause}")
+
+
+def _with_precisions(run: Run) -> Run:
+    """Before version 4, a shape that ran as "ieee" beside the CUDA ladder was saved as fp32."""
+    for result in run.results:
+        has_rungs = any(entry.name.startswith(RUNG) for entry in result.entries)
+        if result.case.dtype == "fp32" and (has_rungs or result.case.suite == LADDER_SUITE):
+            result.case = replace(result.case, dtype="ieee")
+            if peak := run.ceilings.tflops.get("fp32"):
+                run.ceilings.tflops["ieee"] = peak
+    return run
 
 
 def _line(result: Result) -> bytes:

@@ -41,16 +41,7 @@ class Comparison(NamedTuple):
 
     @property
     def outcome(self) -> str:
-        return _outcome(self.ratio - 1, self.noise)
-
-    @property
-    def calls(self) -> int:
-        return self.result.case.count or 0
-
-    @property
-    def saved_us(self) -> float:
-        """Over all of a recorded program's calls."""
-        return self.calls * (self.their_us - self.our_us)
+        return outcome_of(self.ratio - 1, self.noise)
 
 
 @dataclass(frozen=True)
@@ -63,7 +54,7 @@ class SuiteSummary:
 
     @classmethod
     def of(cls, name: str, results: Sequence[Result], rival: str = BASELINE) -> "SuiteSummary":
-        """Against Inductor, only the shapes that it was asked to run count."""
+        """Against an optional rival, only the shapes that it was asked to run count."""
         results = [result for result in results if _was_asked(result, rival)]
         comparisons = filter(None, (Comparison.of(result, rival) for result in results))
         return cls(name, results, sorted(comparisons, key=lambda c: c.ratio))
@@ -74,7 +65,7 @@ class SuiteSummary:
 
     @property
     def outcome(self) -> str:
-        return _outcome(self.mean - 1, fmean(c.noise for c in self.comparisons))
+        return outcome_of(self.mean - 1, fmean(c.noise for c in self.comparisons))
 
     @property
     def noise(self) -> tuple[float, float]:
@@ -115,58 +106,6 @@ def by_suite(run: Run, rival: str = BASELINE) -> list[SuiteSummary]:
         if _was_asked(result, rival):
             suites.setdefault(display.suite_name(result.case.suite), []).append(result)
     return [SuiteSummary.of(name, results, rival) for name, results in suites.items()]
-
-
-class Saving(NamedTuple):
-    """A recorded program's GPU time in its products: each shape's time, times its calls."""
-
-    comparisons: list[Comparison]
-    untimed_calls: int  # of wrong and skipped shapes
-
-    @classmethod
-    def of(cls, results: Sequence[Result]) -> "Saving | None":
-        """None unless a shape has both a count and a speed."""
-        comparisons = [c for c in SuiteSummary.of("", results).comparisons if c.calls]
-        calls = sum(result.case.count or 0 for result in results)
-        return cls(comparisons, calls - sum(c.calls for c in comparisons)) if comparisons else None
-
-    @property
-    def calls(self) -> int:
-        return sum(c.calls for c in self.comparisons)
-
-    @property
-    def their_us(self) -> float:
-        return sum(c.calls * c.their_us for c in self.comparisons)
-
-    @property
-    def saved_us(self) -> float:
-        return sum(c.saved_us for c in self.comparisons)
-
-    @property
-    def saved_by_wins_us(self) -> float:
-        return sum(c.saved_us for c in self.comparisons if c.outcome == WIN)
-
-    @property
-    def outcome(self) -> str:
-        noise_us = sum(c.calls * c.their_us * c.noise for c in self.comparisons)
-        return _outcome(self.saved_us, noise_us)
-
-    @property
-    def headline(self) -> str:
-        verb = "saved" if self.saved_us >= 0 else "lost"
-        return f"{display.duration(abs(self.saved_us))} {verb}"
-
-    @property
-    def detail(self) -> str:
-        text = (
-            f"{abs(self.saved_us) / self.their_us:.1%} of the {display.duration(self.their_us)} "
-            f"that cuBLAS takes for {display.counted(self.calls, 'call')}"
-        )
-        if self.outcome == TIE:
-            text += ", which is within the noise"
-        if self.untimed_calls:
-            text += f"; wrong or skipped shapes leave out {self.untimed_calls:,} more"
-        return text
 
 
 class AccuracyRow(NamedTuple):
@@ -238,7 +177,7 @@ class Tally(NamedTuple):
         return f"{self.right} right, {self.wrong} wrong, {self.skipped} skipped"
 
 
-def _outcome(gain: float, noise: float) -> str:
+def outcome_of(gain: float, noise: float) -> str:
     return TIE if abs(gain) <= noise else WIN if gain > 0 else LOSS
 
 

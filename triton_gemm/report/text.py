@@ -12,8 +12,9 @@ from triton_gemm.core.files import printable
 from triton_gemm.report import display
 from triton_gemm.report.changes import Changes
 from triton_gemm.report.counters import HEADINGS
-from triton_gemm.report.results import BASELINE, INDUCTOR, Entry, Result, Run, Trial
-from triton_gemm.report.summary import Saving, Tally, accuracy_rows, accuracy_sentence, by_suite
+from triton_gemm.report.results import BASELINE, OURS, RIVALS, Entry, Result, Run, Trial
+from triton_gemm.report.saving import Saving, coverage
+from triton_gemm.report.summary import Tally, accuracy_rows, accuracy_sentence, by_suite
 
 # Each column's least width. Shapes are printed as they finish, and must still line up.
 _NAMES = {"problem": 34, "contender": 18}
@@ -55,7 +56,7 @@ def rows(result: Result, *, timed: bool) -> str:
             entry.name,
             *(_speeds(entry, result.noise) if timed else []),
             display.error(entry.error),
-            _remark(entry),
+            _remark(entry, is_left=entry.name == OURS and bool(result.why_left)),
         ]
         for position, entry in enumerate(result.entries)
     ]
@@ -67,7 +68,7 @@ def rows(result: Result, *, timed: bool) -> str:
 def summary(run: Run) -> str:
     lines = [
         suite.sentence(rival)
-        for rival in (BASELINE, INDUCTOR)
+        for rival in RIVALS
         for suite in by_suite(run, rival)
         if suite.comparisons or suite.wrong
     ]
@@ -75,7 +76,8 @@ def summary(run: Run) -> str:
         if sentence := accuracy_sentence(accuracy_rows(result)):
             lines.append(f"{result.case}: {sentence}")
     if saving := Saving.of(run.results):
-        lines.append(f"Weighted by calls: {saving.headline}, {saving.detail}.")
+        lines += [f"{name}: {x}, {saving.detail(x)}." for name, x in saving.changes().items()]
+    lines += filter(None, [coverage(run)])
     lines.append(f"Against float64: {Tally.of(run)}.")
     if not run.timed:
         lines.append("Nothing was timed: that takes an NVIDIA GPU, with TRITON_INTERPRET unset.")
@@ -139,8 +141,8 @@ def _speeds(entry: Entry, noise: float | None) -> list[str]:
     return [f"{entry.time_us:.1f}", *rates, *versus, f"{entry.host_us:.1f}"]
 
 
-def _remark(entry: Entry) -> str:
+def _remark(entry: Entry, *, is_left: bool) -> str:
     choice = (entry.config or "") + (f" ({entry.source})" if entry.source else "")
     if entry.right:
-        return choice
+        return choice + "; not taken by tg.enable()" * is_left
     return "outside the error rule" if entry.name == BASELINE else f"WRONG {choice}"

@@ -106,10 +106,12 @@ def build_for_a_call(launch: Launch, device: Device) -> CompiledKernel:
             return kernel
     for listener in on_a_miss:
         listener()
-    with (
-        progress.compiling(launch.kernel.__name__),
-        locks.building(_identity(launch, device), _PATIENCE_SECONDS),
-    ):
+    with progress.compiling(launch.kernel.__name__):
+        return _build_in_turn(launch, device)
+
+
+def _build_in_turn(launch: Launch, device: Device) -> CompiledKernel:
+    with locks.building(_identity(launch, device), _PATIENCE_SECONDS):
         return build(launch, device)
 
 
@@ -167,11 +169,15 @@ def build_in_parallel(launches: Iterable[Launch], device: Device) -> Iterator[tu
     distinct = {variant_of(launch): launch for launch in launches}.values()
     pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
     try:
-        builds = [pool.submit(build, launch, device) for launch in distinct]
+        builds = [pool.submit(_build_in_turn, launch, device) for launch in distinct]
         for done, _ in enumerate(as_completed(builds), 1):
             yield done, len(builds)
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def is_loaded(launch: Launch, index: int) -> bool:
+    return (variant_of(launch), index) in _loaded
 
 
 def load(launch: Launch, device: Device, index: int) -> CompiledKernel:

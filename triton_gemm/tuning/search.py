@@ -19,7 +19,8 @@ from triton_gemm.tuning.workbench import Workbench
 _MAX_BINARIES, _MAX_DESIGNS = 12, 24
 _HOPELESS = 1.8  # times the best prediction
 _FINAL_DESIGNS = 3
-_FINAL_ROUNDS, _FINAL_MS = 7, 700  # past that time, the final timing has fewer rounds
+_FINAL_PACE = timer.Pace(rounds=7, sample_ms=5, warm_ms=100)
+_FINAL_MS = 400  # past that time, the final timing has fewer rounds
 _NOISE = 1.01
 _CLOSE, _FAVOURITE_CLOSE = 1.1, 1.25  # times the best time in screening
 
@@ -114,7 +115,8 @@ def check(
     device, where = bench.device, bench.where
     launches = {config: kernels.launches(bench.problem, device, config) for config in configs}
     if parallel:
-        for done, total in compiler.build_in_parallel(chain(*launches.values()), device):
+        new = (x for x in chain(*launches.values()) if not compiler.is_loaded(x, where.index))
+        for done, total in compiler.build_in_parallel(new, device):
             announce(Step("compiling", done, total))
     runners, results, rejected = {}, {}, {}
     for done, config in enumerate(launches):
@@ -165,10 +167,10 @@ def _time(
     announce(Step("timing", 1, 2))
     finalists: dict[Any, timer.Call] = {c: calls[c] for c in calls if c.unordered in designs}
     affordable = int(1000 * _FINAL_MS / (len(finalists) * screened[fastest]))
-    rounds = min(_FINAL_ROUNDS, max(3, affordable))
+    rounds = min(_FINAL_PACE.rounds, max(3, affordable))
     if torchs := bench.torchs_call():
         finalists["torch"] = torchs
-    final = medians(finalists, timer.THOROUGH._replace(rounds=rounds))
+    final = medians(finalists, _FINAL_PACE._replace(rounds=rounds))
     torch_us = final.pop("torch", None)
     # The card is hotter in the final timing, so the losers' times are put on its scale.
     scale = final[fastest] / screened[fastest]

@@ -27,7 +27,7 @@ class Pace(NamedTuple):
     warm_ms: float
 
 
-THOROUGH = Pace(rounds=15, sample_ms=10, warm_ms=400)  # for benchmarks, and tuning's final timing
+THOROUGH = Pace(rounds=15, sample_ms=10, warm_ms=400)  # for benchmarks
 
 
 def input_sets(bytes_per_set: int, device: Device) -> int:

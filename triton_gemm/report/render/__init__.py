@@ -13,10 +13,20 @@ from markupsafe import Markup
 from triton_gemm.core.files import printable
 from triton_gemm.report import display
 from triton_gemm.report.changes import Changes
-from triton_gemm.report.render import accuracy, changes, details, ladder, roofline, suites, sweep
+from triton_gemm.report.render import (
+    accuracy,
+    changes,
+    details,
+    ladder,
+    program,
+    roofline,
+    suites,
+    sweep,
+)
 from triton_gemm.report.render.blocks import Cell, Note, Section
 from triton_gemm.report.results import RIVALS, Run
-from triton_gemm.report.summary import LOSS, WIN, Saving, SuiteSummary, Tally, accuracy_rows
+from triton_gemm.report.saving import Saving, coverage
+from triton_gemm.report.summary import LOSS, WIN, SuiteSummary, Tally, accuracy_rows
 
 _ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 # Markdown syntax, and text that GitHub would turn into a link. An underscore in a word is safe.
@@ -62,9 +72,11 @@ def _html_text(value: object) -> str:
 
 def _sections(run: Run, since: Changes | None) -> list[Section]:
     compared = [Section("changes", "Changes", list(changes.blocks(since)))] if since else []
+    recorded = Section("program", "The recorded program", list(program.blocks(run)))
+    raced = Section("suites", "Suites", list(suites.blocks(run)))
     return [
         *compared,
-        Section("suites", "Suites", list(suites.blocks(run))),
+        *([recorded, raced] if Saving.of(run.results) else [raced, recorded]),
         Section("accuracy", "float32: speed and error", list(accuracy.blocks(run))),
         Section("roofline", "Size and roofline", list(roofline.blocks(run))),
         Section("ladder", "The CUDA ladder", list(ladder.blocks(run))),
@@ -82,6 +94,8 @@ def _alerts(run: Run) -> Iterator[Note]:
     if outside := sum(bool(row.limit) and not row.within_limit for row in rows):
         inputs = display.counted(outside, "input")
         yield Note(f"fp32's error is OUTSIDE its limit on {inputs}, shown below.", "wrong")
+    if partial := coverage(run):
+        yield Note(partial, "warning")
     if not run.timed:
         yield Note(
             "Nothing was timed. The kernels ran in Triton's interpreter, on shrunken shapes, "
@@ -91,6 +105,9 @@ def _alerts(run: Run) -> Iterator[Note]:
 
 
 def _headlines(run: Run) -> Iterator[tuple[str, Cell]]:
+    if saving := Saving.of(run.results):
+        heading, change = next(iter(saving.changes().items()))
+        yield heading, Cell(str(change), saving.detail(change), change.outcome)
     for rival, name in RIVALS.items():
         suite = SuiteSummary.of(name, run.results, rival)
         if comparisons := suite.comparisons:
@@ -101,8 +118,6 @@ def _headlines(run: Run) -> Iterator[tuple[str, Cell]]:
                 f"slower on {suite.count(LOSS):,}, worst {comparisons[0].ratio:.2f}"
             )
             yield f"Speed against {name}", Cell(f"{mean.text}\u00d7", detail, mean.tone)
-    if saving := Saving.of(run.results):
-        yield "Weighted by calls", Cell(saving.headline, saving.detail, saving.outcome)
     right, wrong, skipped = Tally.of(run)
     all_right = Cell(f"{right:,} right", f"0 wrong, {skipped} skipped")
     some_wrong = Cell(f"{wrong} WRONG", f"{right:,} right, {skipped} skipped", "wrong")

@@ -16,7 +16,7 @@ from matplotlib.font_manager import FontProperties
 from matplotlib.textpath import text_to_path
 
 from triton_gemm.core.files import printable
-from triton_gemm.report.results import BASELINE, INDUCTOR, OURS, RUNG
+from triton_gemm.report.results import BASELINE, CUBLASLT, INDUCTOR, OURS, RUNG
 from triton_gemm.report.summary import LOSS, TIE, WIN
 
 # Mid-tones, which show on light and dark pages alike. report.css gives INK more contrast.
@@ -28,6 +28,7 @@ COLOURS = {
     OURS: "#3583f0",
     BASELINE: "#98a1ac",
     INDUCTOR: "#b26ae0",
+    CUBLASLT: "#5f6b78",
     RUNG: "#d99a1c",
 }
 WIDTH = 5.0  # inches; narrow enough to read on a phone

@@ -4,7 +4,16 @@ from collections.abc import Iterator
 
 from triton_gemm.report import display
 from triton_gemm.report.render.blocks import Block, Cell, Note, Row, Table
-from triton_gemm.report.results import BASELINE, INDUCTOR, OURS, Entry, Result, Run
+from triton_gemm.report.results import (
+    BASELINE,
+    CUBLASLT,
+    INDUCTOR,
+    OURS,
+    RIVALS,
+    Entry,
+    Result,
+    Run,
+)
 from triton_gemm.report.summary import Comparison, by_suite
 
 _SOURCES = {
@@ -13,6 +22,8 @@ _SOURCES = {
     "model": "from the cost model, untuned",
     "config": "forced",
 }
+_VERDICTS = {None: "", "": "; tg.enable() takes it"}  # by `why_left`
+_NOT_TAKEN = "; not taken by tg.enable()"
 _LABELS = {
     "gpu": "GPU",
     "triton": "Triton",
@@ -40,6 +51,11 @@ _INDUCTOR = (
     "it picks the faster of its Triton templates and cuBLAS. It allocates its own output, and is "
     "charged no copy."
 )
+_CUBLASLT = (
+    "cuBLASLt is the fastest correct algorithm among all that its heuristic offers for the shape, "
+    "with 32 MiB of workspace. A short benchmark picks it, and it is then timed like the others."
+)
+_OPTIONAL_RIVALS = {INDUCTOR: _INDUCTOR, CUBLASLT: _CUBLASLT}
 
 
 def shapes(run: Run) -> Iterator[Block]:
@@ -47,19 +63,20 @@ def shapes(run: Run) -> Iterator[Block]:
         yield Note.missing("The run has no shapes: it was stopped before the first had finished.")
         return
     counts = any(result.case.count is not None for result in run.results)
-    inductor = bool(by_suite(run, INDUCTOR))
-    speeds = ["Ratio", "Time, us", *["Inductor, us"] * inductor, "TFLOPS", "Host, us"] * run.timed
-    headings = ["Shape", "Suite", *["Calls"] * counts, *speeds, "Error", "Kernel", "Config"]
+    rivals = [rival for rival in _OPTIONAL_RIVALS if by_suite(run, rival)]
+    speeds = ["Ratio", "Time, us", *(f"{RIVALS[x]}, us" for x in rivals), "TFLOPS", "Host, us"]
+    headings = ["Shape", "Suite", *["Calls"] * counts, *speeds * run.timed]
+    headings += ["Error", "Kernel", "Config"]
 
     rows: list[Row] = []
-    for result in run.results:
+    for result in (result for suite in by_suite(run) for result in suite.results):
         start: list[Cell | str] = [Cell.shape(result.case), display.suite_name(result.case.suite)]
-        start += [display.number(result.case.count, ",")] * counts
+        start += [_calls(result)] * counts
         entries = [entry for entry in result.entries if entry.name == OURS]
         if not entries:
             rows.append([*start, Cell(f"skipped: {result.skipped or 'no result'}", tone="tie")])
         for entry in entries:  # the interpreter runs each kernel family
-            measured = _speeds(result, entry, inductor=inductor) if run.timed else []
+            measured = _speeds(result, entry, rivals) if run.timed else []
             rows.append([*start, *measured, *_verdict(result, entry)])
     yield Table("", headings, rows)
 
@@ -73,11 +90,15 @@ def method(run: Run) -> Iterator[Block]:
     yield Note(_CHECKING)
     if run.timed:
         yield Note(_TIMING)
-    if by_suite(run, INDUCTOR):
-        yield Note(_INDUCTOR)
+    yield from (Note(text) for rival, text in _OPTIONAL_RIVALS.items() if by_suite(run, rival))
 
 
-def _speeds(result: Result, ours: Entry, *, inductor: bool) -> Row:
+def _calls(result: Result) -> Cell:
+    nearby = f"{result.nearby.calls:,} nearby" if result.nearby else ""
+    return Cell(display.number(result.case.count, ","), nearby)
+
+
+def _speeds(result: Result, ours: Entry, rivals: list[str]) -> Row:
     shown = Entry(OURS, False, None) if ours.wrong else ours
     theirs = result.timed(BASELINE) or Entry(BASELINE, True, None)
     if comparison := not ours.wrong and Comparison.of(result):
@@ -88,7 +109,7 @@ def _speeds(result: Result, ours: Entry, *, inductor: bool) -> Row:
     return [
         ratio,
         Cell(display.number(shown.time_us, ",.1f"), _beside(theirs.time_us)),
-        *[_inductor(result)] * inductor,
+        *(_rival(result, rival) for rival in rivals),
         Cell(display.three_digits(shown.tflops), bandwidth),
         Cell(display.number(shown.host_us, ".1f"), _beside(theirs.host_us)),
     ]
@@ -98,10 +119,10 @@ def _beside(their_us: float | None) -> str:
     return "" if their_us is None else f"cuBLAS {their_us:,.1f}"
 
 
-def _inductor(result: Result) -> Cell:
-    entry = result.entry(INDUCTOR)
+def _rival(result: Result, name: str) -> Cell:
+    entry = result.entry(name)
     if entry is None:
-        return Cell("failed" if INDUCTOR in result.left_out else display.ABSENT)
+        return Cell("left out" if name in result.left_out else display.ABSENT)
     if entry.wrong:
         return Cell("WRONG", tone="wrong")
     return Cell(display.number(entry.time_us, ",.1f"))
@@ -116,5 +137,5 @@ def _verdict(result: Result, ours: Entry) -> Row:
     return [
         Cell(f"WRONG: {error}", their_error, "wrong") if ours.wrong else Cell(error, their_error),
         config.partition("-")[0],
-        Cell(config, _SOURCES.get(source, source)),
+        Cell(config, _SOURCES.get(source, source) + _VERDICTS.get(result.why_left, _NOT_TAKEN)),
     ]

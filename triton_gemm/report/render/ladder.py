@@ -6,7 +6,7 @@ from triton_gemm.report import display
 from triton_gemm.report.counters import HEADINGS
 from triton_gemm.report.render import charts
 from triton_gemm.report.render.blocks import Block, Cell, Chart, Gallery, Note, Row, Table
-from triton_gemm.report.results import BASELINE, INDUCTOR, OURS, RIVALS, RUNG, Entry, Result, Run
+from triton_gemm.report.results import BASELINE, OURS, RIVALS, RUNG, Entry, Result, Run
 
 _COMMAND = "triton-gemm bench --suite ladder --counters"
 _MOST_CHARTS = 6
@@ -40,7 +40,7 @@ def blocks(run: Run) -> Iterator[Block]:
 
 
 def _in_order(result: Result) -> list[Entry]:
-    """The CUDA rungs in order, then Triton, then cuBLAS and Inductor."""
+    """The CUDA rungs in order, then Triton, then the rivals."""
     return sorted(result.entries, key=lambda e: (not e.name.startswith(RUNG), e.name in RIVALS))
 
 
@@ -52,7 +52,7 @@ def _chart(result: Result) -> Chart:
     def bar(entry: Entry) -> charts.Bar:
         if entry.wrong:
             return charts.Bar(_name(entry), 0, BASELINE, "WRONG")
-        kind = next((k for k in (RUNG, BASELINE, INDUCTOR) if entry.name.startswith(k)), OURS)
+        kind = next((k for k in (RUNG, *RIVALS) if entry.name.startswith(k)), OURS)
         return charts.Bar(_name(entry), entry.tflops or 0, kind, display.number(entry.ratio, ".2f"))
 
     baseline = result.timed(BASELINE)

@@ -1,4 +1,4 @@
-"""The first section: what was wrong, each suite against its rivals, time saved, and the losses."""
+"""The section on suites: what was wrong, each suite against its rivals, and the losses."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -7,13 +7,16 @@ from triton_gemm.report import display
 from triton_gemm.report.render import charts
 from triton_gemm.report.render.blocks import Block, Cell, Chart, Gallery, Note, Row, Table
 from triton_gemm.report.render.canvas import WIDTH
-from triton_gemm.report.results import BASELINE, INDUCTOR, RIVALS, Run
-from triton_gemm.report.summary import LOSS, TIE, WIN, Comparison, Saving, SuiteSummary, by_suite
+from triton_gemm.report.results import CUBLASLT, INDUCTOR, RIVALS, Run
+from triton_gemm.report.summary import LOSS, TIE, WIN, Comparison, SuiteSummary, by_suite
 
 _MOST_STRIPS = 24
-_MOST_BARS = 12
 _SHOWN_ROWS = 8
 _QUICK = "triton-gemm bench --suite quick"
+_NOT_RUN = {
+    INDUCTOR: "Inductor's max-autotune was not run. It takes seconds to compile each shape:",
+    CUBLASLT: "cuBLASLt's algorithms were not searched for one that is faster than torch's choice:",
+}
 
 
 def blocks(run: Run) -> Iterator[Block]:
@@ -23,9 +26,8 @@ def blocks(run: Run) -> Iterator[Block]:
             "A ratio is the rival's time over ours, so above 1 we win. "
             "One that is closer to 1 than its shape's noise is a tie."
         )
-        yield from _against(run, BASELINE)
-        yield from _against(run, INDUCTOR)
-        yield from _saving(run)
+        for rival in RIVALS:
+            yield from _against(run, rival)
     else:
         yield Note.missing("No shape has a speed. On an NVIDIA GPU:", _QUICK)
     yield from _left_out(run)
@@ -85,8 +87,7 @@ def _against(run: Run, rival: str) -> Iterator[Block]:
     suites = [s for s in by_suite(run, rival) if s.skipped < len(s.results)]
     comparisons = SuiteSummary.of("all", run.results, rival).comparisons
     if not suites:
-        text = "Inductor's max-autotune was not run. It takes seconds to compile each shape:"
-        yield Note.missing(text, f"{_QUICK} --inductor")
+        yield Note.missing(_NOT_RUN[rival], f"{_QUICK} --{rival}")
         return
     if comparisons:
         drawn = [suite for suite in suites if suite.comparisons or suite.wrong]
@@ -140,55 +141,6 @@ def _loss_row(comparison: Comparison) -> Row:
         f"{comparison.our_us:,.1f}",
         f"{comparison.their_us:,.1f}",
         comparison.config,
-    ]
-
-
-def _saving(run: Run) -> Iterator[Block]:
-    saving = Saving.of(run.results)
-    if saving is None:
-        text = 'For the time that a model would save, run it under tg.record("shapes.csv"), then:'
-        yield Note.missing(text, "triton-gemm bench --shapes shapes.csv")
-        return
-    savings = {s.name: found for s in by_suite(run) if (found := Saving.of(s.results))}
-    rows = [_saving_row(name, found) for name, found in savings.items()]
-    if len(rows) > 1:
-        rows.insert(0, _saving_row("all together", saving))
-    headings = ["Suite", "Calls", "cuBLAS", "Ours", "Change", "Converting only the wins"]
-    yield Table("The recorded program, weighted by calls", headings, rows, _SHOWN_ROWS)
-    yield Note(
-        f"In all, {saving.headline}: {saving.detail}. "
-        "This is GPU time in the products alone, and not the program's running time."
-    )
-    costliest = sorted(saving.comparisons, key=lambda c: -c.calls * c.their_us)[:_MOST_BARS]
-    largest = sorted(saving.comparisons, key=lambda c: -abs(c.saved_us))[:_MOST_BARS]
-    spent = [_bar(c, c.calls * c.their_us, BASELINE) for c in costliest]
-    largest.sort(key=lambda c: -c.saved_us)
-    saved = [_bar(c, c.saved_us, c.outcome) for c in largest]
-    caption = f"The largest {len(spent)} of {display.counted(len(saving.comparisons), 'shape')}."
-    spent_chart = Chart("Where the time goes", charts.bars(spent, "ms in cuBLAS"), caption)
-    saved_chart = Chart("Where it is saved or lost", charts.bars(saved, "ms saved"), caption)
-    yield Gallery([spent_chart, saved_chart])
-
-
-def _bar(comparison: Comparison, us: float, colour: str) -> charts.Bar:
-    case = comparison.result.case
-    batch = f"{case.batch} of " if case.batch > 1 else ""
-    name = f"{batch}{case.m}x{case.n}x{case.k} {case.dtype} {case.layout}"
-    return charts.Bar(name, us / 1000, colour, display.duration(us))
-
-
-def _saving_row(name: str, saving: Saving) -> Row:
-    def share(us: float) -> str:
-        return f"{abs(us) / saving.their_us:.1%}"
-
-    wins_us, untimed = saving.saved_by_wins_us, saving.untimed_calls
-    return [
-        name,
-        Cell(f"{saving.calls:,}", f"{untimed:,} more wrong or skipped" if untimed else ""),
-        display.duration(saving.their_us),
-        display.duration(saving.their_us - saving.saved_us),
-        Cell(saving.headline, share(saving.saved_us), saving.outcome),
-        Cell(f"{display.duration(wins_us)} saved", share(wins_us)),
     ]
 
 

@@ -1,0 +1,47 @@
+"""What a measured shape means for the recorded program: its share, and `tg.enable()`'s verdict."""
+
+from triton_gemm.core.device import Device
+from triton_gemm.core.problem import Problem
+from triton_gemm.dispatch import planning
+from triton_gemm.report.results import Nearby, Result
+from triton_gemm.report.summary import Comparison
+from triton_gemm.tuning import cost_model, verdicts
+from triton_gemm.workloads.agenda import Row
+
+_NOT_TORCHS = "no operator of torch computes it, so it needs a call of ours"
+
+
+def weigh(result: Result, row: Row, device: Device) -> None:
+    result.share = _rounded(row.share)
+    if not (row.problem and (measured := Comparison.of(result))):
+        return
+    result.why_left = _why_left(row.problem, device)
+    if not (calls := sum(other.calls for other in row.nearby)):
+        return
+    # The models say how the time changes with the length, and the measurement sets their scale.
+    their_scale = measured.their_us / row.torch_us
+    our_scale = measured.our_us / _predicted_us(row.problem, device)
+    their_us = our_us = enabled_us = 0.0
+    for other in row.nearby:
+        assert other.problem
+        theirs = other.calls * their_scale * other.torch_us
+        ours = other.calls * our_scale * _predicted_us(other.problem, device)
+        their_us, our_us = their_us + theirs, our_us + ours
+        enabled_us += theirs if _why_left(other.problem, device) else ours
+    means = (_rounded(us / calls) for us in (their_us, our_us, enabled_us))
+    result.nearby = Nearby(len(row.nearby), calls, _rounded(row.covered - row.share), *means)
+
+
+def _why_left(problem: Problem, device: Device) -> str:
+    is_fused = problem.up or problem.epilogue.activation_name or len(problem.inputs) > 1
+    if is_fused or problem.packing or problem.has_block_scales:
+        return _NOT_TORCHS
+    return verdicts.verdict(problem, device, planning.current_records()).why_left
+
+
+def _predicted_us(problem: Problem, device: Device) -> float:
+    return next(cost_model.predictions(problem, device))[1]
+
+
+def _rounded(amount: float) -> float:
+    return round(amount, 9)
