@@ -1,14 +1,15 @@
 """Times every plausible design on seeded random shapes, for the cost model's fit and its score.
 
-The result is a tuning store whose records keep all the timings. A later run times only the designs
-that a shape lacks, if one of them may well be the best.
+The result is a tuning store whose records keep all the timings, compressed with xz. A later run
+times only the designs that a shape lacks, if one of them may well be the best.
 """
 
 import argparse
+import lzma
 import statistics
 import sys
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ from triton_gemm.core.device import PRESETS, Device, current_gpu
 from triton_gemm.core.problem import Problem
 from triton_gemm.kernels.config import Config
 from triton_gemm.tuning import cost_model, search, timer
-from triton_gemm.tuning.store import Key, Record, Records, Store
+from triton_gemm.tuning.store import Key, Record, Records
 from triton_gemm.tuning.workbench import Workbench
 
 TIMINGS = Path(__file__).parent / "timings"
@@ -53,9 +54,21 @@ class Choice(NamedTuple):
     best_us: float  # of any design
 
 
+def read(path: Path) -> dict[tuple[Key, int], Record]:
+    text = lzma.decompress(path.read_bytes()).decode() if path.exists() else ""
+    return {(record.key, record.m): record for record in Records.parse(text, path).all}
+
+
+def write(path: Path, records: Iterable[Record]) -> None:
+    lines = "".join(f"{record.to_line()}\n" for record in records)
+    draft = path.with_suffix(".draft")
+    draft.write_bytes(lzma.compress(lines.encode(), preset=9 | lzma.PRESET_EXTREME))
+    draft.replace(path)
+
+
 def timings(name: str) -> Iterator[tuple[Problem, dict[str, float]]]:
     """Each shape of a saved survey, with the microseconds of the designs that are still legal."""
-    records = {(r.key, r.m): r for r in Records.read(TIMINGS / f"{name}.jsonl").all}
+    records = read(TIMINGS / f"{name}.jsonl.xz")
     for case in SETS[name]():
         problem = case.problem()
         if record := records.get((Key.of(problem, _H100), problem.m)):
@@ -146,24 +159,27 @@ def _updated(earlier: Times, later: Times) -> Times:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.survey", description=__doc__)
     parser.add_argument("name", choices=SETS)
-    parser.add_argument("--out", type=Path, help="default: bench/timings/NAME.jsonl")
+    parser.add_argument("--out", type=Path, help="default: bench/timings/NAME.jsonl.xz")
     args = parser.parse_args()
-    store, device = Store(args.out or TIMINGS / f"{args.name}.jsonl"), current_gpu()
+    path, device = args.out or TIMINGS / f"{args.name}.jsonl.xz", current_gpu()
     if device is None or device.name != _H100.name:
         parser.error("the cost model is fitted to an H100, and this machine has none")
 
-    saved, pending = {(r.key, r.m): dict(r.timings) for r in store.records().all}, []
+    saved, pending = read(path), []
     for problem in (case.problem() for case in SETS[args.name]()):
-        times = saved.get((Key.of(problem, device), problem.m), {})
+        before = saved.get((Key.of(problem, device), problem.m))
+        times = dict(before.timings) if before else {}
         known = {c: us for c, us in times.items() if not kernels.why_illegal(problem, device, c)}
         if configs := to_time(problem, device, known):
             pending.append((problem, configs, known))
     untuned.compile_all(((problem, c) for problem, configs, _ in pending for c in configs), device)
-    for number, (problem, configs, known) in enumerate(pending, 1):
-        store.save(
-            record := measure(problem, device, configs, known, rough=args.name != "held-out")
-        )
-        print(f"[{number}/{len(pending)}] {problem}: {record.config}", flush=True)
+    try:
+        for number, (problem, configs, known) in enumerate(pending, 1):
+            record = measure(problem, device, configs, known, rough=args.name != "held-out")
+            saved[record.key, record.m] = record
+            print(f"[{number}/{len(pending)}] {problem}: {record.config}", flush=True)
+    finally:
+        write(path, saved.values())
     return 0
 
 

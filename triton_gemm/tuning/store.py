@@ -175,7 +175,7 @@ class Records:
         """Never raises: a call must not fail over its store."""
         try:
             with path.open("rb") as file:
-                return cls._parse(files.read(file).decode("utf-8-sig", errors="replace"), path)
+                return cls.parse(files.read(file).decode("utf-8-sig", errors="replace"), path)
         except FileNotFoundError:
             return cls()
         except OSError as error:
@@ -184,7 +184,7 @@ class Records:
             return cls(complaints=[f"{path} cannot be read: there is too little memory"])
 
     @classmethod
-    def _parse(cls, text: str, path: Path) -> "Records":
+    def parse(cls, text: str, path: Path) -> "Records":
         records, complaints = [], []
         for number, line in enumerate(text.splitlines(), 1):
             if line.strip() and not line.lstrip().startswith("#"):
