@@ -9,6 +9,7 @@ from triton_gemm.internals import torch_internals
 from triton_gemm.kernels import quantize_rows as kernel
 from triton_gemm.ops import routing
 from triton_gemm.ops.library import LIBRARY
+from triton_gemm.runtime.public import run_once
 
 LARGEST = {torch.int8: 127.0, torch.float8_e4m3fn: 448.0}
 SMALLEST_SCALE = 2.0**-126  # so that its inverse is finite
@@ -37,7 +38,8 @@ def _real(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     (m, k), (codes, scales) = x.shape, _empty(x, dtype)
     block = min(triton.next_power_of_2(k), kernel.LONGEST_BLOCK)
     with torch.cuda.device(x.device):
-        kernel.quantize_rows[m,](
+        run_once(
+            kernel.quantize_rows, (m,),
             x.contiguous(), codes, scales, k, LARGEST[dtype], SMALLEST_SCALE, block,
             num_warps=max(block // _ELEMENTS_FOR_A_WARP, 1), enable_fp_fusion=False,
         )  # fmt: skip
