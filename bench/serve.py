@@ -1,7 +1,8 @@
-"""Serves random products from several threads, checks each result, and watches memory.
+"""Serves random products from several threads under `tg.enable()`, and watches memory.
 
-Each thread has its own stream, and changes shape, dtype and mode from call to call. There are
-more distinct calls than any cache holds, so a cache without a limit would show as growth.
+Each thread has its own stream, and changes shape, dtype and mode from call to call. Every
+result is checked. There are more distinct calls than any cache holds, so a cache without a limit
+would show as growth.
 """
 
 import argparse
@@ -15,7 +16,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import product
 from pathlib import Path
@@ -24,12 +25,13 @@ from typing import Any, NamedTuple
 import torch
 
 import triton_gemm as tg
-from bench import draws, untuned
+from bench import draws, random_problems, untuned
 from triton_gemm import modes
 from triton_gemm.core import reference
 from triton_gemm.core.call import GROUPED, SCALED, Call
 from triton_gemm.core.device import Device, current_gpu
 from triton_gemm.core.lowering import lower
+from triton_gemm.tuning import baselines
 from triton_gemm.tuning.workbench import random_calls
 from triton_gemm.workloads.case import Case
 
@@ -39,6 +41,8 @@ _THREADS = 4
 # the second finds it, and the third takes the fast start.
 _KINDS, _REPEATS = 2, 3
 _EVERY = 9  # of the mixed products, one in this many is served
+RANDOM_KINDS = 3 * len(random_problems.PRODUCTS)  # for gradients, and for the other products
+_EACH_KIND = 200
 ROWS = range(1, 2048, 7)
 _LONGEST_SIDE = 2048
 _MOST_ELEMENTS = 2**24
@@ -47,11 +51,12 @@ _MOST_GROWTH = 0.02
 _CONTEXTS: dict[str, Callable[[], Any]] = {
     "plain": contextlib.nullcontext,
     "out=": contextlib.nullcontext,
+    "torch": contextlib.nullcontext,  # torch's own operator, which we may take
     "autocast": lambda: torch.autocast("cuda", torch.bfloat16),
     "inference": torch.inference_mode,
     "invariant": tg.batch_invariant,  # process-wide, so it affects other threads too
 }
-MODES = list(_CONTEXTS)
+MODES = [*_CONTEXTS, "torch", "torch"]
 
 
 class Request(NamedTuple):
@@ -66,12 +71,16 @@ class Request(NamedTuple):
         reference.spoil(call.out)
         if (mode == "autocast" and case.dtype != "bf16") or (mode == "out=" and not case.is_plain):
             mode = "plain"
+        if mode == "torch" and (case.dtype == "tf32" or not _is_an_operator(call)):
+            mode = "plain"
         return cls(case, mode, call)
 
     def submit(self) -> torch.Tensor:
         case, mode, call = self
         (a, b), out, named = call.tensors[:2], call.out, call.named
         with _CONTEXTS[mode]():
+            if mode == "torch":
+                return baselines.one_operator(call)(*call[:3])  # type: ignore[misc]
             if call.op == SCALED:
                 return tg.scaled_mm(*call.tensors[:4], bias=named.get("addend"))
             if call.op == GROUPED:
@@ -89,10 +98,16 @@ class Request(NamedTuple):
     def is_answered_by(self, result: torch.Tensor) -> bool:
         """Also spoils the result, so a later call that reuses its memory must write to pass."""
         tf32 = self.case.dtype == "tf32"
-        with torch.inference_mode():
+        with torch.inference_mode(), modes.bypassing_the_override():
             (verdict,) = reference.judge(self.call, [result], tf32=tf32)
             reference.spoil(result)
         return verdict.right
+
+
+def _is_an_operator(call: Call) -> bool:
+    """With no epilogue and no scales, since torch's own kernels round those more often."""
+    is_exact = not (call.epilogue.tensors or call.epilogue.activation_name or call.op == SCALED)
+    return is_exact and baselines.one_operator(call) is not None
 
 
 @dataclass
@@ -131,7 +146,8 @@ def largest(served: Sequence[Case]) -> list[Case]:
     return list({replace(case, m=1): case for case in by_rows}.values())
 
 
-def serve(served: Sequence[Case], seconds: float, device: Device) -> Log:
+def serve(served: Sequence[Case], seconds: float, device: Device, kinds: int = 0) -> Log:
+    """Between the layers, it runs so many kinds of `random_problems`."""
     served = [case for case in served if not case.unsupported_on(device)]
     untuned.compile_choices(
         (
@@ -156,21 +172,50 @@ def serve(served: Sequence[Case], seconds: float, device: Device) -> Log:
                 between_laps.wait()
                 end = time.monotonic() + seconds / LAPS
                 while time.monotonic() < end and (checked := _burst(draw, served, log.faults)):
-                    log.checked[number] += checked
+                    log.checked[number] += checked + _random_problem(draw, kinds, log.faults)
                 between_laps.wait()
 
-    for number in range(_THREADS):
-        threading.Thread(target=client, args=(number,), daemon=True).start()
-    try:
-        for _ in range(LAPS):
-            between_laps.wait()
-            between_laps.wait()
-            for name, used in _memory().items():
-                log.memory.setdefault(name, []).append(used / 2**20)
-    except threading.BrokenBarrierError:
-        faulthandler.dump_traceback()
-        log.faults.append(f"a thread was still busy {_HANG_SECONDS} s after its lap")
+    with tg.enable(), _without_16_bit_sums():
+        for number in range(_THREADS):
+            threading.Thread(target=client, args=(number,), daemon=True).start()
+        try:
+            for _ in range(LAPS):
+                between_laps.wait()
+                between_laps.wait()
+                for name, used in _memory().items():
+                    log.memory.setdefault(name, []).append(used / 2**20)
+        except threading.BrokenBarrierError:
+            faulthandler.dump_traceback()
+            log.faults.append(f"a thread was still busy {_HANG_SECONDS} s after its lap")
     return log
+
+
+@contextlib.contextmanager
+def _without_16_bit_sums() -> Iterator[None]:
+    """By default cuBLAS may add its splits of K in 16 bits, which breaks the error rule."""
+    settings = torch.backends.cuda.matmul
+    names = [f"allow_{dtype}_reduced_precision_reduction" for dtype in ("fp16", "bf16")]
+    before = {name: getattr(settings, name) for name in names}
+    for name in names:
+        setattr(settings, name, False)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            setattr(settings, name, value)
+
+
+def _random_problem(draw: random.Random, kinds: int, faults: list[str]) -> int:
+    """Returns how many results it checked."""
+    if not kinds:
+        return 0
+    kind, number = draw.randrange(kinds), draw.randrange(_EACH_KIND)
+    try:
+        right, what = random_problems.check(0, kind, number, torch.cuda.current_stream().device)
+        faults += [] if right else [f"{what} was wrong"]
+    except Exception as error:
+        faults.append(f"{error!r} in problem {number} of kind {kind}")
+    return 1
 
 
 def _burst(draw: random.Random, served: Sequence[Case], faults: list[str]) -> int:
@@ -215,7 +260,8 @@ def main() -> int:
     if (device := current_gpu()) is None:
         parser.error("this needs a GPU")
     with untuned.empty_store():
-        log = serve(cases(ROWS), args.seconds, device)
+        log = serve(cases(ROWS), args.seconds, device, RANDOM_KINDS)
+    print(tg.summary())
     print(f"Checked {sum(log.checked)} results, by thread {log.checked}.")
     for name, used in log.memory.items():
         print(f"MiB after each lap, {name}:", *(f"{each:.0f}" for each in used))

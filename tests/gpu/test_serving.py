@@ -1,13 +1,15 @@
 """A short spell of `bench.serve`."""
 
+import triton_gemm as tg
 from bench import serve
 from triton_gemm.core.device import current_gpu
 
 
 def test_four_threads_get_right_results_in_every_mode():
-    log = serve.serve(serve.cases([3, 517]), seconds=4, device=current_gpu())
+    log = serve.serve(serve.cases([3, 517]), seconds=4, device=current_gpu(), kinds=2)
     assert not log.faults
     assert all(log.checked)
+    assert tg.summary().taken
     assert len(log.memory["host"]) == serve.LAPS
 
 
