@@ -5,6 +5,7 @@ a dtype and the form of each view, so they need few binaries. They differ in siz
 Values are small integers, so sums are exact and a single wrong index shows.
 """
 
+import contextlib
 import math
 import random
 from collections.abc import Callable, Sequence
@@ -24,6 +25,7 @@ LONGEST_SIDE = 2100
 _HALVES = [torch.bfloat16, torch.float16]
 _FLOATS = [*_HALVES, torch.bfloat16, torch.float32, torch.float32, torch.float64]
 _WIDE = 2**11 + 1  # a float32 of this many bits needs both of its 16-bit parts
+_INVARIANT_EVERY = 7  # one kind in so many runs in batch-invariant mode
 _POISON = 0x7F  # as every byte of any dtype, it is a NaN or a value far larger than ours
 _SIDES = {
     range(1): 6, range(1, 2): 22, range(3, 16, 2): 10, range(16, 300, 16): 20, range(8, 300, 16): 8,
@@ -258,8 +260,9 @@ def check(
         references = _with_gradients(expected, doubles, seed_gradient)
 
     leaves = _leaves(problem.tensors, wanted)
-    result = (problem.torchs if by_torch else problem.ours)(*leaves)
-    found = _with_gradients(result, leaves, seed_gradient)
+    with tg.batch_invariant() if kind % _INVARIANT_EVERY == 1 else contextlib.nullcontext():
+        result = (problem.torchs if by_torch else problem.ours)(*leaves)
+        found = _with_gradients(result, leaves, seed_gradient)
     verdicts = [
         _agrees(x, reference, problem, is_rounded_once=x is result and not by_torch)
         for x, reference in zip(found, references, strict=True)

@@ -165,3 +165,12 @@ def test_a_recording_keeps_the_dtype(tmp_path):
     with tg.record(path := tmp_path / "shapes.csv"):
         gaussian(6, 5).mH @ gaussian(6, 4)
     assert list(map(str, shapes.read_shapes(path))) == ["5x4x6 complex64 tn mm"]
+
+
+@pytest.mark.parametrize("k", [1, 16, 40, 4100])
+def test_batch_invariant_mode(k):
+    a, b = (torch.view_as_complex(normal(*x, 2, dtype=torch.float32)) for x in ((5, k), (k, 3)))
+    with tg.batch_invariant():
+        whole, last = tg.mm(a, b), tg.mm(a[-1:], b)
+    assert reference.judge(Call((a, b)), [whole])[0].right
+    assert torch.equal(whole[-1:], last)

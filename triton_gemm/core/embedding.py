@@ -39,7 +39,8 @@ def _embedded(problem: Problem) -> Problem:
         replace(_in_pairs(x), col_stride=1, embedding=None) if _is_interleaved(x) else _in_pairs(x)
         for x in (a, problem.out, *problem.inputs)
     )
-    return replace(problem, a=a, b=b, out=out, inputs=tuple(inputs))
+    split_length = 2 * problem.split_length  # K has doubled
+    return replace(problem, a=a, b=b, out=out, inputs=tuple(inputs), split_length=split_length)
 
 
 def _is_interleaved(x: Operand) -> bool:
