@@ -39,7 +39,7 @@ def browser():
 
 @pytest.mark.parametrize("name", ["recorded", "every part", "hostile"])
 def test_the_page_fits_needs_nothing_and_runs_nothing(name, browser, tmp_path):
-    sample = SAMPLES / "results-v3.json"
+    sample = SAMPLES / "results-v4.json"
     results = {"recorded": RECORDED, "every part": sample}.get(name, tmp_path / "hostile.json")
     if name == "hostile":
         hostile_run(results)
