@@ -7,6 +7,7 @@ unexport PYTHONDONTWRITEBYTECODE
 PYTEST = -m pytest -q -n auto --maxprocesses 16 --dist worksteal
 RECORDED := bench/results/h100.json
 OLDEST_TRITON := 3.6.0
+OTHER_TRITON := 3.8.0
 TRITON_COMPILE_TESTS := $(foreach name,binaries cluster epilogues fused loss packed quantised,tests/compile/test_$(name).py) \
 	tests/unit/test_internals.py
 KERNEL_TESTS := tests/interpreter/test_kernels.py tests/interpreter/test_vector.py
@@ -81,9 +82,11 @@ table: $(SETUP)
 	TRITON_GEMM_STORE=bench-results/h100.jsonl $(RUN) -m triton_gemm tune --shapes bench-results/table.csv
 	mv bench-results/h100.jsonl triton_gemm/tuning/tables/h100.jsonl
 
+# It is under the oldest Triton, with the means again under another.
 # A run that misses a target ends with 1, and is published all the same.
-record: $(SETUP) $(VENV)/triton-oldest
-	$(RUN) -m bench.models --out $(RECORDED:.json=-models.json); status=$$?; \
+record: $(SETUP) $(VENV)/triton-oldest $(VENV)/triton-other
+	export PYTHONPATH=$(CURDIR)/$(VENV)/triton-oldest; \
+		$(RUN) -m bench.models --out $(RECORDED:.json=-models.json); status=$$?; \
 		$(RUN) -m bench.enabled --out $(RECORDED:.json=-programs.json); status=$$(($$? | status)); \
 		$(RUN) -m bench.waits --out $(RECORDED:.json=-waits.json); status=$$(($$? | status)); \
 		$(RUN) -m bench.waits --cores 2 --out $(RECORDED:.json=-waits-two-cores.json); \
@@ -99,7 +102,7 @@ record: $(SETUP) $(VENV)/triton-oldest
 			$(RUN) -m bench.mixed --suite $$suite --out $(RECORDED:.json=)-$$suite.json; \
 			status=$$(($$? | status)); \
 		done; \
-		PYTHONPATH=$(CURDIR)/$(VENV)/triton-oldest $(RUN) -m bench.means \
+		PYTHONPATH=$(CURDIR)/$(VENV)/triton-other $(RUN) -m bench.means \
 			--out $(RECORDED:.json=-means.json); status=$$(($$? | status)); \
 		$(RUN) -m bench.run --out $(RECORDED); status=$$(($$? | status)); \
 		test $$status -gt 1 || $(RUN) -m bench.publish || exit; exit $$status
@@ -114,6 +117,9 @@ $(VENV)/installed: pyproject.toml | $(VENV)/pyvenv.cfg
 
 $(VENV)/triton-oldest: | $(VENV)/pyvenv.cfg
 	$(BIN)/pip install -q --no-deps --no-compile --target $@ triton==$(OLDEST_TRITON)
+
+$(VENV)/triton-other: | $(VENV)/pyvenv.cfg
+	$(BIN)/pip install -q --no-deps --no-compile --target $@ triton==$(OTHER_TRITON)
 
 $(VENV)/triton-newest: | $(VENV)/pyvenv.cfg
 	$(BIN)/pip install -q --no-deps --no-compile --target $@ triton

@@ -37,7 +37,10 @@ def faults_of(
 def _watched(kind: int, seed: int, count: int) -> list[str]:
     tg.enable()
     faulthandler.dump_traceback_later(_HANG_SECONDS, exit=True)
-    faults = faults_of(kind, seed, count, "cuda")
+    try:
+        faults = faults_of(kind, seed, count, "cuda")
+    except RuntimeError as error:  # a fault on the GPU shows at the wait, and ruins the process
+        raise RuntimeError(f"kind {kind} of seed {seed} faulted") from error
     faulthandler.cancel_dump_traceback_later()
     torch.cuda.empty_cache()
     return faults

@@ -17,16 +17,16 @@ TRAININGS = {"Losses in float32": False, "Losses under bf16 autocast": True}
 STEPS, _BATCH, _LENGTH, _WIDTH, _WARM_UP = 300, 16, 256, 512, 50
 
 
-def compare(*, autocast: bool, device: str = "cuda") -> dict[str, float]:
+def compare(*, autocast: bool) -> dict[str, float]:
     """A difference is the mean, over all steps, of the distance from torch's own loss."""
     torch.manual_seed(0)
     text = torch.tensor(list("".join(topics.values()).encode()))
     starts = torch.randint(len(text) - _LENGTH, (STEPS, _BATCH, 1))
-    batches = text[starts + torch.arange(_LENGTH)].to(device)
+    batches = text[starts + torch.arange(_LENGTH)].cuda()
     model = language_model(
         "gpt2", torch.float32, n_layer=2, n_embd=_WIDTH, n_head=8, vocab_size=256,
         bos_token_id=0, eos_token_id=0, attn_pdrop=0.0, embd_pdrop=0.0, resid_pdrop=0.0,
-    ).to(device)  # fmt: skip
+    ).cuda()  # fmt: skip
 
     plain, mirrored = _train(model, batches, autocast), _mirrored(model)
     others = (model, batches.flip(1)), (mirrored, batches), (mirrored, batches.flip(1))

@@ -4,7 +4,8 @@ import argparse
 import sys
 from pathlib import Path
 
-from bench import less_work, mixed, recording, untuned, weight_only
+from bench import mixed, recording, untuned
+from bench.run import RECORDED_APART
 from triton_gemm.core.device import current_gpu
 from triton_gemm.report import text
 from triton_gemm.report.results import Run
@@ -20,7 +21,7 @@ def figures(run: Run) -> dict[str, float]:
     found = {}
     for suite in by_suite(run):
         shapes_in_it = sum(result.case.suite == suite.name for result in run.results)
-        if suite.mean and len(suite.comparisons) == shapes_in_it:
+        if len(suite.comparisons) == shapes_in_it:
             found[f"{suite.name}: mean"] = round(suite.mean, 3)
             found[f"{suite.name}: worst"] = round(suite.comparisons[0].ratio, 3)
     return found
@@ -32,7 +33,7 @@ def main() -> int:
     args = parser.parse_args()
     if (device := current_gpu()) is None:
         parser.error("this needs a GPU")
-    left_out = *mixed.REPEATING_SUITES, weight_only.SUITE, *less_work.SUITES
+    left_out = *mixed.REPEATING_SUITES, *RECORDED_APART
     cases = [case for case in shapes.suite("all") if case.suite not in left_out]
     cases += [case for name in mixed.MODEL_SUITES for case in mixed.SUITES[name].draw(mixed.SEED)]
     run, summary = (recording.new_run(device, seed=str(mixed.SEED)) for _ in range(2))

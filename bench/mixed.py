@@ -18,7 +18,7 @@ from triton_gemm.report.results import Result, Run
 from triton_gemm.tuning.timer import THOROUGH, Pace
 from triton_gemm.workloads.case import Case
 
-SEED = 8  # once its results have guided a change, take the next
+SEED = 9  # once its results have guided a change, take the next
 AIM = 0.90  # for nearly every product
 MODEL_SUITES = ("layers", "prefill")
 REPEATING_SUITES = ("quick", "ladder")  # built-in ones, whose shapes resemble those of others

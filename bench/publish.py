@@ -8,15 +8,14 @@ from statistics import geometric_mean
 from bench import (
     fused_tables,
     ladder_tables,
-    less_work,
     less_work_tables,
     mixed,
     models,
     program_tables,
     quantized_tables,
-    weight_only,
 )
 from bench.figures import HOST_CASES
+from bench.run import RECORDED_APART
 from bench.targets import (
     ACCURACY_CASE,
     FLOAT32_GOALS,
@@ -29,7 +28,7 @@ from triton_gemm.report import display
 from triton_gemm.report.contenders import FUSED_SUITE
 from triton_gemm.report.render import accuracy, markdown_text
 from triton_gemm.report.render.suites import mean_cell, suites_chart
-from triton_gemm.report.results import BASELINE, INDUCTOR, OURS, RUNG, Result, Run
+from triton_gemm.report.results import BASELINE, CUBLASLT, INDUCTOR, OURS, RIVALS, RUNG, Result, Run
 from triton_gemm.report.summary import LOSS, SuiteSummary, by_suite
 
 ROOT = Path(__file__).parents[1]
@@ -44,7 +43,7 @@ RECORDED_EPILOGUES = RECORDED.with_name("h100-epilogues.json")
 RECORDED_TRAINING = RECORDED.with_name("h100-training.json")
 RECORDED_LESS_WORK = RECORDED.with_name("h100-less-work.json")
 RECORDED_MIXED = RECORDED.with_name("h100-mixed.json")
-RECORDED_MEANS = RECORDED.with_name("h100-means.json")  # under the oldest Triton
+RECORDED_MEANS = RECORDED.with_name("h100-means.json")  # under another Triton
 CHART = "docs/speed.svg"
 DETAILS_PAGE = "docs/reference/measurements.md"
 LADDER_PAGE = "docs/internals/cuda-ladder.md"
@@ -84,14 +83,13 @@ def main() -> None:
 
 def publications(run: Run) -> dict[str, str]:
     """The full text that each published file should have, by its path from the root."""
-    left_out = *mixed.REPEATING_SUITES, weight_only.SUITE, *less_work.SUITES
+    left_out = *mixed.REPEATING_SUITES, *RECORDED_APART
     suites = [s for s in by_suite(run) if (s.comparisons or s.wrong) and s.name not in left_out]
     if not suites:
         raise ValueError("the run has no timed suite")
     drawn = [Run.load(RECORDED.with_name(f"h100-{name}.json")) for name in mixed.MODEL_SUITES]
     suites = [suite for each in drawn for suite in by_suite(each)] + suites
-    inductor = {suite.name: suite for suite in by_suite(run, INDUCTOR)}
-    rows = [_row(suite, inductor) for suite in suites]
+    rows = [_row(suite, run) for suite in suites]
     brief = _table(rows, omit=("Shapes", "Best", "Slower on"))
     if RECORDED_MEANS.exists():
         means = Run.load(RECORDED_MEANS)
@@ -141,7 +139,9 @@ def publications(run: Run) -> dict[str, str]:
         ),
         DETAILS_PAGE: _fill(
             DETAILS_PAGE,
-            fused=_table([_fused_row(r, has_inductor=bool(inductor)) for r in fused]),
+            fused=_table(
+                [_fused_row(r, has_inductor=bool(by_suite(run, INDUCTOR))) for r in fused]
+            ),
             invariant=_table([_invariant_row(suite, run) for suite in INVARIANT_TARGETS]),
             accuracy=_accuracy(run),
             mixed=_mixed(Run.load(RECORDED_MIXED)),
@@ -158,7 +158,7 @@ def publications(run: Run) -> dict[str, str]:
     }
 
 
-def _row(suite: SuiteSummary, inductor: dict[str, SuiteSummary]) -> dict[str, str]:
+def _row(suite: SuiteSummary, run: Run) -> dict[str, str]:
     ratios = [f"{c.ratio:.2f}" for c in suite.comparisons] or [display.ABSENT]
     row = {
         "Suite": f"`{suite.name}`",
@@ -169,14 +169,12 @@ def _row(suite: SuiteSummary, inductor: dict[str, SuiteSummary]) -> dict[str, st
         "Best": ratios[-1],
         "Slower on": str(suite.count(LOSS)),
     }
-    if inductor:
-        against = inductor.get(suite.name, SuiteSummary.of("", []))
-        shapes = (
-            f" ({display.counted(len(against.comparisons), 'shape')})"
-            if against.comparisons
-            else ""
-        )
-        row["Against Inductor"] = _mean(against) + shapes
+    for rival in (rival for rival in (CUBLASLT, INDUCTOR) if by_suite(run, rival)):
+        against = SuiteSummary.of("", suite.results, rival)
+        count = len(against.comparisons)
+        some = f" ({display.counted(count, 'shape')})" * (0 < count < len(suite.comparisons))
+        heading = "cuBLASLt's best" if rival == CUBLASLT else RIVALS[rival]
+        row[f"Against {heading}"] = _mean(against) + some
     return row
 
 

@@ -249,8 +249,8 @@ def check(
     draw, product = Draw(f"{seed} {kind}", number, where, longest), PRODUCTS[kind % len(PRODUCTS)]
     problem = product(draw)
     by_torch = problem.is_one_operator and draw.chance(0.3)
-    wanted = [problem.has_gradients and draw.chance(0.6) for _ in problem.tensors]
-    wanted = [x and draw.chance(0.8) for x in wanted[:1] * len(wanted)]
+    is_trained = problem.has_gradients and draw.chance(0.6)
+    wanted = [is_trained and draw.chance(0.8) for _ in problem.tensors]
     with modes.bypassing_the_override(), torch.autograd.set_multithreading_enabled(False):
         expected = problem.torchs(*(doubles := _leaves(map(_in_float64, problem.tensors), wanted)))
         is_complex = expected.is_complex()

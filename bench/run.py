@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from bench import recording, untuned
+from bench import less_work, recording, untuned, weight_only
 from bench.figures import MEASUREMENTS
 from bench.targets import (
     CUBLASLT_SUITES,
@@ -30,11 +30,16 @@ from triton_gemm.workloads import shapes
 from triton_gemm.workloads.agenda import Agenda
 from triton_gemm.workloads.case import Case
 
+RECORDED_APART = weight_only.SUITE, *less_work.SUITES  # by benchmarks of their own
+
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.run", description=__doc__)
     parser.add_argument(
-        "--suite", action="append", choices=shapes.suites(), help="default: all, with Inductor"
+        "--suite",
+        action="append",
+        choices=shapes.suites(),
+        help="default: all but those with a benchmark of their own, with Inductor",
     )
     parser.add_argument(
         "--only-suites", action="store_true", help="leave out host, compiling and tuning times"
@@ -46,7 +51,7 @@ def main() -> int:
         if args.show:
             run = show(args.show)
         else:
-            suites = args.suite or ["all"]
+            suites = args.suite or [x for x in shapes.suites() if x not in RECORDED_APART]
             run = measure(suites, args.out, inductor=not args.suite, figures=not args.only_suites)
     except ValueError as error:
         parser.error(str(error))

@@ -36,6 +36,7 @@ _PROMISING = 1.15  # times the best prediction
 _THROTTLED_US = 20  # longer products meet the power limit, which makes rough times noisy
 _CALLS_IN_A_SAMPLE = 24
 _MOST_CACHED_BYTES = 2**35
+_SAVED_EVERY = 500  # shapes; compressing them all takes seconds
 _UNTIMED_US = 1e9  # so that a choice which was not timed scores near 0
 
 Times = dict[Config, float]  # in microseconds, the fastest first if they were saved
@@ -61,6 +62,7 @@ def read(path: Path) -> dict[tuple[Key, int], Record]:
 
 def write(path: Path, records: Iterable[Record]) -> None:
     lines = "".join(f"{record.to_line()}\n" for record in records)
+    path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_suffix(".draft")
     draft.write_bytes(lzma.compress(lines.encode(), preset=9 | lzma.PRESET_EXTREME))
     draft.replace(path)
@@ -178,6 +180,8 @@ def main() -> int:
             record = measure(problem, device, configs, known, rough=args.name != "held-out")
             saved[record.key, record.m] = record
             print(f"[{number}/{len(pending)}] {problem}: {record.config}", flush=True)
+            if number % _SAVED_EVERY == 0:
+                write(path, saved.values())
     finally:
         write(path, saved.values())
     return 0

@@ -34,8 +34,8 @@ def prompts():
 
 def test_each_layer_is_measured_at_a_few_lengths_that_stand_for_most_of_its_time():
     agenda = Agenda.of(prompts(), H100)
-    assert (agenda.total, len(agenda.rows)) == (155, 5 * 5 + 1)
-    covered = [row.covered for row in agenda.rows]
+    assert (len(agenda.everything), len(agenda.rows)) == (155, 5 * 5 + 1)
+    covered = [row.share + sum(x.share for x in row.nearby) for row in agenda.rows]
     assert covered == pytest.approx(sorted(covered, reverse=True))
     assert 0.97 < sum(covered) < 1
     assert sum(row.case.m == 1 for row in agenda.rows) == 5
@@ -77,9 +77,16 @@ def test_every_row_with_no_count_is_measured_but_shared_buckets_wait():
     assert sorted(order) == [16, *range(4000, 4010)]
 
 
+def test_a_named_shape_is_measured_beside_a_recording_and_is_no_part_of_its_time():
+    recorded = [case(f"{m}x4096x4096", 1) for m in range(1030, 2040, 10)]
+    agenda = Agenda.of([case("1040x4096x4096"), case("9999x9999x9999"), *recorded], H100)
+    assert [row.case.count for row in agenda.rows if row.case.m == 1040] == [1]
+    assert sum(row.share for row in agenda.everything if row.case.count) == pytest.approx(1)
+
+
 def test_repeated_rows_add_their_counts_and_a_count_may_be_0():
     cases = [case("8x8x8", 2), case("8x8x8"), case("8x8x8", 4), *[case("9x8x8")] * 2]
-    assert [row.case.count for row in Agenda.of(cases, H100).rows] == [7, None]
+    assert [row.case.count for row in Agenda.of(cases, H100).rows] == [6, None]
     assert len(Agenda.of([case(f"{m}x8x8", 0) for m in range(1, 99)], H100).rows) == 5
 
 
@@ -106,12 +113,15 @@ def bench_on_an_h100(cli, monkeypatch, tmp_path):
     monkeypatch.setattr(bench, "current_gpu", lambda: H100)
     monkeypatch.setattr(bench, "add_ceilings", lambda *_: None)
     monkeypatch.setattr(bench, "measure", measure)
+    monkeypatch.setattr(bench, "why_skipped", lambda *_: None)
     monkeypatch.setattr(bench, "time", type("Clock", (), {"monotonic": lambda: next(clock)}))
     rows = "".join(f"{x.m},{x.n},{x.k},{x.dtype},{x.layout},{x.count}\n" for x in prompts())
     (tmp_path / "shapes.csv").write_text(f"{VERSION_LINE}\nm,n,k,dtype,layout,count\n{rows}")
 
-    def run(*options):
-        printed = cli("bench", "--shapes", tmp_path / "shapes.csv", "--out", tmp_path, *options)
+    def run(*options, status=0):
+        printed = cli(
+            "bench", "--shapes", tmp_path / "shapes.csv", "--out", tmp_path, *options, status=status
+        )
         return printed, Run.load(tmp_path / "results.json")
 
     return run
@@ -138,6 +148,46 @@ def test_a_budget_keeps_the_costliest_shapes(bench_on_an_h100, budget, measured)
     assert f"Only {measured} of 155 shapes measured" in printed
 
 
+def spoil(result):
+    result.entries[1].right = False
+
+
+def stand_in(result):
+    result.entries[0].config = "in float64, since torch refuses"
+
+
+@pytest.mark.parametrize("change", [spoil, stand_in])
+def test_enable_saves_nothing_on_a_wrong_shape_or_one_that_torch_refuses(
+    bench_on_an_h100, monkeypatch, change
+):
+    def measure(case, *arguments, measure=bench.measure, **options):
+        result = measure(case, *arguments, **options)
+        if case.n != 128256:
+            change(result)
+        return result
+
+    monkeypatch.setattr(bench, "measure", measure)
+    _, run = bench_on_an_h100(status=int(change is spoil))
+    saving, (head,) = Saving.of(run.results), [x for x in run.results if x.case.n == 128256]
+    assert saving.by_enable.saved_us == Saving.of([head]).by_enable.saved_us
+    covered = (x for row in Agenda.of(prompts(), H100).rows for x in (row, *row.nearby))
+    assert saving.calls + saving.untimed_calls == sum(row.calls for row in covered)
+
+
 def test_a_shape_beside_the_ladder_says_that_it_ran_as_ieee(cli, tmp_path, monkeypatch):
     monkeypatch.setattr(bench.report, "write", lambda *_: None)
-    assert "8x8x8 ieee" in cli("bench", "8x8x8", "--dtype=fp32", "--cuda", "--out", tmp_path)
+    (tmp_path / "shapes.csv").write_text("m,n,k,count\n9,8,8,5\n")
+    cli(
+        "bench",
+        "8x8x8",
+        "--shapes",
+        tmp_path / "shapes.csv",
+        "--dtype=fp32",
+        "--cuda",
+        "--out",
+        tmp_path,
+    )
+    results = Run.load(tmp_path / "results.json").results
+    assert {(x.case.m, x.case.dtype, x.case.count) for x in results} == {
+        (8, "ieee", None), (9, "ieee", None), (9, "fp32", 5),
+    }  # fmt: skip

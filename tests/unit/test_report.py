@@ -103,9 +103,7 @@ def test_the_headline_is_what_enable_saves_and_part_of_a_recording_says_so(repor
         assert "15.0% of the 4 ms that cuBLAS takes for 40 calls" in said
         assert "1.7 ms saved" in said  # if all were converted
         assert "Only 3 of 9 shapes measured, covering 60.0%" in said
-        assert (
-            "3 more that are estimated from a nearby length, the weighted times cover 75.0%" in said
-        )
+        assert "3 more that are estimated from a nearby length, the time saved covers 75.0%" in said
     assert "| it is too small | 1 |" in markdown
     assert "Only" not in "".join(report(replace(run, rows=3)))
 

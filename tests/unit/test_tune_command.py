@@ -16,8 +16,10 @@ from triton_gemm import runtime
 from triton_gemm.cli import tune
 from triton_gemm.cli.tune import Limits, tune_all
 from triton_gemm.core.device import PRESETS
+from triton_gemm.tuning import selection
 from triton_gemm.tuning.search import Outcome, Step, TuningError, candidates
 from triton_gemm.tuning.store import Record, Records, Store
+from triton_gemm.workloads.agenda import LENGTHS
 from triton_gemm.workloads.case import Case
 from triton_gemm.workloads.ranks import Rank
 from triton_gemm.workloads.shapes import VERSION_LINE
@@ -51,7 +53,9 @@ def case(shape, count=None, **fields):
 
 
 def planned(*cases, device=H100, rank=None):
-    return [row.case.m for row in tune.share_of(rank or Rank(), cases, device)[0]]
+    number, world_size, _ = rank = rank or Rank()
+    rows = tune.agenda_for(rank, cases, device, LENGTHS).rows
+    return [row.case.m for row in rows[number::world_size]]
 
 
 def saved_ms(store_path):
@@ -66,14 +70,18 @@ def test_the_costliest_come_first_by_count_and_predicted_time():
     assert planned(once, *[replace(often, count=2, suite=str(i)) for i in range(50)]) == [16, 4096]
 
 
-def test_a_recording_is_tuned_at_a_few_lengths_and_says_what_that_covers(cli, two_gpus, tmp_path):
-    rows = "".join(f"{m},4096,4096,1\n" for m in range(8, 2049, 8))
+def test_a_recording_is_tuned_at_a_few_lengths_and_says_what_that_covers(
+    cli, two_gpus, tmp_path, store_path
+):
+    ms = range(8, 2049, 8)
+    rows = "".join(f"{m},4096,4096,1\n" for m in ms)
     (tmp_path / "shapes.csv").write_text(f"{VERSION_LINE}\nm,n,k,count\n{rows}")
     printed = cli("tune", "--shapes", tmp_path / "shapes.csv")
-    assert (
-        "5 tuned, 0 already tuned, 0 skipped, 0 failed, 243 served by a nearby M, 8 left" in printed
-    )
-    assert re.search(r"The records cover 9\d\.\d% of", printed)
+    assert "5 tuned, 0 already tuned, 0 skipped, 0 failed, 251 at other lengths" in printed
+    records, problems = Records.read(store_path), (case(f"{m}x4096x4096").problem() for m in ms)
+    served = sum(next(selection.choices(x, H100, records)).source == "store" for x in problems)
+    assert 5 < served < 248
+    assert f"The store serves {served} of 256 shapes" in printed
     assert "3 tuned, 5 already" in cli("tune", "--shapes", tmp_path / "shapes.csv", "--lengths=8")
 
 
@@ -102,7 +110,7 @@ def test_ranks_divide_the_work_even_on_different_gpus():
 
 
 @pytest.mark.parametrize(
-    ("budget_s", "tuned"), [(0.5, [4096]), (2.5, [4096]), (4, [4096, 1024]), (9, [4096, 1024, 256])]
+    ("budget_s", "tuned"), [(0, [4096]), (2.5, [4096]), (4, [4096, 1024]), (9, [4096, 1024, 256])]
 )
 def test_the_budget_stops_any_search_but_the_first(store_path, monkeypatch, budget_s, tuned):
     seconds = []

@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,7 +25,7 @@ from triton_gemm.core.problem import PRECISIONS
 from triton_gemm.precompile import background
 from triton_gemm.report import accuracy, contenders, text
 from triton_gemm.report.ceilings import add_ceilings
-from triton_gemm.report.measure import measure
+from triton_gemm.report.measure import measure, why_skipped
 from triton_gemm.report.profiled import add_counters
 from triton_gemm.report.results import CUBLASLT, INDUCTOR, LADDER_SUITE, RIVALS, Run, environment
 from triton_gemm.report.weighing import weigh
@@ -70,11 +71,11 @@ def run(args: argparse.Namespace) -> int:
         return _run_in_interpreter(args.argv)
 
     cases = _read_cases(args)
-    cases = [contenders.beside_the_rungs(x) if _wants_rungs(x, args) else x for x in cases]
+    cases = [each for case in cases for each in _as_raced(case, args)]
     if device.interpreted:
         cases = [case.shrunk() for case in cases]
     agenda = Agenda.of(cases, device, args.lengths)
-    record = Run(environment(device), timed=not device.interpreted, rows=agenda.total)
+    record = Run(environment(device), timed=not device.interpreted, rows=len(agenda.everything))
     path = (args.out or Path("bench-results", record.date.replace(":", ""))) / "results.json"
     path.parent.mkdir(parents=True, exist_ok=True)  # fail now, not after the first benchmark
     if args.cuda and not any(map(contenders.rungs_can_run, cases)):
@@ -103,7 +104,7 @@ def benchmark_all(
 ) -> None:
     """Benchmark the rows into `record`, saving after each. The first may pass the deadline."""
     where = torch.device("cpu" if device.interpreted else "cuda")
-    _compile_ahead(rows, device)
+    _compile_ahead(rows, device, where)
     additions, has_profiler = _available(additions, device), True
     if record.timed:
         add_ceilings(record.ceilings, (row.case for row in rows), device, where)
@@ -114,7 +115,7 @@ def benchmark_all(
             if time.monotonic() >= deadline and any(x.entries for x in record.results):
                 print(f"The budget is spent, with {len(rows) - done} of {len(rows)} shapes to go.")
                 break
-            _compile_ahead(rows[done:], device)
+            _compile_ahead(rows[done:], device, where)
             torch.cuda.empty_cache()  # free the memory of the previous shape's CUDA graphs
             rungs, counters, rivals, trials = additions[row.case]
             result = measure(row.case, device, where, cuda=rungs, rivals=rivals, line_up=line_up)
@@ -132,8 +133,9 @@ def benchmark_all(
     print(f"\n{text.summary(record)}")
 
 
-def _compile_ahead(rows: Sequence[Row], device: Device) -> None:
-    problems = (row.problem for row in rows[: background.LOOKAHEAD] if row.problem)
+def _compile_ahead(rows: Sequence[Row], device: Device, where: torch.device) -> None:
+    cases = (row.case for row in rows[: background.LOOKAHEAD])
+    problems = (case.problem() for case in cases if not why_skipped(case, device, where))
     background.compile_ahead(problems, device, to_tune=False)
 
 
@@ -152,15 +154,22 @@ def _available(wanted: Mapping[Case, Additions], device: Device) -> Mapping[Case
 def _additions(case: Case, args: argparse.Namespace) -> Additions:
     inductor = args.inductor or case.suite == contenders.FUSED_SUITE
     return Additions(
-        rungs=_wants_rungs(case, args) and contenders.rungs_can_run(case),
+        rungs=_has_rungs(case, args) and case.dtype == "ieee",
         counters=args.counters,
         rivals=(INDUCTOR,) * inductor + (CUBLASLT,) * args.cublaslt,
         trials=accuracy.EVERYTHING if args.accuracy and _is_float32(case) else None,
     )
 
 
-def _wants_rungs(case: Case, args: argparse.Namespace) -> bool:
-    return args.cuda or case.suite == LADDER_SUITE
+def _has_rungs(case: Case, args: argparse.Namespace) -> bool:
+    return (args.cuda or case.suite == LADDER_SUITE) and contenders.rungs_can_run(case)
+
+
+def _as_raced(case: Case, args: argparse.Namespace) -> list[Case]:
+    """The ladder uses only CUDA cores, so we do too beside it. A recorded row also stays."""
+    if case.dtype != "fp32" or not _has_rungs(case, args):
+        return [case]
+    return [case] * bool(case.count) + [replace(case, dtype="ieee", count=None)]
 
 
 def _read_cases(args: argparse.Namespace) -> list[Case]:

@@ -24,17 +24,16 @@ from triton_gemm.precompile import background
 from triton_gemm.report import display
 from triton_gemm.tuning import relevance, selection
 from triton_gemm.tuning.search import Step, TuningError
-from triton_gemm.tuning.store import Record, Store, user_store
+from triton_gemm.tuning.store import Record, Records, Store, user_store
 from triton_gemm.tuning.sweep import Sweep
+from triton_gemm.tuning.workbench import TOO_LARGE, why_too_large
 from triton_gemm.workloads.agenda import LENGTHS, Agenda, Row
 from triton_gemm.workloads.case import Case
 from triton_gemm.workloads.ranks import Rank
 
 _STATUSES = ("tuned", "already tuned", "skipped", "failed")
-_SERVED = "served by a nearby M"
-_UNCHOSEN = "left to the cost model (--lengths tunes more)"
+_UNCHOSEN = "at other lengths"
 _OVER_BUDGET = "left for lack of time"
-_TOO_LARGE = "it does not fit the GPU"  # the start of the sweep's out-of-memory message
 
 
 class Limits(NamedTuple):
@@ -97,47 +96,46 @@ def tune_all(
     who = f"rank {rank.number} of {rank.world_size}: " if rank.world_size > 1 else ""
     print(f"{who}Tuning on {device.name} into {store.path}\n", end="", flush=True)
 
-    rows, unmeasured = share_of(rank, cases, device, limits.lengths)
-    counts = Counter(dict.fromkeys(_STATUSES, 0) | unmeasured | {_OVER_BUDGET: 0})
-    tuner, covered = _Tuner(device, sweep, store, force, limits), 0.0
+    agenda = agenda_for(rank, cases, device, limits.lengths)
+    rows = agenda.rows[rank.number :: rank.world_size]
+    unchosen = 0 if rank.number else len(agenda.everything) - len(agenda.rows)
+    counts = Counter(dict.fromkeys(_STATUSES, 0) | {_UNCHOSEN: unchosen, _OVER_BUDGET: 0})
+    tuner = _Tuner(device, sweep, store, force, limits)
     for done, row in enumerate(rows):
         progress = Progress(f"{who}[{done + 1}/{len(rows)}] {row.case}")
         tuner.compile_ahead(rows[done : done + background.LOOKAHEAD])
-        status, detail = tuner.tune(row, progress)
+        status, detail = tuner.tune(row.case, progress)
         counts[status] += 1
-        if status in _STATUSES[:2]:
-            covered += row.share + sum(other.share for other in _served_by(row))
         if detail:
             progress.finish(f"{status}: {detail}")
     print(f"{who}{_summary(counts)}\n", end="", flush=True)
-    if rank.world_size == 1 and any(case.count for case in cases):
-        print(f"The records cover {display.part(covered)} of the estimated GPU time.")
 
     # torchrun kills the other ranks as soon as one exits with an error, so they end together.
     totals = rank.add_up(counts)
     if totals and rank.number == 0:
         print(f"all ranks: {_summary(totals)}", flush=True)
+    if rank.number == 0 and any(case.count for case in cases):
+        print(_coverage(agenda.everything, device, store.records()), flush=True)
     final = totals or counts
-    all_skipped = 0 < final["skipped"] == sum(final[x] for x in (*_STATUSES, _OVER_BUDGET))
+    all_skipped = 0 < final["skipped"] == sum(final.values()) - final[_UNCHOSEN]
     return int(final["failed"] > 0 or all_skipped)
 
 
-def share_of(
-    rank: Rank, cases: Sequence[Case], device: Device, lengths: float = LENGTHS
-) -> tuple[list[Row], dict[str, int]]:
-    """The rank's rows, and counts of those that no rank measures, which the first one reports."""
-    # Ranks must agree on the order, whatever their GPUs.
+def agenda_for(rank: Rank, cases: Sequence[Case], device: Device, lengths: float) -> Agenda:
+    """Ranks must agree on it, whatever their GPUs. A record serves a shape in every suite."""
     device = PRESETS["h100"] if rank.world_size > 1 else device
-    agenda = Agenda.of([replace(case, suite="") for case in cases], device, lengths)
-    served = sum(len(_served_by(row)) for row in agenda.rows)
-    counts = {_SERVED: served, _UNCHOSEN: agenda.total - len(agenda.rows) - served}
-    reported = dict.fromkeys(counts, 0) if rank.number else counts
-    return agenda.rows[rank.number :: rank.world_size], reported
+    return Agenda.of([replace(case, suite="") for case in cases], device, lengths)
 
 
-def _served_by(row: Row) -> list[Row]:
-    """A record serves other values of M, but no other N or K."""
-    return [x for x in row.nearby if (x.case.n, x.case.k) == (row.case.n, row.case.k)]
+def _coverage(rows: Sequence[Row], device: Device, records: Records) -> str:
+    def is_served(case: Case) -> bool:
+        return next(selection.choices(case.problem(), device, records)).source == "store"
+
+    served = [x for x in rows if not x.case.unsupported_on(device) and is_served(x.case)]
+    return (
+        f"The store serves {len(served):,} of {display.counted(len(rows), 'shape')}, which take "
+        f"{display.part(sum(row.share for row in served))} of the estimated GPU time."
+    ) + " The others run untuned; --lengths tunes more." * (len(served) < len(rows))
 
 
 def _summary(counts: dict[str, int]) -> str:
@@ -155,19 +153,16 @@ class _Tuner:
 
     def compile_ahead(self, rows: Sequence[Row]) -> None:
         if not self._is_late():
-            problems = (row.problem for row in rows if row.problem)
+            problems = (row.case.problem() for row in rows if not self._why_skipped(row.case))
             new = (problem for problem in problems if not self._record_of(problem))
             background.compile_ahead(new, self.device, to_tune=True)
 
-    def tune(self, row: Row, progress: Progress) -> tuple[str, str]:
+    def tune(self, case: Case, progress: Progress) -> tuple[str, str]:
         """Returns a status, and the detail to print beside it, if any."""
-        if cause := row.case.unsupported_on(self.device):
+        if cause := self._why_skipped(case):
             return "skipped", cause
-        if record := self._record_of(problem := row.case.problem()):
+        if record := self._record_of(problem := case.problem()):
             return "already tuned", str(record.config)
-        needed = sum(spec.span_bytes for spec in problem.specs())
-        if needed > self.limits.memory_bytes:
-            return "skipped", f"{_TOO_LARGE}: its tensors take {needed / 2**30:,.0f} GiB"
         if self._is_late():
             return _OVER_BUDGET, ""
         try:
@@ -176,7 +171,11 @@ class _Tuner:
         except _OutOfTime:
             return _OVER_BUDGET, "run it again to go on"
         except TuningError as error:
-            return "skipped" if str(error).startswith(_TOO_LARGE) else "failed", str(error)
+            return "skipped" if str(error).startswith(TOO_LARGE) else "failed", str(error)
+
+    def _why_skipped(self, case: Case) -> str | None:
+        memory_bytes = self.limits.memory_bytes
+        return case.unsupported_on(self.device) or why_too_large(case.problem(), memory_bytes)
 
     def _record_of(self, problem: Problem) -> Record | None:
         for record in selection.legal_records(problem, self.device, self.store.records()):
@@ -188,8 +187,7 @@ class _Tuner:
 
     def _measure(self, problem: Problem, progress: Progress) -> str:
         def announce(step: Step) -> None:
-            # The first search may overrun, or reruns with a short budget would never get anywhere.
-            if self.has_tuned and self._is_late():
+            if self._is_late():
                 raise _OutOfTime
             progress.show(step)
 
@@ -208,7 +206,8 @@ class _Tuner:
         )
 
     def _is_late(self) -> bool:
-        return time.monotonic() >= self.limits.deadline
+        """The first search may overrun, or reruns with a short budget would never get anywhere."""
+        return self.has_tuned and time.monotonic() >= self.limits.deadline
 
 
 @contextmanager

@@ -146,11 +146,6 @@ def rungs_can_run(case: Case) -> bool:
     return len(out.shape) <= 3 and out == TensorSpec.contiguous(out.shape, out.dtype)
 
 
-def beside_the_rungs(case: Case) -> Case:
-    """The ladder uses only CUDA cores, so we do too when it runs."""
-    return replace(case, dtype="ieee") if rungs_can_run(case) else case
-
-
 def what_the_rungs_lack(device: Device) -> str | None:
     """Build the CUDA ladder. Returns why that failed, or None."""
     if device.interpreted:

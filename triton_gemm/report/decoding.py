@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 # A measured time, rate or ratio. The limits keep sums and logarithms of them finite.
 Amount = Annotated[float, "amount"]
+Share = Annotated[float, "share"]
 _SMALLEST, _LARGEST = 1e-15, 1e15
 
 _SCALARS: dict[Any, tuple[str, typing.Callable[[Any], bool]]] = {
@@ -16,6 +17,7 @@ _SCALARS: dict[Any, tuple[str, typing.Callable[[Any], bool]]] = {
     bool: ("true or false", lambda x: type(x) is bool),
     int: ("a whole number from 0 to 2^63", lambda x: type(x) is int and 0 <= x <= 2**63),
     float: ("a finite number", lambda x: type(x) in (int, float) and abs(x) <= sys.float_info.max),
+    Share: ("a number from 0 to 1", lambda x: type(x) in (int, float) and 0 <= x <= 1),
     Amount: (
         f"0 or a number from {_SMALLEST:g} to {_LARGEST:g}",
         lambda x: type(x) in (int, float) and (x == 0 or _SMALLEST <= x <= _LARGEST),

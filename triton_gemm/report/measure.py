@@ -18,10 +18,8 @@ from triton_gemm.tuning import timer
 from triton_gemm.tuning.selection import shipped_records
 from triton_gemm.tuning.store import Key, user_store
 from triton_gemm.tuning.timer import THOROUGH, Pace
-from triton_gemm.tuning.workbench import random_calls
+from triton_gemm.tuning.workbench import NO_ROOM, random_calls, why_too_large
 from triton_gemm.workloads.case import Case
-
-NO_ROOM = "it does not fit the GPU's free memory"
 
 _HOST_BURST = 16
 _SLOW = 3  # times the baseline
@@ -39,7 +37,7 @@ def measure(
     line_up: contenders.LineUp = contenders.line_up,
 ) -> Result:
     """With `cuda`, the ladder's rungs join a float32 benchmark. `rivals` are optional ones."""
-    if reason := case.unsupported_on(device) or _why_too_large(case, where):
+    if reason := why_skipped(case, device, where):
         return Result(case, skipped=reason)
     result = Result(case, sweep=_find_sweep(case, device))
     try:
@@ -81,15 +79,14 @@ def finite(error: float) -> float | None:
     return error if math.isfinite(error) else None
 
 
-def _why_too_large(case: Case, where: torch.device) -> str | None:
-    """Catches sizes so large that they would raise something other than an out-of-memory error."""
-    if where.type == "cuda":
-        needed = sum(spec.span_bytes for spec in case.specs())
-        if needed > (total := torch.cuda.get_device_properties(where).total_memory):
-            return f"it does not fit the GPU: {needed / 2**30:,.0f} GiB of {total / 2**30:.0f}"
+def why_skipped(case: Case, device: Device, where: torch.device) -> str | None:
+    if cause := case.unsupported_on(device):
+        return cause
     if max(case.m, case.n, case.k, case.batch) >= _CUBLAS_LIMIT:
         return "cuBLAS takes only sizes under 2^31"
-    return None
+    if where.type != "cuda":
+        return None
+    return why_too_large(case.problem(), torch.cuda.get_device_properties(where).total_memory)
 
 
 def _find_sweep(case: Case, device: Device) -> Sweep | None:

@@ -16,7 +16,7 @@ from triton_gemm import runtime
 from triton_gemm.core import files
 from triton_gemm.core.device import Device
 from triton_gemm.core.problem import PRECISIONS
-from triton_gemm.report.decoding import Amount, decode
+from triton_gemm.report.decoding import Amount, Share, decode
 from triton_gemm.version import __version__
 from triton_gemm.workloads.case import Case
 
@@ -94,7 +94,7 @@ class Nearby:
 
     rows: int
     calls: int
-    share: Amount
+    share: Share
     their_us: Amount  # the mean for one call, as are the next two
     our_us: Amount
     enabled_us: Amount  # ours where `tg.enable()` takes the row, and otherwise theirs
@@ -110,7 +110,7 @@ class Result:
     left_out: dict[str, str] = field(default_factory=dict)  # why a contender has no entry
     trials: list[Trial] = field(default_factory=list)
     why_left: str | None = None  # to torch, by `tg.enable()`; empty if that takes it
-    share: Amount | None = None  # of the estimated time of all the rows that were asked for
+    share: Share | None = None  # of the recording's estimated time
     nearby: Nearby | None = None
 
     def entry(self, name: str) -> Entry | None:

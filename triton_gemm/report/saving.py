@@ -25,7 +25,7 @@ class Spent(NamedTuple):
         taken_us = 0 if result.why_left else saved_us
         return cls(
             comparison,
-            calls + nearby.calls,
+            _calls(result),
             calls * comparison.their_us + nearby.calls * nearby.their_us,
             saved_us + nearby.calls * (nearby.their_us - nearby.our_us),
             taken_us + nearby.calls * (nearby.their_us - nearby.enabled_us),
@@ -51,7 +51,7 @@ class Saving(NamedTuple):
     def of(cls, results: Sequence[Result]) -> "Saving | None":
         """None unless a shape has both a count and a speed."""
         spent = map(Spent.of, SuiteSummary.of("", results).comparisons)
-        untimed = sum(result.case.count or 0 for result in results if not Comparison.of(result))
+        untimed = sum(_calls(result) for result in results if not Comparison.of(result))
         return cls(shapes, untimed) if (shapes := [x for x in spent if x.their_us]) else None
 
     @property
@@ -106,18 +106,23 @@ class Saving(NamedTuple):
 
 def coverage(run: Run) -> str | None:
     """None unless the run has measured only some of the rows that it was given."""
-    if run.rows is None or len(run.results) >= run.rows:
-        return None
     measured = [result for result in run.results if not result.skipped]
+    if run.rows is None or len(measured) >= run.rows:
+        return None
     share = sum(result.share or 0 for result in measured)
     text = (
         f"Only {len(measured):,} of {display.counted(run.rows, 'shape')} measured, "
         f"covering {display.part(share)} of their estimated GPU time."
     )
-    if nearby := [result.nearby for result in measured if result.nearby]:
-        share += sum(each.share for each in nearby)
+    timed = list(filter(Comparison.of, measured))
+    if nearby := [result.nearby for result in timed if result.nearby]:
+        share = sum(each.share or 0 for each in timed) + sum(each.share for each in nearby)
         text += (
             f" With {sum(each.rows for each in nearby):,} more that are estimated from a nearby "
-            f"length, the weighted times cover {display.part(share)}."
+            f"length, the time saved covers {display.part(share)}."
         )
     return text
+
+
+def _calls(result: Result) -> int:
+    return (result.case.count or 0) + (result.nearby.calls if result.nearby else 0)

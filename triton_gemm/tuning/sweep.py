@@ -23,6 +23,7 @@ from triton_gemm.core.problem import Problem
 from triton_gemm.kernels.config import Config
 from triton_gemm.tuning import cost_model
 from triton_gemm.tuning.search import Announce, Outcome, Step, TuningError, search
+from triton_gemm.tuning.workbench import NO_ROOM
 
 _SLOW_STEP = 10  # starting, compiling and timing may take this many times `patience_s`
 _MAX_LOST_CONFIGS = 5
@@ -126,7 +127,7 @@ def _serve(pipe: Connection, searcher: Callable[..., Outcome]) -> None:
         except (TuningError, OSError) as error:
             reply = TuningError(str(error))
         except torch.OutOfMemoryError:
-            reply = TuningError("it does not fit the GPU's free memory")
+            reply = TuningError(NO_ROOM)
         except Exception as error:  # a CUDA fault surfaces as one of several kinds
             first_line = str(error).partition("\n")[0]
             reply = _WorkerLost(f"faulted ({first_line})")

@@ -25,6 +25,16 @@ _SET_ALIGNMENT = 256  # elements; as torch's allocator gives
 # Standard deviations that use most of a format's range, as quantisers do.
 _SPREADS = {torch.uint8: 2, torch.int8: 32, torch.float8_e4m3fn: 64, torch.float8_e5m2: 64}
 
+TOO_LARGE = "it does not fit the GPU"  # how each such message starts
+NO_ROOM = f"{TOO_LARGE}'s free memory"
+
+
+def why_too_large(problem: Problem, memory_bytes: float) -> str | None:
+    """Sizes far past the GPU's memory would raise other errors than running out of it."""
+    needed = sum(spec.span_bytes for spec in problem.specs())
+    cause = f"{TOO_LARGE}: its tensors take {needed / 2**30:,.0f} GiB"
+    return cause if needed > memory_bytes else None
+
 
 class Workbench:
     def __init__(

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
+from typing import NamedTuple
 
 from triton_gemm.core.device import Device
 from triton_gemm.core.problem import Problem
@@ -23,9 +24,10 @@ LENGTHS = 5  # measured in each family, unless the user asks for more
 @dataclass(eq=False)
 class Row:
     case: Case
+    is_named: bool = False  # it was given with no count, so it is always measured
     problem: Problem | None = None  # None if the GPU cannot run it
     torch_us: float = 0  # estimated, for one call
-    share: float = 0  # of the estimated time of all the rows
+    share: float = 0  # of the estimated time of the counted rows, or of all if none has a count
     side: str = "m"  # the one whose length varies in its family
     nearby: list["Row"] = field(default_factory=list)  # unmeasured rows that this one stands for
 
@@ -38,51 +40,53 @@ class Row:
         return 1 if self.case.count is None else self.case.count
 
     @property
-    def covered(self) -> float:
-        return self.share + sum(row.share for row in self.nearby)
+    def cost_us(self) -> float:
+        return self.calls * self.torch_us
 
 
-@dataclass
-class Agenda:
+class Agenda(NamedTuple):
     rows: list[Row]  # to be measured, in this order
-    total: int  # of all the distinct rows
+    everything: list[Row]
 
     @classmethod
     def of(cls, cases: Sequence[Case], device: Device, lengths: float = LENGTHS) -> "Agenda":
-        """A row with no count was named on purpose, so it is always measured, if only last."""
+        """Named rows that their family would leave out come last."""
         rows = _rows(cases, device)
-        stands_for: dict[Row, float] = {}
+        buckets_us: dict[Row, float] = {}  # the time that each chosen row stands for
         named: list[Row] = []
         for family in _families([row for row in rows if row.problem]):
             chosen = _choose(family, lengths)
-            stands_for |= {row: row.share for row in chosen}
-            for row in (row for row in family if row not in stands_for):
+            buckets_us |= {row: row.cost_us for row in chosen}
+            for row in (row for row in family if row not in buckets_us):
                 if nearest := _nearest(row, chosen):
-                    stands_for[nearest] += row.share
-                if row.case.count is None:
+                    buckets_us[nearest] += row.cost_us
+                if row.is_named:
                     named.append(row)
                 elif nearest:
                     nearest.nearby.append(row)
         unsupported = [row for row in rows if not row.problem]
-        first = sorted(stands_for, key=lambda row: -stands_for[row])
-        return cls(unsupported + first + sorted(named, key=lambda row: -row.share), len(rows))
+        first = sorted(buckets_us, key=lambda row: -buckets_us[row])
+        return cls(unsupported + first + sorted(named, key=lambda row: -row.cost_us), rows)
 
 
 def _rows(cases: Sequence[Case], device: Device) -> list[Row]:
     """Each case once, with the calls of all its repeats."""
-    merged: dict[Case, Case] = {}
+    merged: dict[Case, Row] = {}
     for case in cases:
-        if (before := merged.get(case)) and (before.count, case.count) != (None, None):
-            case = replace(case, count=Row(before).calls + Row(case).calls)
-        merged[case] = case
-    rows = list(map(Row, merged.values()))
+        row = merged.setdefault(case, Row(replace(case, count=None)))
+        if case.count is None:
+            row.is_named = True
+        else:
+            row.case = replace(case, count=(row.case.count or 0) + case.count)
+    rows = list(merged.values())
     for row in rows:
         if not row.case.unsupported_on(device):
             row.problem = row.case.problem()
             row.torch_us = baseline_formula.torch_us(row.problem, device)
-    total_us = sum(row.calls * row.torch_us for row in rows) or 1
-    for row in rows:
-        row.share = row.calls * row.torch_us / total_us
+    counted = [row for row in rows if row.case.count] or rows
+    total_us = sum(row.cost_us for row in counted) or 1
+    for row in counted:
+        row.share = row.cost_us / total_us
     return rows
 
 
@@ -119,15 +123,15 @@ def _choose(family: Sequence[Row], lengths: float) -> list[Row]:
     buckets: dict[int, list[Row]] = {}
     for row in family:
         buckets.setdefault(bucket(row.length), []).append(row)
-    by_cost = sorted(buckets.values(), key=lambda rows: -sum(row.share for row in rows))
-    ranked = [*map(_median, by_cost), *sorted(family, key=lambda row: -row.share)]
+    by_cost = sorted(buckets.values(), key=lambda rows: -sum(row.cost_us for row in rows))
+    ranked = [*map(_median, by_cost), *sorted(family, key=lambda row: -row.cost_us)]
     return list(dict.fromkeys(ranked))[: int(lengths)]
 
 
 def _median(rows: Sequence[Row]) -> Row:
     """Weighted by time."""
-    so_far = list(accumulate(row.share for row in rows))
-    return next(row for row, share in zip(rows, so_far, strict=True) if 2 * share >= so_far[-1])
+    so_far = list(accumulate(row.cost_us for row in rows))
+    return next(row for row, us in zip(rows, so_far, strict=True) if 2 * us >= so_far[-1])
 
 
 def _nearest(row: Row, chosen: Sequence[Row]) -> Row | None:

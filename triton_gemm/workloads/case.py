@@ -201,10 +201,10 @@ class Case:
     def is_plain(self) -> bool:
         return self.op in _PLAIN_OPS
 
-    def call(self, precision: str | None = None) -> Call:
+    def call(self) -> Call:
         """With a `TensorSpec` for each tensor."""
         (product, *words), (a, b, out) = self.op.split("+"), self.specs()
-        settings: dict[str, Any] = {"out": out, "precision": precision or self.precision}
+        settings: dict[str, Any] = {"out": out, "precision": self.precision}
         settings["out_dtype"] = None if out.dtype == a.dtype else out.dtype
         if product == "grouped":
             offsets = TensorSpec.contiguous((self.batch,), torch.int32)
@@ -230,8 +230,8 @@ class Case:
             return [TensorSpec(shape, (1, shape[0]), torch.float32) for shape in shapes]
         return [TensorSpec.contiguous(shape, torch.float32) for shape in shapes]
 
-    def problem(self, precision: str | None = None) -> Problem:
-        return lower(self.call(precision))
+    def problem(self) -> Problem:
+        return lower(self.call())
 
     def shrunk(self) -> "Case":
         """Small enough for the interpreter. Each side keeps its remainder by 16: its alignment.

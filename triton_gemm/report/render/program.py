@@ -16,6 +16,9 @@ _SHOWN_ROWS = 8
 
 def blocks(run: Run) -> Iterator[Block]:
     saving = Saving.of(run.results)
+    if saving is None and any(result.case.count for result in run.results):
+        yield Note.missing("No recorded shape has a speed, so there is no time saved to show.")
+        return
     if saving is None:
         text = 'For the time that a model would save, run it under tg.record("shapes.csv"), then:'
         yield Note.missing(text, "triton-gemm bench --shapes shapes.csv")
