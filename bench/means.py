@@ -4,8 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from bench import mixed, recording, untuned
-from bench.run import RECORDED_APART
+from bench import less_work, mixed, recording, untuned, weight_only
 from triton_gemm.core.device import current_gpu
 from triton_gemm.report import text
 from triton_gemm.report.results import Run
@@ -13,6 +12,7 @@ from triton_gemm.report.summary import by_suite
 from triton_gemm.tuning.timer import Pace
 from triton_gemm.workloads import shapes
 
+RECORDED_APART = weight_only.SUITE, *less_work.SUITES  # by benchmarks of their own
 PACE = Pace(rounds=7, sample_ms=4, warm_ms=60)
 
 

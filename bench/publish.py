@@ -15,7 +15,7 @@ from bench import (
     quantized_tables,
 )
 from bench.figures import HOST_CASES
-from bench.run import RECORDED_APART
+from bench.means import RECORDED_APART
 from bench.targets import (
     ACCURACY_CASE,
     FLOAT32_GOALS,

@@ -8,8 +8,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from bench import less_work, recording, untuned, weight_only
+from bench import recording, untuned
 from bench.figures import MEASUREMENTS
+from bench.means import RECORDED_APART
 from bench.targets import (
     CUBLASLT_SUITES,
     INDUCTOR_CASES,
@@ -29,8 +30,6 @@ from triton_gemm.report.results import CUBLASLT, INDUCTOR, INVARIANT, LADDER_SUI
 from triton_gemm.workloads import shapes
 from triton_gemm.workloads.agenda import Agenda
 from triton_gemm.workloads.case import Case
-
-RECORDED_APART = weight_only.SUITE, *less_work.SUITES  # by benchmarks of their own
 
 
 def main() -> int:
