@@ -43,6 +43,7 @@ _KINDS, _REPEATS = 2, 3
 _EVERY = 9  # of the mixed products, one in this many is served
 RANDOM_KINDS = 3 * len(random_problems.PRODUCTS)  # for gradients, and for the other products
 _EACH_KIND = 200
+_LONGEST_RANDOM_SIDE = 400  # their checks must fit in the blocks that the layers' warm-up leaves
 ROWS = range(1, 2048, 7)
 _LONGEST_SIDE = 2048
 _MOST_ELEMENTS = 2**24
@@ -168,6 +169,8 @@ def serve(served: Sequence[Case], seconds: float, device: Device, kinds: int = 0
             # setting records. So the largest come first, as in a server's warm-up.
             for case in largest(served):
                 log.checked[number] += _burst(draw, [case], log.faults)
+            if kinds:
+                _give_autograd_its_workspaces()
             for _ in range(LAPS):
                 between_laps.wait()
                 end = time.monotonic() + seconds / LAPS
@@ -205,13 +208,20 @@ def _without_16_bit_sums() -> Iterator[None]:
             setattr(settings, name, value)
 
 
+def _give_autograd_its_workspaces() -> None:
+    """cuBLAS takes one for each stream of autograd's thread. We never take complex128."""
+    x = torch.ones(2, 2, 2, dtype=torch.complex128, device="cuda", requires_grad=True)
+    (x @ x).real.sum().backward()
+
+
 def _random_problem(draw: random.Random, kinds: int, faults: list[str]) -> int:
     """Returns how many results it checked."""
     if not kinds:
         return 0
     kind, number = draw.randrange(kinds), draw.randrange(_EACH_KIND)
     try:
-        right, what = random_problems.check(0, kind, number, torch.cuda.current_stream().device)
+        where = torch.cuda.current_stream().device
+        right, what = random_problems.check(0, kind, number, where, _LONGEST_RANDOM_SIDE)
         faults += [] if right else [f"{what} was wrong"]
     except Exception as error:
         faults.append(f"{error!r} in problem {number} of kind {kind}")

@@ -174,7 +174,7 @@ def test_bench_times_and_skips_what_does_not_fit(tmp_path):
     shapes = ["512x512x512", "2000000x2000000x8"]
     printed = run_python("-m", "triton_gemm", "bench", *shapes, "--out", tmp_path).stdout
     run = Run.load(tmp_path / "results.json")
-    raced, skipped = run.results
+    skipped, raced = run.results
     assert run.environment["gpu"] == torch.cuda.get_device_name()
     assert f"{raced.ratio:.3f}" in printed
     assert "does not fit" in skipped.skipped

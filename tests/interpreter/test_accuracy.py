@@ -13,6 +13,7 @@ from triton_gemm.report import accuracy, contenders, inputs, measure
 from triton_gemm.report.results import BASELINE, ROUTES, TORCH_TF32, Result, Run
 from triton_gemm.report.summary import accuracy_rows
 from triton_gemm.tuning import timer
+from triton_gemm.workloads import shapes
 from triton_gemm.workloads.case import Case
 
 WHERE = torch.empty(0, device=DEVICE).device
@@ -98,7 +99,9 @@ def test_a_lack_of_memory_costs_only_the_trials_that_are_left(monkeypatch):
 
 
 def test_the_ladders_suite_keeps_to_cuda_cores_without_its_rungs():
-    case = Case.parse_shape("128x128x32", dtype="fp32", layout="nn", suite="ladder")
+    case = Case.parse_shape(
+        "128x128x32", dtype=shapes.suite("ladder")[0].dtype, layout="nn", suite="ladder"
+    )
     with mock.patch.object(planning, "examine", wraps=planning.examine) as examine:
         entrants = contenders.line_up(
             case, measure.operand_sets(case, HERE, WHERE), H100, cuda=False

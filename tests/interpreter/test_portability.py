@@ -2,6 +2,8 @@
 
 import copy
 import io
+import sys
+from types import ModuleType
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ import triton_gemm as tg
 from tests.layers import EAGER
 from tests.quantised import Scaled, eager_grouped, offsets_of
 from tests.support import DEVICE, integers, normal
+from triton_gemm.ops import sharding
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -205,3 +208,12 @@ def test_an_aotinductor_package_runs_our_kernels(tmp_path):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         torch.testing.assert_close(loaded(x), plain(x))
     assert sum(event.name == "triton_gemm::product" for event in profile.events()) >= 2
+
+
+@pytest.mark.parametrize("module", ["torch.distributed.tensor", "torch.onnx"])
+def test_a_module_that_another_thread_is_still_importing_is_left_alone(module, monkeypatch):
+    monkeypatch.setitem(sys.modules, module, ModuleType(module))
+    monkeypatch.setattr(torch, "onnx", sys.modules[module], raising=False)
+    monkeypatch.setattr(sharding, "_register", lambda: pytest.fail("it was imported from"))
+    vector = integers(8).requires_grad_()  # this takes no fast start
+    assert tg.matmul(vector, vector) == vector.float().square().sum()

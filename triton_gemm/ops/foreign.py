@@ -24,7 +24,12 @@ _TAKE_OUR_OPERATORS = {
 
 def materialised(call: Call) -> Call:
     """With the values of each tensor that only stands for them, such as a quantised `weight.T`."""
-    return call.map(lambda x: x.clone() if hasattr(type(x), "stands_for_its_clone") else x)
+    return call.map(lambda x: x.clone() if _stands_for_its_clone(type(x)) else x)
+
+
+@torch_internals.run_while_tracing  # torch 2.11 cannot trace `hasattr` on DTensor's class
+def _stands_for_its_clone(subclass: type[torch.Tensor]) -> bool:
+    return hasattr(subclass, "stands_for_its_clone")
 
 
 def why_left_to_torch(call: Call) -> str | None:
@@ -71,4 +76,6 @@ def _has_its_own_products(subclass: type[torch.Tensor]) -> bool:
 
 @torch_internals.run_while_tracing
 def is_exporting_to_onnx() -> bool:
-    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
+    """The module is slow to import, and another thread may be halfway through that."""
+    is_exporting = getattr(sys.modules.get("torch.onnx"), "is_in_onnx_export", None)
+    return bool(is_exporting and is_exporting())

@@ -72,7 +72,8 @@ def _check_and_multiply(call: Call) -> Tensor:
     if _has_complex_scalars(call):
         on_kernels = has_kernels(call.tensors[0].device)
         return _with_complex_scalars(call) if on_kernels else fallback.multiply(call)
-    sharding.register_once_imported()
+    for x in call.tensors:
+        sharding.register_for(type(x))
     # In inference mode, torch cannot track a view of a DTensor that was made outside it.
     untracked = not is_dynamo_compiling() and torch.is_inference_mode_enabled()
     with torch_internals.below_view_tracking() if untracked else nullcontext():

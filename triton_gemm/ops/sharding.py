@@ -1,7 +1,6 @@
 """DTensor: the ways in which a product can be split among ranks."""
 
 import functools
-import sys
 from typing import Any
 
 from triton_gemm.core import rules
@@ -10,9 +9,12 @@ from triton_gemm.ops import library
 
 
 @torch_internals.run_while_tracing
-def register_once_imported() -> None:
-    """DTensor takes a second to import, so that is left to programs that use it."""
-    if "torch.distributed.tensor" in sys.modules:
+def register_for(kind: type) -> None:
+    """DTensor takes a second to import, so this waits for a tensor of that type.
+
+    Being in `sys.modules` is not enough, since another thread may still be importing it.
+    """
+    if any(base.__name__ == "DTensor" for base in kind.__mro__):
         _register()
 
 
