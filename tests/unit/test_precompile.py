@@ -31,6 +31,7 @@ def built(monkeypatch):
     monkeypatch.setattr(precompile, "current_gpu", lambda: H100)
     monkeypatch.setattr(extension, "Build", mock.Mock())
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(compiler, "_identity", lambda launch, device: "")  # no hash if interpreted
     monkeypatch.setattr(compiler, "build", lambda launch, device: launches.append(launch))
     return launches
 
