@@ -78,9 +78,7 @@ def measure(suites: list[str], path: Path, *, inductor: bool, figures: bool) -> 
     finished = {result.case for result in run.results}
     cases = [case for name in suites for case in shapes.suite(name)]
     with untuned.empty_store():
-        rows = Agenda.of(cases, device).rows
-        left = [row for row in rows if row.case not in finished]
-        left.sort(key=lambda row: cases.index(row.case))
+        left = [row for row in Agenda.of(cases, device).everything if row.case not in finished]
         untuned.compile_choices((row.problem for row in left if row.problem), device)
         additions = {case: _additions(case, inductor=inductor) for case in cases}
         benchmark_all(left, additions, device, run, path, line_up=_line_up)

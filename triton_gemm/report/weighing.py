@@ -19,11 +19,12 @@ def weigh(result: Result, row: Row, device: Device) -> None:
         return
     # The baseline has a note where torch has no kernel, and `tg.enable()` then gets no call.
     has_kernel = not any(entry.config for entry in result.entries if entry.name == BASELINE)
+    records = planning.current_records()
 
     def why_left(problem: Problem) -> str:
         if not has_kernel or _is_fused(problem) or problem.has_block_scales:
             return _NOT_TORCHS
-        return verdicts.verdict(problem, device, planning.current_records()).why_left
+        return verdicts.verdict(problem, device, records).why_left
 
     result.why_left = why_left(row.problem)
     if not calls:

@@ -53,9 +53,9 @@ def _row(name: str, saving: Saving) -> Row:
 
 
 def _charts(saving: Saving) -> Gallery:
-    heading = next(iter(saving.changes()))
+    heading, by_enable = next(iter(saving.changes())), saving.by_enable
     costs = [(shape, shape.their_us) for shape in saving.shapes]
-    gains = [(x, x.saved_by_enable_us if saving.by_enable else x.saved_us) for x in saving.shapes]
+    gains = [(x, x.saved_by_enable_us if by_enable else x.saved_us) for x in saving.shapes]
 
     def largest(amounts: list[tuple[Spent, float]]) -> list[tuple[Spent, float]]:
         return sorted(sorted(amounts, key=lambda x: -abs(x[1]))[:_MOST_BARS], key=lambda x: -x[1])
