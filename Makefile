@@ -82,30 +82,27 @@ table: $(SETUP)
 	TRITON_GEMM_STORE=bench-results/h100.jsonl $(RUN) -m triton_gemm tune --shapes bench-results/table.csv
 	mv bench-results/h100.jsonl triton_gemm/tuning/tables/h100.jsonl
 
-# It is under the oldest Triton, with the means again under another.
-# A run that misses a target ends with 1, and is published all the same.
+# The arguments are a benchmark with its options, the end of its file's name, and its Triton.
+# One that misses a target ends with 1, and is published all the same.
+measure = PYTHONPATH=$(CURDIR)/$(VENV)/triton-$(or $(3),oldest) \
+	$(RUN) -m bench.$(1) --out $(RECORDED:.json=$(2).json) || test $$? = 1
+
 record: $(SETUP) $(VENV)/triton-oldest $(VENV)/triton-other
-	export PYTHONPATH=$(CURDIR)/$(VENV)/triton-oldest; \
-		$(RUN) -m bench.models --out $(RECORDED:.json=-models.json); status=$$?; \
-		$(RUN) -m bench.enabled --out $(RECORDED:.json=-programs.json); status=$$(($$? | status)); \
-		$(RUN) -m bench.waits --out $(RECORDED:.json=-waits.json); status=$$(($$? | status)); \
-		$(RUN) -m bench.waits --cores 2 --out $(RECORDED:.json=-waits-two-cores.json); \
-		status=$$(($$? | status)); \
-		$(RUN) -m bench.weight_only --out $(RECORDED:.json=-weight-only.json); status=$$(($$? | status)); \
-		$(RUN) -m bench.quantized_models --out $(RECORDED:.json=-quantized-models.json); \
-		status=$$(($$? | status)); \
-		for name in epilogues training less_work; do \
-			$(RUN) -m bench.$$name --out $(RECORDED:.json=)-$$(echo $$name | tr _ -).json; \
-			status=$$(($$? | status)); \
-		done; \
-		for suite in mixed layers prefill; do \
-			$(RUN) -m bench.mixed --suite $$suite --out $(RECORDED:.json=)-$$suite.json; \
-			status=$$(($$? | status)); \
-		done; \
-		PYTHONPATH=$(CURDIR)/$(VENV)/triton-other $(RUN) -m bench.means \
-			--out $(RECORDED:.json=-means.json); status=$$(($$? | status)); \
-		$(RUN) -m bench.run --out $(RECORDED); status=$$(($$? | status)); \
-		test $$status -gt 1 || $(RUN) -m bench.publish || exit; exit $$status
+	$(call measure,run,)
+	$(call measure,mixed --suite layers,-layers)
+	$(call measure,mixed --suite prefill,-prefill)
+	$(call measure,mixed,-mixed)
+	$(call measure,means,-means,other)
+	$(call measure,enabled,-programs)
+	$(call measure,models,-models)
+	$(call measure,waits,-waits)
+	$(call measure,waits --cores 2,-waits-two-cores)
+	$(call measure,weight_only,-weight-only)
+	$(call measure,quantized_models,-quantized-models)
+	$(call measure,epilogues,-epilogues)
+	$(call measure,training,-training)
+	$(call measure,less_work,-less-work)
+	$(RUN) -m bench.publish
 
 $(VENV)/pyvenv.cfg:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10) and "Python 3.10 or later is needed")'

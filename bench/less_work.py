@@ -60,6 +60,10 @@ def _one_wide_row(a: Tensor, b: Tensor) -> None:
     a[3, 5], a[3, 6] = 1e30, 1e-35
 
 
+def _nearly_all_zeros(a: Tensor, b: Tensor) -> None:
+    a.mul_(torch.rand_like(a) < 0.01)
+
+
 NOT_FINITE: dict[str, Callable[[Tensor, Tensor], None]] = {
     "one NaN": _one_nan,
     "a mask of minus infinity": partial(_mask, -math.inf),
@@ -69,6 +73,7 @@ NOT_FINITE: dict[str, Callable[[Tensor, Tensor], None]] = {
 UNSPLIT: dict[str, Callable[[Tensor, Tensor], None]] = {
     "one row that spans 65 decades": _one_wide_row,
     "a mask of -1e30": partial(_mask, -1e30),
+    "99% zeros in one operand": _nearly_all_zeros,
 }
 
 
