@@ -135,5 +135,5 @@ FIRST_SETTING = Call._fields.index("op")
 
 def group_slices(offsets: list[int], size: int) -> list[slice]:
     """Each offset counts as no less than 0 and those before it, and as no more than `size`."""
-    ends = itertools.accumulate((min(end, size) for end in offsets), max, initial=0)
-    return list(itertools.starmap(slice, itertools.pairwise(ends)))
+    ends = list(itertools.accumulate((min(end, size) for end in offsets), max, initial=0))
+    return list(map(slice, ends, ends[1:]))

@@ -38,7 +38,7 @@ def program(call: Call) -> tuple[Callable[..., Tensor], str | None]:
 
     def layer(*tensors: Tensor) -> Tensor:
         eager = call._replace(tensors=tensors)
-        if b.dim() == 2:  # `F.linear` fuses the bias
+        if tensors[1].dim() == 2:  # `F.linear` fuses the bias
             eager = eager.map(lambda weight: weight.t(), call.b_like)._replace(op="linear")
         return fallback.eager(eager)
 
