@@ -67,11 +67,13 @@ lint: $(VENV)/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# The tests that profile, sanitize or hang a child wait until the others have left the GPU.
+# The tests that sanitize or hang a child wait until the others have left the GPU.
+# Nsight Compute needs it wholly to itself.
 test-gpu: $(SETUP)
 	$(RUN) -c 'import torch; assert torch.cuda.is_available(), "this target needs a GPU"'
 	$(RUN) $(PYTEST) tests/gpu tests/interpreter -m "not own_process"
-	$(RUN) $(PYTEST) tests/gpu -m own_process
+	$(RUN) $(PYTEST) tests/gpu -m own_process --ignore tests/gpu/test_ladder.py
+	$(RUN) $(PYTEST) tests/gpu/test_ladder.py -m own_process -n 0
 
 # These two replace files that the project ships, and need an H100.
 # The table leaves out the suites that are judged untuned, and has the suite fp32 again as "ieee".
@@ -83,9 +85,9 @@ table: $(SETUP)
 	mv bench-results/h100.jsonl triton_gemm/tuning/tables/h100.jsonl
 
 # The arguments are a benchmark with its options, the end of its file's name, and its Triton.
-# One that misses a target ends with 1, and is published all the same.
+# One that misses a target ends with 3, and is published all the same.
 measure = PYTHONPATH=$(CURDIR)/$(VENV)/triton-$(or $(3),oldest) \
-	$(RUN) -m bench.$(1) --out $(RECORDED:.json=$(2).json) || test $$? = 1
+	$(RUN) -m bench.$(1) --out $(RECORDED:.json=$(2).json) || test $$? = 3
 
 record: $(SETUP) $(VENV)/triton-oldest $(VENV)/triton-other
 	$(call measure,run,)

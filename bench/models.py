@@ -17,7 +17,7 @@ import torch
 import triton_gemm as tg
 from bench import recording, untuned
 from bench.racing import wall_seconds
-from bench.targets import Target, as_table
+from bench.targets import Target, as_table, exit_status
 from triton_gemm.core.device import current_gpu
 from triton_gemm.report.results import Run
 
@@ -233,7 +233,7 @@ def main() -> int:
         run = Run.load(args.show) if args.show else _new_run()
     except ValueError as error:
         parser.error(str(error))
-    missed = False
+    status = 0
     with untuned.empty_store():
         for workload in chosen:
             if not args.show:
@@ -241,8 +241,8 @@ def main() -> int:
                 run.save(args.out)
             found = list(targets(workload, run.figures))
             print(workload.name, as_table(found), sep="\n", flush=True)
-            missed |= any(target.status == "MISSED" for target in found)
-    return int(missed and not args.show)
+            status |= exit_status(found)
+    return 0 if args.show else status
 
 
 def _new_run() -> Run:

@@ -71,8 +71,8 @@ _HOST_PATHS = {
     "repacked": "repacked, which takes two launches",
     "bias": "`linear` with a bias",
     "float32": "small float32",
-    "split float32": "split float32, which takes five launches",
 }
+_HOST_APART = "split float32"  # `less_work` has it, with and without `tg.enable()`
 
 
 def main() -> None:
@@ -145,7 +145,7 @@ def publications(run: Run) -> dict[str, str]:
             invariant=_table([_invariant_row(suite, run) for suite in INVARIANT_TARGETS]),
             accuracy=_accuracy(run),
             mixed=_mixed(Run.load(RECORDED_MIXED)),
-            host=_table([_host_row(path, run) for path in HOST_CASES]),
+            host=_table([_host_row(path, run) for path in HOST_CASES if path != _HOST_APART]),
             two_cores=_table(two_cores, omit=("Target",)),
             tuning=_table([target.cells() for target in figure_targets(run)]),
         ),

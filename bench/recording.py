@@ -11,7 +11,7 @@ import torch
 import triton_gemm
 from bench import untuned
 from bench.racing import Figures
-from bench.targets import Target, as_table
+from bench.targets import Target, as_table, exit_status
 from triton_gemm.core.device import Device
 from triton_gemm.report.results import Run, environment
 
@@ -45,7 +45,7 @@ def measure_all(
     measurements: Measurements, targets: Callable[[Figures], Iterable[Target]], device: Device,
     out: Path,
 ) -> int:  # fmt: skip
-    """Untuned, saving after each. It prints the targets, and returns 1 if any is missed."""
+    """Untuned, saving after each. It prints the targets, and returns their `exit_status`."""
     run = new_run(device)
     with untuned.empty_store():
         for name, measure in measurements.items():
@@ -56,4 +56,4 @@ def measure_all(
             run.figures |= found
             run.save(out)
     print(as_table(found_targets := list(targets(run.figures))))
-    return int(any(target.status == "MISSED" for target in found_targets))
+    return exit_status(found_targets)

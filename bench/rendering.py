@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 from bench.invented import invented_run
-from bench.targets import Target, as_table
+from bench.targets import Target, as_table, exit_status
 
 
 def main() -> int:
@@ -31,7 +31,7 @@ def main() -> int:
         Target("GB of memory at the peak", "<", 1, peak_gb),
     ]
     print(as_table(targets))
-    return int(any(target.status == "MISSED" for target in targets))
+    return exit_status(targets)
 
 
 if __name__ == "__main__":

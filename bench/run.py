@@ -17,6 +17,7 @@ from bench.targets import (
     INVARIANT_CASES,
     LADDER_CASE,
     as_table,
+    exit_status,
     programmes,
     targets,
 )
@@ -58,8 +59,9 @@ def main() -> int:
         print("\nInterrupted. Run it again to resume.", file=sys.stderr)
         return 130
     print(f"\n{as_table(targets(run))}")
-    missed = any(target.status == "MISSED" for target in targets(run))
-    return int(not args.show and (missed or any(result.wrong for result in run.results)))
+    if args.show:
+        return 0
+    return 1 if any(result.wrong for result in run.results) else exit_status(targets(run))
 
 
 def show(path: Path) -> Run:

@@ -98,6 +98,11 @@ def as_table(targets: Iterable[Target]) -> str:
     return text.table([list(rows[0]), *(list(row.values()) for row in rows)], right=(1, 2))
 
 
+def exit_status(targets: Iterable[Target]) -> int:
+    """3 for a miss, so that `make record` can tell it from a crash or a wrong result."""
+    return 3 * any(target.status == "MISSED" for target in targets)
+
+
 @functools.cache
 def programmes() -> dict[Case, accuracy.Programme]:
     """The kinds of input and the routes that the targets need, for each case."""

@@ -22,7 +22,7 @@ import torch
 import triton_gemm as tg
 from bench import draws, programs, recording
 from bench.racing import wall_seconds
-from bench.targets import Target, as_table
+from bench.targets import Target, as_table, exit_status
 from triton_gemm.core.device import current_gpu
 from triton_gemm.override import extension, registration, serving
 from triton_gemm.report.results import Run
@@ -199,7 +199,7 @@ def main() -> int:
         run.figures |= {"cores": args.cores} | measure(args.cores, Path(folder))
     run.save(args.out)
     print(as_table(found_targets := list(targets(run.figures))))
-    return int(any(target.status == "MISSED" for target in found_targets))
+    return exit_status(found_targets)
 
 
 if __name__ == "__main__":

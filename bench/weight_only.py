@@ -19,7 +19,7 @@ from torch.nn import functional
 
 import triton_gemm as tg
 from bench import draws, recording, untuned
-from bench.targets import Target, as_table
+from bench.targets import Target, as_table, exit_status
 from triton_gemm.core import reference
 from triton_gemm.core.call import Call
 from triton_gemm.core.device import Device, current_gpu
@@ -149,7 +149,7 @@ def main() -> int:
             torch.cuda.empty_cache()  # or the last shape's graphs would keep their memory
             add(measure(case, device))
     print(as_table(found := list(targets(run))))
-    return int(any(target.status == "MISSED" for target in found))
+    return exit_status(found)
 
 
 if __name__ == "__main__":

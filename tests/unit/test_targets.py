@@ -1,7 +1,7 @@
 """The script that records the suites: its targets and its resuming."""
 
 from bench.run import resume
-from bench.targets import programmes, targets
+from bench.targets import exit_status, programmes, targets
 from triton_gemm.report.results import BASELINE, OURS, Entry, Result, Run, Trial
 from triton_gemm.workloads import shapes
 
@@ -21,6 +21,11 @@ def statuses(run):
 def test_one_slow_shape_misses_its_target():
     found = statuses(run_with([1.05] * 11 + [0.97]))
     assert (found["large, geometric mean"], found["large, worst shape"]) == ("met", "MISSED")
+
+
+def test_a_miss_does_not_end_as_a_crash_does():
+    assert exit_status(targets(run_with([1.05] * 12))) == 0
+    assert exit_status(targets(run_with([1.05] * 11 + [0.97]))) == 3
 
 
 def test_a_suite_with_a_wrong_result_meets_no_target():
