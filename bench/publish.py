@@ -139,9 +139,7 @@ def publications(run: Run) -> dict[str, str]:
         ),
         DETAILS_PAGE: _fill(
             DETAILS_PAGE,
-            fused=_table(
-                [_fused_row(r, has_inductor=bool(by_suite(run, INDUCTOR))) for r in fused]
-            ),
+            fused=_table([_fused_row(result) for result in fused]),
             invariant=_table([_invariant_row(suite, run) for suite in INVARIANT_TARGETS]),
             accuracy=_accuracy(run),
             mixed=_mixed(Run.load(RECORDED_MIXED)),
@@ -191,12 +189,12 @@ def _goal_row(goal: Goal, run: Run) -> dict[str, str]:
     }
 
 
-def _fused_row(result: Result, *, has_inductor: bool) -> dict[str, str]:
+def _fused_row(result: Result) -> dict[str, str]:
     eager, compiled, ours = (
         entry.time_us if (entry := result.timed(name)) else None
         for name in (BASELINE, INDUCTOR, OURS)
     )
-    row = {
+    return {
         "Op": f"`{result.case.op}`",
         "Shape": f"{result.case.m}x{result.case.n}x{result.case.k}",
         "Eager, us": display.number(eager, ".1f"),
@@ -205,7 +203,6 @@ def _fused_row(result: Result, *, has_inductor: bool) -> dict[str, str]:
         "Against eager": display.number(result.ratio, ".2f"),
         "Against `torch.compile`": display.number(compiled and ours and compiled / ours, ".2f"),
     }
-    return {name: cell for name, cell in row.items() if has_inductor or "compile" not in name}
 
 
 def _invariant_row(suite: str, run: Run) -> dict[str, str]:

@@ -99,7 +99,7 @@ def as_table(targets: Iterable[Target]) -> str:
 
 
 def exit_status(targets: Iterable[Target]) -> int:
-    """3 for a miss, so that `make record` can tell it from a crash or a wrong result."""
+    """3 for a miss, so that `make record` can tell it from a crash, which ends with 1."""
     return 3 * any(target.status == "MISSED" for target in targets)
 
 
