@@ -16,7 +16,7 @@ import triton_gemm as tg
 from bench import losses, recording, untuned
 from bench.programs import PROGRAMS, Program, Work
 from bench.racing import Figures, race, relative_error, wall_seconds
-from bench.targets import Target, as_table
+from bench.targets import Target, Tolerance, as_table
 from triton_gemm.core.device import Device, current_gpu
 from triton_gemm.core.problem import Problem
 from triton_gemm.dispatch import plans
@@ -101,7 +101,7 @@ def targets(figures: Figures) -> Iterator[Target]:
     for name, _, least, tolerance in PROGRAMS:
         yield Target(name, ">=", least, figures.get(f"{name}: ratio"))
         yield Target("  peak memory", "<=", _MOST_MEMORY, figures.get(f"{name}: memory"))
-        yield Target("  results differ by", "<=", tolerance, figures.get(f"{name}: difference"))
+        yield Tolerance("  results differ by", "<=", tolerance, figures.get(f"{name}: difference"))
     for name in CONVERTED:
         yield Target(name, ">=", CONVERTED_TARGET, figures.get(f"{name}: ratio"))
     for name in losses.TRAININGS:

@@ -17,7 +17,7 @@ import torch
 import triton_gemm as tg
 from bench import recording, untuned
 from bench.racing import wall_seconds
-from bench.targets import Target, as_table, exit_status
+from bench.targets import Target, Tolerance, as_table, exit_status
 from triton_gemm.core.device import current_gpu
 from triton_gemm.report.results import Run
 
@@ -208,11 +208,11 @@ def targets(workload: Workload, figures: dict[str, float]) -> Iterator[Target]:
     logits, losses = _TOLERANCES[workload.model.dtype]
     yield Target("  torch's time over ours", ">=", workload.target, speed(workload, figures))
     yield Target("  peak memory over torch's", "<=", _MOST_MEMORY, figure("memory"))
-    yield Target(
+    yield Tolerance(
         f"  logits' difference, in units of {logits:.2g}", "<=", 1, figure("logits", logits)
     )
     if workload.task == "training":
-        yield Target(
+        yield Tolerance(
             f"  losses' difference, in units of {losses:.2g}", "<=", 1, figure("losses", losses)
         )
         yield Target(f"  loss after {STEPS} steps over the first", "<", 1, figure("last loss"))
@@ -233,16 +233,15 @@ def main() -> int:
         run = Run.load(args.show) if args.show else _new_run()
     except ValueError as error:
         parser.error(str(error))
-    status = 0
+    every = []
     with untuned.empty_store():
         for workload in chosen:
             if not args.show:
                 run.figures |= measure(workload)
                 run.save(args.out)
-            found = list(targets(workload, run.figures))
+            every += (found := list(targets(workload, run.figures)))
             print(workload.name, as_table(found), sep="\n", flush=True)
-            status |= exit_status(found)
-    return 0 if args.show else status
+    return 0 if args.show else exit_status(every)
 
 
 def _new_run() -> Run:

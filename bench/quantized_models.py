@@ -21,7 +21,7 @@ from torch import Tensor
 import triton_gemm as tg
 from bench import models, recording
 from bench.racing import Figures, relative_error, wall_seconds
-from bench.targets import Target
+from bench.targets import Target, Tolerance
 from triton_gemm.core.device import current_gpu
 
 SCORED_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -144,11 +144,11 @@ def perplexities(name: str) -> Figures:
 def targets(figures: Figures) -> Iterator[Target]:
     for name, *_, least, tolerance in WORKLOADS:
         yield Target(name, ">=", least, figures.get(f"{name}: ratio"))
-        yield Target("  logits differ by", "<=", tolerance, figures.get(f"{name}: logits"))
+        yield Tolerance("  logits differ by", "<=", tolerance, figures.get(f"{name}: logits"))
     for format in FORMATS:
         ours, theirs = (figures.get(f"Perplexity: {format}{x}") for x in ("", " dequantised"))
         change = 100 * abs(ours / theirs - 1) if ours and theirs else None
-        yield Target(
+        yield Tolerance(
             f"{format}: perplexity differs by, %", "<=", 100 * MOST_PERPLEXITY_CHANGE, change
         )
 

@@ -93,14 +93,19 @@ class Target(NamedTuple):
         }
 
 
+class Tolerance(Target):
+    """A limit on errors. Past it, a result is wrong."""
+
+
 def as_table(targets: Iterable[Target]) -> str:
     rows = [target.cells() for target in targets]
     return text.table([list(rows[0]), *(list(row.values()) for row in rows)], right=(1, 2))
 
 
 def exit_status(targets: Iterable[Target]) -> int:
-    """3 for a miss, so that `make record` can tell it from a crash, which ends with 1."""
-    return 3 * any(target.status == "MISSED" for target in targets)
+    """3 for a miss, after which `make record` goes on. A wrong result has 1, as a crash does."""
+    missed = [target for target in targets if target.status == "MISSED"]
+    return 1 if any(isinstance(target, Tolerance) for target in missed) else 3 * bool(missed)
 
 
 @functools.cache
@@ -151,7 +156,7 @@ def _accuracy_target(run: Run) -> Target:
     whole = {row.kind for row in limited} >= accuracy.EVERYTHING.keys()
     outside = sum(not row.within_limit for row in limited)
     figure = outside if outside or whole else None
-    return Target("fp32: inputs with an error past its limit", "<=", 0, figure)
+    return Tolerance("fp32: inputs with an error past its limit", "<=", 0, figure)
 
 
 def _inductor_target(run: Run) -> Target:

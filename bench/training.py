@@ -15,7 +15,7 @@ from torch.nn import functional
 import triton_gemm as tg
 from bench import programs, recording
 from bench.racing import Figures, race, relative_error, wall_seconds
-from bench.targets import Target
+from bench.targets import Target, Tolerance
 from triton_gemm.core.device import current_gpu
 
 TOKENS, MANY_TOKENS = 8192, 65536
@@ -264,7 +264,7 @@ def measure_head(head: Head, seconds: float) -> Figures:
 def targets(figures: Figures) -> Iterator[Target]:
     for name, (_, least) in STEPS.items():
         yield Target(name, ">=", least, figures.get(f"{name}: ratio"))
-        yield Target(_ERROR, "<=", 1, figures.get(f"{name}: gradient error"))
+        yield Tolerance(_ERROR, "<=", 1, figures.get(f"{name}: gradient error"))
     for head in HEADS:
         own = {name.removeprefix(f"{head.name}: "): x for name, x in figures.items()}
         for rival, least in zip(RIVALS, head.targets, strict=False):
@@ -274,7 +274,7 @@ def targets(figures: Figures) -> Iterator[Target]:
         yield Target("  GiB", "<=", head.most_gib, own.get("ours GiB"))
         yield Target(f"  GiB with {MANY_TOKENS:,} tokens", "<=", head.most_gib, own.get("many GiB"))
         yield Target('  time with "none"', "<=", _MOST_UNREDUCED, own.get("none ratio"))
-        yield Target(_ERROR, "<=", 1, own.get("gradient error"))
+        yield Tolerance(_ERROR, "<=", 1, own.get("gradient error"))
 
 
 def main() -> int:

@@ -1,5 +1,10 @@
 """The script that records the suites: its targets and its resuming."""
 
+import math
+
+import pytest
+
+from bench import enabled, epilogues, less_work, quantized_models, training
 from bench.run import resume
 from bench.targets import exit_status, programmes, targets
 from triton_gemm.report.results import BASELINE, OURS, Entry, Result, Run, Trial
@@ -26,6 +31,22 @@ def test_one_slow_shape_misses_its_target():
 def test_a_miss_does_not_end_as_a_crash_does():
     assert exit_status(targets(run_with([1.05] * 12))) == 0
     assert exit_status(targets(run_with([1.05] * 11 + [0.97]))) == 3
+
+
+@pytest.mark.parametrize(
+    ("benchmark_module", "figure", "right", "wrong"),
+    [
+        (enabled, "GPT-2, float32 training: difference", 1e-6, 1e-3),
+        (epilogues, "mask, 4096x4096x4096: error", 1e-3, math.nan),
+        (less_work, "one NaN: 512x512x512", 1.5, 0),
+        (less_work, "complex, drawn: 2048x2048x2048", 3.5, 0),
+        (quantized_models, "Decoding in int4, batch 1: logits", 0.01, 0.1),
+        (training, "Llama-1B's gated MLP: gradient error", 0.7, 1.5),
+    ],
+)
+def test_a_wrong_result_ends_as_a_crash_does(benchmark_module, figure, right, wrong):
+    assert exit_status(benchmark_module.targets({figure: right})) == 0
+    assert exit_status(benchmark_module.targets({figure: wrong})) == 1
 
 
 def test_a_suite_with_a_wrong_result_meets_no_target():
