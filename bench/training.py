@@ -23,6 +23,7 @@ _GIB = 2**30
 _SAMPLE_SECONDS, _FEWEST_STEPS, _ROUNDS = 0.03, 3, 8
 _MOST_UNREDUCED = 4 / 3  # the time of `reduction="none"` over that of `"mean"`
 _ERROR = "  gradients' error over eager's"
+_WRONG_ERROR = 2  # times eager's; the loss's is so near 1 that rounding alone can pass that
 RIVALS = ("eager", "`torch.compile`", "Liger")
 
 Step = Callable[[], Sequence[Tensor]]
@@ -264,7 +265,7 @@ def measure_head(head: Head, seconds: float) -> Figures:
 def targets(figures: Figures) -> Iterator[Target]:
     for name, (_, least) in STEPS.items():
         yield Target(name, ">=", least, figures.get(f"{name}: ratio"))
-        yield Tolerance(_ERROR, "<=", 1, figures.get(f"{name}: gradient error"))
+        yield Target(_ERROR, "<=", 1, figures.get(f"{name}: gradient error"))
     for head in HEADS:
         own = {name.removeprefix(f"{head.name}: "): x for name, x in figures.items()}
         for rival, least in zip(RIVALS, head.targets, strict=False):
@@ -274,7 +275,9 @@ def targets(figures: Figures) -> Iterator[Target]:
         yield Target("  GiB", "<=", head.most_gib, own.get("ours GiB"))
         yield Target(f"  GiB with {MANY_TOKENS:,} tokens", "<=", head.most_gib, own.get("many GiB"))
         yield Target('  time with "none"', "<=", _MOST_UNREDUCED, own.get("none ratio"))
-        yield Tolerance(_ERROR, "<=", 1, own.get("gradient error"))
+        yield Target(_ERROR, "<=", 1, own.get("gradient error"))
+    errors = [x for name, x in figures.items() if name.endswith(": gradient error")]
+    yield Tolerance("wrong results", "<=", 0, sum(not x < _WRONG_ERROR for x in errors))
 
 
 def main() -> int:

@@ -41,7 +41,7 @@ def test_a_miss_does_not_end_as_a_crash_does():
         (less_work, "one NaN: 512x512x512", 1.5, 0),
         (less_work, "complex, drawn: 2048x2048x2048", 3.5, 0),
         (quantized_models, "Decoding in int4, batch 1: logits", 0.01, 0.1),
-        (training, "Llama-1B's gated MLP: gradient error", 0.7, 1.5),
+        (training, "Llama-1B's gated MLP: gradient error", 0.7, 3),
     ],
 )
 def test_a_wrong_result_ends_as_a_crash_does(benchmark_module, figure, right, wrong):
