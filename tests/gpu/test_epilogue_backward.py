@@ -28,7 +28,7 @@ def one_pass(activation, *tensors):
     return elementwise.run(function, tensors, (), outputs)
 
 
-@pytest.mark.parametrize("activation", filter(None, ACTIVATIONS))
+@pytest.mark.parametrize("activation", list(filter(None, ACTIVATIONS)))
 def test_slopes_are_as_accurate_as_float32(activation):
     special = torch.tensor([0, 90, -90, 1e15, -1e15, math.nan, math.inf, -math.inf])
     x = torch.cat([torch.linspace(-20, 20, 2**16), special]).cuda().view(-1, 8)
