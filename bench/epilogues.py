@@ -14,7 +14,7 @@ from torch import Tensor
 import triton_gemm as tg
 from bench import recording, untuned
 from bench.racing import Figures
-from bench.targets import Target, Tolerance
+from bench.targets import Target, none_wrong
 from triton_gemm.core.call import Call
 from triton_gemm.core.device import Device, current_gpu
 from triton_gemm.dispatch import planning
@@ -141,7 +141,7 @@ def targets(figures: Figures) -> Iterator[Target]:
         mean = statistics.geometric_mean(found) if found else None
         yield Target(f"against {rival}: mean", ">=", least, mean)
     errors = [x for name, x in figures.items() if name.endswith(": error")]
-    yield Tolerance("wrong results", "<=", 0, sum(not x < _TOLERANCE for x in errors))
+    yield none_wrong(not x < _TOLERANCE for x in errors)
 
 
 def _compile(device: Device) -> None:

@@ -16,7 +16,7 @@ from torch import Tensor
 import triton_gemm as tg
 from bench import draws, figures, mixed, recording, untuned
 from bench.racing import Figures, race, relative_error, wall_seconds
-from bench.targets import Target, Tolerance
+from bench.targets import Target, none_wrong
 from triton_gemm.core.device import Device, current_gpu
 from triton_gemm.override import extension
 from triton_gemm.tuning import timer
@@ -163,7 +163,7 @@ def targets(found: Figures) -> Iterator[Target]:
     for name in HOST:
         yield Target(name, ">=", HOST_TARGET, found.get(f"{name}: ratio"))
     checked = [*SUITES, *(suite + DRAWN for suite in SUITES), *NOT_FINITE, *UNSPLIT]
-    yield Tolerance("wrong results", "<=", 0, sum(ratios(found, x).count(0) for x in checked))
+    yield none_wrong(ratio == 0 for name in checked for ratio in ratios(found, name))
 
 
 def main() -> int:

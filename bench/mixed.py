@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from bench import draws, recording, untuned
-from bench.targets import Target, as_table, exit_status
+from bench.targets import Target, as_table, exit_status, none_wrong
 from triton_gemm.core.device import Device, current_gpu
 from triton_gemm.report import text
 from triton_gemm.report.measure import measure
@@ -87,7 +87,7 @@ def main() -> int:
     print(f"\nGeometric mean {mean:.2f}; {short} of {len(ratios)} under {suite.worst}.")
     found = list(targets(suite, [result.ratio for result in run.results]))
     print(f"\n{as_table(found)}")
-    return 1 if len(ratios) < len(run.results) else exit_status(found)
+    return exit_status([*found, none_wrong(not result.ratio for result in run.results)])
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ from bench.targets import (
     LADDER_CASE,
     as_table,
     exit_status,
+    none_wrong,
     programmes,
     targets,
 )
@@ -58,10 +59,9 @@ def main() -> int:
     except KeyboardInterrupt:
         print("\nInterrupted. Run it again to resume.", file=sys.stderr)
         return 130
-    print(f"\n{as_table(targets(run))}")
-    if args.show:
-        return 0
-    return 1 if any(result.wrong for result in run.results) else exit_status(targets(run))
+    found = list(targets(run))
+    print(f"\n{as_table(found)}")
+    return 0 if args.show else exit_status([*found, none_wrong(x.wrong for x in run.results)])
 
 
 def show(path: Path) -> Run:

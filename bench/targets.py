@@ -97,6 +97,10 @@ class Tolerance(Target):
     """A limit on errors. Past it, a result is wrong."""
 
 
+def none_wrong(is_wrong: Iterable[bool]) -> Tolerance:
+    return Tolerance("wrong results", "<=", 0, sum(is_wrong))
+
+
 def as_table(targets: Iterable[Target]) -> str:
     rows = [target.cells() for target in targets]
     return text.table([list(rows[0]), *(list(row.values()) for row in rows)], right=(1, 2))

@@ -15,7 +15,7 @@ from torch.nn import functional
 import triton_gemm as tg
 from bench import programs, recording
 from bench.racing import Figures, race, relative_error, wall_seconds
-from bench.targets import Target, Tolerance
+from bench.targets import Target, none_wrong
 from triton_gemm.core.device import current_gpu
 
 TOKENS, MANY_TOKENS = 8192, 65536
@@ -23,7 +23,8 @@ _GIB = 2**30
 _SAMPLE_SECONDS, _FEWEST_STEPS, _ROUNDS = 0.03, 3, 8
 _MOST_UNREDUCED = 4 / 3  # the time of `reduction="none"` over that of `"mean"`
 _ERROR = "  gradients' error over eager's"
-_WRONG_ERROR = 2  # times eager's; the loss's is so near 1 that rounding alone can pass that
+# A gradient is wrong at this many times eager's error. Rounding alone can miss the target of 1.
+_WRONG_ERROR = 2
 RIVALS = ("eager", "`torch.compile`", "Liger")
 
 Step = Callable[[], Sequence[Tensor]]
@@ -277,7 +278,7 @@ def targets(figures: Figures) -> Iterator[Target]:
         yield Target('  time with "none"', "<=", _MOST_UNREDUCED, own.get("none ratio"))
         yield Target(_ERROR, "<=", 1, own.get("gradient error"))
     errors = [x for name, x in figures.items() if name.endswith(": gradient error")]
-    yield Tolerance("wrong results", "<=", 0, sum(not x < _WRONG_ERROR for x in errors))
+    yield none_wrong(not x < _WRONG_ERROR for x in errors)
 
 
 def main() -> int:

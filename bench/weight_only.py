@@ -19,7 +19,7 @@ from torch.nn import functional
 
 import triton_gemm as tg
 from bench import draws, recording, untuned
-from bench.targets import Target, Tolerance, as_table, exit_status
+from bench.targets import Target, as_table, exit_status, none_wrong
 from triton_gemm.core import reference
 from triton_gemm.core.call import Call
 from triton_gemm.core.device import Device, current_gpu
@@ -132,8 +132,7 @@ def targets(run: Run) -> Iterator[Target]:
         ours, theirs = ratios(decoding), ratios(decoding, peer)
         lead = min(x / y for x, y in zip(ours, theirs, strict=True)) if ours and theirs else None
         yield Target(f"4 bits, {BANDS[0].name} rows: least lead over {peer}", ">=", 1, lead)
-    wrong = sum(x.name == OURS and not x.right for result in run.results for x in result.entries)
-    yield Tolerance("wrong results", "<=", 0, wrong)
+    yield none_wrong(not x.right for each in run.results for x in each.entries if x.name == OURS)
 
 
 def main() -> int:
