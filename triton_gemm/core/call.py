@@ -136,4 +136,4 @@ FIRST_SETTING = Call._fields.index("op")
 def group_slices(offsets: list[int], size: int) -> list[slice]:
     """Each offset counts as no less than 0 and those before it, and as no more than `size`."""
     ends = list(itertools.accumulate((min(end, size) for end in offsets), max, initial=0))
-    return list(map(slice, ends, ends[1:]))
+    return list(map(slice, ends, ends[1:]))  # torch 2.11 cannot trace starmap over pairwise
